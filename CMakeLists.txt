@@ -1,0 +1,40 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+
+# No language yet: an unsupported system should hear this before it hears of a missing compiler.
+project(rondel LANGUAGES NONE)
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|aarch64)$")
+  message(FATAL_ERROR
+    " Rondel supports Linux on x86-64 and aarch64; this is ${CMAKE_SYSTEM_NAME} on ${CMAKE_SYSTEM_PROCESSOR}.\n"
+    " On macOS or Windows, install it in a Linux container or under WSL 2.")
+endif()
+enable_language(CXX)
+
+option(RONDEL_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+if(NOT Python_Development.Module_FOUND)
+  message(FATAL_ERROR
+    " Building Rondel needs Python 3.10 or later with its C headers (Python.h).\n"
+    " Install python3-dev (Debian, Ubuntu) or python3-devel (RHEL, Fedora).")
+endif()
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
+nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
+target_include_directories(_core PRIVATE csrc)
+target_link_libraries(_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+# No -march: the kernels pick their instructions at run time, so one build serves a mixed cluster.
+target_compile_options(_core PRIVATE
+  -O3
+  -ffp-contract=off                   # a fused multiply-add would round differently on some CPUs
+  -fno-math-errno -fno-trapping-math  # these let loops vectorize, and change no result
+  -Wall -Wextra $<$<BOOL:${RONDEL_WERROR}>:-Werror>)
+
+install(TARGETS _core LIBRARY DESTINATION rondel)

@@ -1,0 +1,83 @@
+# `make` lists the targets. Each sets up what it needs; docs/development.md has the details.
+
+PYTHON ?= python3
+JOBS ?= 2
+
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+MPICH := mpich==5.0.2
+CORE := build/core
+CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.hpp' -o -name '*.h')
+
+# Two makes in one checkout take turns at whatever writes to .venv or build/.
+LOCKED := flock Makefile
+
+# Open MPI refuses by default to run as root, and to start more ranks than there are cores.
+MPIRUN := OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
+	$(BIN)/mpirun --oversubscribe -n 2
+
+.PHONY: help setup build demo test lint format bench wheel clean
+
+help:
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-7s %s\n", $$1, $$2 }' Makefile
+
+setup: build $(VENV)/.mpich ## Create .venv with Rondel (editable), both MPI libraries and the tools
+
+build: $(VENV)/.rondel $(CORE)/build.ninja ## Recompile what changed in the C++ core
+	@$(LOCKED) $(BIN)/cmake --build $(CORE) --parallel $(JOBS) --target install
+
+demo: build ## Train the digits example on two ranks
+	$(MPIRUN) $(BIN)/python examples/digits.py
+
+test: setup ## Run the tests; ARGS goes to pytest
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.rondel ## Check style and types
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/.tools ## Format the Python and the C++
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+bench: build ## Time allreduce and a training step on two ranks, beside the alternatives
+	$(MPIRUN) $(BIN)/rondel bench allreduce -b 4 -e 256M -f 4
+	$(MPIRUN) $(BIN)/rondel bench step
+
+wheel: $(VENV)/.tools ## Build an sdist and a manylinux wheel into dist/
+	$(BIN)/python -m build
+
+clean: ## Remove everything built, except .venv
+	rm -rf build dist src/rondel/*.so .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	find src tests examples -name __pycache__ -prune -exec rm -rf {} +
+
+$(BIN)/pip:
+	$(LOCKED) scripts/create-venv.sh $(PYTHON) $(VENV)
+
+$(VENV)/.tools: requirements-dev.txt | $(BIN)/pip
+	$(LOCKED) $(PIP) install -r requirements-dev.txt
+	@touch $@
+
+$(VENV)/.mpich: Makefile | $(BIN)/pip
+	$(LOCKED) $(PIP) install --quiet --no-deps --no-warn-script-location --ignore-installed \
+		--prefix $(VENV)/mpich $(MPICH)
+	@touch $@
+
+# The editable install only puts src/ on the path. `build` compiles the core into src/rondel.
+$(VENV)/.rondel: pyproject.toml $(VENV)/.tools
+	SKBUILD_WHEEL_CMAKE=false SKBUILD_EDITABLE_MODE=inplace \
+		$(LOCKED) $(PIP) install --quiet --no-build-isolation --editable '.[examples]'
+	@touch $@
+
+$(CORE)/build.ninja: $(VENV)/.tools
+	$(LOCKED) $(BIN)/cmake -S . -B $(CORE) -G Ninja --log-level=WARNING \
+		-DCMAKE_BUILD_TYPE=Release -DRONDEL_WERROR=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+		-DCMAKE_INSTALL_PREFIX="$(CURDIR)/src" -DCMAKE_INSTALL_MESSAGE=NEVER \
+		-DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" \
+		-DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \
+		-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+	@touch $@

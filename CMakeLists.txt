@@ -36,5 +36,8 @@ target_compile_options(_core PRIVATE
   -ffp-contract=off                   # a fused multiply-add would round differently on some CPUs
   -fno-math-errno -fno-trapping-math  # these let loops vectorize, and change no result
   -Wall -Wextra $<$<BOOL:${RONDEL_WERROR}>:-Werror>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12[.]")
+  target_compile_options(_core PRIVATE -Wno-restrict)  # GCC 12 misreads its own std::string
+endif()
 
 install(TARGETS _core LIBRARY DESTINATION rondel)

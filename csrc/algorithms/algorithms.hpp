@@ -1,0 +1,42 @@
+// Every algorithm, each in a file of its own. With n ranks and S bytes, their files state the cost.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "algorithms/schedule.hpp"
+#include "algorithms/topology.hpp"
+
+namespace rondel {
+
+// The cost model: a message of b bytes takes latency + b * per_byte, in seconds.
+struct Network {
+  double latency;
+  double per_byte;
+  double chunk_bytes;  // a pipeline fills one chunk at a time
+};
+
+// The slowest links that a job of this topology has. It is a constant, never a measurement: a
+// choice that followed live timings would change the order of additions from run to run.
+Network assumed_network(const Topology& topology);
+
+struct Allreduce {
+  std::string_view name;
+  Schedule (*schedule)(const Topology&, std::uint64_t count);
+  double (*seconds)(const Topology&, const Network&, double bytes);
+};
+
+extern const Allreduce kRing, kTree, kDoubling;
+
+std::span<const Allreduce* const> allreduces();
+const Allreduce& cheapest_allreduce(const Topology& topology, std::uint64_t bytes);
+
+// `fanout` is 1 for a chain and 2 for a binary tree.
+Schedule broadcast(const Topology& topology, std::uint64_t count, int root, int fanout);
+int cheapest_fanout(const Topology& topology, std::uint64_t bytes);
+
+// counts[r] is what rank r gives, or gets.
+Schedule allgather(const Topology& topology, std::span<const std::uint64_t> counts);
+Schedule reduce_scatter(const Topology& topology, std::span<const std::uint64_t> counts);
+
+}  // namespace rondel

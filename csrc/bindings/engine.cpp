@@ -1,0 +1,211 @@
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include "bindings/call_site.hpp"
+#include "bindings/handle.hpp"
+#include "engine/messages.hpp"
+
+namespace rondel {
+namespace {
+
+using namespace nb::literals;
+using Name = std::optional<std::string>;
+using Numbers = std::vector<std::uint64_t>;
+
+// Python's objects hold these by value, so that the core never has to release a Python reference.
+template <class T>
+struct Shared {
+  std::shared_ptr<T> pointer;
+};
+
+struct GroupRef {
+  Handle submit(std::shared_ptr<Operation> operation, nb::object owners, bool wait) const {
+    operation->call.site = call_site();
+    Handle handle(engine, operation, std::move(owners));
+    engine->submit(*group, std::move(operation), wait);
+    if (wait) handle.wait();
+    return handle;
+  }
+
+  Handle start(const Recipe& recipe, Name name, Numbers shape, Address input, Address output,
+               nb::object owners, bool wait) const {
+    auto operation = std::make_shared<Operation>();
+    Call& call = operation->call;
+    call.recipe = recipe;
+    call.name = std::move(name);
+    call.shape = std::move(shape);
+    operation->input = Buffer(at(input), call.bytes());
+    operation->output = Buffer(at(output), output_bytes(call));
+    return submit(std::move(operation), std::move(owners), wait);
+  }
+
+  Handle start_many(const Recipe& recipe, Name name, const Shared<Manifest>& manifest,
+                    const std::vector<Address>& addresses, nb::object owners, std::int64_t step,
+                    nb::bytes flags) const {
+    const Numbers& bytes = manifest.pointer->bytes;
+    if (addresses.size() != bytes.size()) throw nb::value_error("the manifest lists other tensors");
+    auto operation = std::make_shared<Operation>();
+    for (std::size_t i = 0; i < bytes.size(); ++i) {
+      operation->input.append({at(addresses[i]), bytes[i]});
+    }
+    operation->output = operation->input;
+    operation->flags.resize((flags.size() + 7) / 8);
+    std::copy_n(flags.c_str(), flags.size(), reinterpret_cast<char*>(operation->flags.data()));
+    Call& call = operation->call;
+    call.recipe = recipe;
+    call.name = std::move(name);
+    call.shape = {operation->input.bytes() / recipe.item_bytes};
+    call.manifest = manifest.pointer;
+    call.step = step;
+    call.flag_words = operation->flags.size();
+    return submit(std::move(operation), std::move(owners), false);
+  }
+
+  std::uint64_t output_bytes(const Call& call) const {
+    const std::uint64_t ranks = group->topology().size(), rank = group->topology().rank();
+    switch (call.recipe.kind) {
+      case Kind::Allgather:
+        return ranks * call.bytes();
+      case Kind::ReduceScatter:
+        return (call.shape.at(0) / ranks + (rank < call.shape[0] % ranks)) * call.row_bytes();
+      default:
+        return call.bytes();
+    }
+  }
+
+  std::shared_ptr<Engine> engine;
+  Group* group;
+};
+
+void bind_descriptions(nb::module_& module) {
+  nb::enum_<Kind>(module, "Kind")
+      .value("ALLREDUCE", Kind::Allreduce)
+      .value("ALLGATHER", Kind::Allgather)
+      .value("BROADCAST", Kind::Broadcast)
+      .value("REDUCESCATTER", Kind::ReduceScatter)
+      .value("BARRIER", Kind::Barrier)
+      .value("LEAVE", Kind::Leave);
+
+  nb::class_<Recipe>(module, "Recipe")
+      .def(
+          "__init__",
+          [](Recipe* self, Kind kind, std::string_view dtype, std::uint64_t item_bytes, int op,
+             double prescale, double postscale, std::string_view algorithm, std::string_view wire,
+             int root) {
+            new (self) Recipe(Recipe::make(kind, {dtype, item_bytes, Reduction(op), prescale,
+                                                  postscale, algorithm, wire, root}));
+          },
+          "kind"_a, "dtype"_a = "", "item_bytes"_a = 1, "op"_a = int(Reduction::Sum),
+          "prescale"_a = 1.0, "postscale"_a = 1.0, "algorithm"_a = "auto", "wire"_a = "",
+          "root"_a = 0);
+
+  nb::class_<Shared<Manifest>>(module, "Manifest")
+      .def("__init__", [](Shared<Manifest>* self, std::vector<std::string> entries, Numbers bytes) {
+        new (self) Shared<Manifest>{std::make_shared<Manifest>(entries, bytes)};
+      });
+}
+
+void bind_wiring(nb::module_& module) {
+  nb::class_<Shared<SharedMemory>>(module, "SharedMemory")
+      .def(
+          "__init__",
+          [](Shared<SharedMemory>* self, std::size_t bytes, const Name& address) {
+            new (self)
+                Shared<SharedMemory>{address ? std::make_shared<SharedMemory>(bytes, *address)
+                                             : std::make_shared<SharedMemory>(bytes)};
+          },
+          "bytes"_a, "address"_a = nb::none())
+      .def_prop_ro("address",
+                   [](const Shared<SharedMemory>& self) { return self.pointer->address(); });
+
+  nb::class_<Shared<MpiLibrary>>(module, "MpiLibrary")
+      .def("__init__", [](Shared<MpiLibrary>* self, std::string path, std::size_t handle_bytes,
+                          MpiLibrary::Handle byte_type) {
+        new (self) Shared<MpiLibrary>{MpiLibrary::open({path, handle_bytes, byte_type})};
+      });
+
+  module.attr("BELL_BYTES") = sizeof(Bell);
+  module.def("channel_bytes", [](int rank, std::vector<int> hosts) {
+    return HostTransport::channel_bytes(Topology(rank, std::move(hosts)));
+  });
+}
+
+template <class T>
+std::shared_ptr<T> pointer_of(const Shared<T>* shared) {
+  return shared ? shared->pointer : nullptr;
+}
+
+}  // namespace
+
+void bind_engine(nb::module_& module) {
+  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+  using EngineRef = Shared<Engine>;
+  bind_descriptions(module);
+  bind_wiring(module);
+
+  module.def("rank_list", &rank_list);
+  module.def("address_of", [](nb::handle memory) {
+    Py_buffer view;
+    if (PyObject_GetBuffer(memory.ptr(), &view, PyBUF_SIMPLE) != 0) throw nb::python_error();
+    const auto address = reinterpret_cast<Address>(view.buf);
+    PyBuffer_Release(&view);
+    return address;
+  });
+
+  nb::class_<Handle>(module, "Handle")
+      .def("wait", &Handle::wait)
+      .def_prop_ro("done", [](const Handle& self) { return self.operation().is_done(); })
+      .def_prop_ro("rows", [](const Handle& self) { return self.operation().rows; })
+      .def_prop_ro("flags",
+                   [](const Handle& self) {
+                     const Numbers& flags = self.operation().flags;
+                     return nb::bytes(flags.data(), 8 * flags.size());
+                   })
+      .def("copy_result", [](const Handle& self, Address to) {
+        const Range result = self.operation().output.all();
+        const nb::gil_scoped_release released;
+        Cpu().copy({at(to), result.bytes()}, result);
+      });
+
+  nb::class_<GroupRef>(module, "Group")
+      .def("start", &GroupRef::start, "recipe"_a, "name"_a.none(), "shape"_a, "input"_a, "output"_a,
+           "owners"_a.none(), "wait"_a)
+      .def("start_many", &GroupRef::start_many, "recipe"_a, "name"_a.none(), "manifest"_a,
+           "addresses"_a, "owners"_a, "step"_a = -1, "flags"_a = nb::bytes(""));
+
+  nb::class_<EngineRef>(module, "Engine")
+      .def("__init__",
+           [](EngineRef* self, const Shared<SharedMemory>& bells, int own_bell, bool may_spin) {
+             // A forked child has neither the thread nor the right to use the links.
+             const auto destroy = [owner = getpid()](Engine* engine) {
+               if (getpid() == owner) delete engine;
+             };
+             new (self) EngineRef{{new Engine(bells.pointer, own_bell, may_spin), destroy}};
+           })
+      .def(
+          "add_group",
+          [](const EngineRef& self, int rank, std::vector<int> hosts, int world_rank,
+             const Shared<SharedMemory>* channels, std::vector<int> bells,
+             const Shared<MpiLibrary>* mpi, MpiLibrary::Handle comm) {
+            Wiring wiring{pointer_of(channels), std::move(bells), pointer_of(mpi), comm};
+            const nb::gil_scoped_release released;
+            return GroupRef{self.pointer, &self.pointer->add_group(Topology(rank, std::move(hosts)),
+                                                                   world_rank, std::move(wiring))};
+          },
+          "rank"_a, "hosts"_a, "world_rank"_a, "channels"_a.none(), "bells"_a, "mpi"_a.none(),
+          "comm"_a)
+      .def(
+          "stop", [](const EngineRef& self) { self.pointer->stop(); }, WithoutGil())
+      .def(
+          "is_broken", [](const EngineRef& self) { return self.pointer->is_broken(); },
+          WithoutGil())
+      .def(
+          "statistics", [](const EngineRef& self) { return self.pointer->statistics(); },
+          WithoutGil());
+}
+
+}  // namespace rondel

@@ -1,0 +1,26 @@
+// Python's hold on an operation, and on the objects that own its memory. All of it needs the GIL.
+#pragma once
+
+#include "bindings/bindings.hpp"
+#include "engine/engine.hpp"
+
+namespace rondel {
+
+class Handle {
+ public:
+  Handle(std::shared_ptr<Engine> engine, std::shared_ptr<Operation> operation, nb::object owners);
+  Handle(Handle&&) = default;
+  // If the operation is still in flight, its memory is kept until it is not.
+  ~Handle();
+
+  Operation& operation() const { return *operation_; }
+  // Blocks without the GIL, and raises the operation's error. Ctrl-C abandons only the wait.
+  void wait() const;
+
+ private:
+  std::shared_ptr<Engine> engine_;
+  std::shared_ptr<Operation> operation_;
+  nb::object owners_;
+};
+
+}  // namespace rondel

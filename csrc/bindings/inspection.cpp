@@ -1,0 +1,77 @@
+// The pure parts of the core, laid open so that tests can prove them without a job.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "algorithms/algorithms.hpp"
+#include "bindings/bindings.hpp"
+#include "device/cpu.hpp"
+#include "device/dispatch.hpp"
+
+namespace rondel {
+namespace {
+
+using namespace nb::literals;
+
+Schedule schedule_of(std::string_view name, const Topology& topology,
+                     const std::vector<std::uint64_t>& counts, int root) {
+  for (const Allreduce* algorithm : allreduces()) {
+    if (algorithm->name == name) return algorithm->schedule(topology, counts.at(0));
+  }
+  if (name == "chain broadcast") return broadcast(topology, counts.at(0), root, 1);
+  if (name == "tree broadcast") return broadcast(topology, counts.at(0), root, 2);
+  if (name == "allgather") return allgather(topology, counts);
+  if (name == "reducescatter") return reduce_scatter(topology, counts);
+  throw nb::value_error("unknown schedule");
+}
+
+template <class T>
+nb::bytes raw(const std::vector<T>& items) {
+  return nb::bytes(items.data(), items.size() * sizeof(T));
+}
+
+}  // namespace
+
+void bind_inspection(nb::module_& module) {
+  module.def("instruction_sets", &instruction_sets);
+
+  module.def("allreduce_algorithms", [] {
+    std::vector<std::string_view> names;
+    for (const Allreduce* algorithm : allreduces()) names.push_back(algorithm->name);
+    return names;
+  });
+
+  module.def("cheapest_allreduce", [](std::vector<int> hosts, std::uint64_t bytes) {
+    return cheapest_allreduce(Topology(0, std::move(hosts)), bytes).name;
+  });
+
+  module.def(
+      "schedules",
+      [](std::string_view name, const std::vector<int>& hosts,
+         const std::vector<std::uint64_t>& counts, int root) {
+        nb::list all;
+        for (int rank = 0; rank < int(hosts.size()); ++rank) {
+          const Schedule schedule = schedule_of(name, Topology(rank, hosts), counts, root);
+          all.append(nb::make_tuple(raw(schedule.blocks), raw(schedule.steps)));
+        }
+        return all;
+      },
+      "name"_a, "hosts"_a, "counts"_a, "root"_a = 0);
+
+  module.def(
+      "run_kernel",
+      [](std::string_view processor, int verb, int from, int to, std::uint64_t count, Address out,
+         Address first, Address second, std::tuple<int, int, int> weights, double factor) {
+        const auto [first_weight, second_weight, divisor] = weights;
+        const Kernel kernel{Verb(verb),    DType(from), DType(to), first_weight,
+                            second_weight, divisor,     factor};
+        const std::size_t bytes = count * size_of(kernel.from);
+        Cpu(processor).run(kernel, {at(out), count * size_of(kernel.to)}, {at(first), bytes},
+                           {at(second), bytes});
+      },
+      "processor"_a, "verb"_a, "from_type"_a, "to_type"_a, "count"_a, "out"_a, "first"_a,
+      "second"_a = 0, "weights"_a = std::tuple(1, 1, 1), "factor"_a = 1.0);
+}
+
+}  // namespace rondel

@@ -1,0 +1,32 @@
+#include <nanobind/stl/string.h>
+
+#include "bindings/bindings.hpp"
+#include "bindings/call_site.hpp"
+#include "device/error.hpp"
+
+namespace rondel {
+namespace {
+
+void raise_in_python(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const char* name = error.cause() == Cause::Mismatch ? "MismatchError"
+                       : error.cause() == Cause::Peer   ? "PeerError"
+                                                        : "RondelError";
+    const nb::object type = nb::module_::import_("rondel._errors").attr(name);
+    PyErr_Format(type.ptr(), "%s", error.what());
+  }
+}
+
+}  // namespace
+}  // namespace rondel
+
+NB_MODULE(_core, module) {
+  // A job that is aborted, or a forked child, ends with objects alive on purpose.
+  nanobind::set_leak_warnings(false);
+  nanobind::register_exception_translator(rondel::raise_in_python);
+  module.def("skip_frames_in", &rondel::skip_frames_in);
+  rondel::bind_engine(module);
+  rondel::bind_inspection(module);
+}

@@ -1,0 +1,26 @@
+// Kernels on the host, compiled once for each instruction set and chosen at run time.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "device/device.hpp"
+
+namespace rondel {
+
+// The instruction sets that this processor has kernels for, best first.
+std::vector<std::string> instruction_sets();
+
+class Cpu final : public Device {
+ public:
+  explicit Cpu(std::string_view instruction_set = instruction_sets().front());
+  Memory allocate(std::size_t bytes) override;
+
+ private:
+  void launch(const Kernel& kernel, std::span<const Segment> segments) override;
+
+  void (*launch_)(const Kernel&, std::span<const Segment>) = nullptr;
+};
+
+}  // namespace rondel

@@ -1,0 +1,38 @@
+// Where memory lives and kernels run. Work takes effect in the order in which it was asked for,
+// though not necessarily before the call returns. One thread uses a device at a time.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "device/buffer.hpp"
+#include "device/kernel.hpp"
+
+namespace rondel {
+
+using Memory = std::shared_ptr<std::byte>;
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  // Aligned for every dtype. It may be dropped while work on it is still queued.
+  virtual Memory allocate(std::size_t bytes) = 0;
+
+  // Runs the kernel over ranges with equally many elements, however each is cut into pieces.
+  void run(const Kernel& kernel, Range out, Range first, Range second = {});
+  void copy(Range out, Range in) { run(Kernel{}, out, in); }
+
+ protected:
+  virtual void launch(const Kernel& kernel, std::span<const Segment> segments) = 0;
+
+ private:
+  std::vector<Segment> segments_;
+};
+
+inline bool only_copies(const Kernel& kernel) {
+  return kernel.verb == Verb::Convert && kernel.from == kernel.to && kernel.factor == 1.0;
+}
+
+}  // namespace rondel

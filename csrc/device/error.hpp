@@ -1,0 +1,26 @@
+// The one exception of the core. It lives in the lowest layer so that every layer can throw it.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+namespace rondel {
+
+// Each cause has a Python class of its own.
+enum class Cause {
+  Failure,   // RondelError: a library or the system failed
+  Mismatch,  // MismatchError: ranks disagree
+  Peer,      // PeerError: another rank is gone
+};
+
+class Error : public std::runtime_error {
+ public:
+  explicit Error(const std::string& message, Cause cause = Cause::Failure)
+      : std::runtime_error(message), cause_(cause) {}
+  Cause cause() const { return cause_; }
+
+ private:
+  Cause cause_;
+};
+
+}  // namespace rondel

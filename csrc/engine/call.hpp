@@ -1,0 +1,64 @@
+// One rank's description of a collective call: all that ranks must agree on, and where it was made.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/hash.hpp"
+#include "engine/recipe.hpp"
+
+namespace rondel {
+
+// What a call on many tensors holds, such as a bucket. It is made once, and used at every step.
+struct Manifest {
+  Manifest(std::vector<std::string> entries, std::vector<std::uint64_t> bytes)
+      : entries(std::move(entries)), bytes(std::move(bytes)) {
+    for (const std::string& entry : this->entries) hash.add(entry);
+    for (const std::uint64_t size : this->bytes) hash.add(size);
+  }
+
+  std::vector<std::string> entries;  // as errors show them: "fc.weight float32 [10, 512]"
+  std::vector<std::uint64_t> bytes;  // of each tensor; the entries may say more
+  Hash hash;
+};
+
+struct Call {
+  Recipe recipe;
+  std::optional<std::string> name;
+  std::uint64_t number = 0;  // counts unnamed calls
+  std::vector<std::uint64_t> shape;
+  std::shared_ptr<const Manifest> manifest;
+  std::int64_t step = -1;  // of the optimizer whose gradients these are
+  std::uint64_t flag_words = 0;
+  std::shared_ptr<const std::string> site;  // "train.py:88"
+
+  // Each rank decides alone how many rows it gives.
+  bool rows_may_differ() const { return recipe.kind == Kind::Allgather; }
+
+  // Calls with the same key are meant for each other. Unnamed calls of all kinds share one count,
+  // so that different kinds at the same point of a program are caught at once. Barriers do not,
+  // since an asynchronous call may come before one on some ranks and after it on others.
+  std::uint64_t key() const {
+    if (name) return Hash(recipe.kind, *name).value();
+    return Hash(shares_count() ? Kind::Allreduce : recipe.kind, number, -1).value();
+  }
+  bool shares_count() const { return recipe.kind < Kind::Barrier; }
+
+  std::uint64_t signature() const {
+    Hash hash(key(), recipe.hash, shape.size(), step, flag_words);
+    for (std::size_t axis = rows_may_differ(); axis < shape.size(); ++axis) hash.add(shape[axis]);
+    if (manifest) hash.add(manifest->hash.value());
+    return hash.value();
+  }
+
+  std::uint64_t row_bytes() const {
+    std::uint64_t bytes = recipe.item_bytes;
+    for (std::size_t axis = 1; axis < shape.size(); ++axis) bytes *= shape[axis];
+    return bytes;
+  }
+  std::uint64_t bytes() const { return row_bytes() * (shape.empty() ? 1 : shape[0]); }
+};
+
+}  // namespace rondel

@@ -1,0 +1,27 @@
+// What each kind of operation does, from its signature to its result.
+#pragma once
+
+#include <map>
+
+#include "engine/exchange.hpp"
+#include "engine/operation.hpp"
+
+namespace rondel {
+
+struct Counters {
+  std::uint64_t operations = 0, negotiations = 0;
+  std::map<std::string_view, std::uint64_t> allreduces;  // by algorithm
+};
+
+struct Context {
+  const Topology& topology;
+  Exchange& exchange;
+  Executor& executor;
+  Device& device;
+  Counters& counters;
+};
+
+// Opens with the exchange, and stops with the operation's memory untouched if ranks do not agree.
+Routine perform(Operation& operation, const Context& context);
+
+}  // namespace rondel

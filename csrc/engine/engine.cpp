@@ -1,0 +1,221 @@
+#include "engine/engine.hpp"
+
+#include <pthread.h>
+
+#include <csignal>
+
+#include "algorithms/algorithms.hpp"
+#include "device/instructions.hpp"
+
+namespace rondel {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A waiter has nothing better to do. The progress thread takes its core from the backward pass.
+constexpr Clock::duration kWaiterSpin = 200us, kProgressSpin = 20us;
+constexpr Clock::duration kLeastPause = 2ms, kMostPause = 50ms;  // between pokes
+constexpr Clock::duration kLongestSleep = 1s;
+
+}  // namespace
+
+Engine::Engine(std::shared_ptr<SharedMemory> bells, int own_bell, bool may_spin)
+    : bells_(std::move(bells)),
+      bell_(reinterpret_cast<Bell*>(bells_->data())[own_bell]),
+      may_spin_(may_spin),
+      commons_{reinterpret_cast<Bell*>(bells_->data()), cpu_, {}, {}, {}} {
+  // The thread inherits a mask that leaves signals to Python's threads.
+  sigset_t all, before;
+  sigfillset(&all);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  progress_thread_ = std::thread([this] { keep_moving(); });
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  pthread_setname_np(progress_thread_.native_handle(), "rondel");
+}
+
+// A driver that found the lock taken may have gone to sleep, so ring on the way out.
+template <class Function>
+auto Engine::exclusively(Function function) {
+  struct RingLast {
+    ~RingLast() { bell.ring(); }
+    Bell& bell;
+  } const ring{bell_};
+  const std::lock_guard lock(drive_mutex_);
+  return function();
+}
+
+Group& Engine::add_group(Topology topology, int world_rank, Wiring wiring) {
+  return *exclusively([&] {
+    auto group = std::make_unique<Group>(topology, world_rank, std::move(wiring), commons_);
+    return groups_.emplace_back(std::move(group)).get();
+  });
+}
+
+void Engine::submit(Group& group, std::shared_ptr<Operation> operation, bool then_waits) {
+  {
+    const std::lock_guard lock(inbox_mutex_);
+    inbox_.emplace_back(&group, std::move(operation));
+    ++unfinished_;
+    has_mail_ = true;
+  }
+  if (then_waits) return;
+  bell_.ring();
+  wake_progress_thread();
+}
+
+bool Engine::wait(const Operation& operation, Clock::duration limit) {
+  ++waiters_;
+  drive_until([&] { return operation.is_done(); }, kWaiterSpin, limit);
+  const bool last = --waiters_ == 0;
+  if (unfinished_ > 0) {  // somebody has to take over
+    bell_.ring();
+    if (last && operation.is_done()) wake_progress_thread();
+  }
+  return operation.is_done();
+}
+
+template <class Condition>
+void Engine::drive_until(Condition condition, Clock::duration spin, Clock::duration limit) {
+  Clock::duration patience{};
+  if (condition()) return;
+  const bool began = try_advance({}, patience);
+  if (condition()) return;
+  const Clock::time_point start = Clock::now();
+  if (began) last_progress_.store(start, std::memory_order_relaxed);
+  for (Clock::time_point now = start; !condition() && now - start < limit;) {
+    const Clock::duration idle = now - last_progress_.load(std::memory_order_relaxed);
+    bool progress = try_advance(idle, patience);
+    if (!progress && may_spin_ && idle < spin) {
+      relax();
+    } else if (!progress) {
+      bell_.sleep_unless([&] {
+        progress = try_advance(idle, patience);
+        return progress || condition() ? Clock::duration()
+                                       : std::min(patience, limit - (now - start));
+      });
+    }
+    now = Clock::now();
+    if (progress) last_progress_.store(now, std::memory_order_relaxed);
+  }
+}
+
+bool Engine::try_advance(Clock::duration idle, Clock::duration& patience) {
+  const std::unique_lock lock(drive_mutex_, std::try_to_lock);
+  // Whoever holds the lock rings when an operation finishes. It may also just be taking a look.
+  patience = 1ms;
+  if (!lock) return false;
+  if (advance()) return true;
+  patience = kLongestSleep;
+  for (const auto& group : groups_) patience = std::min(patience, group->patience(idle));
+  return false;
+}
+
+bool Engine::advance() {
+  bool progress = false;
+  if (has_mail_) {
+    const std::lock_guard lock(inbox_mutex_);
+    taken_.swap(inbox_);
+    has_mail_ = false;
+    progress = true;
+  }
+  for (auto& [group, operation] : taken_) group->accept(std::move(operation));
+  taken_.clear();
+  try {
+    for (const auto& group : groups_) progress |= !failure_ && group->advance();
+  } catch (const Error& error) {
+    fail(error);
+  } catch (const std::bad_alloc&) {
+    fail(Error("out of memory in the middle of an operation"));
+  } catch (const std::exception& error) {
+    fail(Error(error.what()));
+  }
+  if (failure_) fail(*failure_);
+  progress |= !commons_.finished.empty();
+  announce();
+  return progress;
+}
+
+void Engine::fail(const Error& error) {
+  if (!failure_) failure_ = error;
+  for (const auto& group : groups_) group->abandon(*failure_);
+}
+
+void Engine::announce() {
+  if (commons_.finished.empty()) return;
+  unfinished_ -= int(commons_.finished.size());
+  for (const auto& operation : commons_.finished) {
+    operation->done.store(true, std::memory_order_release);  // pairs with is_done
+  }
+  commons_.finished.clear();
+  bell_.ring();
+}
+
+void Engine::keep_moving() {
+  const auto wanted = [&] { return unfinished_ > 0 && waiters_ == 0; };
+  Clock::duration pause = kLeastPause;
+  std::uint64_t operations = 0;
+  while (!stopping_) {
+    drive_until([&] { return stopping_ || !wanted(); }, kProgressSpin, Clock::duration::max());
+    if (unfinished_ > 0) bell_.ring();  // a waiter takes over
+    std::unique_lock parked(park_mutex_);
+    if (unparked_.wait_for(parked, pause, [&] { return stopping_ || wanted(); })) continue;
+    parked.unlock();
+
+    const std::unique_lock lock(drive_mutex_, std::try_to_lock);
+    if (!lock) continue;
+    const bool polls = std::ranges::any_of(
+        groups_, [](const auto& group) { return group->transport().needs_polling(); });
+    const bool lively = operations != commons_.counters.operations;
+    operations = commons_.counters.operations;
+    pause = polls && lively ? kLeastPause : std::min(2 * pause, kMostPause);
+    poke();
+  }
+}
+
+void Engine::poke() {
+  try {
+    if (!failure_ && !groups_.empty()) groups_.front()->transport().poke();
+  } catch (const Error& error) {
+    fail(error);
+    announce();
+  }
+}
+
+void Engine::wake_progress_thread() {
+  // With the lock, the thread is either before its last look at the counters, or asleep.
+  {
+    const std::lock_guard lock(park_mutex_);
+  }
+  unparked_.notify_one();
+}
+
+void Engine::stop() {
+  if (stopping_.exchange(true)) return;
+  bell_.ring();
+  wake_progress_thread();
+  progress_thread_.join();
+  exclusively([&] {
+    fail(Error("Rondel was shut down before the operation finished"));
+    advance();
+  });
+}
+
+bool Engine::is_broken() {
+  return exclusively([&] { return failure_.has_value(); });
+}
+
+std::map<std::string, std::uint64_t> Engine::statistics() {
+  return exclusively([&] {
+    std::map<std::string, std::uint64_t> figures{{"shm_bytes", commons_.traffic.shm_bytes},
+                                                 {"mpi_bytes", commons_.traffic.mpi_bytes},
+                                                 {"operations", commons_.counters.operations},
+                                                 {"negotiations", commons_.counters.negotiations}};
+    for (const Allreduce* algorithm : allreduces()) {
+      figures[std::string(algorithm->name)] = commons_.counters.allreduces[algorithm->name];
+    }
+    return figures;
+  });
+}
+
+}  // namespace rondel

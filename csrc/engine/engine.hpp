@@ -1,0 +1,73 @@
+// Everything that is in flight in one process, and the thread that keeps it moving.
+//
+// Any thread may drive the engine, one at a time. A thread that waits for an operation drives, so a
+// blocking call wakes nobody. The progress thread drives whenever there is work and nobody waits.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "device/cpu.hpp"
+#include "engine/group.hpp"
+
+namespace rondel {
+
+class Engine {
+ public:
+  // `bells` has one for each rank of this host. With `may_spin`, every rank has a core of its own.
+  Engine(std::shared_ptr<SharedMemory> bells, int own_bell, bool may_spin);
+  ~Engine() { stop(); }
+
+  Group& add_group(Topology topology, int world_rank, Wiring wiring);
+
+  // With `then_waits`, the caller promises to go straight on to `wait`.
+  void submit(Group& group, std::shared_ptr<Operation> operation, bool then_waits);
+  // Drives until the operation is done, for at most about `limit`. Returns whether it is.
+  bool wait(const Operation& operation, Clock::duration limit);
+
+  // Ends the progress thread, and fails what is pending and all that comes later.
+  void stop();
+  // Whether a transport or a device has failed, which leaves the ranks out of step for good.
+  bool is_broken();
+  std::map<std::string, std::uint64_t> statistics();
+
+ private:
+  template <class Condition>
+  void drive_until(Condition condition, Clock::duration spin, Clock::duration limit);
+  template <class Function>
+  auto exclusively(Function function);
+  bool try_advance(Clock::duration idle, Clock::duration& patience);
+  bool advance();
+  void fail(const Error& error);
+  void announce();
+  void keep_moving();
+  void poke();
+  void wake_progress_thread();
+
+  const std::shared_ptr<SharedMemory> bells_;
+  Bell& bell_;
+  const bool may_spin_;
+
+  std::mutex drive_mutex_;  // guards the members of this paragraph
+  Cpu cpu_;
+  Commons commons_;
+  std::vector<std::unique_ptr<Group>> groups_;
+  std::optional<Error> failure_;
+  using Inbox = std::vector<std::pair<Group*, std::shared_ptr<Operation>>>;
+  Inbox taken_;
+
+  std::mutex inbox_mutex_;
+  Inbox inbox_;
+
+  // All sequentially consistent: a thread writes one and then reads another, to decide who drives.
+  std::atomic<bool> has_mail_ = false, stopping_ = false;
+  std::atomic<int> unfinished_ = 0, waiters_ = 0;
+  std::atomic<Clock::time_point> last_progress_{};  // only paces waits, so relaxed
+
+  std::mutex park_mutex_;
+  std::condition_variable unparked_;
+  std::thread progress_thread_;
+};
+
+}  // namespace rondel

@@ -1,0 +1,67 @@
+// A set of ranks that communicate, with its own links and its own queue of operations.
+//
+// Agreement is optimistic. A rank offers its oldest operation, and in the usual case all have
+// offered the same one. Otherwise they negotiate: each reports all that it has pending, and all run
+// what is pending everywhere, fail what cannot work, and try again later with the rest.
+#pragma once
+
+#include <chrono>
+#include <deque>
+
+#include "engine/collectives.hpp"
+#include "engine/report.hpp"
+#include "transport/host.hpp"
+
+namespace rondel {
+
+using Clock = std::chrono::steady_clock;
+
+// What the groups of one engine share.
+struct Commons {
+  Bell* bells;  // of all ranks on this host
+  Device& cpu;
+  Traffic traffic;
+  Counters counters;
+  std::vector<std::shared_ptr<Operation>> finished;  // for the engine to announce
+};
+
+class Group {
+ public:
+  Group(Topology topology, int world_rank, Wiring wiring, Commons& commons);
+
+  const Topology& topology() const { return topology_; }
+  HostTransport& transport() { return transport_; }
+
+  void accept(std::shared_ptr<Operation> operation);
+  // Whether it got anywhere.
+  bool advance();
+  // How long it can go without a look if no bell rings, given how long nothing has happened.
+  Clock::duration patience(Clock::duration idle) const;
+  // Fails all that is pending. The group is of no use afterwards.
+  void abandon(const Error& error);
+
+ private:
+  Routine take_turn(std::shared_ptr<Operation> operation);
+  Routine negotiate();
+  Report report();
+  void settle(std::span<const Report> reports);
+
+  const Topology topology_;
+  const int world_rank_;
+  Commons& commons_;
+  HostTransport transport_;
+  Exchange exchange_;
+  Executor executor_;
+  const Context context_;
+
+  std::deque<std::shared_ptr<Operation>> pending_;
+  Counts counts_;
+  std::optional<Routine> turn_;
+
+  bool any_deferred_ = false;
+  Clock::duration back_off_{};
+  Clock::time_point retry_at_;
+  std::optional<Clock::time_point> stuck_since_;
+};
+
+}  // namespace rondel

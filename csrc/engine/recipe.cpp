@@ -1,0 +1,104 @@
+#include "engine/recipe.hpp"
+
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "algorithms/algorithms.hpp"
+#include "device/dispatch.hpp"
+#include "engine/hash.hpp"
+
+namespace rondel {
+namespace {
+
+std::optional<DType> scalar_of(std::string_view dtype) {
+  static constexpr std::pair<std::string_view, DType> kScalars[] = {
+      {"float32", DType::Float32},   {"float64", DType::Float64},   {"float16", DType::Float16},
+      {"bfloat16", DType::BFloat16}, {"int8", DType::Int8},         {"uint8", DType::UInt8},
+      {"int16", DType::Int16},       {"uint16", DType::UInt16},     {"int32", DType::Int32},
+      {"uint32", DType::UInt32},     {"int64", DType::Int64},       {"uint64", DType::UInt64},
+      {"bool", DType::UInt8},        {"complex32", DType::Float16}, {"complex64", DType::Float32},
+      {"complex128", DType::Float64}};
+  for (const auto& [name, scalar] : kScalars) {
+    if (name == dtype) return scalar;
+  }
+  return std::nullopt;
+}
+
+int algorithm_of(std::string_view name) {
+  std::string known = "auto";
+  if (name == known) return Recipe::kAuto;
+  for (int index = 0; index < int(allreduces().size()); ++index) {
+    if (allreduces()[index]->name == name) return index;
+    known += ", " + std::string(allreduces()[index]->name);
+  }
+  throw std::invalid_argument("unknown algorithm '" + std::string(name) + "': choose from " +
+                              known);
+}
+
+void plan_reduction(Recipe& recipe, const Recipe::Options& options) {
+  const auto refuse = [&](const std::string& reason) {
+    throw std::invalid_argument(std::string(name_of(recipe.kind)) + " cannot take the " +
+                                std::string(name_of(recipe.reduction)) + " of " +
+                                std::string(options.dtype) + ": " + reason);
+  };
+  const std::optional<DType> scalar = scalar_of(options.dtype);
+  if (!scalar) refuse("convert it to a float, integer, complex or bool type");
+  recipe.scalar = recipe.wire = *scalar;
+
+  const Reduction reduction = recipe.reduction;
+  const bool average = reduction == Reduction::Average;
+  recipe.verb = reduction == Reduction::Min       ? Verb::Min
+                : reduction == Reduction::Max     ? Verb::Max
+                : reduction == Reduction::Product ? Verb::Product
+                : average && is_float(*scalar)    ? Verb::Mean
+                                                  : Verb::Sum;
+  if (options.dtype == "bool") {
+    if (average) refuse("pass op=Max for 'any' or op=Min for 'all', or convert it to float");
+    if (recipe.prescale != 1 || recipe.postscale != 1) refuse("a truth value cannot be scaled");
+    if (recipe.verb == Verb::Sum) recipe.verb = Verb::Max;
+  } else if (options.dtype.starts_with("complex") && !average && reduction != Reduction::Sum) {
+    refuse("complex numbers have only Sum and Average");
+  } else if (average && !is_float(*scalar)) {
+    recipe.wire = widened(*scalar);
+    recipe.divides = true;
+  }
+
+  if (!options.wire.empty() && is_float(*scalar)) {
+    const DType wire = scalar_of(options.wire).value();
+    if (size_of(wire) < size_of(*scalar)) recipe.wire = wire;
+  }
+}
+
+}  // namespace
+
+std::string_view name_of(Kind kind) {
+  static constexpr std::string_view kNames[] = {"allreduce",     "allgather", "broadcast",
+                                                "reducescatter", "barrier",   "shutdown"};
+  return kNames[int(kind)];
+}
+
+std::string_view name_of(Reduction reduction) {
+  static constexpr std::string_view kNames[] = {"Average", "Sum", "Adasum",
+                                                "Min",     "Max", "Product"};
+  return kNames[int(reduction)];
+}
+
+Recipe Recipe::make(Kind kind, const Options& options) {
+  Recipe recipe{};
+  recipe.kind = kind;
+  recipe.reduction = options.reduction;
+  recipe.algorithm = algorithm_of(options.algorithm);
+  recipe.root = options.root;
+  recipe.prescale = options.prescale;
+  recipe.postscale = options.postscale;
+  recipe.item_bytes = options.item_bytes;
+  options.dtype.copy(recipe.dtype, sizeof(recipe.dtype) - 1);
+  if (recipe.reduces()) plan_reduction(recipe, options);
+  recipe.hash = Hash(kind, recipe.reduction, recipe.algorithm, recipe.root, recipe.prescale,
+                     recipe.postscale, recipe.item_bytes, options.dtype, recipe.wire)
+                    .value();
+  return recipe;
+}
+
+}  // namespace rondel

@@ -1,0 +1,60 @@
+#include "transport/host.hpp"
+
+#include <bit>
+
+#include "transport/mpi.hpp"
+#include "transport/shm.hpp"
+
+namespace rondel {
+namespace {
+
+// A rank has a channel to every other on its host, so slots shrink as the host fills up.
+std::size_t chunk_bytes(const Topology& topology) {
+  const std::size_t share = (512 << 10) / std::bit_ceil(unsigned(topology.fullest_host_size()));
+  return std::max(std::clamp<std::size_t>(share, 32 << 10, 128 << 10), exchange_capacity(topology));
+}
+
+}  // namespace
+
+std::size_t exchange_capacity(const Topology& topology) {
+  const std::size_t one_word_each = (8 * std::size_t(topology.size()) + 127) / 128 * 128;
+  return std::max<std::size_t>(8 << 10, one_word_each) + 128;
+}
+
+std::size_t HostTransport::channel_bytes(const Topology& topology) {
+  return ShmLink::memory_bytes(topology.local_size(), chunk_bytes(topology));
+}
+
+HostTransport::HostTransport(const Topology& topology, Wiring wiring, Bell* bells, Device& cpu,
+                             Traffic& traffic)
+    : topology_(topology),
+      wiring_(std::move(wiring)),
+      bells_(bells),
+      cpu_(cpu),
+      traffic_(traffic),
+      pace_{chunk_bytes(topology), topology.host_count() == 1 ? 2 : 4},
+      links_(topology.size()) {}
+
+Link& HostTransport::link(int peer) {
+  std::unique_ptr<Link>& link = links_[peer];
+  if (link) return *link;
+  if (wiring_.channels && topology_.is_local(peer)) {
+    const ShmLink::Ends ends{topology_.local_rank_of(topology_.rank()),
+                             topology_.local_rank_of(peer), topology_.local_size()};
+    link = std::make_unique<ShmLink>(wiring_.channels->data(), pace_.chunk_bytes, ends,
+                                     bells_[wiring_.bells[ends.peer]], cpu_, traffic_.shm_bytes);
+  } else {
+    link = std::make_unique<MpiLink>(*wiring_.mpi, wiring_.comm, peer, cpu_, traffic_.mpi_bytes);
+  }
+  return *link;
+}
+
+bool HostTransport::needs_polling() const {
+  return topology_.size() > 1 && (!wiring_.channels || topology_.host_count() > 1);
+}
+
+void HostTransport::poke() {
+  if (needs_polling()) wiring_.mpi->poke(wiring_.comm, topology_.rank());
+}
+
+}  // namespace rondel

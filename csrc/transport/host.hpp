@@ -1,0 +1,56 @@
+// The transport for host memory: shared memory to ranks on this host, and MPI to all others.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "algorithms/topology.hpp"
+#include "device/device.hpp"
+#include "transport/bell.hpp"
+#include "transport/mpi_library.hpp"
+#include "transport/shared_memory.hpp"
+#include "transport/transport.hpp"
+
+namespace rondel {
+
+// How one process set's ranks reach each other. Python does the cold work that fills it in.
+struct Wiring {
+  std::shared_ptr<SharedMemory> channels;  // null if this rank uses no shared memory
+  std::vector<int> bells;                  // by local rank in the set, that rank's bell
+  std::shared_ptr<MpiLibrary> mpi;         // null in a world of one
+  MpiLibrary::Handle comm = 0;
+};
+
+struct Traffic {
+  std::uint64_t shm_bytes = 0, mpi_bytes = 0;
+};
+
+// The room in a signature's message, for its header, its words and a small payload.
+std::size_t exchange_capacity(const Topology& topology);
+
+class HostTransport final : public Transport {
+ public:
+  static std::size_t channel_bytes(const Topology& topology);
+
+  HostTransport(const Topology& topology, Wiring wiring, Bell* bells, Device& cpu,
+                Traffic& traffic);
+
+  Link& link(int peer) override;
+  Pace pace() const override { return pace_; }
+
+  // MPI rings no bell, so a rank that waits for it has to look again and again.
+  bool needs_polling() const;
+  // MPI may call a send complete while it still sits in a queue that only MPI calls drain.
+  void poke();
+
+ private:
+  const Topology& topology_;
+  Wiring wiring_;
+  Bell* bells_;
+  Device& cpu_;
+  Traffic& traffic_;
+  Pace pace_;
+  std::vector<std::unique_ptr<Link>> links_;  // made at first use
+};
+
+}  // namespace rondel

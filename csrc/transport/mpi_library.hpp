@@ -1,0 +1,33 @@
+// The few MPI calls that the core makes, found at run time in the library that mpi4py loaded.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+namespace rondel {
+
+class MpiLibrary {
+ public:
+  // Wide enough for any library's handle: a pointer in Open MPI, an int in MPICH.
+  using Handle = std::uintptr_t;
+
+  struct Description {
+    std::string module;  // the path of mpi4py's extension module
+    std::size_t handle_bytes;
+    Handle byte_type;
+  };
+  static std::shared_ptr<MpiLibrary> open(const Description& description);
+  virtual ~MpiLibrary() = default;
+
+  // Each returns a request, which `test` completes.
+  virtual Handle send(Handle comm, int peer, const std::byte* data, std::size_t bytes) = 0;
+  virtual Handle receive(Handle comm, int peer, std::byte* data, std::size_t bytes) = 0;
+  virtual bool test(Handle request) = 0;
+  virtual void cancel(Handle request) noexcept = 0;
+  // Lets the library push out what it has queued.
+  virtual void poke(Handle comm, int peer) = 0;
+};
+
+}  // namespace rondel

@@ -1,0 +1,33 @@
+// Memory that the ranks of one host share. It is a memfd, so it takes no room in /dev/shm, only the
+// job's user can open it, and it goes with the last process, even after SIGKILL.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+namespace rondel {
+
+class SharedMemory {
+ public:
+  // New memory, full of zeros. Pages cost nothing until they are touched.
+  explicit SharedMemory(std::size_t bytes);
+  // Another process's memory, by its `address()`.
+  SharedMemory(std::size_t bytes, const std::string& address);
+  SharedMemory(const SharedMemory&) = delete;
+  ~SharedMemory();
+
+  std::string address() const;
+  std::byte* data() const { return data_; }
+  std::size_t bytes() const { return bytes_; }
+
+ private:
+  void map();
+  [[noreturn]] void fail(const std::string& what);
+
+  std::size_t bytes_;
+  std::string name_;
+  int file_ = -1;
+  std::byte* data_ = nullptr;
+};
+
+}  // namespace rondel

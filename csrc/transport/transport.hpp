@@ -1,0 +1,45 @@
+// All that the executor knows of moving data. No call blocks: each says whether it got anywhere,
+// and is tried again later if it did not. One thread uses a transport at a time.
+#pragma once
+
+#include <cstdint>
+
+#include "device/buffer.hpp"
+
+namespace rondel {
+
+// Both directions between this rank and one peer. Messages have no tags, and keep their order.
+class Link {
+ public:
+  virtual ~Link() = default;
+
+  // Starts a send, unless the link is full.
+  virtual bool start_send(Range data) = 0;
+  // Retires the oldest send, if its memory may be changed again.
+  virtual bool finish_send() = 0;
+
+  // Makes room for a message of up to `bytes`, unless the link is full. The link may put it
+  // straight into `landing`, if that is not null.
+  virtual bool start_receive(std::size_t bytes, std::byte* landing) = 0;
+  // Where the oldest message is, or null if it has not come yet.
+  virtual std::byte* arrived() = 0;
+  // Retires the oldest message, once the work that reads it has been given to the device.
+  virtual void finish_receive() = 0;
+};
+
+// How the executor must pipeline. It is the same on every rank.
+struct Pace {
+  std::size_t chunk_bytes;  // the largest message; a multiple of every dtype's size
+  int window;               // how many ticks of the pipeline may be open; 1 is lock step
+};
+
+class Transport {
+ public:
+  virtual ~Transport() = default;
+  virtual Link& link(int peer) = 0;
+  virtual Pace pace() const = 0;
+  // Follows each batch of starts, for transports that launch them together.
+  virtual void flush() {}
+};
+
+}  // namespace rondel

@@ -1,0 +1,58 @@
+"""What the collectives need from an array library, and which library an array belongs to."""
+
+import functools
+import importlib
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
+
+Array = Any
+
+
+class Library(Protocol):
+    """A dense array has `shape` and `dtype`, and its elements lie in order, with no gaps."""
+
+    def dense(self, array: Array, writes: bool) -> Array:
+        """The array itself if it is dense, or else a copy. Raises if it cannot be used."""
+
+    def address(self, dense: Array) -> int: ...
+
+    def element(self, dtype: Hashable) -> tuple[str, int]:
+        """The dtype's name, such as "float32", and its size in bytes."""
+
+    def empty(self, like: Array, shape: Sequence[int]) -> Array:
+        """A new dense array with the dtype and device of a dense one."""
+
+    def store(self, array: Array, dense: Array) -> None:
+        """Writes a copy that `dense` made back into its array."""
+
+    def result(self, array: Array, dense: Array) -> Array:
+        """A new dense array as the caller, who passed `array`, should get it."""
+
+
+# By the package of an array's class. Each module is imported when its first array is seen.
+_MODULES = {"numpy": "rondel._numpy", "torch": "rondel.torch._tensors"}
+
+
+def library_of(array: Array) -> Library:
+    return _library_of_class(array.__class__)
+
+
+@functools.lru_cache(64)
+def _library_of_class(kind: type) -> Library:
+    for base in kind.__mro__:
+        if module := _MODULES.get(base.__module__.partition(".")[0]):
+            return importlib.import_module(module).LIBRARY
+    if hasattr(kind, "__dlpack__"):
+        return importlib.import_module("rondel._numpy").DLPACK
+    raise TypeError(
+        f"expected an array, such as NumPy's or another with __dlpack__, but got {kind.__name__}. "
+        "Wrap numbers and lists in numpy.asarray; send other objects with broadcast_object."
+    )
+
+
+def refuse_overlap(shape: Sequence[int], strides: Sequence[int]) -> None:
+    if 0 not in shape and any(n > 1 and not step for n, step in zip(shape, strides, strict=True)):
+        raise ValueError(
+            "cannot write in place into a broadcast or expanded view, whose elements share memory. "
+            "Copy it first, or use the call without the final underscore."
+        )

@@ -1,0 +1,122 @@
+"""The native core. Memory is passed by address, and `owners` keep it alive while it is in use."""
+
+import enum
+from collections.abc import Sequence
+
+BELL_BYTES: int
+
+class Kind(enum.Enum):
+    ALLREDUCE = ...
+    ALLGATHER = ...
+    BROADCAST = ...
+    REDUCESCATTER = ...
+    BARRIER = ...
+    LEAVE = ...
+
+class Recipe:
+    """The options of a call. Raises `ValueError` for a combination that has no meaning."""
+
+    def __init__(
+        self,
+        kind: Kind,
+        dtype: str = "",
+        item_bytes: int = 1,
+        op: int = 1,
+        prescale: float = 1.0,
+        postscale: float = 1.0,
+        algorithm: str = "auto",
+        wire: str = "",
+        root: int = 0,
+    ) -> None: ...
+
+class Manifest:
+    """For a call on many tensors: what ranks must agree on, and each tensor's size in bytes."""
+
+    def __init__(self, entries: Sequence[str], sizes: Sequence[int], /) -> None: ...
+
+class SharedMemory:
+    """New memory, or with `address`, another process's."""
+
+    def __init__(self, bytes: int, address: str | None = None) -> None: ...
+    @property
+    def address(self) -> str: ...
+
+class MpiLibrary:
+    def __init__(self, module_path: str, handle_bytes: int, byte_type: int, /) -> None: ...
+
+class Handle:
+    def wait(self) -> None: ...
+    @property
+    def done(self) -> bool: ...
+    @property
+    def rows(self) -> list[int]:
+        """After an allgather, how many each rank gave."""
+    @property
+    def flags(self) -> bytes:
+        """After `start_many`, the OR of all ranks' flags, padded with zeros."""
+    def copy_result(self, address: int, /) -> None:
+        """Fetches an allgather's result, if the output that was passed had the wrong size."""
+
+class Group:
+    def start(
+        self,
+        recipe: Recipe,
+        name: str | None,
+        shape: Sequence[int],
+        input: int,
+        output: int,
+        owners: object,
+        wait: bool,
+    ) -> Handle: ...
+    def start_many(
+        self,
+        recipe: Recipe,
+        name: str | None,
+        manifest: Manifest,
+        addresses: Sequence[int],
+        owners: object,
+        step: int = -1,
+        flags: bytes = b"",
+    ) -> Handle:
+        """An allreduce or a broadcast of many tensors, in place."""
+
+class Engine:
+    def __init__(self, bells: SharedMemory, own_bell: int, may_spin: bool, /) -> None: ...
+    def add_group(
+        self,
+        rank: int,
+        hosts: Sequence[int],
+        world_rank: int,
+        channels: SharedMemory | None,
+        bells: Sequence[int],
+        mpi: MpiLibrary | None,
+        comm: int,
+    ) -> Group: ...
+    def stop(self) -> None: ...
+    def is_broken(self) -> bool: ...
+    def statistics(self) -> dict[str, int]: ...
+
+def address_of(buffer: object, /) -> int: ...
+def channel_bytes(rank: int, hosts: Sequence[int], /) -> int: ...
+def rank_list(ranks: Sequence[int], /) -> str: ...
+def skip_frames_in(folder: str, /) -> None: ...
+def instruction_sets() -> list[str]: ...
+def allreduce_algorithms() -> list[str]: ...
+def cheapest_allreduce(hosts: Sequence[int], bytes: int, /) -> str: ...
+def schedules(
+    name: str, hosts: Sequence[int], counts: Sequence[int], root: int = 0
+) -> list[tuple[bytes, bytes]]:
+    """Each rank's blocks and steps, as the structs of csrc/algorithms/schedule.hpp."""
+
+def run_kernel(
+    processor: str,
+    verb: int,
+    from_type: int,
+    to_type: int,
+    count: int,
+    out: int,
+    first: int,
+    second: int = 0,
+    weights: tuple[int, int, int] = (1, 1, 1),
+    factor: float = 1.0,
+) -> None: ...

@@ -1,0 +1,22 @@
+"""Errors of a job. A bad argument is a plain `ValueError` or `TypeError`, on its own rank."""
+
+
+class RondelError(RuntimeError):
+    """Communication failed, or cannot start."""
+
+    __module__ = "rondel"
+
+
+class MismatchError(RondelError):
+    """Ranks disagree. No data has been changed, and the job can go on."""
+
+    __module__ = "rondel"
+
+
+class PeerError(RondelError):
+    """A rank that the call needs is gone."""
+
+    __module__ = "rondel"
+
+
+HorovodInternalError = RondelError

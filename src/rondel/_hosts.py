@@ -1,0 +1,72 @@
+"""Where the ranks of a job are, and what follows from it."""
+
+import math
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where one rank runs. MPI's own idea of a host may be a NUMA domain, so Rondel has its own."""
+
+    hostname: str
+    kernel: str
+    """Containers on one machine are different hosts, but compete for its cores."""
+    cores: frozenset[int]
+    quota: float
+    """How many cores' worth of time its cgroup allows."""
+
+    @classmethod
+    def here(cls) -> "Place":
+        return cls(
+            socket.gethostname(),
+            _first_line("/proc/sys/kernel/random/boot_id") or socket.gethostname(),
+            frozenset(os.sched_getaffinity(0)),
+            _cpu_quota(),
+        )
+
+
+def host_numbers(places: Sequence[Place]) -> list[int]:
+    """Each rank's host, numbered in order of appearance."""
+    numbers: dict[tuple[str, str], int] = {}
+    return [numbers.setdefault((p.hostname, p.kernel), len(numbers)) for p in places]
+
+
+def local_ranks(hosts: Sequence[int]) -> list[int]:
+    """Each rank's number among those of its host."""
+    seen: dict[int, int] = {}
+    found = []
+    for host in hosts:
+        found.append(seen.get(host, 0))
+        seen[host] = found[-1] + 1
+    return found
+
+
+def has_own_core(places: Sequence[Place], rank: int) -> bool:
+    """Whether this rank can spin without keeping another from running."""
+    own = places[rank]
+    machine = [place for place in places if place.kernel == own.kernel]
+    rivals = [place for place in machine if place.cores & own.cores]
+    cores = frozenset().union(*(place.cores for place in rivals))
+    return len(rivals) <= len(cores) and len(machine) <= own.quota
+
+
+def _cpu_quota() -> float:
+    own = _first_line("/proc/self/cgroup").removeprefix("0::")
+    folders = [Path(own), *Path(own).parents] if own.startswith("/") else [Path("/")]
+    limits = [_first_line(f"/sys/fs/cgroup{folder}/cpu.max").split() for folder in folders]
+    limits.append([_first_line(f"/sys/fs/cgroup/cpu/cpu.cfs_{x}_us") for x in ("quota", "period")])
+    return min(
+        (int(limit[0]) / int(limit[1]) for limit in limits if limit and limit[0].isdecimal()),
+        default=math.inf,
+    )
+
+
+def _first_line(path: str) -> str:
+    try:
+        return Path(path).read_text().partition("\n")[0]
+    except OSError:
+        return ""

@@ -1,0 +1,60 @@
+"""Checks the options of a call, and makes the core's recipe, once for each combination."""
+
+import enum
+import functools
+import math
+import warnings
+from collections.abc import Hashable
+
+from rondel import _core
+from rondel._arrays import Library
+
+
+class ReduceOp(enum.IntEnum):
+    Average = 0
+    Sum = 1
+    Min = 3
+    Max = 4
+    Product = 5
+
+
+Average, Sum = ReduceOp.Average, ReduceOp.Sum
+Min, Max, Product = ReduceOp.Min, ReduceOp.Max, ReduceOp.Product
+
+
+def op_of(average: bool | None, op: int | None) -> int:
+    """The reduction that Horovod's two arguments for it ask for."""
+    if average is None:
+        return Average if op is None else op
+    if op is not None:
+        raise ValueError("pass either op or average, not both: op supersedes average")
+    warnings.warn("average is deprecated: pass op=Average or op=Sum", DeprecationWarning, 3)
+    return Average if average else Sum
+
+
+# Bounded, since a program may pass a new factor at every step.
+@functools.lru_cache(1024)
+def reduction(
+    kind: _core.Kind,
+    library: Library,
+    dtype: Hashable,
+    op: int,
+    prescale: float,
+    postscale: float,
+    algorithm: str,
+    wire: str,
+) -> _core.Recipe:
+    if op not in list(ReduceOp):
+        raise ValueError(f"op is {op!r}, but must be Average, Sum, Min, Max or Product")
+    if not (math.isfinite(prescale) and math.isfinite(postscale)):
+        raise ValueError(f"scale factors must be finite, but are {prescale} and {postscale}")
+    if not isinstance(algorithm, str):
+        raise TypeError(f"algorithm must be a name such as 'ring', not {algorithm!r}")
+    name, item_bytes = library.element(dtype)
+    factors = float(prescale), float(postscale)
+    return _core.Recipe(kind, name, item_bytes, int(op), *factors, algorithm.strip().lower(), wire)
+
+
+@functools.lru_cache(1024)
+def movement(kind: _core.Kind, library: Library, dtype: Hashable, root: int = 0) -> _core.Recipe:
+    return _core.Recipe(kind, *library.element(dtype), root=root)

@@ -1,0 +1,58 @@
+"""All that Rondel uses of torch's private names."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+class BackwardPass:
+    """Calls a function when the running backward pass is over. Make it inside a gradient hook.
+
+    After an exception autograd calls nothing, and drops its callbacks: that is how `running` knows.
+    """
+
+    def __init__(self, at_end: Callable[[], None]) -> None:
+        callback = _AtEnd(at_end)
+        self._callback = weakref.ref(callback)
+        callback.queue()
+
+    def running(self) -> bool:
+        callback = self._callback()
+        return callback is not None and not callback.called
+
+
+class _AtEnd:
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+        self._hook: Any = None
+        self.called = False
+
+    def queue(self, *_: object) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        torch.autograd.Variable._execution_engine.queue_callback(self)
+
+    def __call__(self) -> None:
+        # A reentrant checkpoint runs a pass of its own inside a node of the outer pass.
+        outer_node = torch._C._current_autograd_node()
+        if outer_node is not None:
+            self._hook = outer_node.register_hook(self.queue)
+        else:
+            self.called = True
+            self._function()
+
+
+def shares_storage(tensor: torch.Tensor) -> bool:
+    """Whether another tensor uses the same memory.
+
+    Autograd may store a view as a gradient while other nodes still have to read what it views.
+    """
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor and `storage`
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Grows whenever torch changes the tensor in place."""
+    return tensor._version

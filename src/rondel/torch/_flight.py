@@ -1,0 +1,158 @@
+"""A bucket's journey: its gradients are taken from their parameters, reduced, and given back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rondel import _core, _recipes
+from rondel.torch import _autograd
+from rondel.torch._tensors import LIBRARY, describe
+from rondel.torch.compression import _wire_of
+
+
+@dataclass(frozen=True)
+class Reduction:
+    op: int
+    prescale: float
+    postscale: float
+    algorithm: str
+    compression: Any
+
+
+class Slot:
+    """A parameter, and the form in which its gradient travels: in the parameter's memory order."""
+
+    def __init__(self, name: str, parameter: Tensor) -> None:
+        self.name = name
+        self.parameter = parameter
+        self.dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
+        self.device = parameter.device
+        self.shape = parameter.shape
+        self.nbytes = parameter.numel() * self.dtype.itemsize
+        self.entry = describe(name, self.dtype, self.shape)
+        self.strides: tuple[int, ...] | None = None
+        if not parameter.is_contiguous():
+            dense = torch.empty_like(parameter, device="meta")
+            if not dense.is_contiguous():
+                self.strides = dense.stride()
+                self.entry += f" with strides {list(self.strides)}"
+
+    def can_travel(self, gradient: Tensor) -> bool:
+        """Whether the gradient's own memory can be reduced."""
+        if gradient.layout is not torch.strided:
+            raise ValueError(
+                f"{self.name} has a sparse gradient: build its layer with sparse=False"
+            )
+        return (
+            (gradient.stride() == self.strides if self.strides else gradient.is_contiguous())
+            and gradient.dtype is self.dtype
+            and gradient.nbytes == self.nbytes
+            and not (gradient.is_conj() or gradient.is_neg())
+            and not _autograd.shares_storage(gradient)
+        )
+
+    def copy_of(self, gradient: Tensor | None) -> Tensor:
+        if self.strides:
+            new = torch.empty_strided(
+                self.shape, self.strides, dtype=self.dtype, device=self.device
+            )
+        else:
+            new = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        return new.zero_() if gradient is None else new.copy_(gradient.detach())
+
+
+class Bucket:
+    def __init__(
+        self, name: str, slots: Sequence[Slot], reduction: Reduction, entries: Sequence[str]
+    ) -> None:
+        """`entries` describe what ranks must agree on."""
+        self.name = name
+        self.slots = slots
+        self.reduction = reduction
+        self.entries = entries
+        self.wire = _wire_of(reduction.compression)
+        self.manifest = _core.Manifest(entries, [slot.nbytes for slot in slots])
+        self.recipe = self.recipe_for(slots[0].dtype)
+        LIBRARY.dense(slots[0].parameter.new_empty(0), False)  # refuses a device out of reach
+
+    def recipe_for(self, dtype: torch.dtype) -> _core.Recipe:
+        how = self.reduction
+        options = how.op, how.prescale, how.postscale, how.algorithm, self.wire or ""
+        return _recipes.reduction(_core.Kind.ALLREDUCE, LIBRARY, dtype, *options)
+
+
+class Flight:
+    """Starts the reduction of a bucket. A rank that has no gradient for a slot sends zeros.
+
+    `news` is a byte that the ranks combine by OR.
+    """
+
+    def __init__(
+        self,
+        group: _core.Group,
+        bucket: Bucket,
+        gradients: Sequence[Tensor | None],
+        step: int,
+        news: int,
+    ) -> None:
+        self.bucket = bucket
+        self._own = gradients
+        self._work = sent = [
+            gradient
+            if gradient is not None and slot.can_travel(gradient)
+            else slot.copy_of(gradient)
+            for slot, gradient in zip(bucket.slots, gradients, strict=True)
+        ]
+        recipe, manifest = bucket.recipe, bucket.manifest
+        self._compressed: list[tuple[Tensor, Any]] = []
+        if bucket.wire is None:
+            recipe, manifest, sent = self._compress()
+        flags = bytes([news, *[gradient is not None for gradient in gradients]])
+        addresses = [tensor.data_ptr() for tensor in sent]
+        self._operation = group.start_many(
+            recipe, bucket.name, manifest, addresses, sent, step, flags
+        )
+
+    def wait(self) -> int:
+        """Returns the combined news."""
+        self._operation.wait()
+        return self._operation.flags[0]
+
+    def results(self) -> list[Tensor | None]:
+        """After `wait`: the reduced gradients, in the tensors that were given where there were any.
+
+        A gradient that no rank had stays `None`.
+        """
+        work = self._work
+        if self._compressed:
+            decompress = self.bucket.reduction.compression.decompress
+            for tensor, (smaller, context) in zip(work, self._compressed, strict=True):
+                tensor.detach().copy_(decompress(smaller, context))
+        results: list[Tensor | None] = []
+        for own, reduced, used in zip(self._own, work, self._operation.flags[1:], strict=False):
+            if own is None:
+                results.append(reduced if used else None)
+                continue
+            if own is not reduced:
+                own.detach().copy_(reduced)
+            results.append(own)
+        return results
+
+    def unreduced(self) -> Sequence[Tensor | None]:
+        """What was given. It is unchanged if the reduction failed."""
+        return self._own
+
+    def _compress(self) -> tuple[_core.Recipe, _core.Manifest, list[Tensor]]:
+        for tensor in self._work:
+            smaller, context = self.bucket.reduction.compression.compress(tensor.detach())
+            self._compressed.append((LIBRARY.dense(smaller, False), context))
+        sent = [smaller for smaller, _ in self._compressed]
+        if len({tensor.dtype for tensor in sent}) > 1:
+            raise ValueError(
+                "a compressor must give tensors of one dtype for gradients of one dtype"
+            )
+        manifest = _core.Manifest(self.bucket.entries, [tensor.nbytes for tensor in sent])
+        return self.bucket.recipe_for(sent[0].dtype), manifest, sent

@@ -1,0 +1,47 @@
+"""An optimizer's trainable parameters, laid out in buckets."""
+
+import hashlib
+from collections.abc import Sequence
+
+from rondel.torch import _buckets
+from rondel.torch._flight import Bucket, Reduction, Slot
+
+
+class Layout:
+    def __init__(
+        self,
+        title: str,
+        slots: Sequence[Slot],
+        reduction: Reduction,
+        bucket_bytes: int | None,
+        seen: Sequence[int] | None = None,
+    ) -> None:
+        """`seen` lists slots in the order in which a backward pass reached them."""
+        self.slots = slots
+        self.follows_backward = seen is not None
+        self.index_of = {id(slot.parameter): index for index, slot in enumerate(slots)}
+        order = list(dict.fromkeys([*(seen or ()), *reversed(range(len(slots)))]))
+        limit = bucket_bytes or _buckets.default_bucket_bytes(sum(slot.nbytes for slot in slots))
+        places = _buckets.plan(
+            [slots[index].nbytes for index in order],
+            [(slots[index].dtype, slots[index].device) for index in order],
+            limit,
+        )
+
+        # The first bucket's signature lists the whole model, so that an error can name the first
+        # parameter that differs. The others hold its digest, so that none runs unless all can.
+        whole = [*(slot.entry for slot in slots), f"{len(slots)} parameters, bucket_bytes={limit}"]
+        digest = hashlib.sha256(repr((whole, order)).encode()).hexdigest()[:16]
+        self.buckets: list[Bucket] = []
+        self.bucket_of = [0] * len(slots)
+        for number, members in enumerate(places):
+            for place in members:
+                self.bucket_of[order[place]] = number
+            self.buckets.append(
+                Bucket(
+                    f"gradients of {title}, bucket {number + 1}",
+                    [slots[order[place]] for place in members],
+                    reduction,
+                    [*(whole if number == 0 else ()), f"layout {digest}"],
+                )
+            )

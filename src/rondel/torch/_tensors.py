@@ -1,0 +1,59 @@
+"""torch's tensors, as the collectives need them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rondel import _core
+from rondel._arrays import refuse_overlap
+
+_core.skip_frames_in(f"{Path(torch.__file__).parent}/")
+
+
+class Tensors:
+    def dense(self, array: torch.Tensor, writes: bool) -> torch.Tensor:
+        if not isinstance(array, torch.Tensor):
+            raise TypeError(
+                f"expected a torch.Tensor, but got {type(array).__name__}. Wrap numbers in "
+                "torch.tensor; for NumPy's arrays, use the same call in the package rondel."
+            )
+        if array.layout is not torch.strided:
+            raise ValueError(f"a tensor of layout {array.layout} must be made dense first")
+        if not array.is_cpu:
+            raise ValueError(f"Rondel cannot reach a tensor on {array.device}: move it to the CPU")
+        if array.is_contiguous() and not (array.is_conj() or array.is_neg()):
+            return array
+        if writes:
+            refuse_overlap(array.shape, array.stride())
+        return self.empty(array, array.shape).copy_(array.detach())
+
+    def address(self, dense: torch.Tensor) -> int:
+        address = dense.data_ptr()
+        if not address and dense.numel():
+            raise ValueError(f"this {type(dense).__name__} has no memory of its own to send")
+        return address
+
+    def element(self, dtype: Any) -> tuple[str, int]:
+        name = str(dtype).removeprefix("torch.")
+        if name.startswith(("qint", "quint")):
+            raise ValueError(f"a tensor of {name} must be dequantized first")
+        return name, dtype.itemsize
+
+    def empty(self, like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+        return torch.empty(shape, dtype=like.dtype, device=like.device)
+
+    def store(self, array: torch.Tensor, dense: torch.Tensor) -> None:
+        array.data.copy_(dense)  # unseen by autograd, like a write into a dense tensor
+
+    def result(self, array: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
+        return dense
+
+
+LIBRARY = Tensors()
+
+
+def describe(name: str, dtype: torch.dtype, shape: Sequence[int]) -> str:
+    """A tensor as errors show it."""
+    return f"{name} {str(dtype).removeprefix('torch.')} {list(shape)}"

@@ -1,0 +1,147 @@
+"""Gives every rank the root's weights, or its optimizer's state."""
+
+import io
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+import torch
+
+from rondel import _collectives, _core
+from rondel._objects import broadcast_object
+from rondel._process_sets import ProcessSet, global_process_set, group_of
+from rondel.torch._tensors import LIBRARY, describe
+
+__all__ = ["broadcast_object", "broadcast_optimizer_state", "broadcast_parameters"]
+
+Named = tuple[str, torch.Tensor]
+
+
+def broadcast_parameters(
+    params: Mapping[str, Any] | Iterable[Any],
+    root_rank: int,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Overwrites tensors with the root's.
+
+    `params` is a `state_dict()`, or holds tensors or `(name, tensor)` pairs. Named tensors are
+    matched by name.
+    """
+    if isinstance(params, torch.Tensor | str) or not isinstance(params, Iterable):
+        raise ValueError(
+            "params must be a state_dict(), or hold tensors or (name, tensor) pairs, but is a "
+            f"{type(params).__name__}"
+        )
+    items = list(params.items() if isinstance(params, Mapping) else params)
+    if all(isinstance(item, tuple) for item in items):
+        items.sort(key=lambda item: str(item[0]))
+    named = []
+    for index, item in enumerate(items):
+        name, tensor = item if isinstance(item, tuple) else (f"tensor {index}", item)
+        if isinstance(tensor, torch.Tensor):
+            named.append((str(name), tensor))
+        elif tensor is not None:
+            raise ValueError(
+                f"{name} is a {type(tensor).__name__}, and only tensors can be overwritten in "
+                "place. Leave it out, and send it with broadcast_object."
+            )
+    _broadcast_tensors("parameters", named, root_rank, process_set)
+
+
+def broadcast_optimizer_state(
+    optimizer: torch.optim.Optimizer,
+    root_rank: int,
+    model: torch.nn.Module | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Gives every rank the root's optimizer state and options, such as the learning rate.
+
+    Nothing changes on the root. `model` is not needed; Horovod's scripts may pass it.
+    """
+    group_of(process_set)
+    is_root = _collectives.root_in(process_set, root_rank) == process_set.rank()
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    # The tensors go straight from and into their own memory, and only the rest is pickled.
+    tensors: list[torch.Tensor] = []
+    outline = _outline(optimizer.state_dict(), tensors) if is_root else None
+    outline = broadcast_object(outline, root_rank, "optimizer state", process_set)
+    if not is_root:
+        state = _from_outline(outline, tensors, parameters[0].device)
+    named = [(f"tensor {index}", tensor) for index, tensor in enumerate(tensors)]
+    _broadcast_tensors("optimizer state", named, root_rank, process_set)
+    if is_root:
+        return
+
+    optimizer.load_state_dict(state)
+    # Loading casts state to its parameter's dtype, which would round a float32 master copy.
+    for index, values in state.get("state", {}).items():
+        if isinstance(index, int) and isinstance(values, dict):
+            loaded = optimizer.state[parameters[index]]
+            for key, value in values.items():
+                if torch.is_tensor(value) and torch.is_tensor(loaded.get(key)):
+                    loaded[key] = value.to(loaded[key].device)
+
+
+def _outline(state: object, tensors: list[torch.Tensor]) -> bytes:
+    """Pickles `state` without its dense tensors, which are added to `tensors`."""
+
+    class Pickler(cloudpickle.Pickler):
+        def persistent_id(self, value: object) -> object:
+            if not isinstance(value, torch.Tensor) or not _is_plain(value):
+                return None
+            tensors.append(value)
+            # Fused optimizers need state in the memory format of its parameter.
+            strides = torch.empty_like(value, device="meta").stride()
+            return tuple(value.shape), strides, value.dtype, value.is_cpu
+
+    file = io.BytesIO()
+    Pickler(file).dump(state)
+    return file.getvalue()
+
+
+def _from_outline(outline: bytes, tensors: list[torch.Tensor], device: torch.device) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, description: Any) -> torch.Tensor:
+            shape, strides, dtype, is_cpu = description
+            place = "cpu" if is_cpu else device
+            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=place))
+            return tensors[-1]
+
+    return Unpickler(io.BytesIO(outline)).load()
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_quantized
+
+
+def _broadcast_tensors(
+    name: str, named: Sequence[Named], root_rank: int, process_set: ProcessSet
+) -> None:
+    """One operation for them all, whose signature lists them, so that errors can name one."""
+    group = group_of(process_set)
+    root = _collectives.root_in(process_set, root_rank)
+    plain = [_without_repeats(tensor.detach()) for _, tensor in named if _is_plain(tensor)]
+    others = [tensor for _, tensor in named if not _is_plain(tensor)]
+    dense = [LIBRARY.dense(tensor, True) for tensor in plain]
+    manifest = _core.Manifest(
+        [describe(label, tensor.dtype, tensor.shape) for label, tensor in named],
+        [tensor.nbytes for tensor in dense],
+    )
+    recipe = _core.Recipe(_core.Kind.BROADCAST, root=root)
+    group.start_many(recipe, name, manifest, list(map(LIBRARY.address, dense)), dense).wait()
+    received = broadcast_object(others, root_rank, name, process_set) if others else []
+    if root == process_set.rank():
+        return
+    with torch.no_grad():
+        for tensor, value in zip([*plain, *others], [*dense, *received], strict=True):
+            if value is not tensor:
+                tensor.copy_(value)
+
+
+def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """A buffer made by `expand` holds each value once."""
+    for axis, (length, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+        if stride == 0 and length > 1:
+            tensor = tensor.narrow(axis, 0, 1)
+    return tensor

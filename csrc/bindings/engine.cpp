@@ -148,6 +148,8 @@ void bind_engine(nb::module_& module) {
   bind_wiring(module);
 
   module.def("rank_list", &rank_list);
+  module.def("prefer_huge_pages",
+             [](Address data, std::size_t bytes) { prefer_huge_pages(at(data), bytes); });
   module.def("address_of", [](nb::handle memory) {
     Py_buffer view;
     if (PyObject_GetBuffer(memory.ptr(), &view, PyBUF_SIMPLE) != 0) throw nb::python_error();

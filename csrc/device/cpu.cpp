@@ -1,5 +1,7 @@
 #include "device/cpu.hpp"
 
+#include <sys/mman.h>
+
 #include <cstring>
 #include <new>
 
@@ -133,6 +135,14 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
+void prefer_huge_pages(std::byte* data, std::size_t bytes) {
+  constexpr std::uintptr_t kHuge = 2 << 20;
+  const auto start = reinterpret_cast<std::uintptr_t>(data);
+  const std::uintptr_t first = (start + kHuge - 1) / kHuge * kHuge,
+                       end = (start + bytes) / kHuge * kHuge;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+}
+
 Cpu::Cpu(std::string_view instruction_set) {
   for_each_instruction_set([&]<class Isa>(Isa) {
     if (instruction_set != Isa::name || !Isa::available()) return;
@@ -145,8 +155,10 @@ Cpu::Cpu(std::string_view instruction_set) {
 
 Memory Cpu::allocate(std::size_t bytes) {
   static constexpr std::align_val_t kCacheLine{64};
-  return Memory(static_cast<std::byte*>(::operator new(bytes, kCacheLine)),
+  Memory memory(static_cast<std::byte*>(::operator new(bytes, kCacheLine)),
                 [](std::byte* data) { ::operator delete(data, kCacheLine); });
+  prefer_huge_pages(memory.get(), bytes);
+  return memory;
 }
 
 void Cpu::launch(const Kernel& kernel, std::span<const Segment> segments) {

@@ -12,6 +12,9 @@ namespace rondel {
 // The instruction sets that this processor has kernels for, best first.
 std::vector<std::string> instruction_sets();
 
+// Asks that the pages of new host memory be huge ones. It is only advice, and changes no contents.
+void prefer_huge_pages(std::byte* data, std::size_t bytes);
+
 class Cpu final : public Device {
  public:
   explicit Cpu(std::string_view instruction_set = instruction_sets().front());

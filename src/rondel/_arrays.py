@@ -19,8 +19,8 @@ class Library(Protocol):
     def element(self, dtype: Hashable) -> tuple[str, int]:
         """The dtype's name, such as "float32", and its size in bytes."""
 
-    def empty(self, like: Array, shape: Sequence[int]) -> Array:
-        """A new dense array with the dtype and device of a dense one."""
+    def empty(self, like: Array, shape: Sequence[int] | None) -> Array:
+        """A new dense array with the dtype and device of a dense one, and by default its shape."""
 
     def store(self, array: Array, dense: Array) -> None:
         """Writes a copy that `dense` made back into its array."""

@@ -37,10 +37,14 @@ def allreduce(
     recipe = _recipes.reduction(
         _ALLREDUCE, library, source.dtype, op, prescale, postscale, algorithm, wire
     )
-    if in_place and wait and name is None and source is array:  # where microseconds count
-        address = library.address(source)
-        group.start(recipe, None, source.shape, address, address, source, True)
-        return array
+    if wait and name is None and source is array:  # where microseconds count
+        shape, address = source.shape, library.address(source)
+        if in_place:
+            group.start(recipe, None, shape, address, address, source, True)
+            return array
+        output = library.empty(source, None)
+        group.start(recipe, None, shape, address, library.address(output), (source, output), True)
+        return output
     return _same_shape(group, _ALLREDUCE, recipe, name, library, array, source, in_place, wait)
 
 
@@ -146,7 +150,7 @@ def _same_shape(
     in_place: bool,
     wait: bool,
 ) -> Any:
-    output = source if in_place else library.empty(source, source.shape)
+    output = source if in_place else library.empty(source, None)
 
     def finish(operation: _core.Handle) -> Array:
         if not in_place:

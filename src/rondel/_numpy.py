@@ -41,8 +41,8 @@ class NumPy:
             )
         return str(dtype), dtype.itemsize
 
-    def empty(self, like: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-        return np.empty(shape, like.dtype)
+    def empty(self, like: np.ndarray, shape: Sequence[int] | None) -> np.ndarray:
+        return np.empty(like.shape if shape is None else shape, like.dtype)
 
     def store(self, array: Array, dense: np.ndarray) -> None:
         np.copyto(array, dense)

@@ -49,6 +49,8 @@ def allreduce(
     wire: str,
 ) -> Tensor:
     options = op, prescale, postscale, process_set, algorithm
+    if not getattr(tensor, "requires_grad", False):
+        return _collectives.allreduce(LIBRARY, tensor, name, *options, False, True, wire)
     return _apply(
         tensor,
         lambda own: _collectives.allreduce(LIBRARY, own, name, *options, False, True, wire),

@@ -11,6 +11,9 @@ from rondel._arrays import refuse_overlap
 
 _core.skip_frames_in(f"{Path(torch.__file__).parent}/")
 
+# Touching a new tensor's small pages for the first time takes several times as long as an allreduce.
+_HUGE_BYTES = 4 << 20
+
 
 class Tensors:
     def dense(self, array: torch.Tensor, writes: bool) -> torch.Tensor:
@@ -41,8 +44,11 @@ class Tensors:
             raise ValueError(f"a tensor of {name} must be dequantized first")
         return name, dtype.itemsize
 
-    def empty(self, like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-        return torch.empty(shape, dtype=like.dtype, device=like.device)
+    def empty(self, like: torch.Tensor, shape: Sequence[int] | None) -> torch.Tensor:
+        new = torch.empty_like(like) if shape is None else like.new_empty(shape)
+        if new.nbytes >= _HUGE_BYTES:
+            _core.prefer_huge_pages(new.data_ptr(), new.nbytes)
+        return new
 
     def store(self, array: torch.Tensor, dense: torch.Tensor) -> None:
         array.data.copy_(dense)  # unseen by autograd, like a write into a dense tensor

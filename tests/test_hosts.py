@@ -1,0 +1,47 @@
+"""What follows from where ranks are, and from who started them."""
+
+import math
+
+import pytest
+
+from rondel import _hosts, _mpi
+from rondel._hosts import Place
+
+
+def place(cores, host="a", kernel="k", quota=math.inf):
+    return Place(host, kernel, frozenset(cores), quota)
+
+
+@pytest.mark.parametrize(
+    ("places", "spins"),
+    [
+        ([place({0, 1})] * 2, True),
+        ([place({0, 1})] * 3, False),
+        ([place({0}), place({1})], True),
+        ([place({0}), place({0}), place({1, 2, 3})], False),
+        ([place(range(64), quota=1.5)] * 2, False),
+        ([place({0}), place({0}, host="container")], False),
+        ([place({0}), place({0}, host="b", kernel="other")], True),
+    ],
+)
+def test_a_rank_spins_only_on_a_core_of_its_own(places, spins):
+    assert _hosts.has_own_core(places, 0) == spins
+
+
+def test_hosts_and_local_ranks_however_ranks_are_dealt_out():
+    hosts = _hosts.host_numbers([place({0}, host=name) for name in "bacab"])
+    assert hosts == [0, 1, 2, 1, 0]
+    assert _hosts.local_ranks(hosts) == [0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("environment", "size"),
+    [
+        ({}, None),
+        ({"SLURM_NTASKS": "8", "WORLD_SIZE": "8"}, None),
+        ({"SLURM_STEP_NUM_TASKS": "2", "OMPI_COMM_WORLD_SIZE": "16"}, 16),
+        ({"SLURM_STEP_NUM_TASKS": "1", "WORLD_SIZE": "4", "TORCHELASTIC_RUN_ID": "x"}, 4),
+    ],
+)
+def test_the_innermost_launcher_gives_the_size(environment, size):
+    assert (_mpi.launched_size(environment) or (None, None))[1] == size

@@ -1,0 +1,196 @@
+"""Proves every schedule without a network, by playing all ranks' steps round by round.
+
+A value is the set of ranks that it holds a contribution from, as the bits of an integer.
+"""
+
+import math
+import random
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from rondel import _core
+
+SEND, RECEIVE, REDUCE = range(3)
+NOWHERE = 2**64 - 1
+SIZES = range(1, 65)
+
+
+@dataclass
+class Outcome:
+    blocks: list  # by rank: (count, place in the input, place in the output)
+    values: list  # by rank and block: (contributions, a number for the order of their additions)
+    rounds: int
+    sent: list  # elements, by rank
+    crossings: set  # pairs of ranks that talk
+
+
+def simulate(name, hosts, counts, root=0):
+    blocks, rounds = [], defaultdict(list)
+    for rank, (raw_blocks, raw_steps) in enumerate(_core.schedules(name, hosts, counts, root)):
+        blocks.append(np.frombuffer(raw_blocks, np.uint64).reshape(-1, 3).tolist())
+        steps = np.frombuffer(raw_steps, np.int32).reshape(-1, 6).tolist()
+        order = [(step[0], step[3], step[1] != SEND) for step in steps]
+        assert order == sorted(order), "the executor relies on this order"
+        for number, *step in steps:
+            rounds[number].append((rank, *step))
+    assert all([b[0] for b in own] == [b[0] for b in blocks[0]] for own in blocks)
+
+    values = [
+        [None if source == NOWHERE else (1 << rank, rank) for _, source, _ in own]
+        for rank, own in enumerate(blocks)
+    ]
+    sent, crossings = [0] * len(hosts), set()
+    for number in sorted(rounds):
+        # No round can deadlock: each send has its data beforehand, and its receive in the same
+        # round, in the same order on both ends of the link.
+        links = defaultdict(list)
+        for rank, action, peer, block, _, _ in rounds[number]:
+            if action == SEND:
+                assert peer != rank and values[rank][block] is not None
+                links[rank, peer].append((block, values[rank][block]))
+                sent[rank] += blocks[rank][block][0]
+                crossings.add((rank, peer))
+        for rank, action, peer, block, own, incoming in rounds[number]:
+            if action == SEND:
+                continue
+            label, theirs = links[peer, rank].pop(0)
+            assert label == block and blocks[rank][block][2] != NOWHERE
+            if action == REDUCE:
+                mine = values[rank][block]
+                assert not mine[0] & theirs[0], "a contribution is added twice"
+                assert (own, incoming) == (mine[0].bit_count(), theirs[0].bit_count())
+                theirs = mine[0] | theirs[0], hash(tuple(sorted((mine[1], theirs[1]))))
+            values[rank][block] = theirs
+        assert not any(links.values()), "a send has no receive"
+    return Outcome(blocks, values, len(rounds), sent, crossings)
+
+
+def assert_covers(blocks, place, total):
+    end = 0
+    for block in blocks:
+        assert block[place] == end
+        end += block[0]
+    assert end == total
+
+
+def allreduce(name, hosts, count):
+    outcome = simulate(name, hosts, [count])
+    for blocks, values in zip(outcome.blocks, outcome.values, strict=True):
+        assert_covers(blocks, 1, count)
+        assert_covers(blocks, 2, count)
+        assert all(ranks == 2 ** len(hosts) - 1 for ranks, _ in values)
+        assert values == outcome.values[0], "ranks add in different orders, so their bits differ"
+    return outcome
+
+
+def scattered(size, seed):
+    """Ranks dealt out to hosts at random."""
+    generator = random.Random(seed)
+    picks = [generator.randrange(1 + size // 3) for _ in range(size)]
+    return [list(dict.fromkeys(picks)).index(pick) for pick in picks]
+
+
+@pytest.mark.parametrize("size", [*SIZES, 257])
+def test_ring(size):
+    outcome = allreduce("ring", [0] * size, 128 * size)
+    assert outcome.rounds == 2 * (size - 1)
+    assert outcome.sent == [2 * 128 * (size - 1)] * size
+
+
+@pytest.mark.parametrize("size", [1000, 2049])
+def test_ring_of_thousands(size):
+    """The same proof, a round of all ranks at a time. A value is a sum of random marks."""
+    raw = _core.schedules("ring", [0] * size, [64 * size])
+    steps = np.stack([np.frombuffer(own, np.int32).reshape(-1, 2, 6) for _, own in raw])
+    assert steps.shape[1] == 2 * (size - 1)
+    marks = np.random.default_rng(0).integers(2**40, size=size)
+    values, ranks = np.repeat(marks[:, None], size, axis=1), np.arange(size)
+    for number in range(steps.shape[1]):
+        pair = steps[:, number]
+        sends = pair[:, :, 1] == SEND
+        assert (sends.sum(axis=1) == 1).all() and (pair[:, :, 0] == number).all()
+        (_, _, to, out, _, _), (_, action, source, into, _, _) = pair[sends].T, pair[~sends].T
+        assert (to[source] == ranks).all() and (out[source] == into).all()
+        values[ranks, into] = values[source, into] + values[ranks, into] * (action == REDUCE)
+    assert (values == marks.sum()).all()
+
+
+@pytest.mark.parametrize("size", [*SIZES, 1000, 2048, 3001])
+def test_tree(size):
+    outcome = allreduce("tree", [0] * size, 256)
+    assert outcome.rounds == 2 * math.ceil(math.log2(size))
+    assert max(outcome.sent) <= 2 * 256
+    assert sum(outcome.sent) == 2 * 256 * (size - 1)
+
+
+@pytest.mark.parametrize("size", [*SIZES, 1000, 2048, 3001])
+def test_doubling(size):
+    outcome = allreduce("doubling", [0] * size, 10)
+    levels = size.bit_length() - 1
+    extra = size - 2**levels
+    assert outcome.rounds == levels + (2 if extra else 0)
+    assert sum(outcome.sent) == 10 * (2**levels * levels + 2 * extra)
+
+
+@pytest.mark.parametrize("name", _core.allreduce_algorithms())
+@pytest.mark.parametrize("count", [0, 1, 63, 1000, 2**33 + 5])
+def test_allreduce_of_any_length_on_any_hosts(name, count):
+    for size in 1, 2, 3, 5, 8, 13, 24:
+        assert len(allreduce(name, scattered(size, size + count), count).values) == size
+
+
+def test_ring_crosses_the_network_once_for_each_host():
+    hosts = [0, 1, 2] * 4
+    outcome = allreduce("ring", hosts, 1024)
+    assert sum(hosts[a] != hosts[b] for a, b in outcome.crossings) == 3
+
+
+@pytest.mark.parametrize("size", [*SIZES, 1000, 3001])
+@pytest.mark.parametrize("shape", ["chain", "tree"])
+def test_broadcast(shape, size):
+    root = size * 2 // 3
+    outcome = simulate(f"{shape} broadcast", scattered(size, size), [7], root)
+    assert outcome.values == [[(1 << root, root)]] * size
+    assert outcome.rounds == (size - 1 if shape == "chain" else size.bit_length() - 1)
+    assert sum(outcome.sent) == 7 * (size - 1)
+    assert max(outcome.sent) <= (7 if shape == "chain" else 14)
+
+
+@pytest.mark.parametrize("size", [*SIZES, 257])
+def test_allgather(size):
+    counts = [rank * 7 % 5 for rank in range(size)]
+    outcome = simulate("allgather", scattered(size, size), counts)
+    assert outcome.values == [[(1 << rank, rank) for rank in range(size)]] * size
+    for rank, blocks in enumerate(outcome.blocks):
+        assert [block[0] for block in blocks] == counts and blocks[rank][1] == 0
+        assert_covers(blocks, 2, sum(counts))
+    assert outcome.rounds == size - 1
+    assert sum(outcome.sent) == sum(counts) * (size - 1)
+
+
+@pytest.mark.parametrize("size", [*SIZES, 257])
+def test_reducescatter(size):
+    counts = [rank * 7 % 5 for rank in range(size)]
+    outcome = simulate("reducescatter", scattered(size, size), counts)
+    for rank, blocks in enumerate(outcome.blocks):
+        assert outcome.values[rank][rank][0] == 2**size - 1
+        assert [block[0] for block in blocks] == counts and blocks[rank][2] == 0
+        assert_covers(blocks, 1, sum(counts))
+    assert outcome.rounds == size - 1
+    assert outcome.sent == [sum(counts) - own for own in counts]
+
+
+@pytest.mark.parametrize(
+    ("hosts", "size", "best"),
+    [
+        (list(range(64)), 16 << 10, "doubling"),
+        (list(range(512)), 4 << 20, "tree"),
+        (list(range(8)), 256 << 20, "ring"),
+        ([0] * 8, 64 << 20, "ring"),
+    ],
+)
+def test_auto_takes_each_algorithm_where_it_wins(hosts, size, best):
+    assert _core.cheapest_allreduce(hosts, size) == best

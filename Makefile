@@ -6,16 +6,20 @@ JOBS ?= 2
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
-MPICH := mpich==5.0.2
 CORE := build/core
 CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.hpp' -o -name '*.h')
+
+# Pinned here, since they are installed apart from requirements-dev.txt.
+MPICH := mpich==5.0.2
+WHEEL_TOOLS := auditwheel==6.8.2 patchelf==0.19.3.0 ziglang==0.15.2
 
 # Two makes in one checkout take turns at whatever writes to .venv or build/.
 LOCKED := flock Makefile
 
-# Open MPI refuses by default to run as root, and to start more ranks than there are cores.
+# Open MPI refuses by default to run as root, and to start more ranks than there are cores. It
+# would also bind each rank to one core, which the progress thread then has to share.
 MPIRUN := OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
-	$(BIN)/mpirun --oversubscribe -n 2
+	$(BIN)/mpirun --oversubscribe --bind-to none -n 2
 
 .PHONY: help setup build demo test lint format bench wheel clean
 
@@ -48,8 +52,8 @@ bench: build ## Time allreduce and a training step on two ranks, beside the alte
 	$(MPIRUN) $(BIN)/rondel bench allreduce -b 4 -e 256M -f 4
 	$(MPIRUN) $(BIN)/rondel bench step
 
-wheel: $(VENV)/.tools ## Build an sdist and a manylinux wheel into dist/
-	$(BIN)/python -m build
+wheel: $(VENV)/.wheel-tools ## Build an sdist and a manylinux wheel into dist/
+	PATH="$(CURDIR)/$(BIN):$$PATH" CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/build-wheel.sh
 
 clean: ## Remove everything built, except .venv
 	rm -rf build dist src/rondel/*.so .hypothesis .mypy_cache .pytest_cache .ruff_cache
@@ -65,6 +69,10 @@ $(VENV)/.tools: requirements-dev.txt | $(BIN)/pip
 $(VENV)/.mpich: Makefile | $(BIN)/pip
 	$(LOCKED) $(PIP) install --quiet --no-deps --no-warn-script-location --ignore-installed \
 		--prefix $(VENV)/mpich $(MPICH)
+	@touch $@
+
+$(VENV)/.wheel-tools: Makefile $(VENV)/.tools
+	$(LOCKED) $(PIP) install $(WHEEL_TOOLS)
 	@touch $@
 
 # The editable install only puts src/ on the path. `build` compiles the core into src/rondel.

@@ -1,6 +1,34 @@
-import pytest
+import textwrap
 
-from harness import launcher
+import pytest
+from harness import launcher, layouts
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("ranks", "the cases under tests/ranks")
+    group.addoption(
+        "--layout",
+        action="append",
+        help="run them at this layout in place of their own, such as alone, openmpi-3-shm or "
+        "mpich-h1h1h2-auto; may be repeated",
+    )
+    group.addoption("--device", default="cpu", help="where their tensors and arrays live")
+    group.addoption("--case-seconds", type=float, default=90, help="when one counts as hung")
+    group.addoption("--rank-folder", help="set by the harness: this process is a rank of a job")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "layouts(*names): where a case under tests/ranks runs")
+    config.addinivalue_line("markers", "several_ranks: the case means nothing on one rank")
+    try:
+        for name in config.getoption("layout") or []:
+            layouts.Layout.parse(name)
+    except ValueError as error:
+        raise pytest.UsageError(error) from None
+    if config.getoption("rank_folder"):
+        from harness.inside import Rank
+
+        config.pluginmanager.register(Rank(config))
 
 
 @pytest.fixture(scope="session")
@@ -10,3 +38,16 @@ def launch():
     It returns the job's `status` and `output`. See `harness.launcher.launch`.
     """
     return launcher.launch
+
+
+@pytest.fixture
+def program(tmp_path):
+    """`program(source, **options)` launches the source as `program.py`, in `tmp_path`."""
+
+    def run(source, timeout=60, **options):
+        __tracebackhide__ = True
+        path = tmp_path / "program.py"
+        path.write_text(textwrap.dedent(source))
+        return launcher.launch(path, timeout=timeout, cwd=tmp_path, **options)
+
+    return run

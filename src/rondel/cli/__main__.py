@@ -1,0 +1,7 @@
+"""`python -m rondel.cli` is the `rondel` command."""
+
+import sys
+
+from rondel.cli import main
+
+sys.exit(main())

@@ -1,0 +1,47 @@
+"""A layout is the shape of a job: its MPI library, its ranks and hosts, and its transport."""
+
+import re
+from dataclasses import dataclass
+
+# Every case under tests/ranks runs at these, unless it names its own. A layout costs one import
+# of torch for each rank, so each is here for something that no other shows.
+EVERY = (
+    "alone",
+    "openmpi-1-auto",
+    "openmpi-2-shm",
+    "openmpi-3-shm",
+    "openmpi-5-shm",
+    "openmpi-2-mpi",
+    "openmpi-5-mpi",
+    "mpich-2-shm",
+    "mpich-3-mpi",
+    "openmpi-h1h2-auto",
+    "openmpi-h1h2h1h2-auto",
+    "mpich-h1h1h2-auto",
+)
+
+# For cases that are slow, or that test the layers above the transports.
+FEW = ("alone", "openmpi-2-shm", "openmpi-3-shm", "openmpi-5-mpi", "mpich-h1h1h2-auto")
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    mpi: str | None
+    ranks: int
+    hosts: tuple[str, ...] | None
+    transport: str
+
+    @classmethod
+    def parse(cls, name):
+        if name == "alone":
+            return cls(name, None, 1, None, "auto")
+        match = re.fullmatch(r"(openmpi|mpich)-(?:([1-9]\d*)|((?:h\d+)+))-(auto|shm|mpi)", name)
+        if not match:
+            raise ValueError(
+                f"{name!r} is no layout. Give 'alone' or LIBRARY-RANKS-TRANSPORT, such as "
+                "openmpi-3-shm, or mpich-h1h1h2-auto for two ranks on one host and one on another."
+            )
+        mpi, ranks, places, transport = match.groups()
+        hosts = tuple(re.findall(r"h\d+", places)) if places else None
+        return cls(name, mpi, len(hosts) if hosts else int(ranks), hosts, transport)

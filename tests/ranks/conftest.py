@@ -1,0 +1,114 @@
+"""Every test in this folder runs on each rank of a job, after `rondel.init()`."""
+
+import contextlib
+import functools
+import importlib
+
+import pytest
+import rondel.torch
+import torch
+from harness import outside, training
+from harness.layouts import Layout
+
+import rondel
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(collector):
+    found = yield
+    if collector.config.getoption("rank_folder") or not isinstance(found, list):
+        return found
+    return [case for function in found for case in outside.at_its_layouts(function)]
+
+
+@pytest.fixture
+def rank():
+    return rondel.rank()
+
+
+@pytest.fixture
+def size():
+    return rondel.size()
+
+
+@pytest.fixture
+def layout(pytestconfig):
+    return Layout.parse(pytestconfig.getoption("layout")[0])
+
+
+@pytest.fixture(autouse=True, scope="session")
+def device(pytestconfig):
+    """The device under test. It is torch's default too, so cases seldom need to name it."""
+    chosen = torch.device(pytestconfig.getoption("device"))
+    if chosen.type != "cpu":
+        torch.set_default_device(chosen)
+    return chosen
+
+
+@pytest.fixture
+def xp(device):
+    """The array library of the device under test."""
+    return importlib.import_module("numpy" if device.type == "cpu" else "cupy")
+
+
+class Api:
+    """One of Rondel's two interfaces, and `array`, which copies a tensor into its kind of array."""
+
+    def __init__(self, module, array):
+        self.module, self.array = module, array
+
+    def __getattr__(self, name):
+        return getattr(self.module, name)
+
+    def has(self, dtype):
+        return self.module is rondel.torch or dtype is not torch.bfloat16
+
+
+@pytest.fixture(params=["tensors", "arrays"])
+def api(request, device, xp):
+    """Runs the case on `rondel.torch` and again on `rondel`."""
+    if request.param == "tensors":
+        return Api(rondel.torch, lambda tensor: tensor.to(device, copy=True))
+    return Api(rondel, lambda tensor: xp.array(tensor.numpy()))
+
+
+@pytest.fixture
+def counted():
+    """After `with counted() as counts:`, it holds what the block added to the engine's counters."""
+
+    @contextlib.contextmanager
+    def count():
+        statistics = rondel._world.current().engine.statistics
+        before, counts = statistics(), {}
+        yield counts
+        counts |= {name: value - before[name] for name, value in statistics().items()}
+
+    return count
+
+
+@pytest.fixture
+def restart():
+    """`restart(RONDEL_ALGORITHM="tree")` calls `init()` anew. The next case gets a new world."""
+    with pytest.MonkeyPatch.context() as patch:
+
+        def start(**settings):
+            rondel.shutdown()
+            for name, value in settings.items():
+                patch.setenv(name, value)
+            rondel.init()
+
+        yield start
+    start()
+
+
+@pytest.fixture
+def like_one_process(device):
+    """`like_one_process(train)`: see `harness.training.compare`."""
+    return functools.partial(training.compare, device=device)
+
+
+@pytest.fixture
+def run(device):
+    """This rank's side of a training loop, for cases that need no reference."""
+    with contextlib.closing(training.OneRank(device)) as side:
+        yield side

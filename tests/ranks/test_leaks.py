@@ -1,0 +1,70 @@
+"""A job that runs for weeks must not grow."""
+
+import gc
+import os
+import weakref
+from pathlib import Path
+
+import pytest
+import rondel.torch as hvd
+import torch
+from harness import peers, training
+
+import rondel
+
+pytestmark = pytest.mark.layouts("openmpi-2-shm", "openmpi-2-mpi")
+
+MEBIBYTE = 1 << 20
+
+
+def resident_bytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+
+def test_new_names_and_lengths_take_no_memory(xp):
+    array = xp.ones(30_000, "float32")
+
+    def calls(indices):
+        for index in indices:
+            name = f"{index:01000}"  # Long, so that keeping the names would show.
+            rondel.allreduce_(array[:index], name=name)
+            rondel.synchronize(rondel.allreduce_async(array[:index], name=f"async {name}"))
+
+    calls(range(28_000, 30_000))
+    before = resident_bytes()
+    calls(range(10_000))
+    assert resident_bytes() - before < 2 * MEBIBYTE
+
+
+def test_nothing_holds_a_tensor_after_its_call(api):
+    array = api.array(torch.ones(9001, device="cpu"))
+    results = [api.allreduce(array), api.synchronize(api.allgather_async(array))]
+    api.synchronize(api.allreduce_async_(array))
+    references = [weakref.ref(each) for each in (array, *results)]
+    del array, results
+    assert [reference() for reference in references] == [None] * 3
+
+
+def test_shutdown_gives_back_threads_files_and_shared_memory(restart):
+    def held():
+        restart()
+        hvd.synchronize(hvd.allreduce_async(torch.ones(100_000)))
+        peers.meet()
+        segments = Path("/proc/self/maps").read_text().count("memfd:")
+        return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd")), segments
+
+    before = held()
+    for _ in range(5):
+        after = held()
+    assert after == before
+
+
+@pytest.mark.layouts("openmpi-2-shm")
+def test_training_keeps_no_old_gradients(run):
+    model = training.network(width=300)
+    optimizer = run.wrap(model, training.sgd(model.parameters()))
+    run.steps(model, optimizer)
+    gradients = [weakref.ref(parameter.grad) for parameter in model.parameters()]
+    optimizer.zero_grad()
+    assert [reference() for reference in gradients] == [None] * len(gradients)

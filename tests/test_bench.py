@@ -1,0 +1,270 @@
+"""The `rondel` command and its benchmarks: what they print and check, never how fast they are."""
+
+import json
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import rondel
+from rondel._settings import ALGORITHMS
+from rondel.bench import sweep, timing, workloads
+from rondel.bench.device import CPU
+from rondel.bench.operands import Operands
+from rondel.cli import main
+
+BENCH = ["-m", "rondel.cli", "bench"]
+BRIEFLY = ["-n", "1", "-w", "0"]
+
+
+def rows_of(output):
+    """The cells of each line in nccl-tests' table."""
+    return [line.split() for line in output.splitlines() if re.match(r" *\d+ +\d+ +\w+ ", line)]
+
+
+def sabotaged(folder, code):
+    """A script that runs `code`, then the `rondel` command."""
+    script = folder / "sabotaged.py"
+    script.write_text(
+        f"import sys\nimport rondel.torch as hvd\n{code}\n"
+        "from rondel.cli import main\nsys.exit(main())\n"
+    )
+    return script
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("1", 1), ("500", 500), ("32K", 32768), ("2k", 2048), ("1.5M", 1572864), ("8G", 8 << 30)],
+)
+def test_sizes_take_binary_units(text, size):
+    assert sweep.parse_size(text) == size
+
+
+@pytest.mark.parametrize("text", ["", "0", "-4", "K", "4T", "4 K", "1e3", "0.5", "nan"])
+def test_a_bad_size_is_quoted(text):
+    with pytest.raises(ValueError, match=re.escape(repr(text))):
+        sweep.parse_size(text)
+
+
+def test_a_sweep_stops_at_the_largest_size_and_repeats_no_count():
+    assert sweep.sizes(8, 512, 4) == [8, 32, 128, 512]
+    assert sweep.sizes(8, 511, 4) == [8, 32, 128]
+    cases = sweep.cases([2, 4, 8, 20], ["double"], ["sum"])
+    assert [(case.count, case.size) for case in cases] == [(1, 8), (2, 16)]
+
+
+@pytest.mark.parametrize("size", [2, 5, 130])
+@pytest.mark.parametrize("datatype", ["int8", "bfloat16"])
+@pytest.mark.parametrize(
+    ("op", "combine"),
+    [("sum", torch.add), ("prod", torch.mul), ("min", torch.minimum), ("max", torch.maximum)],
+)
+def test_the_expected_result_is_exact_and_needs_every_rank(size, datatype, op, combine):
+    case = sweep.Case(256, datatype, op)
+    ranks = [Operands(case, rank, size, CPU.place) for rank in range(size)]
+
+    def count_wrong(members):
+        results = torch.stack(members[0].inputs)
+        for member in members[1:]:
+            results = combine(results, torch.stack(member.inputs))
+        return sum(ranks[0].count_wrong(call, result) for call, result in enumerate(results))
+
+    assert count_wrong(ranks) == 0
+    assert count_wrong(ranks[:-1]) > 0
+
+
+def test_a_time_is_the_median_of_the_slowest_rank_after_warm_up(monkeypatch):
+    now, events = [0.0], []
+    durations = {"a": iter([100, 1, 2, 9]), "b": iter([100, 7, 5, 6])}
+
+    def turn(name):
+        events.append(name)
+        now[0] += next(durations[name])
+
+    def prepare():
+        now[0] += 1000
+
+    other_rank = [[3, 0], [0, 0], [0, 0]]
+    comm = SimpleNamespace(
+        Barrier=lambda: events.append("|"), allgather=lambda mine: [mine, other_rank]
+    )
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    turns = {"a": lambda: turn("a"), "b": lambda: turn("b")}
+    job = SimpleNamespace(comm=comm, device=CPU)
+
+    seconds = timing.time_in_turns(job, turns, rounds=3, warmup=1, prepare=prepare)
+
+    assert seconds == {"a": 3, "b": 6}
+    assert re.fullmatch(r"(\|a\|\|b\||\|b\|\|a\|){4}", "".join(events))
+
+
+@pytest.mark.parametrize(
+    ("build", "tensors", "parameters"),
+    [
+        (workloads.wide, 12, 25_178_112),
+        (workloads.many, 600, 643_200),
+        (workloads.transformer, 75, 16_946_432),
+        (lambda: workloads.resnet50(2, 32), 161, 25_557_032),
+    ],
+    ids=["wide", "many", "transformer", "resnet50"],
+)
+def test_the_models_have_their_stated_sizes(build, tensors, parameters):
+    with torch.device("meta"):
+        counts = [parameter.numel() for parameter in build().model.parameters()]
+    assert (len(counts), sum(counts)) == (tensors, parameters)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--version"], f"rondel {rondel.__version__}"),
+        (["--help"], "time Rondel beside"),
+        (["bench", "allreduce", "--help"], "--minbytes"),
+    ],
+)
+def test_help_and_version_import_neither_torch_nor_mpi(launch, flags, expected):
+    job = launch(["rondel", *flags], mpi=None, env={"PYTHONPROFILEIMPORTTIME": 1})
+    imported = set(re.findall(r"^import time:.*\| +([\w.]+)$", job.output, re.MULTILINE))
+    assert job.status == 0, job.output
+    assert expected in job.output
+    assert "argparse" in imported
+    assert not imported & {"torch", "mpi4py.MPI"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("allreduce -b 4X", "got '4X'"),
+        ("allreduce -b 2M -e 1M", "(-b, 2097152 bytes) is above"),
+        ("allreduce -f 1", "at least 2, got '1'"),
+        ("allreduce --iters 0", "at least 1, got '0'"),
+        ("allreduce -d complex", "got 'complex'"),
+        ("allreduce --contenders ring,star", "got 'star'"),
+        ("step --workloads deep", "wide,transformer,many, got 'deep'"),
+    ],
+)
+def test_a_bad_flag_is_explained(capsys, flags, complaint):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *flags.split()])
+    assert complaint in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("mpi", ["openmpi", "mpich"])
+def test_a_bad_flag_is_reported_once_for_the_job(launch, mpi):
+    job = launch([*BENCH, "allreduce", "-o", "xor"], ranks=3, mpi=mpi)
+    assert job.status == 2, job.output
+    assert job.output.count("got 'xor'") == 1
+
+
+def test_an_unwritable_json_file_is_reported_once_before_any_measuring(launch, tmp_path):
+    job = launch([*BENCH, "allreduce", "--json", tmp_path / "missing" / "figures.json"])
+    assert job.status == 1, job.output
+    assert job.output.count("cannot write the --json file") == 1
+    assert not rows_of(job.output)
+
+
+def test_allreduce_prints_nccl_tests_columns_and_ratios(launch, tmp_path):
+    file = tmp_path / "figures.json"
+    flags = ["-b", "4", "-e", "256K", "-f", "256", "-n", "2", "-w", "1", "--json", file]
+    job = launch([*BENCH, "allreduce", *flags], ranks=3)
+    assert job.status == 0, job.output
+
+    columns = "# size count type redop root" + " time algbw busbw #wrong" * 2 + " contender"
+    lines = [" ".join(line.split()) for line in job.output.splitlines()]
+    assert lines.count(columns) == 1
+    assert "Rondel allocates" in job.output
+    rows = rows_of(job.output)
+    assert [(*row[:5], row[13]) for row in rows] == [
+        (str(size), str(size // 4), "float", "sum", "-1", name)
+        for size in (4, 1024, 262144)
+        for name in (*ALGORITHMS, "mpi", "gloo")
+    ]
+
+    saved = json.loads(file.read_text())
+    assert saved["ranks"] == 3
+    for row, record in zip(rows, saved["rows"], strict=True):
+        for cells, figures in (row[5:9], record["out_of_place"]), (row[9:13], record["in_place"]):
+            algbw = record["size"] / figures["time_us"] / 1e3
+            expected = [figures["time_us"], algbw, algbw * 4 / 3, 0]
+            assert list(figures.values()) == pytest.approx(expected)
+            assert [float(cell) for cell in cells] == pytest.approx(expected, abs=0.0051)
+
+    largest = {record["contender"]: record for record in saved["rows"]}
+    ratios = " ".join(
+        f"{largest['ring'][form]['time_us'] / largest[peer][form]['time_us']:.3f}"
+        for form in ("out_of_place", "in_place")
+        for peer in ("mpi", "gloo")
+    )
+    assert f"# 262144 float sum ring {ratios}" in lines
+
+
+def test_allreduce_checks_every_type_and_op_and_shows_what_a_peer_lacks(launch):
+    flags = ["-b", "32K", "-e", "32K", "-d", "all", "-o", "all", "--contenders", "auto,mpi,gloo"]
+    job = launch([*BENCH, "allreduce", *flags, *BRIEFLY])
+    assert job.status == 0, job.output
+    rows = {(row[2], row[3], row[13]): row for row in rows_of(job.output)}
+    for datatype in sweep.DATATYPES:
+        for op in sweep.OPS:
+            assert rows[datatype, op, "auto"][8:13:4] == ["0", "0"]
+    assert rows["float", "avg", "mpi"][5:] == [*["N/A"] * 8, "mpi", "(lacks", "float", "avg)"]
+
+
+def test_allreduce_counts_wrong_elements_and_fails(launch, tmp_path):
+    code = """
+def spoiling(allreduce, elements):
+    def call(tensor, *, algorithm, **options):
+        result = allreduce(tensor, algorithm=algorithm, **options)
+        if algorithm == "tree" and hvd.rank() == 1:
+            result[-elements:] += 1
+        return result
+    return call
+
+hvd.allreduce, hvd.allreduce_ = spoiling(hvd.allreduce, 3), spoiling(hvd.allreduce_, 5)
+"""
+    flags = ["-b", "1M", "-e", "1M", "--contenders", "ring,tree,mpi", *BRIEFLY]
+    job = launch([sabotaged(tmp_path, code), "bench", "allreduce", *flags])
+    assert job.status == 1, job.output
+    wrong = {row[13]: (row[8], row[12]) for row in rows_of(job.output)}
+    assert wrong == {"ring": ("0", "0"), "tree": ("3", "5"), "mpi": ("0", "0")}
+    assert job.output.count("error: wrong results from tree\n") == 1
+
+
+def test_allreduce_runs_across_hosts_and_says_when_nothing_was_checked(launch):
+    flags = ["-b", "256K", "-e", "256K", "-c", "0", "--contenders", "auto,gloo", *BRIEFLY]
+    job = launch([*BENCH, "allreduce", *flags], hosts=["h1", "h2"])
+    assert job.status == 0, job.output
+    assert "ranks 2, hosts 2" in job.output
+    rows = rows_of(job.output)
+    assert [(row[8], row[12], row[13]) for row in rows] == [
+        ("N/A", "N/A", "auto"),
+        ("N/A", "N/A", "gloo"),
+    ]
+
+
+def test_step_compares_times_and_weights(launch, tmp_path):
+    file = tmp_path / "figures.json"
+    flags = ["--workloads", "many", "--fused", "-n", "2", "-w", "1", "--json", file]
+    job = launch([*BENCH, "step", *flags], ranks=3)
+    assert job.status == 0, job.output
+    assert "fused AdamW" in job.output
+    (record,) = json.loads(file.read_text())["rows"]
+    (row,) = [line.split() for line in job.output.splitlines() if line.startswith("many")]
+    alone, ddp, ours = record["no_communication"], record["ddp"], record["rondel"]
+    assert row[1:4] == [f"{1e3 * seconds:.1f}" for seconds in (alone, ddp, ours)]
+    assert row[4:6] == [f"{ours / ddp:.3f}", f"{ours / alone:.3f}"]
+    assert row[7] == "agree"
+
+
+def test_step_fails_when_gradients_are_not_averaged(launch, tmp_path):
+    code = """
+def distribute(model, optimizer):
+    optimizer.describe = optimizer.close = str
+    return optimizer
+
+hvd.distribute = distribute
+"""
+    job = launch([sabotaged(tmp_path, code), "bench", "step", "--workloads", "many", *BRIEFLY])
+    assert job.status == 1, job.output
+    assert "DIFFER" in job.output
+    assert job.output.count("Rondel's weights differ from DDP's on many") == 1

@@ -3,10 +3,10 @@
 import contextlib
 import warnings
 
-import rondel.torch as hvd
 import torch
 from torch import nn
 
+import rondel.torch as hvd
 from harness import data, peers
 
 FEATURES = 6

@@ -5,12 +5,12 @@ import functools
 import importlib
 
 import pytest
-import rondel.torch
 import torch
 from harness import outside, training
 from harness.layouts import Layout
 
 import rondel
+import rondel.torch
 
 
 @pytest.hookimpl(wrapper=True)

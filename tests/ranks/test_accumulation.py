@@ -1,10 +1,11 @@
 """Several backward passes to a step, and gradients that are summed, predivided or compressed."""
 
 import pytest
-import rondel.torch as hvd
 import torch
 from harness.layouts import FEW
 from harness.training import STEPS, network, sgd
+
+import rondel.torch as hvd
 
 pytestmark = pytest.mark.layouts(*FEW)
 

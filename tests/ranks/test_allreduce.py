@@ -3,13 +3,13 @@
 import math
 
 import pytest
-import rondel.torch as hvd
 import torch
 from harness import data, peers
 from harness.layouts import FEW
-from rondel._settings import ALGORITHMS
 
+import rondel.torch as hvd
 from rondel import Average, Max, Min, Product, Sum
+from rondel._settings import ALGORITHMS
 
 # In float32 elements: a vector, a rank's least share, the payload that travels with a signature,
 # and one, two and four chunks.

@@ -1,12 +1,12 @@
 """Plain `rondel` takes NumPy's arrays, and any other that speaks DLPack."""
 
 import pytest
-import rondel.torch as hvd
 import torch
 from harness import data
 from harness.layouts import FEW
 
 import rondel
+import rondel.torch as hvd
 
 pytestmark = pytest.mark.layouts(*FEW)
 

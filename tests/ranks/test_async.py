@@ -5,9 +5,10 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import rondel.torch as hvd
 import torch
 from harness import data, peers
+
+import rondel.torch as hvd
 
 LENGTHS = (1, 40_001, 0, 37, 2049, 5)
 

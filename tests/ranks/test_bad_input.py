@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-import rondel.torch as hvd
 import torch
 from harness import data, training
 
 import rondel
+import rondel.torch as hvd
 
 pytestmark = pytest.mark.layouts("alone", "openmpi-2-shm")
 

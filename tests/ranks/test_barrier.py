@@ -3,9 +3,10 @@
 import time
 
 import pytest
-import rondel.torch as hvd
 import torch
 from harness import peers
+
+import rondel.torch as hvd
 
 pytestmark = pytest.mark.several_ranks
 

@@ -1,9 +1,10 @@
 """Broadcast of tensors and of objects, from every root."""
 
 import pytest
-import rondel.torch as hvd
 import torch
 from harness import data
+
+import rondel.torch as hvd
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (1,), (2, 3, 5), (2049,), (32769,)], ids=str)

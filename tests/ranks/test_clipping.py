@@ -3,12 +3,13 @@
 import contextlib
 
 import pytest
-import rondel.torch as hvd
 import torch
 from harness import peers
 from harness.layouts import FEW
 from harness.training import STEPS, network, sgd
 from torch.nn.utils import clip_grad_norm_
+
+import rondel.torch as hvd
 
 pytestmark = pytest.mark.layouts(*FEW)
 

@@ -1,9 +1,10 @@
 """More elements than a 32-bit count can hold."""
 
 import pytest
-import rondel.torch as hvd
 import torch
 from harness import data
+
+import rondel.torch as hvd
 
 # The period is prime, so an offset that wraps round at a power of two lands on another value.
 PERIOD = 1_000_003

@@ -6,11 +6,11 @@ import weakref
 from pathlib import Path
 
 import pytest
-import rondel.torch as hvd
 import torch
 from harness import peers, training
 
 import rondel
+import rondel.torch as hvd
 
 pytestmark = pytest.mark.layouts("openmpi-2-shm", "openmpi-2-mpi")
 

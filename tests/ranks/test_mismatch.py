@@ -3,9 +3,10 @@
 import re
 
 import pytest
-import rondel.torch as hvd
 import torch
 from harness import data
+
+import rondel.torch as hvd
 
 pytestmark = pytest.mark.several_ranks
 

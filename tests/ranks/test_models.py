@@ -3,12 +3,13 @@
 import copy
 
 import pytest
-import rondel.torch as hvd
 import torch
 from harness.layouts import FEW
 from harness.training import FEATURES, STEPS, network, sgd
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import rondel.torch as hvd
 
 pytestmark = pytest.mark.layouts(*FEW)
 
@@ -150,19 +151,26 @@ def test_a_closed_optimizer_trains_alone(run, counted):
 
 
 @BUCKETS
-@pytest.mark.parametrize("everyone", [True, False], ids=["all", "one"])
-def test_channels_last(like_one_process, everyone, bucket_bytes, rank):
+def test_channels_last(like_one_process, bucket_bytes):
     def train(run):
         layers = nn.Conv2d(3, 40, 3, padding=1), nn.Tanh(), nn.Conv2d(40, 3, 3, padding=1)
-        model = nn.Sequential(*layers).double()
-        if everyone or (run.distributed and rank == 1):
-            model.to(memory_format=torch.channels_last)
+        model = nn.Sequential(*layers).double().to(memory_format=torch.channels_last)
         optimizer = run.wrap(model, sgd(model.parameters()), bucket_bytes=bucket_bytes)
         run.steps(model, optimizer, shape=(3, 5, 4))
         assert all(p.grad.stride() == p.stride() for p in model.parameters())
         return model
 
     like_one_process(train)
+
+
+@pytest.mark.several_ranks
+def test_channels_last_on_one_rank_is_refused(run, rank):
+    model = nn.Conv2d(3, 3, 3, padding=1).double()
+    if rank == 1:
+        model.to(memory_format=torch.channels_last)
+    optimizer = run.wrap(model, sgd(model.parameters()))
+    with pytest.raises(hvd.MismatchError, match=r"rank 1 +weight .* with strides \[27, 1, 9, 3\]"):
+        run.steps(model, optimizer, shape=(3, 5, 4))
 
 
 def test_parameters_of_every_type_and_shape(like_one_process):

@@ -35,8 +35,9 @@ def operations():
 def test_a_bucket_is_averaged_in_place_before_backward_ends(run, device, earlier_steps):
     model = network(WIDTH)
     # Hooks run in the order of their making, so this one sees the tensor that autograd made.
+    # A second tensor on its memory, as from detach(), would make Rondel reduce a copy.
     gradients = []
-    model[2].weight.register_post_accumulate_grad_hook(lambda p: gradients.append(p.grad.detach()))
+    model[2].weight.register_post_accumulate_grad_hook(lambda p: gradients.append(p.grad))
     optimizer = run.wrap(model, sgd(model.parameters(), lr=0.01), bucket_bytes=1000)
     run.steps(model, optimizer, range(earlier_steps))
     optimizer.zero_grad()

@@ -3,9 +3,10 @@
 import random
 
 import pytest
-import rondel.torch as hvd
 import torch
 from harness import data, peers
+
+import rondel.torch as hvd
 from rondel._settings import ALGORITHMS
 
 

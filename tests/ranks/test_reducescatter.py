@@ -1,10 +1,10 @@
 """Reducescatter gives each rank its rows of the reduction. The first ranks get any spare rows."""
 
 import pytest
-import rondel.torch as hvd
 import torch
 from harness import data
 
+import rondel.torch as hvd
 from rondel import Average, Sum
 
 

@@ -3,12 +3,13 @@
 import copy
 
 import pytest
-import rondel.torch as hvd
 import torch
 from harness import data
 from harness.layouts import FEW
 from harness.training import FEATURES, OneProcess, network, sgd
 from torch import nn
+
+import rondel.torch as hvd
 
 pytestmark = pytest.mark.layouts(*FEW)
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-import rondel.torch as hvd
 import torch
 from harness import data
 from harness.layouts import FEW
 
 import rondel
+import rondel.torch as hvd
 
 pytestmark = pytest.mark.layouts(*FEW)
 

@@ -3,13 +3,14 @@
 import copy
 
 import pytest
-import rondel.torch as hvd
 import torch
 from harness import peers
 from harness.layouts import FEW
 from harness.training import FEATURES, STEPS, OneProcess, network, sgd
-from rondel._settings import ALGORITHMS
 from torch import nn
+
+import rondel.torch as hvd
+from rondel._settings import ALGORITHMS
 
 pytestmark = pytest.mark.layouts(*FEW)
 
@@ -83,6 +84,19 @@ def test_the_wrapped_optimizer_is_the_users_own(run):
     assert optimizer.param_groups is groups
     assert optimizer.state is state
     assert optimizer.state_dict() == torch.optim.Adam(model.parameters()).state_dict()
+
+
+def test_a_group_that_was_kept_before_wrapping_still_sets_the_rate(like_one_process):
+    def train(run):
+        model = network()
+        optimizer = sgd(model.parameters())
+        (group,) = optimizer.param_groups
+        run.wrap(model, optimizer)
+        group["lr"] = 0.03
+        run.steps(model, optimizer)
+        return model
+
+    like_one_process(train)
 
 
 def test_gradients_are_averaged_when_backward_returns(run, device):

@@ -1,11 +1,12 @@
 """Parameters, or whole backward passes, that some ranks leave out."""
 
 import pytest
-import rondel.torch as hvd
 import torch
 from harness.layouts import FEW
 from harness.training import FEATURES, STEPS, network, sgd
 from torch import nn
+
+import rondel.torch as hvd
 
 pytestmark = pytest.mark.layouts(*FEW)
 

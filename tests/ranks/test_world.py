@@ -3,13 +3,13 @@
 import socket
 
 import pytest
-import rondel.torch as hvd
 import torch
 from harness import data, peers
 from harness.layouts import FEW
-from rondel._settings import ALGORITHMS
 
 import rondel
+import rondel.torch as hvd
+from rondel._settings import ALGORITHMS
 
 FORCED = ALGORITHMS[1:]
 LENGTH = 1 << 18

@@ -1,7 +1,7 @@
 """All that Rondel uses of torch's private names."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -44,13 +44,17 @@ class _AtEnd:
             self._function()
 
 
-def shares_storage(tensor: torch.Tensor) -> bool:
-    """Whether another tensor uses the same memory.
+def share_storage(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether another tensor uses the memory of any of these.
 
     Autograd may store a view as a gradient while other nodes still have to read what it views.
     """
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor and `storage`
+    users = torch._C._storage_Use_Count
+    if sum(map(users, map(torch._C._storage_address, tensors))) == len(tensors):  # type: ignore[attr-defined]
+        return False
+    # The other user may be a Python object that torch keeps for the storage, which does no harm.
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    return any(users(storage._cdata) > 2 for storage in storages)
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -8,7 +8,7 @@ MOST_TENSORS = 4096
 
 def default_bucket_bytes(total_bytes: int) -> int:
     """About eight buckets, so that most can start early; but each large enough to be efficient."""
-    return min(max(total_bytes // 8, 256 << 10), 25 << 20)
+    return min(max(total_bytes // 8, 1 << 20), 25 << 20)
 
 
 def plan(sizes: Sequence[int], kinds: Sequence[Hashable], bucket_bytes: int) -> list[list[int]]:

@@ -1,5 +1,6 @@
 """A bucket's journey: its gradients are taken from their parameters, reduced, and given back."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -40,19 +41,18 @@ class Slot:
                 self.strides = dense.stride()
                 self.entry += f" with strides {list(self.strides)}"
 
-    def can_travel(self, gradient: Tensor) -> bool:
-        """Whether the gradient's own memory can be reduced."""
+    def carrier(self, gradient: Tensor | None) -> Tensor:
+        """The gradient, if its own memory can be reduced, or else a copy."""
+        if gradient is None:
+            return self.copy_of(None)
         if gradient.layout is not torch.strided:
             raise ValueError(
                 f"{self.name} has a sparse gradient: build its layer with sparse=False"
             )
-        return (
-            (gradient.stride() == self.strides if self.strides else gradient.is_contiguous())
-            and gradient.dtype is self.dtype
-            and gradient.nbytes == self.nbytes
-            and not (gradient.is_conj() or gradient.is_neg())
-            and not _autograd.shares_storage(gradient)
-        )
+        fits = gradient.stride() == self.strides if self.strides else gradient.is_contiguous()
+        if fits and _are_plain([gradient], [(self.dtype, self.nbytes)]):
+            return gradient
+        return self.copy_of(gradient)
 
     def copy_of(self, gradient: Tensor | None) -> Tensor:
         if self.strides:
@@ -62,6 +62,19 @@ class Slot:
         else:
             new = torch.empty(self.shape, dtype=self.dtype, device=self.device)
         return new.zero_() if gradient is None else new.copy_(gradient.detach())
+
+
+_FORM = operator.attrgetter("dtype", "nbytes")
+
+
+def _are_plain(gradients: Sequence[Any], forms: list[tuple[torch.dtype, int]]) -> bool:
+    # With `map`, a model of many small tensors spends no time in the interpreter here.
+    return (
+        list(map(_FORM, gradients)) == forms
+        and not any(map(Tensor.is_neg, gradients))
+        and not (forms[0][0].is_complex and any(map(Tensor.is_conj, gradients)))
+        and not _autograd.share_storage(gradients)
+    )
 
 
 class Bucket:
@@ -77,6 +90,17 @@ class Bucket:
         self.manifest = _core.Manifest(entries, [slot.nbytes for slot in slots])
         self.recipe = self.recipe_for(slots[0].dtype)
         LIBRARY.dense(slots[0].parameter.new_empty(0), False)  # refuses a device out of reach
+        self.parameters = [slot.parameter for slot in slots]
+        self._forms = [(slot.dtype, slot.nbytes) for slot in slots]
+        self._row_major = not any(slot.strides for slot in slots)
+
+    def travels_as_it_is(self, gradients: Sequence[Any]) -> bool:
+        """The usual case: every gradient is there, and its own memory can be reduced."""
+        try:
+            dense = self._row_major and all(map(Tensor.is_contiguous, gradients))
+        except (TypeError, RuntimeError):  # None, or a sparse gradient
+            return False
+        return dense and _are_plain(gradients, self._forms)
 
     def recipe_for(self, dtype: torch.dtype) -> _core.Recipe:
         how = self.reduction
@@ -100,18 +124,19 @@ class Flight:
     ) -> None:
         self.bucket = bucket
         self._own = gradients
-        self._work = sent = [
-            gradient
-            if gradient is not None and slot.can_travel(gradient)
-            else slot.copy_of(gradient)
-            for slot, gradient in zip(bucket.slots, gradients, strict=True)
-        ]
+        sent: Any = gradients
+        if bucket.travels_as_it_is(gradients):
+            used = b"\1" * len(gradients)
+        else:
+            used = bytes(gradient is not None for gradient in gradients)
+            sent = list(map(Slot.carrier, bucket.slots, gradients))
+        self._work: Sequence[Tensor] = sent
         recipe, manifest = bucket.recipe, bucket.manifest
         self._compressed: list[tuple[Tensor, Any]] = []
         if bucket.wire is None:
             recipe, manifest, sent = self._compress()
-        flags = bytes([news, *[gradient is not None for gradient in gradients]])
-        addresses = [tensor.data_ptr() for tensor in sent]
+        flags = bytes([news]) + used
+        addresses = list(map(Tensor.data_ptr, sent))
         self._operation = group.start_many(
             recipe, bucket.name, manifest, addresses, sent, step, flags
         )
@@ -121,7 +146,7 @@ class Flight:
         self._operation.wait()
         return self._operation.flags[0]
 
-    def results(self) -> list[Tensor | None]:
+    def results(self) -> Sequence[Tensor | None]:
         """After `wait`: the reduced gradients, in the tensors that were given where there were any.
 
         A gradient that no rank had stays `None`.
@@ -131,6 +156,8 @@ class Flight:
             decompress = self.bucket.reduction.compression.decompress
             for tensor, (smaller, context) in zip(work, self._compressed, strict=True):
                 tensor.detach().copy_(decompress(smaller, context))
+        if work is self._own:
+            return work
         results: list[Tensor | None] = []
         for own, reduced, used in zip(self._own, work, self._operation.flags[1:], strict=False):
             if own is None:

@@ -76,8 +76,8 @@ class Round:
             raise
         late = [slot.parameter.grad for slot in self.layout.slots] if self._late else None
         for flight in self._flights:
-            for slot, result in zip(flight.bucket.slots, flight.results(), strict=True):
-                slot.parameter.grad = result
+            for parameter, result in zip(flight.bucket.parameters, flight.results(), strict=True):
+                parameter.grad = result
         if News.LATE_GRADIENT in news:
             self._add_late(late or [None] * len(self.layout.slots))
         return news
@@ -92,10 +92,10 @@ class Round:
 
     def _launch(self, news: int) -> None:
         bucket = self.layout.buckets[len(self._flights)]
-        gradients = [slot.parameter.grad for slot in bucket.slots]
+        gradients = [parameter.grad for parameter in bucket.parameters]
         self._flights.append(Flight(self._group, bucket, gradients, self._step, news))
-        for slot in bucket.slots:
-            slot.parameter.grad = None
+        for parameter in bucket.parameters:
+            parameter.grad = None
 
     def _add_late(self, late: list[Tensor | None]) -> None:
         for slot, result in self._reduce_late(late):

@@ -73,7 +73,7 @@ def broadcast_optimizer_state(
     if is_root:
         return
 
-    optimizer.load_state_dict(state)
+    _load_in_place(optimizer, state)
     # Loading casts state to its parameter's dtype, which would round a float32 master copy.
     for index, values in state.get("state", {}).items():
         if isinstance(index, int) and isinstance(values, dict):
@@ -81,6 +81,21 @@ def broadcast_optimizer_state(
             for key, value in values.items():
                 if torch.is_tensor(value) and torch.is_tensor(loaded.get(key)):
                     loaded[key] = value.to(loaded[key].device)
+
+
+def _load_in_place(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    """torch loads into new containers. A program that kept a group, to set its learning rate later,
+    would then reach the optimizer on the root alone.
+    """
+    groups, by_parameter = optimizer.param_groups, optimizer.state
+    kept = list(groups)
+    optimizer.load_state_dict(state)
+    loaded = [*optimizer.param_groups, optimizer.state]
+    for old, new in zip([*kept, by_parameter], map(dict, loaded), strict=True):
+        old.clear()
+        old.update(new)
+    optimizer.param_groups[:] = kept  # an inner optimizer may share the new list
+    optimizer.param_groups, optimizer.state = groups, by_parameter
 
 
 def _outline(state: object, tensors: list[torch.Tensor]) -> bytes:

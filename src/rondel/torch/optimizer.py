@@ -121,7 +121,7 @@ def DistributedOptimizer(
     backward_passes_per_step   passes are summed locally, and reduced from this one on
     op                         `Average` or `Sum`
     gradient_predivide_factor  divides gradients before they are averaged, and multiplies after
-    bucket_bytes               by default an eighth of the model, from 256 KiB to 25 MiB
+    bucket_bytes               by default an eighth of the model, from 1 MiB to 25 MiB
     algorithm                  by default RONDEL_ALGORITHM
     """
     if not isinstance(optimizer, Optimizer):

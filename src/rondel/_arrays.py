@@ -8,7 +8,7 @@ from typing import Any, Protocol
 Array = Any
 
 
-class Library(Protocol):
+class Library(Hashable, Protocol):
     """A dense array has `shape` and `dtype`, and its elements lie in order, with no gaps."""
 
     def dense(self, array: Array, writes: bool) -> Array:

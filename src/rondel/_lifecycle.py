@@ -94,7 +94,7 @@ def _install_handlers(mpi: ModuleType | None) -> None:
             abort()
 
     earlier_hook, sys.excepthook = sys.excepthook, on_exception
-    atexit.register(at_exit)  # Python runs it before mpi4py finalizes
+    atexit.register(at_exit)  # Python runs it before MPI is finalized
     os.register_at_fork(after_in_child=_disown)
     if mpi is not None:
         # MPI_Finalize deletes this attribute first, in case the program itself calls it.

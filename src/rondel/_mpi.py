@@ -1,5 +1,6 @@
 """Starts MPI through mpi4py, if a launcher started this process."""
 
+import atexit
 import os
 import sys
 from collections.abc import Mapping
@@ -11,9 +12,11 @@ from rondel._errors import RondelError
 
 Comm = Any  # mpi4py's Intracomm, which cannot be named without starting MPI
 
+_OPEN_MPI_LAUNCHER = "Open MPI's mpirun"
+
 # Where launchers put the size of a job. Inner launchers come first: mpirun may run under srun.
 _SIZE_VARIABLES = {
-    "OMPI_COMM_WORLD_SIZE": "Open MPI's mpirun",
+    "OMPI_COMM_WORLD_SIZE": _OPEN_MPI_LAUNCHER,
     "PMI_SIZE": "MPICH's mpiexec, or another PMI launcher,",
     "MV2_COMM_WORLD_SIZE": "MVAPICH's launcher",
     "WORLD_SIZE": "torchrun",
@@ -43,6 +46,30 @@ def start() -> ModuleType | None:
     if not wanted and "mpi4py.MPI" not in sys.modules:
         return None
 
+    mpi = _load()
+    if mpi.Is_finalized():
+        raise RondelError("MPI has been finalized, and cannot start again in this process")
+    if not mpi.Is_initialized():
+        if launched and launched[0] == _OPEN_MPI_LAUNCHER and mpi.get_vendor()[0] != "Open MPI":
+            raise _wrong_launcher(mpi, *launched)  # MPI_Init would abort, with no word of why
+        mpi.Init_thread(mpi.THREAD_MULTIPLE)
+        atexit.register(_finalize, mpi, os.getpid())
+    if mpi.Query_thread() < mpi.THREAD_MULTIPLE:
+        raise RondelError(
+            "Rondel needs MPI_THREAD_MULTIPLE, but MPI was started with less. Leave "
+            "mpi4py.rc.thread_level at 'multiple', and use an MPI library that supports it."
+        )
+    if launched and mpi.COMM_WORLD.size == 1 < launched[1]:
+        raise _wrong_launcher(mpi, *launched)
+    return mpi
+
+
+def _load() -> ModuleType:
+    import mpi4py
+
+    if "mpi4py.MPI" not in sys.modules:
+        # mpi4py would finalize MPI in a forked child too, where that waits for ever.
+        mpi4py.rc.initialize = mpi4py.rc.finalize = False
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -51,23 +78,21 @@ def start() -> ModuleType | None:
             "`pip install mpich`, and start the job with its mpirun. To use your site's library, "
             f"set MPI4PY_LIBMPI to its libmpi.so.\nmpi4py said: {error}"
         ) from None
-    if MPI.Is_finalized():
-        raise RondelError("MPI has been finalized, and cannot start again in this process")
-    if not MPI.Is_initialized():
-        MPI.Init_thread(MPI.THREAD_MULTIPLE)
-    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
-        raise RondelError(
-            "Rondel needs MPI_THREAD_MULTIPLE, but MPI was started with less. Leave "
-            "mpi4py.rc.thread_level at 'multiple', and use an MPI library that supports it."
-        )
-    if launched and MPI.COMM_WORLD.size == 1 < launched[1]:
-        raise RondelError(
-            f"{launched[0]} started {launched[1]} ranks, but {library_name(MPI)} sees each as rank "
-            "0 of 1, so they would all train alone.\nStart the job with the mpirun that belongs to "
-            "this MPI library, or with srun --mpi=pmix (Open MPI) or --mpi=pmi2 (MPICH). To load "
-            "another library, set MPI4PY_LIBMPI to its libmpi.so."
-        )
     return MPI
+
+
+def _finalize(mpi: ModuleType, pid: int) -> None:
+    if os.getpid() == pid and not mpi.Is_finalized():
+        mpi.Finalize()
+
+
+def _wrong_launcher(mpi: ModuleType, launcher: str, ranks: int) -> RondelError:
+    return RondelError(
+        f"{launcher} started {ranks} ranks, but {library_name(mpi)} cannot connect them, so they "
+        "would all train alone.\nStart the job with the mpirun that belongs to this MPI library, "
+        "or with srun --mpi=pmix (Open MPI) or --mpi=pmi2 (MPICH). To load another library, set "
+        "MPI4PY_LIBMPI to its libmpi.so."
+    )
 
 
 def library_name(mpi: ModuleType) -> str:

@@ -37,7 +37,7 @@ def test_a_bucket_is_averaged_in_place_before_backward_ends(run, device, earlier
     # Hooks run in the order of their making, so this one sees the tensor that autograd made.
     # A second tensor on its memory, as from detach(), would make Rondel reduce a copy.
     gradients = []
-    model[2].weight.register_post_accumulate_grad_hook(lambda p: gradients.append(p.grad))
+    model[4].weight.register_post_accumulate_grad_hook(lambda p: gradients.append(p.grad))
     optimizer = run.wrap(model, sgd(model.parameters(), lr=0.01), bucket_bytes=1000)
     run.steps(model, optimizer, range(earlier_steps))
     optimizer.zero_grad()
@@ -48,11 +48,11 @@ def test_a_bucket_is_averaged_in_place_before_backward_ends(run, device, earlier
     before = operations()
 
     def averaged():
-        right = torch.allclose(gradients[-1], twin[2].weight.grad, rtol=0, atol=1e-13)
+        right = torch.allclose(gradients[-1], twin[4].weight.grad, rtol=0, atol=1e-13)
         return right and operations() > before
 
     assert backward_with_pause(run, model, lambda: peers.wait_until(averaged))
-    assert model[2].weight.grad.data_ptr() == gradients[-1].data_ptr()
+    assert model[4].weight.grad.data_ptr() == gradients[-1].data_ptr()
 
 
 def test_a_single_bucket_waits_for_its_last_gradient(run):

@@ -3,7 +3,7 @@
 None uses dropout, so that replicas which communicate in different ways can be compared afterwards.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -53,6 +53,6 @@ def resnet50(batch_size: int, image_size: int) -> Workload:
     return Workload(resnet.resnet50(), images, labels, cross_entropy)
 
 
-def _regression(layers: list[nn.Module], batch_size: int, width: int) -> Workload:
+def _regression(layers: Sequence[nn.Module], batch_size: int, width: int) -> Workload:
     inputs, targets = torch.randn(2, batch_size, width)
     return Workload(nn.Sequential(*layers), inputs, targets, mse_loss)

@@ -49,8 +49,9 @@ def share_storage(tensors: Sequence[torch.Tensor]) -> bool:
 
     Autograd may store a view as a gradient while other nodes still have to read what it views.
     """
-    users = torch._C._storage_Use_Count
-    if sum(map(users, map(torch._C._storage_address, tensors))) == len(tensors):  # type: ignore[attr-defined]
+    private: Any = torch._C
+    users = private._storage_Use_Count
+    if sum(map(users, map(private._storage_address, tensors))) == len(tensors):
         return False
     # The other user may be a Python object that torch keeps for the storage, which does no harm.
     storages = [tensor.untyped_storage() for tensor in tensors]

@@ -11,7 +11,7 @@ from rondel._arrays import refuse_overlap
 
 _core.skip_frames_in(f"{Path(torch.__file__).parent}/")
 
-# Touching a new tensor's small pages for the first time takes several times as long as an allreduce.
+# First touching a new tensor's small pages takes several times as long as an allreduce.
 _HUGE_BYTES = 4 << 20
 
 

@@ -90,8 +90,9 @@ def _load_in_place(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> N
     groups, by_parameter = optimizer.param_groups, optimizer.state
     kept = list(groups)
     optimizer.load_state_dict(state)
-    loaded = [*optimizer.param_groups, optimizer.state]
-    for old, new in zip([*kept, by_parameter], map(dict, loaded), strict=True):
+    containers: list[dict] = [*kept, by_parameter]
+    loaded = [container.copy() for container in (*optimizer.param_groups, optimizer.state)]
+    for old, new in zip(containers, loaded, strict=True):
         old.clear()
         old.update(new)
     optimizer.param_groups[:] = kept  # an inner optimizer may share the new list

@@ -50,7 +50,8 @@ format: $(VENV)/.tools ## Format the Python and the C++
 
 bench: build ## Time allreduce and a training step on two ranks, beside the alternatives
 	$(MPIRUN) $(BIN)/rondel bench allreduce -b 4 -e 256M -f 4
-	$(MPIRUN) $(BIN)/rondel bench step
+	$(MPIRUN) $(BIN)/rondel bench step -n 40
+	$(MPIRUN) $(BIN)/python examples/synthetic_benchmark.py
 
 wheel: $(VENV)/.wheel-tools ## Build an sdist and a manylinux wheel into dist/
 	PATH="$(CURDIR)/$(BIN):$$PATH" CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/build-wheel.sh

@@ -91,7 +91,7 @@ def _load_in_place(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> N
     kept = list(groups)
     optimizer.load_state_dict(state)
     containers: list[dict] = [*kept, by_parameter]
-    loaded = [container.copy() for container in (*optimizer.param_groups, optimizer.state)]
+    loaded: list[dict] = [*map(dict, optimizer.param_groups), dict(optimizer.state)]
     for old, new in zip(containers, loaded, strict=True):
         old.clear()
         old.update(new)

@@ -10,9 +10,12 @@ work=$PWD/build/wheel
 
 # Zig turns off 512-bit registers even in functions that ask for AVX-512. Allowing them leaves the
 # baseline as it is: only those functions use them.
+#
+# Zig's runtime also lacks __cpu_model, which __builtin_cpu_supports reads. The host compiler's
+# static runtime has it, in an object that needs nothing from glibc.
 case $machine in
-x86_64) cpu=baseline+evex512 ;;
-*) cpu=baseline ;;
+x86_64) cpu=baseline+evex512 runtime=$(${CXX:-c++} -print-libgcc-file-name) ;;
+*) cpu=baseline runtime= ;;
 esac
 
 rm -rf "$work"
@@ -25,7 +28,8 @@ chmod +x "$work/c++"
 
 # Zig's linker does not take the option by which CMake asks for a link's dependencies.
 CXX=$work/c++ python -m build --no-isolation --outdir "$work" \
-  -C cmake.define.CMAKE_LINK_DEPENDS_USE_LINKER=OFF
+  -C cmake.define.CMAKE_LINK_DEPENDS_USE_LINKER=OFF \
+  -C cmake.define.CMAKE_CXX_STANDARD_LIBRARIES="$runtime"
 auditwheel repair --only-plat --plat "manylinux_${glibc%.*}_${glibc#*.}_$machine" \
   --wheel-dir dist "$work"/*.whl
 mv "$work"/*.tar.gz dist/

@@ -35,7 +35,7 @@ def allreduce(
     if algorithm is None:
         algorithm = _world.current().settings.algorithm
     recipe = _recipes.reduction(
-        _ALLREDUCE, library, source.dtype, op, prescale, postscale, algorithm, wire
+        _ALLREDUCE, library, source.dtype, op, float(prescale), float(postscale), algorithm, wire
     )
     if wait and name is None and source is array:  # where microseconds count
         shape, address = source.shape, library.address(source)
@@ -105,7 +105,8 @@ def reducescatter(
     group = group_of(process_set)
     source = library.dense(array, False)
     kind = Kind.REDUCESCATTER
-    recipe = _recipes.reduction(kind, library, source.dtype, op, prescale, postscale, "auto", wire)
+    factors = float(prescale), float(postscale)
+    recipe = _recipes.reduction(kind, library, source.dtype, op, *factors, "auto", wire)
     if op not in (_recipes.Average, _recipes.Sum):
         raise RondelError(f"reducescatter takes Sum or Average, not {_recipes.ReduceOp(op).name}")
     if not source.shape:

@@ -24,6 +24,9 @@ _SIZE_VARIABLES = {
 }
 # These launchers give a rank, but no size.
 _RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID")
+# Together these tell one rank of one job from any other.
+_PLACE_VARIABLES = (*_SIZE_VARIABLES, *_RANK_VARIABLES, "PMIX_NAMESPACE", "PMI_FD", "SLURM_STEP_ID")
+_CLAIM = "_RONDEL_RANK"
 
 
 def launched_size(environment: Mapping[str, str]) -> tuple[str, int] | None:
@@ -46,6 +49,8 @@ def start() -> ModuleType | None:
     if not wanted and "mpi4py.MPI" not in sys.modules:
         return None
 
+    if wanted:
+        _claim_rank()
     mpi = _load()
     if mpi.Is_finalized():
         raise RondelError("MPI has been finalized, and cannot start again in this process")
@@ -62,6 +67,19 @@ def start() -> ModuleType | None:
     if launched and mpi.COMM_WORLD.size == 1 < launched[1]:
         raise _wrong_launcher(mpi, *launched)
     return mpi
+
+
+def _claim_rank() -> None:
+    """A child inherits the launcher's variables, and would wait in MPI_Init for ever."""
+    place = " ".join(os.environ.get(name, "") for name in _PLACE_VARIABLES)
+    pid, _, claimed = os.environ.get(_CLAIM, "").partition(" ")
+    if pid and claimed == place and pid != str(os.getpid()):
+        raise RondelError(
+            f"this process was started by a rank (process {pid}), whose place in the job it cannot "
+            "take. If it is a worker, call init() only under `if __name__ == '__main__':`. To run "
+            "a program on its own, start it without the launcher's environment variables."
+        )
+    os.environ[_CLAIM] = f"{os.getpid()} {place}"
 
 
 def _load() -> ModuleType:

@@ -32,7 +32,8 @@ def op_of(average: bool | None, op: int | None) -> int:
     return Average if average else Sum
 
 
-# Bounded, since a program may pass a new factor at every step.
+# Bounded, since a program may pass a new factor at every step. The factors must be floats: a tensor
+# would be looked up by its identity, whatever it holds by now.
 @functools.lru_cache(1024)
 def reduction(
     kind: _core.Kind,
@@ -51,7 +52,7 @@ def reduction(
     if not isinstance(algorithm, str):
         raise TypeError(f"algorithm must be a name such as 'ring', not {algorithm!r}")
     name, item_bytes = library.element(dtype)
-    factors = float(prescale), float(postscale)
+    factors = prescale, postscale
     return _core.Recipe(kind, name, item_bytes, int(op), *factors, algorithm.strip().lower(), wire)
 
 

@@ -44,6 +44,8 @@ def _register_allreduce(benchmarks: Any) -> None:
     _add_count(parser, "-c", "--check", 0, 1, "untimed turns whose results are checked")
     _add_names(parser, ("-d", "--datatype"), tuple(sweep.DATATYPES), "float")
     _add_names(parser, ("-o", "--op"), sweep.OPS, "sum")
+    for names in ("-g", "--ngpus"), ("-t", "--nthreads"):
+        flag(*names, type=int, choices=[1], help="for each rank; start more ranks for more")
     _add_names(parser, ("--contenders",), (*ALGORITHMS, *sweep.PEERS), "all")
     _add_json(parser)
     parser.set_defaults(run=partial(_allreduce, parser))

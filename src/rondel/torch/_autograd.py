@@ -61,3 +61,8 @@ def share_storage(tensors: Sequence[torch.Tensor]) -> bool:
 def version(tensor: torch.Tensor) -> int:
     """Grows whenever torch changes the tensor in place."""
     return tensor._version
+
+
+def runs_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    hooked = getattr(type(optimizer).step, "hooked", False)
+    return hooked and "_optimizer_step_pre_hooks" in vars(optimizer)

@@ -23,18 +23,28 @@ class Hooks:
         self._on_gradient = on_gradient
         self._handles: dict[int, RemovableHandle] = {}
         self._known: dict[int, Tensor] = {}
+        self._spare: set[int] = set()
         self._others: list[weakref.ref[Hooks]] = []
         weakref.finalize(self, remove_all, self._handles.values())
 
-    def watch(self, parameters: Sequence[Tensor]) -> None:
-        """Takes over parameters that are new to it or have no owner, and lets go of the absent."""
-        known, self._known = self._known, {id(p): p for p in parameters}
+    def watch(self, parameters: Sequence[Tensor], spare: Sequence[Tensor] = ()) -> None:
+        """Takes over parameters that are new to it or have no owner, and lets go of the absent.
+
+        The `spare` ones are not its optimizer's, so it leaves them to any optimizer that has them.
+        """
+        known = self._known.keys() - (self._spare & set(map(id, parameters)))
+        self._known = {id(p): p for p in (*parameters, *spare)}
+        self._spare = set(map(id, spare))
         for key in self._handles.keys() - self._known.keys():
             self._release(key)
         others = {}
         for key, parameter in self._known.items():
             owner = _owners.get(key)
-            if owner is not None and owner is not self and key in known:
+            if owner is not None and key in self._spare:
+                if owner is not self and key not in known and key in owner._spare:
+                    owner._release(key)
+                    self._take(parameter)
+            elif owner is not None and owner is not self and key in known:
                 others[id(owner)] = weakref.ref(owner)
             elif owner is not self and (parameter.is_floating_point() or parameter.is_complex()):
                 if owner is not None:

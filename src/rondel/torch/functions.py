@@ -92,11 +92,23 @@ def _load_in_place(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> N
     optimizer.load_state_dict(state)
     containers: list[dict] = [*kept, by_parameter]
     loaded: list[dict] = [*map(dict, optimizer.param_groups), dict(optimizer.state)]
+    for old, new in zip(kept, loaded, strict=False):
+        new.update({key: _refilled(old.get(key), new[key]) for key in new if key != "params"})
     for old, new in zip(containers, loaded, strict=True):
         old.clear()
         old.update(new)
     optimizer.param_groups[:] = kept  # an inner optimizer may share the new list
     optimizer.param_groups, optimizer.state = groups, by_parameter
+
+
+def _refilled(old: Any, new: Any) -> Any:
+    """An option that is a tensor, as a learning rate may be, stays the one that the program has."""
+    if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
+        return tuple(map(_refilled, old, new))
+    if torch.is_tensor(old) and torch.is_tensor(new) and old.shape == new.shape:
+        old.detach().copy_(new)
+        return old
+    return new
 
 
 def _outline(state: object, tensors: list[torch.Tensor]) -> bytes:

@@ -17,6 +17,7 @@ import rondel
 from rondel import _collectives, _core, _recipes, _world
 from rondel._process_sets import ProcessSet, global_process_set, group_of
 from rondel._recipes import Average, Sum
+from rondel.torch import _autograd
 from rondel.torch._flight import Reduction
 from rondel.torch._reducer import Reducer
 from rondel.torch._tensors import LIBRARY
@@ -126,6 +127,11 @@ def DistributedOptimizer(
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")
+    if not _autograd.runs_step_hooks(optimizer):
+        raise TypeError(
+            f"{type(optimizer).__name__} does not call Optimizer.__init__, so Rondel cannot see "
+            "its steps. If it wraps another optimizer, pass that one to Rondel first."
+        )
     group_of(process_set)
     names = _names(optimizer, named_parameters)
     _require_count("backward_passes_per_step", backward_passes_per_step)
@@ -143,6 +149,7 @@ def DistributedOptimizer(
         optimizer.__class__ = _distributed_class(cast(Any, type(optimizer)))
     assert isinstance(optimizer, _Distributed)
     if reducer is not None:
+        _reduce_before_unscaling()
         optimizer._reducer = reducer
         optimizer._step_hooks = (
             optimizer.register_step_pre_hook(functools.partial(_before_step, reducer, process_set)),
@@ -165,6 +172,8 @@ def distribute(model: torch.nn.Module, optimizer: Optimizer, **options: Any) -> 
             tensors.setdefault(id(parameter), (f"parameter {len(tensors)}", parameter))
     options.setdefault("named_parameters", list(tensors.values()))
     optimizer = DistributedOptimizer(optimizer, **options)
+    if optimizer._reducer is not None:
+        optimizer._reducer.cover(model)
     process_set = options.get("process_set", global_process_set)
     first = process_set.ranks[0]
     try:
@@ -180,6 +189,26 @@ def distribute(model: torch.nn.Module, optimizer: Optimizer, **options: Any) -> 
 def _distributed_class(plain: type) -> type:
     # The name stays, since programs and profilers go by it.
     return type(plain.__name__, (_Distributed, plain), {"_plain_class": plain})
+
+
+@functools.cache
+def _reduce_before_unscaling() -> None:
+    """A `GradScaler` that looked at local gradients would skip a step on some ranks only.
+
+    It looks before `step()` is called, and has no hook, so its two methods are wrapped.
+    """
+
+    def reducing_first(method: Callable) -> Callable:
+        @functools.wraps(method)
+        def wrapped(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(optimizer, _Distributed) and scaler.is_enabled():
+                optimizer.synchronize()
+            return method(scaler, optimizer, *args, **kwargs)
+
+        return wrapped
+
+    for name in ("unscale_", "step"):
+        setattr(torch.amp.GradScaler, name, reducing_first(getattr(torch.amp.GradScaler, name)))
 
 
 def _before_step(
@@ -211,7 +240,11 @@ class _Closure:
         name = f"loss of optimizer {self._reducer.number}"
         options = self._reducer.reduction.op, 1.0, 1.0, self._process_set, None
         shared = _collectives.allreduce(LIBRARY, own.detach(), name, *options, False, True)
-        return shared if isinstance(loss, Tensor) else shared.item()
+        if not isinstance(loss, Tensor):
+            return shared.item()
+        result = loss.clone()  # keeps the graph, for an optimizer that calls backward() itself
+        result.data.copy_(shared)
+        return result
 
 
 def _reduction(op: int, predivide: float, algorithm: str | None, compression: Any) -> Reduction:
@@ -225,7 +258,7 @@ def _reduction(op: int, predivide: float, algorithm: str | None, compression: An
         algorithm = _world.current().settings.algorithm
     _wire_of(compression)
     _recipes.reduction(_core.Kind.ALLREDUCE, LIBRARY, torch.float32, op, 1.0, 1.0, algorithm, "")
-    return Reduction(op, 1 / predivide, predivide, algorithm, compression)
+    return Reduction(op, 1 / float(predivide), float(predivide), algorithm, compression)
 
 
 def _require_count(name: str, value: object) -> None:

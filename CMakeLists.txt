@@ -25,9 +25,18 @@ endif()
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
+# The GPU's kernels are built in as text, for NVRTC to compile where they run. So no nvcc is needed.
+set(cuda_sources "")
+foreach(name cuda/kernels.cu cuda/batch.hpp dispatch.hpp arithmetic.hpp kernel.hpp)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/device/${name})
+  file(READ csrc/device/${name} text)
+  string(APPEND cuda_sources "{\"device/${name}\", R\"source(${text})source\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT generated/cuda_sources.inc CONTENT "@cuda_sources@" @ONLY)
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
-target_include_directories(_core PRIVATE csrc)
+target_include_directories(_core PRIVATE csrc ${CMAKE_BINARY_DIR}/generated)
 target_link_libraries(_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 # No -march: the kernels pick their instructions at run time, so one build serves a mixed cluster.

@@ -2,15 +2,20 @@
 
 PYTHON ?= python3
 JOBS ?= 2
+CUDA ?= 13
+WHEELS ?= wheelhouse
 
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 CORE := build/core
-CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.hpp' -o -name '*.h')
+STANDIN := build/standin
+CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.hpp' -o -name '*.cu')
 
 # Pinned here, since they are installed apart from requirements-dev.txt.
 MPICH := mpich==5.0.2
+NVIDIA := nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88 \
+	nvidia-cuda-cccl==13.0.85 nvidia-nccl-cu13==2.29.7
 WHEEL_TOOLS := auditwheel==6.8.2 patchelf==0.19.3.0 ziglang==0.15.2
 
 # Two makes in one checkout take turns at whatever writes to .venv or build/.
@@ -18,15 +23,23 @@ LOCKED := flock Makefile
 
 # Open MPI refuses by default to run as root, and to start more ranks than there are cores. It
 # would also bind each rank to one core, which the progress thread then has to share.
-MPIRUN := OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
-	$(BIN)/mpirun --oversubscribe --bind-to none -n 2
+mpirun = OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
+	$(1)/mpirun --oversubscribe --bind-to none
+MPIRUN := $(call mpirun,$(BIN)) -n 2
+
+GPU_BIN := .venv-gpu/bin
+GPU_MPIRUN := $(call mpirun,$(GPU_BIN))
+GPU_LAYOUTS := 1-auto 2-nccl 3-nccl 2-mpi 3-shm
+# One for each GPU, but at least two: a single rank would communicate nothing.
+GPU_RANKS = $$($(GPU_BIN)/python -c 'import torch; print(max(2, torch.cuda.device_count()))')
 
 .PHONY: help setup build demo test lint format bench wheel clean
+.PHONY: gpu-wheels setup-gpu test-gpu bench-gpu
 
 help:
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-7s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
 
-setup: build $(VENV)/.mpich ## Create .venv with Rondel (editable), both MPI libraries and the tools
+setup: build $(VENV)/.mpich $(STANDIN)/libstandin.so ## Create .venv with Rondel (editable), both MPI libraries and the tools
 
 build: $(VENV)/.rondel $(CORE)/build.ninja ## Recompile what changed in the C++ core
 	@$(LOCKED) $(BIN)/cmake --build $(CORE) --parallel $(JOBS) --target install
@@ -53,6 +66,24 @@ bench: build ## Time allreduce and a training step on two ranks, beside the alte
 	$(MPIRUN) $(BIN)/rondel bench step -n 40
 	$(MPIRUN) $(BIN)/python examples/synthetic_benchmark.py
 
+gpu-wheels: | $(BIN)/pip ## Fetch all but torch that the next two need, for a machine with no network
+	$(PIP) download --only-binary :all: --dest $(WHEELS) $(ARGS) \
+		-r requirements-gpu.txt cupy-cuda$(CUDA)x
+
+setup-gpu:
+	$(LOCKED) scripts/setup-gpu.sh $(PYTHON) .venv-gpu $(WHEELS)
+	@$(GPU_BIN)/python -c 'import torch; torch.cuda.is_available() or exit("torch sees no GPU")'
+
+test-gpu: setup-gpu ## Run the collective and training tests on real GPUs, with PYTHON's torch
+	$(GPU_BIN)/python -m pytest tests/ranks tests/test_real_gpus.py \
+		$(GPU_LAYOUTS:%=--layout openmpi-%-cuda) $(ARGS)
+
+bench-gpu: setup-gpu ## Time the kernels, allreduce and a training step on real GPUs
+	$(GPU_MPIRUN) -n 1 $(GPU_BIN)/rondel bench kernel --device cuda
+	RONDEL_TRANSPORT=nccl $(GPU_MPIRUN) -n $(GPU_RANKS) \
+		$(GPU_BIN)/rondel bench allreduce --device cuda -b 1K -e 256M -f 8
+	RONDEL_TRANSPORT=nccl $(GPU_MPIRUN) -n $(GPU_RANKS) $(GPU_BIN)/rondel bench step --device cuda
+
 wheel: $(VENV)/.wheel-tools ## Build an sdist and a manylinux wheel into dist/
 	PATH="$(CURDIR)/$(BIN):$$PATH" CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/build-wheel.sh
 
@@ -71,6 +102,22 @@ $(VENV)/.mpich: Makefile | $(BIN)/pip
 	$(LOCKED) $(PIP) install --quiet --no-deps --no-warn-script-location --ignore-installed \
 		--prefix $(VENV)/mpich $(MPICH)
 	@touch $@
+
+# The tests compile the kernels with the real NVRTC, and read the real headers.
+$(VENV)/.nvidia: Makefile | $(BIN)/pip
+	$(LOCKED) $(PIP) install --quiet --no-deps --upgrade --target $(VENV)/nvidia $(NVIDIA)
+	@touch $@
+
+$(STANDIN)/%.o: tests/standin/%.cpp tests/standin/machine.hpp \
+		$(wildcard csrc/device/*.hpp csrc/device/cuda/*) | $(VENV)/.nvidia
+	@mkdir -p $(@D)
+	$(CXX) -std=c++20 -O1 -fPIC -ffp-contract=off -fno-strict-aliasing -Wall -Wextra -Werror \
+		-Wno-unknown-pragmas -Icsrc -isystem $(VENV)/nvidia/nvidia/cu13/include \
+		-isystem $(VENV)/nvidia/nvidia/cu13/include/cccl \
+		-isystem $(VENV)/nvidia/nvidia/nccl/include -c $< -o $@
+
+$(STANDIN)/libstandin.so: $(patsubst tests/%.cpp,build/%.o,$(wildcard tests/standin/*.cpp))
+	$(CXX) -shared -pthread -Wl,-Bsymbolic $^ -o $@
 
 $(VENV)/.wheel-tools: Makefile $(VENV)/.tools
 	$(LOCKED) $(PIP) install $(WHEEL_TOOLS)

@@ -1,10 +1,12 @@
 """Trains a classifier of handwritten digits on several processes.
 
-    mpirun -n 2 python examples/digits.py
+    mpirun -n 2 python examples/digits.py [--device cuda]
 
 It is an ordinary PyTorch loop. The numbered comments mark what makes it data-parallel.
 It needs scikit-learn and tqdm, which the `examples` extra brings.
 """
+
+import argparse
 
 import torch
 from sklearn.datasets import load_digits
@@ -18,24 +20,29 @@ EPOCHS = 20
 BATCH_SIZE = 120  # over all ranks together, so that more ranks take the same steps
 
 
-def load_data() -> list[torch.Tensor]:
+def load_data(device: torch.device) -> list[torch.Tensor]:
     """Training images, held-out images, and the labels of each. An image is 8 x 8 pixels."""
     pixels, labels = load_digits(return_X_y=True)
     images = (pixels / 16).astype("float32")
     parts = train_test_split(images, labels, test_size=0.2, stratify=labels, random_state=0)
-    return [torch.from_numpy(part) for part in parts]
+    return [torch.from_numpy(part).to(device) for part in parts]
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    # 0. With GPUs, each rank takes one of its own.
+    device = hvd.select_gpu() if parser.parse_args().device == "cuda" else torch.device("cpu")
+
     # The model is small, so one thread is enough, and ranks do not fight over cores.
     torch.set_num_threads(1)
     # With one seed, every rank shuffles alike, so their shares of a batch never overlap.
     torch.manual_seed(0)
 
-    train_images, test_images, train_labels, test_labels = load_data()
+    train_images, test_images, train_labels, test_labels = load_data(device)
     model = nn.Sequential(
         nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10)
-    )
+    ).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
 
@@ -45,7 +52,7 @@ def main() -> None:
 
     progress = trange(EPOCHS, desc="training", unit="epoch", disable=rank != 0)
     for _ in progress:
-        for batch in torch.randperm(len(train_images)).split(BATCH_SIZE):
+        for batch in torch.randperm(len(train_images)).to(device).split(BATCH_SIZE):
             # 2. Each rank takes its share of the batch. Shares can differ by an image, so the loss
             #    is divided by the mean share: then every image weighs the same.
             share = batch[rank::size]

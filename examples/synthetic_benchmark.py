@@ -1,7 +1,7 @@
 """Measures samples a second on random data: with Rondel, with DDP, and with no communication.
 
     mpirun -n 2 python examples/synthetic_benchmark.py
-    mpirun -n 2 python examples/synthetic_benchmark.py --model resnet50 --batch-size 32
+    mpirun -n 2 python examples/synthetic_benchmark.py --model resnet50 --device cuda
 
 The three take turns within one job, as in `rondel bench step`, whose models and timing loop this
 script borrows. To see how a training script uses Rondel, read digits.py.
@@ -35,6 +35,7 @@ def parse_flags() -> argparse.Namespace:
     flag("--iterations", type=at_least(1), default=8, help="timed steps of each contender")
     flag("--warmup", type=at_least(0), default=3, help="untimed steps before them")
     flag("--fused", action="store_true", help="use AdamW with fused=True")
+    flag("--device", choices=["cpu", "cuda"], default="cpu", help="on cuda, DDP runs over NCCL")
     flags = parser.parse_args()
     if "resnet50" in flags.model and flags.batch_size == 1 and flags.image_size <= 32:
         parser.error("resnet50's batch norm needs --batch-size above 1 or --image-size above 32")
@@ -43,7 +44,7 @@ def parse_flags() -> argparse.Namespace:
 
 def main() -> None:
     flags = parse_flags()
-    with Job() as job:
+    with Job(flags.device) as job:
         job.say(job.describe())
         rows = []
         for name in flags.model:

@@ -12,7 +12,6 @@ def pytest_addoption(parser):
         help="run them at this layout in place of their own, such as alone, openmpi-3-shm or "
         "mpich-h1h1h2-auto; may be repeated",
     )
-    group.addoption("--device", default="cpu", help="where their tensors and arrays live")
     group.addoption("--case-seconds", type=float, default=90, help="when one counts as hung")
     group.addoption("--rank-folder", help="set by the harness: this process is a rank of a job")
 
@@ -20,6 +19,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "layouts(*names): where a case under tests/ranks runs")
     config.addinivalue_line("markers", "several_ranks: the case means nothing on one rank")
+    config.addinivalue_line("markers", "gpu(*kinds): 'standin', 'cuda', or None for no GPU")
     try:
         for name in config.getoption("layout") or []:
             layouts.Layout.parse(name)

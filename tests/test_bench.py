@@ -10,10 +10,11 @@ import torch
 import rondel
 from rondel._settings import ALGORITHMS
 from rondel.bench import sweep, timing, workloads
-from rondel.bench.device import CPU
+from rondel.bench.device import Device
 from rondel.bench.operands import Operands
 from rondel.cli import main
 
+CPU = Device.select("cpu", None)
 BENCH = ["-m", "rondel.cli", "bench"]
 BRIEFLY = ["-n", "1", "-w", "0"]
 

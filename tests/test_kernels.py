@@ -5,14 +5,22 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
+from harness.operands import (
+    CONVERT,
+    FLOATS,
+    INTEGERS,
+    MAX,
+    MEAN,
+    MIN,
+    PRODUCT,
+    SUM,
+    TYPES,
+    any_bits,
+    operands,
+)
 
 from rondel import _core
 
-# In the order of csrc/device/kernel.hpp.
-CONVERT, SUM, MEAN, MIN, MAX, PRODUCT = range(6)
-INTEGERS = [getattr(torch, f"{sign}int{bits}") for bits in (8, 16, 32, 64) for sign in ("u", "")]
-FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-TYPES = [*INTEGERS, "int128", *FLOATS]
 BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -26,22 +34,6 @@ def run(request):
         return out
 
     return run
-
-
-def any_bits(dtype, count, seed):
-    """Random bit patterns: floats of every magnitude, with subnormals, infinities and NaNs."""
-    raw = np.random.default_rng(seed).integers(256, size=count * dtype.itemsize, dtype=np.uint8)
-    return torch.from_numpy(raw).view(dtype)
-
-
-def operands(dtype):
-    limits = torch.finfo(dtype)
-    edges = [0.0, -0.0, 1.0, -1.0, limits.max, limits.min, limits.tiny * limits.eps]
-    pairs = torch.cartesian_prod(
-        *[torch.tensor([*edges, np.inf, -np.inf, np.nan], dtype=dtype)] * 2
-    )
-    ordinary = torch.randn(2, 3001, generator=torch.Generator().manual_seed(0)).to(dtype)
-    return [torch.cat([pairs[:, i], ordinary[i], any_bits(dtype, 20_000, i)]) for i in (0, 1)]
 
 
 def bits(tensor):

@@ -187,7 +187,7 @@ def test_the_wheel_leaves_torch_free_and_offers_the_extras(wheel):
 def test_the_sdist_holds_every_source_and_nothing_built(sdist):
     with tarfile.open(sdist) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
-    sources = ["csrc/**/*.?pp", "src/**/*.py", "tests/**/*.py", "examples/*.py", "docs/*.md"]
+    sources = ["csrc/**/*.*", "src/**/*.py", "tests/**/*.py", "examples/*.py", "docs/*.md"]
     expected = {str(path.relative_to(ROOT)) for pattern in sources for path in ROOT.glob(pattern)}
     expected |= {"CMakeLists.txt", "LICENSE", "Makefile", "README.md", "pyproject.toml"}
     assert expected <= names

@@ -14,6 +14,7 @@ using Address = std::uintptr_t;
 inline std::byte* at(Address address) { return reinterpret_cast<std::byte*>(address); }
 
 void bind_engine(nb::module_& module);
+void bind_gpu(nb::module_& module);
 void bind_inspection(nb::module_& module);
 
 }  // namespace rondel

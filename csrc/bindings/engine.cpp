@@ -23,16 +23,22 @@ struct Shared {
 };
 
 struct GroupRef {
-  Handle submit(std::shared_ptr<Operation> operation, nb::object owners, bool wait) const {
+  Handle submit(std::shared_ptr<Operation> operation, nb::object owners, bool wait,
+                const Stream* stream) const {
     operation->call.site = call_site();
+    if (stream) {
+      operation->call.on_gpu = true;
+      operation->access = stream->access;
+      operation->input_ready = stream->access->gpu.mark(stream->stream);
+    }
     Handle handle(engine, operation, std::move(owners));
     engine->submit(*group, std::move(operation), wait);
-    if (wait) handle.wait();
+    if (wait) handle.wait(stream);
     return handle;
   }
 
   Handle start(const Recipe& recipe, Name name, Numbers shape, Address input, Address output,
-               nb::object owners, bool wait) const {
+               nb::object owners, bool wait, const Stream* stream) const {
     auto operation = std::make_shared<Operation>();
     Call& call = operation->call;
     call.recipe = recipe;
@@ -40,12 +46,12 @@ struct GroupRef {
     call.shape = std::move(shape);
     operation->input = Buffer(at(input), call.bytes());
     operation->output = Buffer(at(output), output_bytes(call));
-    return submit(std::move(operation), std::move(owners), wait);
+    return submit(std::move(operation), std::move(owners), wait, stream);
   }
 
   Handle start_many(const Recipe& recipe, Name name, const Shared<Manifest>& manifest,
                     const std::vector<Address>& addresses, nb::object owners, std::int64_t step,
-                    nb::bytes flags) const {
+                    nb::bytes flags, const Stream* stream) const {
     const Numbers& bytes = manifest.pointer->bytes;
     if (addresses.size() != bytes.size()) throw nb::value_error("the manifest lists other tensors");
     auto operation = std::make_shared<Operation>();
@@ -62,7 +68,7 @@ struct GroupRef {
     call.manifest = manifest.pointer;
     call.step = step;
     call.flag_words = operation->flags.size();
-    return submit(std::move(operation), std::move(owners), false);
+    return submit(std::move(operation), std::move(owners), false, stream);
   }
 
   std::uint64_t output_bytes(const Call& call) const {
@@ -124,8 +130,21 @@ void bind_wiring(nb::module_& module) {
 
   nb::class_<Shared<MpiLibrary>>(module, "MpiLibrary")
       .def("__init__", [](Shared<MpiLibrary>* self, std::string path, std::size_t handle_bytes,
-                          MpiLibrary::Handle byte_type) {
-        new (self) Shared<MpiLibrary>{MpiLibrary::open({path, handle_bytes, byte_type})};
+                          std::map<std::string, MpiLibrary::Handle> handles) {
+        // Open MPI's narrow integers saturate, some releases compare unsigned ones as signed, and
+        // few libraries have 16-bit floats.
+        new (self) Shared<MpiLibrary>{MpiLibrary::open({path,
+                                                        handle_bytes,
+                                                        handles.at("BYTE"),
+                                                        handles.at("IN_PLACE"),
+                                                        {{DType::Int32, handles.at("INT32_T")},
+                                                         {DType::Int64, handles.at("INT64_T")},
+                                                         {DType::Float32, handles.at("FLOAT")},
+                                                         {DType::Float64, handles.at("DOUBLE")}},
+                                                        {{Verb::Sum, handles.at("SUM")},
+                                                         {Verb::Product, handles.at("PROD")},
+                                                         {Verb::Min, handles.at("MIN")},
+                                                         {Verb::Max, handles.at("MAX")}}})};
       });
 
   module.attr("BELL_BYTES") = sizeof(Bell);
@@ -159,7 +178,12 @@ void bind_engine(nb::module_& module) {
   });
 
   nb::class_<Handle>(module, "Handle")
-      .def("wait", &Handle::wait)
+      .def("wait", &Handle::wait, "stream"_a = nb::none())
+      .def_prop_ro("over",
+                   [](const Handle& self) {
+                     const Operation& operation = self.operation();
+                     return operation.is_done() && (operation.error || operation.is_over());
+                   })
       .def_prop_ro("done", [](const Handle& self) { return self.operation().is_done(); })
       .def_prop_ro("rows", [](const Handle& self) { return self.operation().rows; })
       .def_prop_ro("flags",
@@ -167,17 +191,14 @@ void bind_engine(nb::module_& module) {
                      const Numbers& flags = self.operation().flags;
                      return nb::bytes(flags.data(), 8 * flags.size());
                    })
-      .def("copy_result", [](const Handle& self, Address to) {
-        const Range result = self.operation().output.all();
-        const nb::gil_scoped_release released;
-        Cpu().copy({at(to), result.bytes()}, result);
-      });
+      .def("copy_result", [](Handle& self, Address to) { self.copy_result(at(to)); });
 
   nb::class_<GroupRef>(module, "Group")
       .def("start", &GroupRef::start, "recipe"_a, "name"_a.none(), "shape"_a, "input"_a, "output"_a,
-           "owners"_a.none(), "wait"_a)
+           "owners"_a.none(), "wait"_a, "stream"_a = nb::none())
       .def("start_many", &GroupRef::start_many, "recipe"_a, "name"_a.none(), "manifest"_a,
-           "addresses"_a, "owners"_a, "step"_a = -1, "flags"_a = nb::bytes(""));
+           "addresses"_a, "owners"_a, "step"_a = -1, "flags"_a = nb::bytes(""),
+           "stream"_a = nb::none());
 
   nb::class_<EngineRef>(module, "Engine")
       .def("__init__",

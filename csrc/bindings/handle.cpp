@@ -13,8 +13,13 @@ Abandoned& abandoned() {
 void release_finished() {
   // Dropping an object can run any Python code, so the list must be whole by then.
   Abandoned old = std::exchange(abandoned(), {});
+  bool gpu_is_behind = false;  // it works in order, so there is no need to ask of the later ones
   for (auto& entry : old) {
-    if (!entry.first->is_done()) abandoned().push_back(std::move(entry));
+    const Operation& operation = *entry.first;
+    const bool is_queued = operation.is_done() && operation.result.ready;
+    if (!(is_queued && gpu_is_behind) && operation.is_over()) continue;
+    gpu_is_behind |= is_queued;
+    abandoned().push_back(std::move(entry));
   }
 }
 
@@ -27,11 +32,11 @@ Handle::Handle(std::shared_ptr<Engine> engine, std::shared_ptr<Operation> operat
 }
 
 Handle::~Handle() {
-  if (operation_ && !operation_->is_done())
-    abandoned().emplace_back(operation_, std::move(owners_));
+  if (!operation_ || (waiter_ && waiter_->guards_memory) || operation_->is_over()) return;
+  abandoned().emplace_back(operation_, std::move(owners_));
 }
 
-void Handle::wait() const {
+void Handle::wait(const Stream* stream) {
   constexpr auto kBetweenSignalChecks = std::chrono::milliseconds(50);
   operation_->awaited.store(true, std::memory_order_relaxed);
   while (!operation_->is_done()) {
@@ -45,6 +50,22 @@ void Handle::wait() const {
     }
   }
   if (operation_->error) throw *operation_->error;
+  if (!operation_->access) return;
+  if (!stream) throw nb::value_error("an operation on a GPU is awaited on a stream");
+  operation_->access->hand_over(operation_->result, stream->stream);
+  waiter_ = *stream;
+}
+
+void Handle::copy_result(std::byte* to) {
+  const Range result = operation_->output.all();
+  if (!operation_->spill) return;  // rows with no bytes in them
+  if (waiter_) {
+    operation_->access->gpu.move_out(std::move(operation_->spill), to, result.bytes(),
+                                     waiter_->stream);
+  } else {
+    const nb::gil_scoped_release released;
+    Cpu().copy({to, result.bytes()}, result);
+  }
 }
 
 }  // namespace rondel

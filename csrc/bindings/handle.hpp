@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bindings/bindings.hpp"
+#include "bindings/stream.hpp"
 #include "engine/engine.hpp"
 
 namespace rondel {
@@ -15,12 +16,16 @@ class Handle {
 
   Operation& operation() const { return *operation_; }
   // Blocks without the GIL, and raises the operation's error. Ctrl-C abandons only the wait.
-  void wait() const;
+  // On a GPU it blocks only until the work is queued, and makes the stream wait for the rest.
+  void wait(const Stream* stream);
+  // Fetches an allgather's spilled result. It comes after `wait`, on the same stream.
+  void copy_result(std::byte* to);
 
  private:
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<Operation> operation_;
   nb::object owners_;
+  std::optional<Stream> waiter_;
 };
 
 }  // namespace rondel

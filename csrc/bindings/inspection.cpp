@@ -6,6 +6,7 @@
 
 #include "algorithms/algorithms.hpp"
 #include "bindings/bindings.hpp"
+#include "bindings/stream.hpp"
 #include "device/cpu.hpp"
 #include "device/dispatch.hpp"
 
@@ -61,14 +62,25 @@ void bind_inspection(nb::module_& module) {
 
   module.def(
       "run_kernel",
-      [](std::string_view processor, int verb, int from, int to, std::uint64_t count, Address out,
+      [](nb::handle processor, int verb, int from, int to, std::uint64_t count, Address out,
          Address first, Address second, std::tuple<int, int, int> weights, double factor) {
         const auto [first_weight, second_weight, divisor] = weights;
         const Kernel kernel{Verb(verb),    DType(from), DType(to), first_weight,
                             second_weight, divisor,     factor};
         const std::size_t bytes = count * size_of(kernel.from);
-        Cpu(processor).run(kernel, {at(out), count * size_of(kernel.to)}, {at(first), bytes},
-                           {at(second), bytes});
+        const auto run = [&](Device& device) {
+          device.run(kernel, {at(out), count * size_of(kernel.to)}, {at(first), bytes},
+                     {at(second), bytes});
+        };
+        if (nb::isinstance<nb::str>(processor)) {
+          Cpu cpu(nb::cast<std::string>(processor));
+          return run(cpu);
+        }
+        const Stream& caller = nb::cast<const Stream&>(processor);
+        Gpu& gpu = caller.access->gpu;
+        gpu.hold(gpu.stream(), gpu.mark(caller.stream));
+        run(gpu);
+        gpu.hold(caller.stream, gpu.mark(gpu.stream()));
       },
       "processor"_a, "verb"_a, "from_type"_a, "to_type"_a, "count"_a, "out"_a, "first"_a,
       "second"_a = 0, "weights"_a = std::tuple(1, 1, 1), "factor"_a = 1.0);

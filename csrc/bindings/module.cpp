@@ -27,6 +27,7 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(rondel::raise_in_python);
   module.def("skip_frames_in", &rondel::skip_frames_in);
+  rondel::bind_gpu(module);
   rondel::bind_engine(module);
   rondel::bind_inspection(module);
 }

@@ -7,7 +7,11 @@
 
 #include "device/kernel.hpp"
 
+#ifdef __CUDA_ARCH__
+#define RONDEL_INLINE __forceinline__
+#else
 #define RONDEL_INLINE inline __attribute__((always_inline))
+#endif
 
 namespace rondel {
 
@@ -17,8 +21,8 @@ struct Half {
 struct BFloat {
   unsigned short bits;
 };
-__extension__ using Int128 = __int128;
-__extension__ using UInt128 = unsigned __int128;
+using Int128 = __int128;
+using UInt128 = unsigned __int128;
 
 // Math is the type that arithmetic is done in. Bits is an unsigned integer at least as wide: it
 // holds a float's bits, or wraps round where a signed integer would overflow.
@@ -52,7 +56,13 @@ using Bits = typename Traits<T>::Bits;
 
 template <class To, class From>
 RONDEL_INLINE To reinterpret(From from) {
+#ifdef __CUDA_ARCH__
+  To to;
+  memcpy(&to, &from, sizeof(to));
+  return to;
+#else
   return __builtin_bit_cast(To, from);
+#endif
 }
 
 template <class F>
@@ -73,11 +83,17 @@ RONDEL_INLINE T load(T value) {
 RONDEL_INLINE float load(BFloat value) { return reinterpret<float>(unsigned(value.bits) << 16); }
 
 RONDEL_INLINE float load(Half value) {
+#ifdef __CUDA_ARCH__
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+#else
   const unsigned sign = unsigned(value.bits & 0x8000) << 16;
   const unsigned rest = unsigned(value.bits & 0x7fff) << 13;
   if (rest >= 0x0f800000) return reinterpret<float>(sign | 0x7f800000 | rest);
   if (rest >= 0x00800000) return reinterpret<float>(sign | (rest + 0x38000000));
   return reinterpret<float>(sign | reinterpret<unsigned>(float(int(rest >> 13)) * 0x1p-24f));
+#endif
 }
 
 // Rounds to nearest even. A NaN must have been settled.
@@ -95,6 +111,11 @@ RONDEL_INLINE BFloat store<BFloat>(float value) {
 
 template <>
 RONDEL_INLINE Half store<Half>(float value) {
+#ifdef __CUDA_ARCH__
+  Half narrow;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(value));  // a NaN becomes 0x7fff here too
+  return narrow;
+#else
   const unsigned sign = (reinterpret<unsigned>(value) >> 16) & 0x8000;
   const unsigned rest = reinterpret<unsigned>(value) & 0x7fffffff;
   unsigned half;
@@ -106,6 +127,7 @@ RONDEL_INLINE Half store<Half>(float value) {
     half = reinterpret<unsigned>(reinterpret<float>(rest) + 0.5f) - 0x3f000000;
   }
   return {static_cast<unsigned short>(sign | half)};
+#endif
 }
 
 struct Sum {

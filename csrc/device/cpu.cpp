@@ -6,6 +6,7 @@
 #include <new>
 
 #include "device/dispatch.hpp"
+#include "device/error.hpp"
 #include "device/instructions.hpp"
 
 // A loop may write where it reads, which would fail the compiler's own check for overlap.
@@ -59,6 +60,8 @@ struct Loops {
   void convert() {
     each<From, To, false>(Convert<From, To>(kernel));
   }
+
+  void refuse() { throw Error("no kernel serves these dtypes"); }
 
   template <class From, class To, bool Binary, class Function>
   void each(const Function function) {

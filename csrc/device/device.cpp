@@ -1,6 +1,7 @@
 #include "device/device.hpp"
 
 #include "device/dispatch.hpp"
+#include "device/error.hpp"
 
 namespace rondel {
 

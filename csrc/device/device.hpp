@@ -31,8 +31,13 @@ class Device {
   std::vector<Segment> segments_;
 };
 
-inline bool only_copies(const Kernel& kernel) {
-  return kernel.verb == Verb::Convert && kernel.from == kernel.to && kernel.factor == 1.0;
-}
+// Memory of a device, for the length of an operation.
+struct Scratch {
+  Scratch() = default;
+  Scratch(Device& device, std::size_t bytes)
+      : memory(device.allocate(bytes)), buffer(memory.get(), bytes) {}
+  Memory memory;
+  Buffer buffer;
+};
 
 }  // namespace rondel

@@ -38,7 +38,11 @@ struct Kernel {
   double factor = 1.0;
 };
 
-// One stretch of work. `out` may equal `first`; otherwise nothing overlaps.
+inline bool only_copies(const Kernel& kernel) {
+  return kernel.verb == Verb::Convert && kernel.from == kernel.to && kernel.factor == 1.0;
+}
+
+// One stretch of work. Its three parts are the same memory, or do not overlap.
 struct Segment {
   void* out;
   const void* first;

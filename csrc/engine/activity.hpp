@@ -19,6 +19,17 @@ class Activity {
   ~Activity() = default;
 };
 
+// Waits for a condition that has to be polled.
+template <class Condition>
+class Until final : public Activity {
+ public:
+  explicit Until(Condition condition) : condition_(condition) {}
+  Progress advance() override { return condition_() ? Progress::Done : Progress::None; }
+
+ private:
+  Condition condition_;
+};
+
 // An activity written as a coroutine, which may `co_await` other activities.
 class [[nodiscard]] Routine final : public Activity {
  public:

@@ -32,6 +32,7 @@ struct Call {
   std::shared_ptr<const Manifest> manifest;
   std::int64_t step = -1;  // of the optimizer whose gradients these are
   std::uint64_t flag_words = 0;
+  bool on_gpu = false;
   std::shared_ptr<const std::string> site;  // "train.py:88"
 
   // Each rank decides alone how many rows it gives.
@@ -47,7 +48,7 @@ struct Call {
   bool shares_count() const { return recipe.kind < Kind::Barrier; }
 
   std::uint64_t signature() const {
-    Hash hash(key(), recipe.hash, shape.size(), step, flag_words);
+    Hash hash(key(), recipe.hash, shape.size(), step, 2 * flag_words + on_gpu);
     for (std::size_t axis = rows_may_differ(); axis < shape.size(); ++axis) hash.add(shape[axis]);
     if (manifest) hash.add(manifest->hash.value());
     return hash.value();

@@ -4,6 +4,7 @@
 
 #include "algorithms/algorithms.hpp"
 #include "device/dispatch.hpp"
+#include "engine/vendor_allreduce.hpp"
 
 namespace rondel {
 namespace {
@@ -20,142 +21,217 @@ Kernel from_wire(const Recipe& recipe, int ranks) {
           .factor = recipe.postscale};
 }
 
-struct Scratch {
-  Scratch() = default;
-  Scratch(Device& device, std::size_t bytes)
-      : memory(device.allocate(bytes)), buffer(memory.get(), bytes) {}
-  Memory memory;
-  Buffer buffer;
-};
-
-Routine allreduce(Operation& operation, const Context& context) {
-  const Recipe& recipe = operation.call.recipe;
-  Exchange& exchange = context.exchange;
-  Device& device = context.device;
-  const Combination combination{recipe.wire, recipe.verb, context.topology.size()};
-  const std::uint64_t count = operation.input.bytes() / size_of(recipe.scalar);
-  const std::uint64_t bytes = count * size_of(recipe.wire);
-  const Allreduce* forced =
-      recipe.algorithm == Recipe::kAuto ? nullptr : allreduces()[recipe.algorithm];
-  const bool rides =
-      (!forced || forced == &kDoubling) && exchange.fits(operation.flags.size(), bytes);
-
-  exchange.open(operation.call.signature(), operation.flags.size(), rides ? bytes : 0, combination);
-  std::ranges::copy(operation.flags, exchange.words().begin());
-  if (rides) device.run(to_wire(recipe), exchange.payload(), operation.input.all());
-  co_await exchange;
-  if (!exchange.agreed()) co_return;
-  std::ranges::copy(exchange.words(), operation.flags.begin());
-
-  const Allreduce& algorithm = rides    ? kDoubling
-                               : forced ? *forced
-                                        : cheapest_allreduce(context.topology, bytes);
-  ++context.counters.allreduces[algorithm.name];
-  Scratch scratch;
-  Range result = exchange.payload();
-  if (!rides) {
-    if (recipe.wire != recipe.scalar) scratch = Scratch(device, bytes);
-    const Buffer& work = scratch.memory ? scratch.buffer : operation.output;
-    const bool converts = !only_copies(to_wire(recipe));
-    if (converts) device.run(to_wire(recipe), work.all(), operation.input.all());
-    context.executor.start(algorithm.schedule(context.topology, count),
-                           converts ? work : operation.input, work, combination);
-    co_await context.executor;
-    result = work.all();
-  }
-  device.run(from_wire(recipe, combination.ranks), operation.output.all(), result);
+Combination combination_of(const Recipe& recipe, const Context& context) {
+  return {recipe.wire, recipe.verb, context.topology.size()};
 }
 
-Routine scatter_reduced(Operation& operation, const Context& context) {
-  const Recipe& recipe = operation.call.recipe;
-  Device& device = context.device;
-  context.exchange.open(operation.call.signature());
-  co_await context.exchange;
-  if (!context.exchange.agreed()) co_return;
+// The size of a reduction's buffer, as it travels.
+std::uint64_t wire_bytes(const Recipe& recipe, const Buffer& buffer) {
+  return buffer.bytes() / size_of(recipe.scalar) * size_of(recipe.wire);
+}
 
-  const Combination combination{recipe.wire, recipe.verb, context.topology.size()};
+bool prefers_vendor(const Path& path, Vendor::Kind kind, const Combination& combination = {}) {
+  return path.vendor_is_faster && vendor_is_faithful(combination) &&
+         path.vendor.has(kind, combination.dtype, combination.verb);
+}
+
+bool all_equal(const std::vector<std::uint64_t>& counts) {
+  return std::ranges::count(counts, counts[0]) == std::ssize(counts);
+}
+
+std::byte* start_of(const Buffer& buffer) { return buffer.all().head().data(); }
+
+// Null stands for the vendor's.
+const Allreduce* choose_allreduce(const Recipe& recipe, std::uint64_t bytes, const Context& context,
+                                  const Path& path) {
+  if (recipe.algorithm >= 0) return allreduces()[recipe.algorithm];
+  const Combination combination = combination_of(recipe, context);
+  const bool offered = vendor_has_allreduce(path.vendor, combination);
+  if (recipe.algorithm == Recipe::kVendor) return offered ? nullptr : &kRing;
+  if (offered && path.vendor_is_faster && vendor_is_faithful(combination)) return nullptr;
+  return &cheapest_allreduce(context.topology, bytes);
+}
+
+Routine allreduce(Operation& operation, const Context& context, const Path& path) {
+  const Recipe& recipe = operation.call.recipe;
+  const Combination combination = combination_of(recipe, context);
+  const std::uint64_t bytes = wire_bytes(recipe, operation.input);
+  const Allreduce* algorithm = choose_allreduce(recipe, bytes, context, path);
+  ++context.counters.allreduces[algorithm ? algorithm->name : algorithm_name(Recipe::kVendor)];
+
+  const Scratch scratch = recipe.wire != recipe.scalar ? Scratch(path.device, bytes) : Scratch();
+  const Buffer& work = scratch.memory ? scratch.buffer : operation.output;
+  const bool converts = !only_copies(to_wire(recipe));
+  if (converts) path.device.run(to_wire(recipe), work.all(), operation.input.all());
+  const Buffer& input = converts ? work : operation.input;
+  if (algorithm) {
+    path.executor.start(algorithm->schedule(context.topology, bytes / size_of(recipe.wire)), input,
+                        work, combination);
+    co_await path.executor;
+  } else {
+    co_await vendor_allreduce(path, input, work, combination);
+  }
+  path.device.run(from_wire(recipe, combination.ranks), operation.output.all(), work.all());
+}
+
+Routine scatter_reduced(Operation& operation, const Context& context, const Path& path) {
+  const Recipe& recipe = operation.call.recipe;
+  const Combination combination = combination_of(recipe, context);
   std::vector<std::uint64_t> counts = split(operation.call.shape[0], combination.ranks);
   for (std::uint64_t& count : counts) count *= operation.call.row_bytes() / size_of(recipe.scalar);
-  const auto on_wire = [&](const Buffer& buffer) {
-    return Scratch(device, buffer.bytes() / size_of(recipe.scalar) * size_of(recipe.wire));
-  };
+
   Scratch converted, reduced;
   if (!only_copies(to_wire(recipe))) {
-    converted = on_wire(operation.input);
-    device.run(to_wire(recipe), converted.buffer.all(), operation.input.all());
+    converted = Scratch(path.device, wire_bytes(recipe, operation.input));
+    path.device.run(to_wire(recipe), converted.buffer.all(), operation.input.all());
   }
-  if (recipe.wire != recipe.scalar) reduced = on_wire(operation.output);
+  if (recipe.wire != recipe.scalar)
+    reduced = Scratch(path.device, wire_bytes(recipe, operation.output));
+  const Buffer& input = converted.memory ? converted.buffer : operation.input;
   const Buffer& result = reduced.memory ? reduced.buffer : operation.output;
-  context.executor.start(reduce_scatter(context.topology, counts),
-                         converted.memory ? converted.buffer : operation.input, result,
-                         combination);
-  co_await context.executor;
-  device.run(from_wire(recipe, combination.ranks), operation.output.all(), result.all());
+  constexpr auto kKind = Vendor::Kind::ReduceScatter;
+  if (all_equal(counts) && prefers_vendor(path, kKind, combination)) {
+    const Vendor::Call call{kKind,     start_of(input), start_of(result),
+                            counts[0], recipe.wire,     recipe.verb};
+    co_await vendor_call(path.vendor, call);
+  } else {
+    path.executor.start(reduce_scatter(context.topology, counts), input, result, combination);
+    co_await path.executor;
+  }
+  path.device.run(from_wire(recipe, combination.ranks), operation.output.all(), result.all());
 }
 
-Routine gather_rows(Operation& operation, const Context& context) {
-  Exchange& exchange = context.exchange;
-  exchange.open(operation.call.signature(), context.topology.size());
-  exchange.words()[context.topology.rank()] = operation.call.shape[0];
-  co_await exchange;
-  if (!exchange.agreed()) co_return;
-
-  operation.rows.assign(exchange.words().begin(), exchange.words().end());
+Routine gather_rows(Operation& operation, const Context& context, const Path& path) {
   std::vector<std::uint64_t> counts = operation.rows;
   for (std::uint64_t& count : counts) count *= operation.call.row_bytes();
   const std::uint64_t bytes = std::reduce(counts.begin(), counts.end());
   if (bytes != operation.output.bytes()) {
-    operation.spill = context.device.allocate(bytes);
+    operation.spill = path.device.allocate(bytes);
     operation.output = Buffer(operation.spill.get(), bytes);
   }
-  context.executor.start(allgather(context.topology, counts), operation.input, operation.output);
-  co_await context.executor;
-}
-
-Routine spread(Operation& operation, const Context& context) {
-  Exchange& exchange = context.exchange;
-  const int root = operation.call.recipe.root;
-  const std::uint64_t bytes = operation.output.bytes(), words = (bytes + 7) / 8;
-  // A small broadcast is the OR of the root's words with everyone else's zeros.
-  const bool rides = exchange.fits(words, 0);
-  exchange.open(operation.call.signature(), rides ? words : 0);
-  const Range riding(reinterpret_cast<std::byte*>(exchange.words().data()), bytes);
-  if (rides && context.topology.rank() == root) context.device.copy(riding, operation.input.all());
-  co_await exchange;
-  if (!exchange.agreed()) co_return;
-
-  if (rides) {
-    context.device.copy(operation.output.all(), riding);
+  constexpr auto kKind = Vendor::Kind::Allgather;
+  if (all_equal(counts) && prefers_vendor(path, kKind)) {
+    const Vendor::Call call{kKind, start_of(operation.input), start_of(operation.output),
+                            counts[0]};
+    co_await vendor_call(path.vendor, call);
   } else {
-    const int fanout = cheapest_fanout(context.topology, bytes);
-    context.executor.start(broadcast(context.topology, bytes, root, fanout), operation.input,
-                           operation.output);
-    co_await context.executor;
+    path.executor.start(allgather(context.topology, counts), operation.input, operation.output);
+    co_await path.executor;
   }
 }
 
-Routine meet(Operation& operation, const Context& context) {
-  context.exchange.open(operation.call.signature());
-  co_await context.exchange;
+Routine spread(Operation& operation, const Context& context, const Path& path) {
+  const int root = operation.call.recipe.root;
+  const std::uint64_t bytes = operation.output.bytes();
+  constexpr auto kKind = Vendor::Kind::Broadcast;
+  if (operation.output.all().contiguous() && prefers_vendor(path, kKind)) {
+    const Vendor::Call call{.kind = kKind,
+                            .input = start_of(operation.input),
+                            .output = start_of(operation.output),
+                            .count = bytes,
+                            .root = root};
+    co_await vendor_call(path.vendor, call);
+  } else {
+    const int fanout = cheapest_fanout(context.topology, bytes);
+    path.executor.start(broadcast(context.topology, bytes, root, fanout), operation.input,
+                        operation.output);
+    co_await path.executor;
+  }
+}
+
+Routine move_data(Operation& operation, const Context& context, const Path& path) {
+  switch (operation.call.recipe.kind) {
+    case Kind::Allreduce:
+      return allreduce(operation, context, path);
+    case Kind::Allgather:
+      return gather_rows(operation, context, path);
+    case Kind::Broadcast:
+      return spread(operation, context, path);
+    default:
+      return scatter_reduced(operation, context, path);
+  }
+}
+
+Routine move_on_gpu(Operation& operation, const Context& context) {
+  GpuRoute& route = context.gpus;
+  if (!route.is_connected()) co_await route.connect(operation.access, operation.error);
+  if (operation.error) co_return;
+  ++(route.uses_nccl() ? context.counters.over_nccl : context.counters.staged);
+
+  Gpu& gpu = operation.access->gpu;
+  operation.reached_gpu = true;
+  gpu.hold(gpu.stream(), operation.input_ready);
+  co_await move_data(operation, context, route.path());
+  operation.result = operation.access->finish();
+}
+
+Range words_as_bytes(const Exchange& exchange, std::size_t bytes) {
+  return {reinterpret_cast<std::byte*>(exchange.words().data()), bytes};
+}
+
+// Fills in the exchange. Returns whether that is the whole operation, as it is for a little data in
+// host memory. Data on a GPU never rides along, since the host would have to wait for it.
+bool open_exchange(const Operation& operation, const Context& context) {
+  const Call& call = operation.call;
+  const Recipe& recipe = call.recipe;
+  Exchange& exchange = context.exchange;
+  Device& cpu = context.host.device;
+  if (recipe.kind == Kind::Allreduce) {
+    const std::size_t words = operation.flags.size(), bytes = wire_bytes(recipe, operation.input);
+    const bool doubles = recipe.algorithm == Recipe::kAuto ||
+                         (recipe.algorithm >= 0 && allreduces()[recipe.algorithm] == &kDoubling);
+    const bool rides = !call.on_gpu && doubles && exchange.fits(words, bytes);
+    exchange.open(call.signature(), words, rides ? bytes : 0, combination_of(recipe, context));
+    std::ranges::copy(operation.flags, exchange.words().begin());
+    if (rides) cpu.run(to_wire(recipe), exchange.payload(), operation.input.all());
+    return rides;
+  }
+  if (recipe.kind == Kind::Broadcast) {
+    // A small broadcast is the OR of the root's words with everyone else's zeros.
+    const std::size_t bytes = operation.output.bytes(), words = (bytes + 7) / 8;
+    const bool rides = !call.on_gpu && exchange.fits(words, 0);
+    exchange.open(call.signature(), rides ? words : 0);
+    if (rides && context.topology.rank() == recipe.root) {
+      cpu.copy(words_as_bytes(exchange, bytes), operation.input.all());
+    }
+    return rides;
+  }
+  const bool gathers = recipe.kind == Kind::Allgather;
+  exchange.open(call.signature(), gathers ? context.topology.size() : 0);
+  if (gathers) exchange.words()[context.topology.rank()] = call.shape[0];
+  return !call.shares_count();
+}
+
+void read_exchange(Operation& operation, const Context& context, bool is_whole) {
+  const Recipe& recipe = operation.call.recipe;
+  const Exchange& exchange = context.exchange;
+  Device& cpu = context.host.device;
+  if (recipe.kind == Kind::Allreduce) {
+    std::ranges::copy(exchange.words(), operation.flags.begin());
+    if (!is_whole) return;
+    ++context.counters.allreduces[kDoubling.name];
+    cpu.run(from_wire(recipe, context.topology.size()), operation.output.all(), exchange.payload());
+  } else if (recipe.kind == Kind::Broadcast && is_whole) {
+    cpu.copy(operation.output.all(), words_as_bytes(exchange, operation.output.bytes()));
+  } else if (recipe.kind == Kind::Allgather) {
+    operation.rows.assign(exchange.words().begin(), exchange.words().end());
+  }
 }
 
 }  // namespace
 
 Routine perform(Operation& operation, const Context& context) {
-  switch (operation.call.recipe.kind) {
-    case Kind::Allreduce:
-      return allreduce(operation, context);
-    case Kind::Allgather:
-      return gather_rows(operation, context);
-    case Kind::Broadcast:
-      return spread(operation, context);
-    case Kind::ReduceScatter:
-      return scatter_reduced(operation, context);
-    case Kind::Barrier:
-    case Kind::Leave:
-      break;
+  const bool is_whole = open_exchange(operation, context);
+  co_await context.exchange;
+  if (!context.exchange.agreed()) co_return;
+  read_exchange(operation, context, is_whole);
+  if (operation.call.recipe.kind == Kind::Leave) {
+    co_await context.gpus.close();
+  } else if (operation.call.on_gpu) {
+    co_await move_on_gpu(operation, context);
+  } else if (!is_whole) {
+    co_await move_data(operation, context, context.host);
   }
-  return meet(operation, context);
 }
 
 }  // namespace rondel

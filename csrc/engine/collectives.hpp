@@ -4,20 +4,22 @@
 #include <map>
 
 #include "engine/exchange.hpp"
+#include "engine/gpu_route.hpp"
 #include "engine/operation.hpp"
 
 namespace rondel {
 
 struct Counters {
   std::uint64_t operations = 0, negotiations = 0;
+  std::uint64_t over_nccl = 0, staged = 0;               // operations on a GPU
   std::map<std::string_view, std::uint64_t> allreduces;  // by algorithm
 };
 
 struct Context {
   const Topology& topology;
   Exchange& exchange;
-  Executor& executor;
-  Device& device;
+  Path host;
+  GpuRoute& gpus;
   Counters& counters;
 };
 

@@ -164,8 +164,8 @@ void Engine::keep_moving() {
 
     const std::unique_lock lock(drive_mutex_, std::try_to_lock);
     if (!lock) continue;
-    const bool polls = std::ranges::any_of(
-        groups_, [](const auto& group) { return group->transport().needs_polling(); });
+    const bool polls =
+        std::ranges::any_of(groups_, [](const auto& group) { return group->needs_poking(); });
     const bool lively = operations != commons_.counters.operations;
     operations = commons_.counters.operations;
     pause = polls && lively ? kLeastPause : std::min(2 * pause, kMostPause);
@@ -175,7 +175,9 @@ void Engine::keep_moving() {
 
 void Engine::poke() {
   try {
-    if (!failure_ && !groups_.empty()) groups_.front()->transport().poke();
+    for (const auto& group : groups_) {
+      if (!failure_) group->poke();
+    }
   } catch (const Error& error) {
     fail(error);
     announce();
@@ -209,11 +211,15 @@ std::map<std::string, std::uint64_t> Engine::statistics() {
   return exclusively([&] {
     std::map<std::string, std::uint64_t> figures{{"shm_bytes", commons_.traffic.shm_bytes},
                                                  {"mpi_bytes", commons_.traffic.mpi_bytes},
+                                                 {"nccl_bytes", commons_.traffic.nccl_bytes},
+                                                 {"over_nccl", commons_.counters.over_nccl},
+                                                 {"staged", commons_.counters.staged},
                                                  {"operations", commons_.counters.operations},
                                                  {"negotiations", commons_.counters.negotiations}};
-    for (const Allreduce* algorithm : allreduces()) {
-      figures[std::string(algorithm->name)] = commons_.counters.allreduces[algorithm->name];
-    }
+    for (const Allreduce* algorithm : allreduces()) figures[std::string(algorithm->name)] = 0;
+    figures[std::string(algorithm_name(Recipe::kVendor))] = 0;
+    for (const auto& [name, count] : commons_.counters.allreduces)
+      figures[std::string(name)] = count;
     return figures;
   });
 }

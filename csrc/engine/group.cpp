@@ -24,7 +24,12 @@ Group::Group(Topology topology, int world_rank, Wiring wiring, Commons& commons)
       transport_(topology_, std::move(wiring), commons.bells, commons.cpu, commons.traffic),
       exchange_(topology_, transport_, commons.cpu),
       executor_(transport_, commons.cpu, topology_.size()),
-      context_{topology_, exchange_, executor_, commons.cpu, commons.counters} {}
+      gpus_(topology_, transport_, exchange_, executor_, commons.traffic),
+      context_{topology_,
+               exchange_,
+               {commons.cpu, executor_, transport_.vendor(), false},
+               gpus_,
+               commons.counters} {}
 
 void Group::accept(std::shared_ptr<Operation> operation) {
   Call& call = operation->call;
@@ -50,21 +55,31 @@ bool Group::advance() {
       if (Clock::now() < retry_at_) return false;
       next = pending_.begin();
     }
+    turn_is_vendors_ = (*next)->call.recipe.algorithm == Recipe::kVendor;
     turn_.emplace(take_turn(*next));
   }
   const Progress progress = turn_->advance();
   if (progress == Progress::Done) turn_.reset();
+  if (progress == Progress::None) gpus_.check();  // a peer may be stuck behind the error
   return progress != Progress::None;
 }
 
 Clock::duration Group::patience(Clock::duration idle) const {
   if (pending_.empty()) return Clock::duration::max();
   if (!turn_) return retry_at_ - Clock::now();
-  if (!transport_.needs_polling()) return Clock::duration::max();
+  // Only shared memory rings the bell.
+  if (!transport_.needs_polling() && !turn_is_vendors_ && !gpus_.is_used())
+    return Clock::duration::max();
   return std::clamp<Clock::duration>(idle / 8, 20us, 5ms);
 }
 
+void Group::poke() {
+  transport_.poke();
+  gpus_.check();
+}
+
 void Group::abandon(const Error& error) {
+  gpus_.abort(error);
   for (std::shared_ptr<Operation>& operation : std::exchange(pending_, {})) {
     operation->error = error;
     commons_.finished.push_back(std::move(operation));

@@ -30,7 +30,9 @@ class Group {
   Group(Topology topology, int world_rank, Wiring wiring, Commons& commons);
 
   const Topology& topology() const { return topology_; }
-  HostTransport& transport() { return transport_; }
+  bool needs_poking() const { return transport_.needs_polling(); }
+  // For an idle group: lets MPI send what it has queued, and looks for NCCL's errors.
+  void poke();
 
   void accept(std::shared_ptr<Operation> operation);
   // Whether it got anywhere.
@@ -52,11 +54,13 @@ class Group {
   HostTransport transport_;
   Exchange exchange_;
   Executor executor_;
+  GpuRoute gpus_;
   const Context context_;
 
   std::deque<std::shared_ptr<Operation>> pending_;
   Counts counts_;
   std::optional<Routine> turn_;
+  bool turn_is_vendors_ = false;
 
   bool any_deferred_ = false;
   Clock::duration back_off_{};

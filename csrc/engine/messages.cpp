@@ -5,8 +5,6 @@
 #include <cstdio>
 #include <functional>
 
-#include "algorithms/algorithms.hpp"
-
 namespace rondel {
 namespace {
 
@@ -122,6 +120,8 @@ std::vector<Facet> facets(std::span<const Side> sides) {
                : "Every rank must pass the same shape. To join tensors of different lengths, use "
                  "allgather.",
        true},
+      {[](const Call& call) { return call.on_gpu ? "on a GPU" : "on the CPU"; },
+       "Every rank must pass a tensor on its GPU, or every rank one on the CPU."},
       {[](const Call& call) { return "op=" + Text(name_of(call.recipe.reduction)); },
        "Every rank must pass the same op."},
       {[](const Call& call) { return "root_rank=" + std::to_string(call.recipe.root); },
@@ -130,10 +130,7 @@ std::vector<Facet> facets(std::span<const Side> sides) {
        "Every rank must pass the same factors. To weigh ranks differently, multiply first."},
       {[](const Call& call) { return "postscale_factor=" + number(call.recipe.postscale); },
        "Every rank must pass the same factors. To weigh ranks differently, multiply afterwards."},
-      {[](const Call& call) {
-         const int index = call.recipe.algorithm;
-         return "algorithm=" + Text(index == Recipe::kAuto ? "auto" : allreduces()[index]->name);
-       },
+      {[](const Call& call) { return "algorithm=" + Text(algorithm_name(call.recipe.algorithm)); },
        "Every rank must pass the same algorithm."},
       {[](const Call& call) {
          const bool compressed = call.recipe.wire != call.recipe.scalar && !call.recipe.divides;

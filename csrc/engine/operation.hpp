@@ -6,6 +6,7 @@
 #include "device/device.hpp"
 #include "device/error.hpp"
 #include "engine/call.hpp"
+#include "engine/gpu_access.hpp"
 
 namespace rondel {
 
@@ -19,12 +20,22 @@ struct Operation {
   std::vector<std::uint64_t> rows;  // by rank
   Memory spill;
 
+  // For memory on a GPU.
+  std::shared_ptr<GpuAccess> access;
+  Event input_ready;  // on the caller's stream
+  bool reached_gpu = false;
+  GpuAccess::Result result;
+
   std::optional<Error> error;
   std::atomic<bool> done = false;     // its release publishes all of the above
   std::atomic<bool> awaited = false;  // a thread is blocked on it; only a hint, so relaxed
   bool deferred = false;              // some rank did not have it when ranks last compared
 
   bool is_done() const { return done.load(std::memory_order_acquire); }
+  // Whether it is done, and no work that is queued on a GPU can still use its memory.
+  bool is_over() const {
+    return is_done() && (!reached_gpu || (result.ready && !access->gpu.is_pending(result.ready)));
+  }
 };
 
 }  // namespace rondel

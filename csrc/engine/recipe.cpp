@@ -26,12 +26,13 @@ std::optional<DType> scalar_of(std::string_view dtype) {
 }
 
 int algorithm_of(std::string_view name) {
-  std::string known = "auto";
-  if (name == known) return Recipe::kAuto;
-  for (int index = 0; index < int(allreduces().size()); ++index) {
-    if (allreduces()[index]->name == name) return index;
-    known += ", " + std::string(allreduces()[index]->name);
+  std::string known;
+  for (int index = Recipe::kAuto; index < int(allreduces().size()); ++index) {
+    if (algorithm_name(index) == name) return index;
+    known += std::string(algorithm_name(index)) + ", ";
   }
+  if (name == algorithm_name(Recipe::kVendor)) return Recipe::kVendor;
+  known += algorithm_name(Recipe::kVendor);
   throw std::invalid_argument("unknown algorithm '" + std::string(name) + "': choose from " +
                               known);
 }
@@ -82,6 +83,11 @@ std::string_view name_of(Reduction reduction) {
   static constexpr std::string_view kNames[] = {"Average", "Sum", "Adasum",
                                                 "Min",     "Max", "Product"};
   return kNames[int(reduction)];
+}
+
+std::string_view algorithm_name(int algorithm) {
+  if (algorithm >= 0) return allreduces()[algorithm]->name;
+  return algorithm == Recipe::kAuto ? "auto" : "vendor";
 }
 
 Recipe Recipe::make(Kind kind, const Options& options) {

@@ -14,9 +14,10 @@ enum class Reduction : int { Average = 0, Sum = 1, Min = 3, Max = 4, Product = 5
 
 std::string_view name_of(Kind kind);
 std::string_view name_of(Reduction reduction);
+std::string_view algorithm_name(int algorithm);
 
 struct Recipe {  // plain data, since ranks send it to each other
-  static constexpr int kAuto = -1;
+  static constexpr int kAuto = -1, kVendor = -2;
 
   struct Options {
     std::string_view dtype = "";  // as NumPy and torch spell it; only reductions need to know it
@@ -34,7 +35,7 @@ struct Recipe {  // plain data, since ranks send it to each other
 
   Kind kind;
   Reduction reduction;
-  int algorithm;  // its place in allreduces()
+  int algorithm;  // one of those two, or its place in allreduces()
   int root;
   double prescale, postscale;
   std::uint64_t item_bytes;

@@ -64,6 +64,7 @@ std::vector<std::byte> Report::encode() const {
     }
     put(call.step);
     put(call.flag_words);
+    put(call.on_gpu);
     put(call.site ? *call.site : std::string());
   }
   return std::move(put.bytes);
@@ -89,6 +90,7 @@ Report Report::decode(std::span<const std::byte> bytes) {
     }
     call.step = in.get<std::int64_t>();
     call.flag_words = in.get<std::uint64_t>();
+    call.on_gpu = in.get<bool>();
     call.site = std::make_shared<std::string>(in.get<std::string>());
   }
   return report;

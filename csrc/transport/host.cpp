@@ -33,6 +33,7 @@ HostTransport::HostTransport(const Topology& topology, Wiring wiring, Bell* bell
       cpu_(cpu),
       traffic_(traffic),
       pace_{chunk_bytes(topology), topology.host_count() == 1 ? 2 : 4},
+      vendor_(wiring_.mpi.get(), wiring_.comm),
       links_(topology.size()) {}
 
 Link& HostTransport::link(int peer) {

@@ -7,7 +7,7 @@
 #include "algorithms/topology.hpp"
 #include "device/device.hpp"
 #include "transport/bell.hpp"
-#include "transport/mpi_library.hpp"
+#include "transport/mpi_vendor.hpp"
 #include "transport/shared_memory.hpp"
 #include "transport/transport.hpp"
 
@@ -22,7 +22,7 @@ struct Wiring {
 };
 
 struct Traffic {
-  std::uint64_t shm_bytes = 0, mpi_bytes = 0;
+  std::uint64_t shm_bytes = 0, mpi_bytes = 0, nccl_bytes = 0;
 };
 
 // The room in a signature's message, for its header, its words and a small payload.
@@ -37,6 +37,7 @@ class HostTransport final : public Transport {
 
   Link& link(int peer) override;
   Pace pace() const override { return pace_; }
+  Vendor& vendor() { return vendor_; }
 
   // MPI rings no bell, so a rank that waits for it has to look again and again.
   bool needs_polling() const;
@@ -50,6 +51,7 @@ class HostTransport final : public Transport {
   Device& cpu_;
   Traffic& traffic_;
   Pace pace_;
+  MpiVendor vendor_;
   std::vector<std::unique_ptr<Link>> links_;  // made at first use
 };
 

@@ -18,10 +18,12 @@ class Calls final : public MpiLibrary {
  public:
   explicit Calls(const Description& description)
       : module_(dlopen(description.module.c_str(), RTLD_LAZY | RTLD_NOLOAD)),
-        byte_(Native(description.byte_type)) {
+        byte_(Native(description.byte_type)),
+        description_(description) {
     if (!module_) throw Error("mpi4py's module " + description.module + " is not loaded");
     find(isend_, "MPI_Isend");
     find(irecv_, "MPI_Irecv");
+    find(iallreduce_, "MPI_Iallreduce");
     find(test_, "MPI_Test");
     find(cancel_, "MPI_Cancel");
     find(iprobe_, "MPI_Iprobe");
@@ -38,6 +40,20 @@ class Calls final : public MpiLibrary {
     Native request;
     check(irecv_(data, int(bytes), byte_, peer, kTag, Native(comm), &request), "MPI_Irecv");
     return Handle(request);
+  }
+
+  Handle allreduce(Handle comm, const std::byte* input, std::byte* output, std::size_t count,
+                   DType dtype, Verb verb) override {
+    const void* from = input == output ? reinterpret_cast<void*>(description_.in_place) : input;
+    Native request;
+    check(iallreduce_(from, output, int(count), Native(description_.types.at(dtype)),
+                      Native(description_.ops.at(verb)), Native(comm), &request),
+          "MPI_Iallreduce");
+    return Handle(request);
+  }
+
+  bool reduces(DType dtype, Verb verb) const override {
+    return description_.types.contains(dtype) && description_.ops.contains(verb);
   }
 
   bool test(Handle handle) override {
@@ -76,6 +92,8 @@ class Calls final : public MpiLibrary {
 
   void* module_;  // stays open: MPI cannot be unloaded
   Native byte_;
+  const Description description_;
+  int (*iallreduce_)(const void*, void*, int, Native, Native, Native, Native*);
   int (*isend_)(const void*, int, Native, int, int, Native, Native*);
   int (*irecv_)(void*, int, Native, int, int, Native, Native*);
   int (*test_)(Native*, int*, Status*);

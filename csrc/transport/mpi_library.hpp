@@ -3,8 +3,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
+
+#include "device/kernel.hpp"
 
 namespace rondel {
 
@@ -16,7 +19,9 @@ class MpiLibrary {
   struct Description {
     std::string module;  // the path of mpi4py's extension module
     std::size_t handle_bytes;
-    Handle byte_type;
+    Handle byte_type, in_place;
+    std::map<DType, Handle> types;  // those that it reduces
+    std::map<Verb, Handle> ops;
   };
   static std::shared_ptr<MpiLibrary> open(const Description& description);
   virtual ~MpiLibrary() = default;
@@ -24,6 +29,9 @@ class MpiLibrary {
   // Each returns a request, which `test` completes.
   virtual Handle send(Handle comm, int peer, const std::byte* data, std::size_t bytes) = 0;
   virtual Handle receive(Handle comm, int peer, std::byte* data, std::size_t bytes) = 0;
+  virtual Handle allreduce(Handle comm, const std::byte* input, std::byte* output,
+                           std::size_t count, DType dtype, Verb verb) = 0;
+  virtual bool reduces(DType dtype, Verb verb) const = 0;
   virtual bool test(Handle request) = 0;
   virtual void cancel(Handle request) noexcept = 0;
   // Lets the library push out what it has queued.

@@ -1,4 +1,4 @@
-"""Collectives on NumPy and other DLPack arrays. `rondel.torch` has the rest.
+"""Collectives on NumPy, CuPy and other DLPack arrays. `rondel.torch` has the rest.
 
 Importing this package imports neither torch nor MPI.
 """
@@ -19,6 +19,7 @@ from rondel._api import (
     broadcast_async_,
     reducescatter,
     reducescatter_async,
+    select_gpu,
 )
 from rondel._collectives import barrier
 from rondel._errors import HorovodInternalError, MismatchError, PeerError, RondelError
@@ -72,6 +73,7 @@ __all__ = [
     "rank",
     "reducescatter",
     "reducescatter_async",
+    "select_gpu",
     "shutdown",
     "size",
     "synchronize",

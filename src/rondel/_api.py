@@ -1,7 +1,12 @@
 """The collectives on arrays of any library, with Horovod's signatures."""
 
+import importlib.util
+from typing import Any
+
 from rondel import _collectives
 from rondel._arrays import Array, library_of
+from rondel._errors import RondelError
+from rondel._lifecycle import init
 from rondel._process_sets import ProcessSet, global_process_set
 from rondel._recipes import Average, op_of
 
@@ -227,3 +232,16 @@ def reducescatter_async(
         process_set,
         wait=False,
     )
+
+
+def select_gpu() -> Any:
+    """Joins the job, makes this rank's own GPU the current one for CuPy, and returns it."""
+    if importlib.util.find_spec("cupy") is None:
+        raise RondelError(
+            "rondel.select_gpu needs CuPy, which the extras cuda12 and cuda13 bring. For torch, "
+            "call rondel.torch.select_gpu."
+        )
+    from rondel import _cupy
+
+    init()
+    return _cupy.select_gpu()

@@ -1,9 +1,12 @@
 """What the collectives need from an array library, and which library an array belongs to."""
 
 import functools
-import importlib
+import importlib.util
+import sys
 from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
+
+from rondel import _core
 
 Array = Any
 
@@ -15,6 +18,12 @@ class Library(Hashable, Protocol):
         """The array itself if it is dense, or else a copy. Raises if it cannot be used."""
 
     def address(self, dense: Array) -> int: ...
+
+    def stream(self, *dense: Array, like: _core.Stream | None = None) -> _core.Stream | None:
+        """The current stream of their GPU, which is about to use them; `None` on the host.
+
+        With an earlier answer as `like`, it works after `shutdown()` too.
+        """
 
     def element(self, dtype: Hashable) -> tuple[str, int]:
         """The dtype's name, such as "float32", and its size in bytes."""
@@ -30,20 +39,41 @@ class Library(Hashable, Protocol):
 
 
 # By the package of an array's class. Each module is imported when its first array is seen.
-_MODULES = {"numpy": "rondel._numpy", "torch": "rondel.torch._tensors"}
+_MODULES = {"numpy": "rondel._numpy", "cupy": "rondel._cupy", "torch": "rondel.torch._tensors"}
+
+
+_DLPACK_CUDA = 2, 13  # device types: plain and managed
 
 
 def library_of(array: Array) -> Library:
-    return _library_of_class(array.__class__)
+    if library := _library_of_class(array.__class__):
+        return library
+    on_gpu = array.__dlpack_device__()[0] in _DLPACK_CUDA
+    if on_gpu and importlib.util.find_spec("cupy") is None:
+        raise ValueError(
+            f"Rondel reads a {type(array).__name__} on a GPU through CuPy. Install it with the "
+            "extra cuda12 or cuda13."
+        )
+    return importlib.import_module("rondel._cupy" if on_gpu else "rondel._numpy").DLPACK
+
+
+def as_foreign(array: Array, dense: Array) -> Array:
+    """`dense` as an array of `array`'s library, if that has `from_dlpack`."""
+    if hasattr(array, "__array_namespace__"):
+        library = array.__array_namespace__()
+    else:
+        library = sys.modules.get(type(array).__module__.partition(".")[0])
+    return library.from_dlpack(dense) if hasattr(library, "from_dlpack") else dense
 
 
 @functools.lru_cache(64)
-def _library_of_class(kind: type) -> Library:
+def _library_of_class(kind: type) -> Library | None:
+    """`None` for a class that is known only to speak DLPack."""
     for base in kind.__mro__:
         if module := _MODULES.get(base.__module__.partition(".")[0]):
             return importlib.import_module(module).LIBRARY
     if hasattr(kind, "__dlpack__"):
-        return importlib.import_module("rondel._numpy").DLPACK
+        return None
     raise TypeError(
         f"expected an array, such as NumPy's or another with __dlpack__, but got {kind.__name__}. "
         "Wrap numbers and lists in numpy.asarray; send other objects with broadcast_object."

@@ -5,6 +5,7 @@ With `wait`, a function returns the result; without, a handle for `synchronize`.
 
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from rondel import _core, _handles, _recipes, _world
@@ -38,12 +39,13 @@ def allreduce(
         _ALLREDUCE, library, source.dtype, op, float(prescale), float(postscale), algorithm, wire
     )
     if wait and name is None and source is array:  # where microseconds count
-        shape, address = source.shape, library.address(source)
+        shape, address, stream = source.shape, library.address(source), library.stream(source)
         if in_place:
-            group.start(recipe, None, shape, address, address, source, True)
+            group.start(recipe, None, shape, address, address, source, True, stream)
             return array
         output = library.empty(source, None)
-        group.start(recipe, None, shape, address, library.address(output), (source, output), True)
+        owners = source, output
+        group.start(recipe, None, shape, address, library.address(output), owners, True, stream)
         return output
     return _same_shape(group, _ALLREDUCE, recipe, name, library, array, source, in_place, wait)
 
@@ -127,6 +129,8 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
     group.start(_BARRIER, None, (0,), 0, 0, None, True)
     for claim in earlier:
         _handles.release(claim)
+    if _world.current().gpu is not None:  # as on the host, earlier results are there to be read
+        _handles.order_after_finished()
 
 
 def root_in(process_set: ProcessSet, root_rank: int) -> int:
@@ -176,13 +180,15 @@ def _start(
     wait: bool,
 ) -> Any:
     addresses = library.address(source), library.address(output)
+    stream = library.stream(source)
     claim = None if name is None else _handles.claim(group, kind, name)
     try:
-        operation = group.start(recipe, name, shape, *addresses, (source, output), wait)
+        operation = group.start(recipe, name, shape, *addresses, (source, output), wait, stream)
     except BaseException:
         _handles.release(claim)
         raise
     if not wait:
-        return _handles.register(operation, finish, claim)
+        current = stream and partial(library.stream, source, output, like=stream)
+        return _handles.register(operation, finish, claim, current)
     _handles.release(claim)
     return finish(operation)

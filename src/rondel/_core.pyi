@@ -42,12 +42,36 @@ class SharedMemory:
     def address(self) -> str: ...
 
 class MpiLibrary:
-    def __init__(self, module_path: str, handle_bytes: int, byte_type: int, /) -> None: ...
+    def __init__(self, module_path: str, handle_bytes: int, handles: dict[str, int], /) -> None: ...
+
+class Stream:
+    def stream(self, address: int, guards_memory: bool) -> Stream:
+        """Another stream of its GPU."""
+    def wait_for(self, other: int, /) -> None:
+        """Orders this stream after all that is queued on another."""
+
+class Gpu:
+    """`driver`, `nvrtc` and `nccl` are paths. Where `nccl` is empty, `nccl_problem` says why."""
+
+    def __init__(
+        self, ordinal: int, driver: str, nvrtc: str, transport: str, nccl: str, nccl_problem: str
+    ) -> None: ...
+    @property
+    def nccl_version(self) -> str:
+        """Empty if none could be loaded."""
+    def stream(self, address: int, guards_memory: bool) -> Stream:
+        """With `guards_memory`, the caller's allocator does not reuse an operation's memory before
+        this stream is done with it. Without, the core keeps `owners` until the GPU is done.
+        """
 
 class Handle:
-    def wait(self) -> None: ...
+    def wait(self, stream: Stream | None = None) -> None:
+        """On a GPU, waits only until the work is queued, and makes `stream` wait for the rest."""
     @property
     def done(self) -> bool: ...
+    @property
+    def over(self) -> bool:
+        """Done, and on a GPU not only queued."""
     @property
     def rows(self) -> list[int]:
         """After an allgather, how many each rank gave."""
@@ -67,6 +91,7 @@ class Group:
         output: int,
         owners: object,
         wait: bool,
+        stream: Stream | None = None,
     ) -> Handle: ...
     def start_many(
         self,
@@ -77,6 +102,7 @@ class Group:
         owners: object,
         step: int = -1,
         flags: bytes = b"",
+        stream: Stream | None = None,
     ) -> Handle:
         """An allreduce or a broadcast of many tensors, in place."""
 
@@ -109,8 +135,11 @@ def schedules(
 ) -> list[tuple[bytes, bytes]]:
     """Each rank's blocks and steps, as the structs of csrc/algorithms/schedule.hpp."""
 
+def compile_kernels(nvrtc: str, architecture: int, driver_major: int, /) -> tuple[bytes, str]:
+    """The CUBIN, and the compiler's log."""
+
 def run_kernel(
-    processor: str,
+    processor: str | Stream,
     verb: int,
     from_type: int,
     to_type: int,

@@ -12,6 +12,8 @@ from rondel._errors import RondelError
 Finish = Callable[[_core.Handle], Any]
 """Turns a finished operation into what the caller gets."""
 
+CurrentStream = Callable[[], _core.Stream | None]
+
 _Key = tuple[_core.Group, _core.Kind, str]
 Claim = tuple[_Key, object]
 
@@ -21,11 +23,12 @@ class _Call:
     operation: _core.Handle
     finish: Finish | None
     claim: Claim | None
+    stream: CurrentStream | None
     result: Any = None
 
     def complete(self) -> None:
         try:
-            self.operation.wait()
+            self.operation.wait(self.stream and self.stream())
         finally:
             if self.operation.done:  # not after Ctrl-C
                 release(self.claim)
@@ -60,22 +63,32 @@ def claims(group: _core.Group) -> list[Claim]:
     return [(key, ticket) for key, ticket in list(_names.items()) if key[0] is group]
 
 
+def order_after_finished() -> None:
+    """Makes the current stream wait for the calls on a GPU that are done, but not synchronized."""
+    for call in list(_calls.values()):
+        if call.stream and call.finish and call.operation.done:
+            with contextlib.suppress(RondelError):  # synchronize raises it
+                call.complete()
+
+
 def forget_names() -> None:
     _names.clear()
 
 
-def register(operation: _core.Handle, finish: Finish, claim: Claim | None) -> int:
+def register(
+    operation: _core.Handle, finish: Finish, claim: Claim | None, stream: CurrentStream | None
+) -> int:
     handle = next(_numbers)
-    _calls[handle] = _Call(operation, finish, claim)
+    _calls[handle] = _Call(operation, finish, claim, stream)
     return handle
 
 
 def poll(handle: int) -> bool:
-    """Whether `synchronize(handle)` would return, or raise, at once."""
+    """Whether the call is over, on its GPU too, so that `synchronize(handle)` would not wait."""
     call = _calls.get(handle)
     if call is None:
         raise ValueError(f"handle {handle!r} was never issued, or has been synchronized already")
-    if not call.operation.done:
+    if not call.operation.over:
         return False
     with contextlib.suppress(RondelError):  # synchronize raises it
         call.complete()

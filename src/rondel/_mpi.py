@@ -119,4 +119,7 @@ def library_name(mpi: ModuleType) -> str:
 
 
 def for_core(mpi: ModuleType) -> _core.MpiLibrary:
-    return _core.MpiLibrary(str(mpi.__file__), mpi._sizeof(mpi.Comm), mpi.BYTE.handle)
+    names = "BYTE", "INT32_T", "INT64_T", "FLOAT", "DOUBLE", "SUM", "PROD", "MIN", "MAX"
+    handles = {name: getattr(mpi, name).handle for name in names}
+    handles["IN_PLACE"] = int(mpi.IN_PLACE) % 2**64
+    return _core.MpiLibrary(str(mpi.__file__), mpi._sizeof(mpi.Comm), handles)

@@ -1,13 +1,12 @@
 """NumPy's arrays, and through them any array in host memory that speaks DLPack."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rondel import _core
-from rondel._arrays import Array, refuse_overlap
+from rondel._arrays import Array, as_foreign, refuse_overlap
 
 
 class NumPy:
@@ -33,7 +32,11 @@ class NumPy:
             return array
         return array.astype(array.dtype.newbyteorder("="), order="C")
 
-    def element(self, dtype: Any) -> tuple[str, int]:
+    def stream(self, *dense: Array, like: _core.Stream | None = None) -> None:
+        return None
+
+    @staticmethod
+    def element(dtype: Any) -> tuple[str, int]:
         if dtype.hasobject:
             raise ValueError(
                 f"an array of dtype {dtype} holds pointers, which mean nothing to another rank. "
@@ -57,8 +60,8 @@ class DLPack(NumPy):
             view = np.from_dlpack(array)
         except (BufferError, RuntimeError) as error:
             raise ValueError(
-                f"cannot read this {type(array).__name__} through DLPack: {error}. It must be in "
-                "host memory, with a dtype that NumPy has."
+                f"cannot read this {type(array).__name__} through DLPack: {error}. It must be on "
+                "the CPU or a CUDA GPU, with a dtype that NumPy has."
             ) from error
         return super().dense(view, writes)
 
@@ -66,12 +69,7 @@ class DLPack(NumPy):
         np.copyto(np.from_dlpack(array), dense)
 
     def result(self, array: Array, dense: np.ndarray) -> Array:
-        """An array of the caller's library if that has `from_dlpack`, or else NumPy's."""
-        if hasattr(array, "__array_namespace__"):
-            library = array.__array_namespace__()
-        else:
-            library = sys.modules.get(type(array).__module__.partition(".")[0])
-        return library.from_dlpack(dense) if hasattr(library, "from_dlpack") else dense
+        return as_foreign(array, dense)
 
 
 LIBRARY = NumPy()

@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 from rondel import _core
 from rondel._errors import MismatchError, RondelError
 
-ALGORITHMS = ("auto", *_core.allreduce_algorithms())
-TRANSPORTS = ("auto", "shm", "mpi")
+ALGORITHMS = ("auto", *_core.allreduce_algorithms(), "vendor")
+TRANSPORTS = ("auto", "shm", "mpi", "nccl")
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Settings:
     algorithm: str = "auto"
     """For every allreduce that does not name its own."""
     transport: str = "auto"
-    """`auto` is shared memory within a host, and MPI between hosts."""
+    """`auto` is shared memory within a host, MPI between hosts, and NCCL between GPUs."""
 
     @classmethod
     def read(cls, environment: Mapping[str, str]) -> "Settings":

@@ -33,6 +33,8 @@ class World:
         self.cross_size = local_ranks.count(self.local_rank)
 
         self._connect()
+        self.gpu: tuple[int, _core.Gpu] | None = None
+        """With its ordinal, once an array on it has been seen."""
         self.optimizer_ids = itertools.count(1)
 
     def _agree_on_settings(self) -> Settings:
@@ -101,10 +103,18 @@ class World:
             transport = "shared memory" if hosts == 1 else "shared memory and MPI"
         return (
             f"Rondel {rondel.__version__}: {_count(self.size, 'rank')} on {_count(hosts, 'host')}, "
-            f"{transport}, {_core.instruction_sets()[0]} vector kernels, "
+            f"{transport}, {_core.instruction_sets()[0]} vector kernels, {self._gpu_text()}"
             f"algorithm {self.settings.algorithm}"
             + ("" if self.mpi is None else f", started by {_mpi.library_name(self.mpi)}")
         )
+
+    def _gpu_text(self) -> str:
+        if self.gpu is None:
+            return ""
+        counts = {} if self.size == 1 or self is forked else self.engine.statistics()
+        ordinal, gpu = self.gpu
+        routes = {"over_nccl": f" over NCCL {gpu.nccl_version}", "staged": " through host memory"}
+        return f"cuda:{ordinal}{''.join(routes[r] for r in routes if counts.get(r))}, "
 
 
 def _count(number: int, noun: str) -> str:

@@ -1,7 +1,10 @@
-"""A layout is the shape of a job: its MPI library, its ranks and hosts, and its transport."""
+"""A layout is the shape of a job: its MPI library, ranks, hosts, transport and GPUs."""
 
 import re
 from dataclasses import dataclass
+
+# GPUs are the stand-in's (see tests/standin), or with "cuda" real ones.
+GPUS = ("openmpi-3-nccl-standin", "mpich-2-mpi-standin")
 
 # Every case under tests/ranks runs at these, unless it names its own. A layout costs one import
 # of torch for each rank, so each is here for something that no other shows.
@@ -18,10 +21,11 @@ EVERY = (
     "openmpi-h1h2-auto",
     "openmpi-h1h2h1h2-auto",
     "mpich-h1h1h2-auto",
+    *GPUS,
 )
 
 # For cases that are slow, or that test the layers above the transports.
-FEW = ("alone", "openmpi-2-shm", "openmpi-3-shm", "openmpi-5-mpi", "mpich-h1h1h2-auto")
+FEW = ("alone", "openmpi-2-shm", "openmpi-3-shm", "openmpi-5-mpi", "mpich-h1h1h2-auto", *GPUS)
 
 
 @dataclass(frozen=True)
@@ -31,17 +35,20 @@ class Layout:
     ranks: int
     hosts: tuple[str, ...] | None
     transport: str
+    gpu: str | None = None
 
     @classmethod
     def parse(cls, name):
         if name == "alone":
             return cls(name, None, 1, None, "auto")
-        match = re.fullmatch(r"(openmpi|mpich)-(?:([1-9]\d*)|((?:h\d+)+))-(auto|shm|mpi)", name)
+        ranks, transport = r"(?:([1-9]\d*)|((?:h\d+)+))", "(auto|shm|mpi|nccl)"
+        match = re.fullmatch(f"(openmpi|mpich)-{ranks}-{transport}(?:-(standin|cuda))?", name)
         if not match:
             raise ValueError(
                 f"{name!r} is no layout. Give 'alone' or LIBRARY-RANKS-TRANSPORT, such as "
-                "openmpi-3-shm, or mpich-h1h1h2-auto for two ranks on one host and one on another."
+                "openmpi-3-shm, or mpich-h1h1h2-auto for two ranks on one host and one on another. "
+                "Add -standin or -cuda for tensors on a GPU."
             )
-        mpi, ranks, places, transport = match.groups()
+        mpi, ranks, places, transport, gpu = match.groups()
         hosts = tuple(re.findall(r"h\d+", places)) if places else None
-        return cls(name, mpi, len(hosts) if hosts else int(ranks), hosts, transport)
+        return cls(name, mpi, len(hosts) if hosts else int(ranks), hosts, transport, gpu)

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import standin
 
 from harness import layouts
 from harness.launcher import launch
@@ -35,8 +36,16 @@ def at_its_layouts(function):
             layout=layout,
         )
         for layout in map(layouts.Layout.parse, names)
-        if layout.ranks >= least
+        if layout.ranks >= least and _suits(function, layout)
     ]
+
+
+def _suits(function, layout):
+    if marker := function.get_closest_marker("gpu"):
+        return layout.gpu in marker.args
+    # Beside the stand-in's tensors, arrays are NumPy's, which other layouts have tried already.
+    api = getattr(function, "callspec", None) and function.callspec.params.get("api")
+    return layout.gpu != "standin" or api != "arrays"
 
 
 class Case(pytest.Item):
@@ -94,14 +103,14 @@ def _run_job(cases, layout, config):
                 *("-p", "no:cacheprovider", "-p", "no:faulthandler", "-p", "no:hypothesispytest"),
                 f"--rank-folder={folder}",
                 f"--layout={layout.name}",
-                f"--device={config.getoption('device')}",
                 f"--case-seconds={config.getoption('case_seconds')}",
                 *dict.fromkeys(case.partition("::")[0] for case in cases),
             ],
             ranks=layout.ranks,
             mpi=layout.mpi,
             hosts=layout.hosts,
-            env={"RONDEL_TRANSPORT": layout.transport},
+            env={"RONDEL_TRANSPORT": layout.transport}
+            | (standin.ENVIRONMENT if layout.gpu == "standin" else {}),
             timeout=JOB_SECONDS,
             cwd=config.rootpath,
         )

@@ -3,14 +3,18 @@
 import contextlib
 import functools
 import importlib
+import os
 
 import pytest
+import standin
 import torch
 from harness import outside, training
 from harness.layouts import Layout
+from standin import posing
 
 import rondel
 import rondel.torch
+from rondel.bench.device import nccl_on_one_gpu
 
 
 @pytest.hookimpl(wrapper=True)
@@ -31,17 +35,24 @@ def size():
     return rondel.size()
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def layout(pytestconfig):
     return Layout.parse(pytestconfig.getoption("layout")[0])
 
 
 @pytest.fixture(autouse=True, scope="session")
-def device(pytestconfig):
+def device(layout):
     """The device under test. It is torch's default too, so cases seldom need to name it."""
-    chosen = torch.device(pytestconfig.getoption("device"))
-    if chosen.type != "cpu":
-        torch.set_default_device(chosen)
+    if layout.gpu == "standin":
+        standin.install_cupy()
+        posing.install()
+    if layout.gpu:
+        chosen = rondel.torch.select_gpu()
+    if layout.gpu != "cuda":
+        return torch.device("cpu")
+    if layout.transport == "nccl" and torch.cuda.device_count() < rondel.local_size():
+        os.environ.update(nccl_on_one_gpu(rondel.rank()))
+    torch.set_default_device(chosen)
     return chosen
 
 
@@ -69,7 +80,7 @@ def api(request, device, xp):
     """Runs the case on `rondel.torch` and again on `rondel`."""
     if request.param == "tensors":
         return Api(rondel.torch, lambda tensor: tensor.to(device, copy=True))
-    return Api(rondel, lambda tensor: xp.array(tensor.numpy()))
+    return Api(rondel, lambda tensor: xp.array(tensor.cpu().numpy()))
 
 
 @pytest.fixture
@@ -82,6 +93,7 @@ def counted():
         before, counts = statistics(), {}
         yield counts
         counts |= {name: value - before[name] for name, value in statistics().items()}
+        counts["sent"] = counts["shm_bytes"] + counts["mpi_bytes"] + counts["nccl_bytes"]
 
     return count
 

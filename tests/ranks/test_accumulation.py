@@ -151,6 +151,6 @@ def test_fp16_compression_halves_the_traffic(run, counted):
         run.steps(model, optimizer, dtype=torch.float32)
         with counted() as counts:
             run.loss(model, 0, dtype=torch.float32).backward()
-        return counts["shm_bytes"] + counts["mpi_bytes"]
+        return counts["sent"]
 
     assert sent(hvd.Compression.fp16) == pytest.approx(sent(hvd.Compression.none) / 2, rel=0.05)

@@ -115,14 +115,18 @@ def test_the_bits_do_not_depend_on_who_comes_first(algorithm, rank, size, device
     ],
     ids=data.name_of,
 )
-def test_an_average_neither_overflows_nor_vanishes(dtype, value):
+def test_an_average_neither_overflows_nor_vanishes(dtype, value, layout):
+    # A vendor keeps its own rounding: it divides first, and so loses the last subnormals.
+    is_vendors = {"vendor": True, "auto": layout.transport == "nccl" and dtype != torch.float16}
     for length in SHORT, LONG:
         tensor = torch.full([length], value, dtype=dtype)
         tensor[::2] *= -1
         assert 0 < tensor[1] < math.inf
         for algorithm in ALGORITHMS:
             result = hvd.allreduce(tensor, algorithm=algorithm)
-            torch.testing.assert_close(result, tensor, rtol=2 * torch.finfo(dtype).eps, atol=0)
+            limits = torch.finfo(dtype)
+            lost = 8 * limits.tiny * limits.eps if is_vendors.get(algorithm) else 0
+            torch.testing.assert_close(result, tensor, rtol=2 * limits.eps, atol=lost)
 
 
 def test_large_float16_values_that_differ_average_rightly(rank, size, device):
@@ -195,7 +199,7 @@ def test_fp16_compression_halves_the_traffic(rank, size, device, counted):
         )
     assert result.dtype == torch.float32
     data.assert_reduced(result.half(), [tensor.half() for tensor in inputs], Average)
-    sent = [counts["shm_bytes"] + counts["mpi_bytes"] for counts in (plain, halved)]
+    sent = [counts["sent"] for counts in (plain, halved)]
     assert sent[1] == pytest.approx(sent[0] / 2, rel=0.02)
 
 

@@ -54,6 +54,7 @@ def test_a_tensor_is_a_dlpack_array_too(rank, size, device):
     data.assert_reduced(tensor, inputs, rondel.Average)
 
 
+@pytest.mark.gpu(None, "cuda")
 def test_an_array_on_one_rank_meets_tensors_on_the_others(rank, size, device, xp):
     inputs = data.samples(size, (3, 3001))
     if rank == 0:

@@ -77,7 +77,7 @@ def test_gradients_are_sent_once(run, counted):
         optimizer.synchronize()
         optimizer.clip_grad_norm_(MAX_NORM)
         optimizer.step()
-    sent = [counts["shm_bytes"] + counts["mpi_bytes"] for counts in (backward, rest)]
+    sent = [counts["sent"] for counts in (backward, rest)]
     assert sent[1] < sent[0] / 100
 
 

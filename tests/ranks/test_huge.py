@@ -16,6 +16,7 @@ def rows_that_differ(tensor, row):
 
 
 @pytest.mark.layouts("openmpi-2-shm", "openmpi-2-mpi")
+@pytest.mark.gpu(None, "cuda")
 def test_allreduce_and_broadcast(rank, size, device):
     rows = [row.to(device) for row in data.samples(size, PERIOD, torch.uint8)]
     tensor = rows[rank].repeat(ROWS)

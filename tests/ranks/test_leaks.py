@@ -22,6 +22,7 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
 
 
+@pytest.mark.gpu(None)
 def test_new_names_and_lengths_take_no_memory(xp):
     array = xp.ones(30_000, "float32")
 
@@ -37,6 +38,7 @@ def test_new_names_and_lengths_take_no_memory(xp):
     assert resident_bytes() - before < 2 * MEBIBYTE
 
 
+@pytest.mark.gpu(None)
 def test_nothing_holds_a_tensor_after_its_call(api):
     array = api.array(torch.ones(9001, device="cpu"))
     results = [api.allreduce(array), api.synchronize(api.allgather_async(array))]
@@ -46,6 +48,7 @@ def test_nothing_holds_a_tensor_after_its_call(api):
     assert [reference() for reference in references] == [None] * 3
 
 
+@pytest.mark.gpu(None)
 def test_shutdown_gives_back_threads_files_and_shared_memory(restart):
     def held():
         restart()

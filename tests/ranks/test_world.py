@@ -55,7 +55,17 @@ def test_describe_names_the_transports(layout):
 
 
 @pytest.mark.several_ranks
-@pytest.mark.parametrize("algorithm", FORCED)
+def test_vendor_leaves_the_data_to_its_library_and_what_that_lacks_to_ring(counted):
+    with counted() as floats:
+        hvd.allreduce(torch.ones(LENGTH), algorithm="vendor")
+    with counted() as shorts:
+        hvd.allreduce(torch.ones(LENGTH, dtype=torch.int16), op=hvd.Sum, algorithm="vendor")
+    assert (floats["vendor"], floats["ring"], shorts["vendor"], shorts["ring"]) == (1, 0, 0, 1)
+    assert floats["sent"] < LENGTH / 10 < shorts["sent"]
+
+
+@pytest.mark.several_ranks
+@pytest.mark.parametrize("algorithm", [name for name in FORCED if name != "vendor"])
 def test_an_algorithm_runs_when_asked_and_sends_what_its_formula_says(algorithm, counted, size):
     with counted() as counts:
         hvd.allreduce(torch.ones(LENGTH), algorithm=algorithm)
@@ -65,11 +75,12 @@ def test_an_algorithm_runs_when_asked_and_sends_what_its_formula_says(algorithm,
     rounds = size.bit_length() - 1
     doubling = 2**rounds * rounds + 2 * (size - 2**rounds)
     copies = doubling if algorithm == "doubling" else 2 * (size - 1)
-    sent = sum(peers.gather(counts["shm_bytes"] + counts["mpi_bytes"]))
+    sent = sum(peers.gather(counts["sent"]))
     assert sent == pytest.approx(copies * 4 * LENGTH, rel=0.01)
 
 
 @pytest.mark.layouts("openmpi-3-shm", "openmpi-5-mpi")
+@pytest.mark.gpu(None)
 def test_auto_suits_the_algorithm_to_the_size(counted):
     with counted() as small:
         hvd.allreduce(torch.ones(1))
@@ -128,6 +139,7 @@ def test_the_algorithm_setting_is_the_default(algorithm, restart, counted, rank)
     [(" MPI ", "mpi", "shm"), ("Shm", "shm", "mpi"), ("AUTO\n", "shm", "mpi")],
     ids=["mpi", "shm", "auto"],
 )
+@pytest.mark.gpu(None)
 def test_the_transport_setting_ignores_case_and_space(restart, counted, setting, used, unused):
     restart(RONDEL_TRANSPORT=setting)
     with counted() as counts:

@@ -1,4 +1,4 @@
-"""Times and checks allreduce: Rondel's algorithms, the MPI library's own, and Gloo's."""
+"""Times and checks allreduce: Rondel's algorithms, and MPI's and Gloo's, or NCCL's."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict

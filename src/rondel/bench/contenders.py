@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import rondel.torch as hvd
 from rondel.bench.job import Job
+from rondel.bench.nccl import Nccl
 from rondel.bench.sweep import DATATYPES, Case
 
 Call = Callable[[], object]
@@ -32,7 +33,9 @@ class Contender(Protocol):
 def contender(name: str, job: Job) -> Contender:
     if name == "mpi":
         return Mpi(job)
-    if name == job.device.backend:
+    if name == "nccl":
+        return Nccl(job)
+    if name == "gloo":
         return TorchDistributed(job)
     return Rondel(name)
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import rondel
 import rondel.torch as hvd
-from rondel.bench.device import CPU, Device
+from rondel.bench.device import Device
 from rondel.bench.outcome import BenchError
 
 Result = TypeVar("Result")
@@ -23,7 +23,7 @@ class Job:
     that Rondel neither times nor checks itself.
     """
 
-    def __init__(self, device: Device = CPU) -> None:
+    def __init__(self, device: str = "cpu") -> None:
         # Threads inherit this mode, so it comes before anything starts one.
         torch.set_flush_denormal(True)
         # Without this, Open MPI's waits spin on the core that the awaited rank needs.
@@ -32,7 +32,7 @@ class Job:
         hvd.init()
         from mpi4py import MPI
 
-        self.device = device
+        self.device = Device.select(device, MPI.COMM_WORLD)
         self.comm = MPI.COMM_WORLD
         self.rank: int = self.comm.rank
         self.size: int = self.comm.size
@@ -61,7 +61,7 @@ class Job:
             "mpi": self._library,
             "ranks": self.size,
             "hosts": len(set(self._hosts)),
-            "device": str(self.device.place),
+            "device": str(self.device.place) + (self.device.note and f" ({self.device.note})"),
             "cores_of_rank_0": len(self._cores),
             "threads_of_rank_0": torch.get_num_threads(),
             "path": hvd.describe(),

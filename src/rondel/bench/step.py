@@ -36,6 +36,8 @@ class Comparison:
     """The distance between Rondel's weights and DDP's, over the distance that DDP's moved."""
     path: str
     """What Rondel's optimizer says of itself."""
+    host: dict[str, float] | None
+    """On a GPU, the seconds that the host spends on a step, by contender."""
 
 
 def compare(
@@ -65,11 +67,14 @@ def compare(
         "rondel": partial(step, ours, optimizer),
     }
     seconds = time_in_turns(job, turns, rounds=rounds, warmup=warmup)
+    host = None
+    if place.type != "cpu":
+        host = time_in_turns(job, turns, rounds=rounds, warmup=0, host_only=True)
     path = optimizer.describe()
     optimizer.close()
     gaps = job.comm.allgather(_distance(ours, theirs) / _distance(initial, theirs))
     # Unlike Python's max, torch's never passes over a NaN.
-    return Comparison(**seconds, gap=torch.tensor(gaps).max().item(), path=path)
+    return Comparison(**seconds, gap=torch.tensor(gaps).max().item(), path=path, host=host)
 
 
 def run(job: Job, *, names: Sequence[str], rounds: int, warmup: int, fused: bool) -> Outcome:
@@ -88,6 +93,8 @@ def run(job: Job, *, names: Sequence[str], rounds: int, warmup: int, fused: bool
         results[name] = compare(job, workload, rounds=rounds, warmup=warmup, fused=fused)
         job.say(f"# {name}: {results[name].path}")
     job.say("\n" + _table(results))
+    if hosts := {name: result.host for name, result in results.items() if result.host}:
+        job.say("\nThe host's time for a step, until its work is queued:\n\n" + _host_table(hosts))
 
     rows = [{"workload": name, **asdict(result)} for name, result in results.items()]
     figures = {"rounds": rounds, "warmup": warmup, "fused": fused, "unit": "s", "rows": rows}
@@ -129,3 +136,12 @@ def _table(results: dict[str, Comparison]) -> str:
         for name, result in results.items()
     ]
     return tabulate(body, headers, floatfmt=("", ".1f", ".1f", ".1f", ".3f", ".3f", ".1e"))
+
+
+def _host_table(hosts: dict[str, dict[str, float]]) -> str:
+    headers = ["workload", "no communication\n(ms)", "DDP\n(ms)", "Rondel\n(ms)", "Rondel /\nDDP"]
+    body = [
+        [name, *(1e3 * seconds for seconds in host.values()), host["rondel"] / host["ddp"]]
+        for name, host in hosts.items()
+    ]
+    return tabulate(body, headers, floatfmt=".3f")

@@ -18,7 +18,9 @@ DATATYPES = {
     "double": ("float64", 8),
 }
 OPS = ("sum", "prod", "max", "min", "avg")
-PEERS = ("mpi", "gloo")
+# Few MPI libraries take a GPU's memory, and none can be asked whether it does.
+PEERS_BY_DEVICE = {"cpu": ("mpi", "gloo"), "cuda": ("nccl",)}
+PEERS = tuple(peer for peers in PEERS_BY_DEVICE.values() for peer in peers)
 
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 

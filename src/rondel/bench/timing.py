@@ -16,8 +16,12 @@ def time_in_turns(
     rounds: int,
     warmup: int,
     prepare: Callable[[], object] = lambda: None,
+    host_only: bool = False,
 ) -> dict[str, float]:
-    """The median seconds of each contender's turn. `prepare` runs before every turn, untimed."""
+    """The median seconds of each contender's turn. `prepare` runs before every turn, untimed.
+
+    With `host_only`, a turn ends when its work is queued on the device, not when it is done.
+    """
     names = list(turns)
     seconds = np.zeros((warmup + rounds, len(names)))
     # A turn inherits its predecessor's cache and heap, so the order changes, alike on every rank.
@@ -30,8 +34,9 @@ def time_in_turns(
             job.comm.Barrier()
             start = time.perf_counter()
             turn()
+            queued = time.perf_counter()
             job.device.wait()
-            row[column] = time.perf_counter() - start
+            row[column] = (queued if host_only else time.perf_counter()) - start
             job.comm.Barrier()
     slowest = np.max(job.comm.allgather(seconds[warmup:]), axis=0)
     return dict(zip(names, np.median(slowest, axis=0).tolist(), strict=True))

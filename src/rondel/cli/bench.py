@@ -27,10 +27,11 @@ def register(commands: Any) -> None:
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
     _register_allreduce(benchmarks)
     _register_step(benchmarks)
+    _register_kernel(benchmarks)
 
 
 def _register_allreduce(benchmarks: Any) -> None:
-    summary = "each allreduce algorithm, beside the MPI library's own and Gloo's"
+    summary = "each allreduce algorithm, beside MPI's and Gloo's, or on a GPU NCCL's"
     parser = benchmarks.add_parser(
         "allreduce", help=summary, description=f"Time {summary}, with nccl-tests' flags."
     )
@@ -47,7 +48,7 @@ def _register_allreduce(benchmarks: Any) -> None:
     for names in ("-g", "--ngpus"), ("-t", "--nthreads"):
         flag(*names, type=int, choices=[1], help="for each rank; start more ranks for more")
     _add_names(parser, ("--contenders",), (*ALGORITHMS, *sweep.PEERS), "all")
-    _add_json(parser)
+    _add_shared(parser)
     parser.set_defaults(run=partial(_allreduce, parser))
 
 
@@ -58,8 +59,18 @@ def _register_step(benchmarks: Any) -> None:
     _add_count(parser, "-w", "--warmup_iters", 0, 3, "untimed steps before them")
     _add_names(parser, ("--workloads",), _WORKLOADS, "all")
     parser.add_argument("--fused", action="store_true", help="use AdamW with fused=True")
-    _add_json(parser)
+    _add_shared(parser)
     parser.set_defaults(run=_step)
+
+
+def _register_kernel(benchmarks: Any) -> None:
+    summary = "the kernel that adds two buffers, beside a plain copy"
+    parser = benchmarks.add_parser("kernel", help=summary, description=f"Time {summary}.")
+    parser.add_argument("--size", type=_size, default="1G", help="of each buffer" + _DEFAULT)
+    _add_count(parser, "-n", "--iters", 1, 20, "timed turns of each contender")
+    _add_count(parser, "-w", "--warmup_iters", 0, 5, "untimed turns before them")
+    _add_shared(parser)
+    parser.set_defaults(run=_kernel)
 
 
 def _add_count(
@@ -79,7 +90,9 @@ def _add_names(
     )
 
 
-def _add_json(parser: argparse.ArgumentParser) -> None:
+def _add_shared(parser: argparse.ArgumentParser) -> None:
+    devices = tuple(sweep.PEERS_BY_DEVICE)
+    parser.add_argument("--device", choices=devices, default="cpu", help="of the data" + _DEFAULT)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
 
 
@@ -96,18 +109,24 @@ def _allreduce(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -
             f"the smallest size (-b, {arguments.minbytes} bytes) is above "
             f"the largest (-e, {arguments.maxbytes} bytes)"
         )
+    everyone = (*ALGORITHMS, *sweep.PEERS_BY_DEVICE[arguments.device])
+    names = (
+        everyone if arguments.contenders == (*ALGORITHMS, *sweep.PEERS) else arguments.contenders
+    )
+    if unable := [name for name in names if name not in everyone]:
+        parser.error(f"{unable[0]} does not run with --device {arguments.device}")
     from rondel.bench import allreduce
 
     sizes = sweep.sizes(arguments.minbytes, arguments.maxbytes, arguments.stepfactor)
     benchmark = partial(
         allreduce.run,
         cases=sweep.cases(sizes, arguments.datatype, arguments.op),
-        names=arguments.contenders,
+        names=names,
         rounds=arguments.iters,
         warmup=arguments.warmup_iters,
         checks=arguments.check,
     )
-    return _run(benchmark, arguments.json)
+    return _run(benchmark, arguments)
 
 
 def _step(arguments: argparse.Namespace) -> int:
@@ -120,14 +139,22 @@ def _step(arguments: argparse.Namespace) -> int:
         warmup=arguments.warmup_iters,
         fused=arguments.fused,
     )
-    return _run(benchmark, arguments.json)
+    return _run(benchmark, arguments)
 
 
-def _run(benchmark: Callable[..., Outcome], destination: Path | None) -> int:
+def _kernel(arguments: argparse.Namespace) -> int:
+    from rondel.bench import kernel
+
+    turns = {"rounds": arguments.iters, "warmup": arguments.warmup_iters}
+    return _run(partial(kernel.run, size=arguments.size, **turns), arguments)
+
+
+def _run(benchmark: Callable[..., Outcome], arguments: argparse.Namespace) -> int:
     from rondel.bench.job import Job
 
+    destination: Path | None = arguments.json
     try:
-        with Job() as job:
+        with Job(arguments.device) as job:
             if destination:
                 # Find out before minutes of measuring, and without emptying an earlier result.
                 job.on_rank_zero(lambda: destination.open("a").close(), "write the --json file")

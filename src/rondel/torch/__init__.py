@@ -31,6 +31,7 @@ from rondel import (
     size,
     synchronize,
 )
+from rondel.torch._cuda import select_gpu
 from rondel.torch.compression import Compression
 from rondel.torch.functions import broadcast_optimizer_state, broadcast_parameters
 from rondel.torch.mpi_ops import (
@@ -88,6 +89,7 @@ __all__ = [
     "rank",
     "reducescatter",
     "reducescatter_async",
+    "select_gpu",
     "shutdown",
     "size",
     "synchronize",

@@ -6,6 +6,10 @@ from typing import Any
 
 import torch
 
+# Older versions never call a hook that is added to the running node, and weights would go wrong.
+if torch.__version__ < "2.8.0a0":
+    raise ImportError(f"Rondel needs torch 2.8 or later, but this is {torch.__version__}")
+
 
 class BackwardPass:
     """Calls a function when the running backward pass is over. Make it inside a gradient hook.
@@ -66,3 +70,8 @@ def version(tensor: torch.Tensor) -> int:
 def runs_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     hooked = getattr(type(optimizer).step, "hooked", False)
     return hooked and "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def current_stream(ordinal: int) -> int:
+    """The address of a GPU's current stream. The public call takes longer than a whole hook."""
+    return torch._C._cuda_getCurrentRawStream(ordinal)

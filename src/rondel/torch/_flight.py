@@ -1,7 +1,7 @@
 """A bucket's journey: its gradients are taken from their parameters, reduced, and given back."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rondel import _core, _recipes
-from rondel.torch import _autograd
+from rondel.torch import _autograd, _cuda
 from rondel.torch._tensors import LIBRARY, describe
 from rondel.torch.compression import _wire_of
 
@@ -31,6 +31,7 @@ class Slot:
         self.parameter = parameter
         self.dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
         self.device = parameter.device
+        self.gpu = _cuda.ordinal_of(parameter)
         self.shape = parameter.shape
         self.nbytes = parameter.numel() * self.dtype.itemsize
         self.entry = describe(name, self.dtype, self.shape)
@@ -90,6 +91,7 @@ class Bucket:
         self.manifest = _core.Manifest(entries, [slot.nbytes for slot in slots])
         self.recipe = self.recipe_for(slots[0].dtype)
         LIBRARY.dense(slots[0].parameter.new_empty(0), False)  # refuses a device out of reach
+        self.gpu = slots[0].gpu
         self.parameters = [slot.parameter for slot in slots]
         self._forms = [(slot.dtype, slot.nbytes) for slot in slots]
         self._row_major = not any(slot.strides for slot in slots)
@@ -111,7 +113,8 @@ class Bucket:
 class Flight:
     """Starts the reduction of a bucket. A rank that has no gradient for a slot sends zeros.
 
-    `news` is a byte that the ranks combine by OR.
+    `news` is a byte that the ranks combine by OR. `writers` are the streams on which the gradients
+    were made, if they are on a GPU.
     """
 
     def __init__(
@@ -121,8 +124,10 @@ class Flight:
         gradients: Sequence[Tensor | None],
         step: int,
         news: int,
+        writers: Collection[int] = (),
     ) -> None:
         self.bucket = bucket
+        self._streams = None if bucket.gpu is None else _cuda.BucketStreams(bucket.gpu, writers)
         self._own = gradients
         sent: Any = gradients
         if bucket.travels_as_it_is(gradients):
@@ -137,13 +142,16 @@ class Flight:
             recipe, manifest, sent = self._compress()
         flags = bytes([news]) + used
         addresses = list(map(Tensor.data_ptr, sent))
+        self._sent = sent
+        stream = self._streams and self._streams.launch
         self._operation = group.start_many(
-            recipe, bucket.name, manifest, addresses, sent, step, flags
+            recipe, bucket.name, manifest, addresses, sent, step, flags, stream
         )
 
     def wait(self) -> int:
         """Returns the combined news."""
-        self._operation.wait()
+        streams = self._streams
+        self._operation.wait(streams and streams.landing(self._own, self._work, self._sent))
         return self._operation.flags[0]
 
     def results(self) -> Sequence[Tensor | None]:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 
-from rondel.torch import _buckets
+from rondel.torch import _buckets, _cuda
 from rondel.torch._flight import Bucket, Reduction, Slot
 
 
@@ -17,6 +17,7 @@ class Layout:
         seen: Sequence[int] | None = None,
     ) -> None:
         """`seen` lists slots in the order in which a backward pass reached them."""
+        _cuda.require_one_gpu((slot.name, slot.parameter) for slot in slots)
         self.slots = slots
         self.follows_backward = seen is not None
         self.index_of = {id(slot.parameter): index for index, slot in enumerate(slots)}
@@ -24,7 +25,7 @@ class Layout:
         limit = bucket_bytes or _buckets.default_bucket_bytes(sum(slot.nbytes for slot in slots))
         places = _buckets.plan(
             [slots[index].nbytes for index in order],
-            [(slots[index].dtype, slots[index].device) for index in order],
+            [(slots[index].dtype, slots[index].device, slots[index].gpu) for index in order],
             limit,
         )
 

@@ -1,5 +1,6 @@
 """Decides when an optimizer's gradients are reduced: at the end of `backward()`, or in `step()`."""
 
+import threading
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
@@ -53,9 +54,14 @@ def _end_pass(references: "list[weakref.ref[Reducer]]") -> None:
         raise errors[0]
 
 
+# Autograd runs the hooks of the CPU's parameters and of the GPU's on different threads.
+_hook_lock = threading.RLock()
+
+
 def _on_gradient(reference: "weakref.ref[Reducer]", parameter: Tensor) -> None:
     if (reducer := reference()) is not None:
-        reducer.on_gradient(parameter)
+        with _hook_lock:
+            reducer.on_gradient(parameter)
 
 
 def _flush(reference: "weakref.ref[Reducer]") -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from rondel import _collectives, _numpy, _recipes
 from rondel._errors import RondelError
 from rondel._process_sets import ProcessSet, group_of
+from rondel.torch import _autograd
 from rondel.torch._flight import Bucket, Flight, Slot
 from rondel.torch._layout import Layout
 
@@ -40,6 +41,7 @@ class Round:
         self._step = step
         self._missing = [len(bucket.slots) for bucket in layout.buckets]
         self._flights: list[Flight] = []
+        self._writers: list[set[int]] = [set() for _ in layout.buckets]
         self._late = False
 
     def arrive(self, index: int) -> None:
@@ -50,6 +52,8 @@ class Round:
         """
         number = self.layout.bucket_of[index]
         flights, missing = self._flights, self._missing
+        if (gpu := self.layout.buckets[number].gpu) is not None:
+            self._writers[number].add(_autograd.current_stream(gpu))
         if index in self.seen:
             self._late |= number < len(flights)
         else:
@@ -93,7 +97,8 @@ class Round:
     def _launch(self, news: int) -> None:
         bucket = self.layout.buckets[len(self._flights)]
         gradients = [parameter.grad for parameter in bucket.parameters]
-        self._flights.append(Flight(self._group, bucket, gradients, self._step, news))
+        writers = self._writers[len(self._flights)]
+        self._flights.append(Flight(self._group, bucket, gradients, self._step, news, writers))
         for parameter in bucket.parameters:
             parameter.grad = None
 

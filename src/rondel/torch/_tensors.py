@@ -8,6 +8,7 @@ import torch
 
 from rondel import _core
 from rondel._arrays import refuse_overlap
+from rondel.torch import _cuda
 
 _core.skip_frames_in(f"{Path(torch.__file__).parent}/")
 
@@ -24,8 +25,10 @@ class Tensors:
             )
         if array.layout is not torch.strided:
             raise ValueError(f"a tensor of layout {array.layout} must be made dense first")
-        if not array.is_cpu:
-            raise ValueError(f"Rondel cannot reach a tensor on {array.device}: move it to the CPU")
+        if not (array.is_cpu or array.is_cuda):
+            raise ValueError(
+                f"Rondel cannot reach a tensor on {array.device}: move it to the CPU or a CUDA GPU"
+            )
         if array.is_contiguous() and not (array.is_conj() or array.is_neg()):
             return array
         if writes:
@@ -38,6 +41,9 @@ class Tensors:
             raise ValueError(f"this {type(dense).__name__} has no memory of its own to send")
         return address
 
+    def stream(self, *dense: torch.Tensor, like: _core.Stream | None = None) -> _core.Stream | None:
+        return _cuda.stream_for(dense, like) if dense[0].is_cuda else None
+
     def element(self, dtype: Any) -> tuple[str, int]:
         name = str(dtype).removeprefix("torch.")
         if name.startswith(("qint", "quint")):
@@ -46,7 +52,7 @@ class Tensors:
 
     def empty(self, like: torch.Tensor, shape: Sequence[int] | None) -> torch.Tensor:
         new = torch.empty_like(like) if shape is None else like.new_empty(shape)
-        if new.nbytes >= _HUGE_BYTES:
+        if new.nbytes >= _HUGE_BYTES and new.is_cpu:
             _core.prefer_huge_pages(new.data_ptr(), new.nbytes)
         return new
 

@@ -11,6 +11,7 @@ import torch
 from rondel import _collectives, _core
 from rondel._objects import broadcast_object
 from rondel._process_sets import ProcessSet, global_process_set, group_of
+from rondel.torch import _cuda
 from rondel.torch._tensors import LIBRARY, describe
 
 __all__ = ["broadcast_object", "broadcast_optimizer_state", "broadcast_parameters"]
@@ -67,7 +68,8 @@ def broadcast_optimizer_state(
     outline = _outline(optimizer.state_dict(), tensors) if is_root else None
     outline = broadcast_object(outline, root_rank, "optimizer state", process_set)
     if not is_root:
-        state = _from_outline(outline, tensors, parameters[0].device)
+        device = next((p for p in parameters if not p.is_cpu), parameters[0]).device
+        state = _from_outline(outline, tensors, device)
     named = [(f"tensor {index}", tensor) for index, tensor in enumerate(tensors)]
     _broadcast_tensors("optimizer state", named, root_rank, process_set)
     if is_root:
@@ -146,18 +148,29 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 def _broadcast_tensors(
     name: str, named: Sequence[Named], root_rank: int, process_set: ProcessSet
 ) -> None:
-    """One operation for them all, whose signature lists them, so that errors can name one."""
+    """One operation for all on the host, whose signature lists every tensor so that errors can
+    name one, and another for all on the GPU.
+    """
     group = group_of(process_set)
     root = _collectives.root_in(process_set, root_rank)
     plain = [_without_repeats(tensor.detach()) for _, tensor in named if _is_plain(tensor)]
     others = [tensor for _, tensor in named if not _is_plain(tensor)]
     dense = [LIBRARY.dense(tensor, True) for tensor in plain]
-    manifest = _core.Manifest(
-        [describe(label, tensor.dtype, tensor.shape) for label, tensor in named],
-        [tensor.nbytes for tensor in dense],
-    )
+    _cuda.require_one_gpu(named)
+    entries = [
+        describe(label, tensor.dtype, tensor.shape) + (" on a GPU" if tensor.is_cuda else "")
+        for label, tensor in named
+    ]
     recipe = _core.Recipe(_core.Kind.BROADCAST, root=root)
-    group.start_many(recipe, name, manifest, list(map(LIBRARY.address, dense)), dense).wait()
+
+    def spread(tensors: list[torch.Tensor], stream: _core.Stream | None) -> None:
+        manifest = _core.Manifest(entries, [tensor.nbytes for tensor in tensors])
+        addresses = list(map(LIBRARY.address, tensors))
+        group.start_many(recipe, name, manifest, addresses, tensors, stream=stream).wait(stream)
+
+    spread([tensor for tensor in dense if not tensor.is_cuda], None)
+    if on_gpu := [tensor for tensor in dense if tensor.is_cuda]:
+        spread(on_gpu, _cuda.stream_for(on_gpu))
     received = broadcast_object(others, root_rank, name, process_set) if others else []
     if root == process_set.rank():
         return

@@ -1,0 +1,29 @@
+// MPI's own allreduce, on host memory.
+#pragma once
+
+#include "transport/mpi_library.hpp"
+#include "transport/vendor.hpp"
+
+namespace rondel {
+
+class MpiVendor final : public Vendor {
+ public:
+  // `mpi` is null in a world of one, which then has nothing.
+  MpiVendor(MpiLibrary* mpi, MpiLibrary::Handle comm) : mpi_(mpi), comm_(comm) {}
+
+  bool has(Kind kind, DType dtype, Verb verb) const override {
+    return mpi_ && kind == Kind::Allreduce && mpi_->reduces(dtype, verb);
+  }
+  std::size_t most_bytes() const override { return 1 << 30; }  // MPI counts in an int
+
+  void start(const Call& call) override {
+    request_ = mpi_->allreduce(comm_, call.input, call.output, call.count, call.dtype, call.verb);
+  }
+  bool finished() override { return mpi_->test(request_); }
+
+ private:
+  MpiLibrary* mpi_;
+  MpiLibrary::Handle comm_, request_ = 0;
+};
+
+}  // namespace rondel

@@ -1,0 +1,60 @@
+"""`ncclAllReduce` itself, with nothing round it: a blocking communicator, on the current stream."""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import byref, c_char, c_char_p, c_int, c_size_t, c_void_p
+from functools import partial
+
+import torch
+
+from rondel import _gpu
+from rondel.bench.job import Job
+from rondel.bench.outcome import BenchError
+from rondel.bench.sweep import OPS, Case
+
+# In the order of NCCL's enum, as OPS is.
+_TYPES = "int8 uint8 int32 uint32 int64 uint64 half float double bfloat16".split()  # noqa: SIM905
+
+
+class _Id(ctypes.Structure):
+    _fields_ = [("bytes", c_char * 128)]
+
+
+class Nccl:
+    note = "nccl is ncclAllReduce through ctypes, on buffers made beforehand."
+
+    def __init__(self, job: Job) -> None:
+        try:
+            self._library = library = ctypes.CDLL(_gpu.find("nccl"))
+        except _gpu.MissingLibrary as problem:
+            raise BenchError(f"NCCL cannot be loaded: {problem}") from None
+        library.ncclGetErrorString.restype = c_char_p
+        library.ncclCommInitRank.argtypes = c_void_p, c_int, _Id, c_int
+        library.ncclAllReduce.argtypes = (
+            *(c_void_p, c_void_p, c_size_t, c_int, c_int),
+            *(c_void_p, c_void_p),
+        )
+        self._stream = torch.cuda.current_stream(job.device.place).cuda_stream
+        self._comm, own = c_void_p(), _Id()
+        if job.rank == 0:
+            self._check(library.ncclGetUniqueId(byref(own)))
+        shared = _Id.from_buffer_copy(job.comm.bcast(bytes(own)))
+        self._check(library.ncclCommInitRank(byref(self._comm), job.size, shared, job.rank))
+
+    def supports(self, case: Case) -> bool:
+        return case.op != "avg" or "int" not in case.datatype  # its sum would overflow
+
+    def in_place(self, case: Case, tensor: torch.Tensor) -> Callable[[], None]:
+        return self.out_of_place(case, tensor, tensor)
+
+    def out_of_place(
+        self, case: Case, tensor: torch.Tensor, output: torch.Tensor
+    ) -> Callable[[], None]:
+        buffers = tensor.data_ptr(), output.data_ptr(), case.count
+        options = _TYPES.index(case.datatype), OPS.index(case.op), self._comm, self._stream
+        call = partial(self._library.ncclAllReduce, *buffers, *options)
+        return lambda: self._check(call())
+
+    def _check(self, result: int) -> None:
+        if result:
+            raise RuntimeError(f"NCCL failed: {self._library.ncclGetErrorString(result).decode()}")

@@ -1,0 +1,70 @@
+"""Orders Rondel's work among torch's CUDA streams. Nothing here makes the host wait for a GPU."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from rondel import _core, _gpu
+from rondel._lifecycle import init
+from rondel.torch import _autograd
+
+
+def select_gpu() -> torch.device:
+    """Joins the job, makes this rank's own GPU the current one, and returns it.
+
+    The ranks of a host take its GPUs in turn. Where there are more ranks, they share.
+    """
+    init()
+    device = torch.device("cuda", _gpu.local_ordinal(torch.cuda.device_count(), "torch"))
+    torch.cuda.set_device(device)
+    return device
+
+
+def ordinal_of(tensor: Tensor) -> int | None:
+    return tensor.get_device() if tensor.is_cuda else None
+
+
+def require_one_gpu(named: Iterable[tuple[str, Tensor]]) -> None:
+    """Opens the GPU that these tensors are on, if any is."""
+    first: dict[int, str] = {}
+    for name, tensor in named:
+        if (ordinal := ordinal_of(tensor)) is not None:
+            first.setdefault(ordinal, name)
+    if len(first) > 1:
+        places = ", ".join(f"{name} is on cuda:{ordinal}" for ordinal, name in first.items())
+        raise ValueError(
+            f"a rank communicates through one GPU, but {places}. Start a rank for each GPU, and "
+            "put each rank's whole model on the device that select_gpu() returns."
+        )
+    for ordinal in first:
+        _gpu.attach(ordinal)
+
+
+def stream_for(tensors: Sequence[Tensor], like: _core.Stream | None = None) -> _core.Stream:
+    """The current stream. Whichever stream made the tensors, their memory now waits for it."""
+    ordinal = tensors[0].get_device()
+    current = torch.cuda.current_stream(ordinal)
+    for tensor in tensors:
+        tensor.record_stream(current)
+    return (like or _gpu.attach(ordinal)).stream(current.cuda_stream, guards_memory=True)
+
+
+class BucketStreams:
+    """The streams round a bucket. Usually there is only one, and then no tensor costs a call."""
+
+    def __init__(self, ordinal: int, writers: Collection[int]) -> None:
+        self._ordinal = ordinal
+        current = _autograd.current_stream(ordinal)
+        self._used = {current, *writers}
+        self.launch = _gpu.attach(ordinal).stream(current, guards_memory=True)
+        """The current stream, which now follows all that wrote a gradient."""
+        for other in self._used - {current}:
+            self.launch.wait_for(other)
+
+    def landing(self, *tensors: Iterable[Tensor | None]) -> _core.Stream:
+        """The stream that is current now, which will use these tensors."""
+        current = _autograd.current_stream(self._ordinal)
+        if self._used != {current}:
+            return stream_for([t for some in tensors for t in some if t is not None])
+        return self.launch

@@ -1,0 +1,52 @@
+"""Lets torch's CPU tensors pass for CUDA ones, so that they take Rondel's GPU path.
+
+torch's own operations still run at once. So the default stream is one that stands for the host:
+when it is made to wait, the host does. Tensors with no dimensions stay on the CPU, as an
+optimizer's step counts do, and so does whatever `place` puts there.
+"""
+
+import contextlib
+import os
+from types import SimpleNamespace
+
+import torch
+
+from standin import calls
+
+state = SimpleNamespace(gpu=0, stream=None, recorded=None)
+
+
+def install():
+    calls().admit_host_memory()
+    state.stream = calls().new_stream(True)
+
+    def ordinal(tensor):
+        on_gpu = tensor.device.type == "cpu" and tensor.dim() > 0
+        return getattr(tensor, "_ordinal", state.gpu) if on_gpu else -1
+
+    def record_stream(tensor, stream):
+        if state.recorded is not None:
+            state.recorded.append((tensor.data_ptr(), stream.cuda_stream))
+
+    torch.Tensor.get_device = ordinal
+    torch.Tensor.is_cuda = property(lambda tensor: ordinal(tensor) >= 0)
+    torch.Tensor.record_stream = record_stream
+    torch.cuda.device_count = lambda: int(os.environ.get("STANDIN_GPUS", "8"))
+    torch.cuda.set_device = lambda device: setattr(state, "gpu", device.index)
+    torch.cuda.current_stream = lambda device=None: SimpleNamespace(cuda_stream=state.stream)
+    torch._C._cuda_getCurrentRawStream = lambda device: state.stream
+
+
+def place(tensor, ordinal):
+    """Puts a tensor on another GPU, or with -1 on the CPU."""
+    tensor._ordinal = ordinal
+    return tensor
+
+
+@contextlib.contextmanager
+def on_stream(stream):
+    before, state.stream = state.stream, stream
+    try:
+        yield
+    finally:
+        state.stream = before

@@ -1,0 +1,279 @@
+"""Jobs on the stand-in GPU that fail, or that show how strict it is."""
+
+import re
+import textwrap
+
+import pytest
+import standin
+
+START = """
+import os, sys, time
+import numpy as np
+import standin
+import rondel
+
+cupy, gpu = standin.install_cupy(), standin.calls()
+{before}
+rondel.select_gpu()
+rank, size = rondel.rank(), rondel.size()
+
+def total(**options):
+    array = cupy.array(np.full(50_000, rank + 1.0))
+    return set(cupy.asnumpy(rondel.allreduce_(array, op=rondel.Sum, **options)).tolist())
+"""
+
+
+@pytest.fixture
+def on_standin(program):
+    def run(source, before="", ranks=2, hosts=None, mpi="openmpi", **variables):
+        env = standin.ENVIRONMENT | {"PYTHONPATH": standin.TESTS} | variables
+        source = START.format(before=before) + textwrap.dedent(source)
+        return program(source, ranks=ranks, hosts=hosts, mpi=mpi, env=env)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("options", "route"),
+    [
+        ({"ranks": 4}, "over NCCL 2.29.7"),
+        ({"ranks": 5, "mpi": "mpich"}, "over NCCL 2.29.7"),
+        ({"ranks": 3, "STANDIN_GPUS": 2, "RONDEL_NCCL_LIBRARY": "absent"}, "through host memory"),
+        ({"hosts": ["h1", "h1", "h2"], "RONDEL_TRANSPORT": "mpi"}, "through host memory"),
+        ({"mpi": None, "RONDEL_NCCL_LIBRARY": "absent"}, ""),
+    ],
+    ids=["nccl", "five", "shared", "hosts", "alone"],
+)
+def test_cupy_needs_no_torch_and_auto_finds_a_route(on_standin, options, route):
+    job = on_standin(
+        """
+        for algorithm in "auto", "ring", "tree", "doubling", "vendor":
+            assert total(algorithm=algorithm) == {size * (size + 1) / 2}
+            mean = rondel.allreduce(cupy.array([1.7e308, rank]), algorithm=algorithm)
+            np.testing.assert_allclose(cupy.asnumpy(mean), [1.7e308, (size - 1) / 2], rtol=1e-15)
+        assert "torch" not in sys.modules
+        described = rondel.describe()
+        rondel.shutdown()
+        assert gpu.communicator() == (b"destroyed" if "NCCL" in described else b"none")
+        print(described)
+        """,
+        **options,
+    )
+    assert job.status == 0, job.output
+    assert f"cuda:0 {route}".strip() + "," in job.output
+    assert job.output.count("ranks 0, 2 share a GPU") == ("STANDIN_GPUS" in options)
+
+
+def test_users_of_the_cpu_load_none_of_nvidias_libraries(program):
+    job = program(
+        """
+        import sys, numpy, rondel
+
+        rondel.init()
+        rondel.allreduce(numpy.ones(100_000), algorithm="vendor")
+        print([row for row in open("/proc/self/maps") if "standin" in row], "cuda" in sys.modules)
+        """,
+        env=standin.ENVIRONMENT,
+    )
+    assert (job.status, job.output.split()) == (0, ["[]", "False"] * 2)
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"RONDEL_CUDA_LIBRARY": "absent.so"}, "driver cannot be loaded: absent.so.*Install"),
+        ({"STANDIN_DRIVER_VERSION": 11080}, "up to 11.8, but Rondel needs 12.0. Install driver"),
+        ({"STANDIN_GPUS": 0}, "CuPy sees no GPU on this host. Check nvidia-smi"),
+        ({"STANDIN_ARCHITECTURE": 61}, "is an sm_61, but Rondel needs sm_70"),
+        ({"RONDEL_NVRTC_LIBRARY": "absent.so"}, "NVRTC.* cannot be loaded.*pip install nvidia"),
+        ({"STANDIN_NVRTC_MAJOR": 11}, "NVRTC 11.0 .* is too old.*pip install -U"),
+        ({"RONDEL_NCCL_LIBRARY": "absent.so"}, "ranks 0-1 cannot use NCCL: .*RONDEL_TRANSPORT=mpi"),
+        ({"STANDIN_NCCL_VERSION": 2708}, "is NCCL 2.7.8, but Rondel needs 2.18.0.*pip install"),
+        ({"STANDIN_GPUS": 1, "RONDEL_TRANSPORT": "nccl"}, "Duplicate GPU.*lets ranks share a GPU"),
+        ({"STANDIN_NCCL_REFUSES": 1}, "ncclAllReduce failed: unhandled system error.*NCCL_DEBUG"),
+    ],
+    ids=lambda value: (
+        "-".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else ""
+    ),
+)
+def test_what_is_missing_or_too_old_is_named_with_the_remedy(on_standin, variables, message):
+    job = on_standin("total()", **variables)
+    assert job.status == 1, job.output
+    assert re.search(f"RondelError: .*{message}", job.output, re.DOTALL), job.output
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("RONDEL_NCCL_LIBRARY", "absent.so", "rank 1 cannot use NCCL: absent.so"),
+        ("STANDIN_NCCL_VERSION", "22705", "rank 0 has NCCL 2.29.7, but rank 1 has 2.27.5"),
+    ],
+)
+def test_a_problem_with_one_ranks_nccl_reaches_all_and_the_host_goes_on(
+    on_standin, name, value, message
+):
+    job = on_standin(
+        f"""
+        if rank == 1:
+            os.environ[{name!r}] = {value!r}
+        try:
+            total()
+        except rondel.RondelError as error:
+            assert {message!r} in str(error), error
+            print("then", rondel.allreduce(np.ones(1), op=rondel.Sum))
+        """
+    )
+    assert (job.status, job.output.count("then")) == (0, 2), job.output
+
+
+def test_a_full_gpu_gives_the_remedy(on_standin):
+    job = on_standin("total(algorithm='ring')", STANDIN_OUT_OF_MEMORY=1)
+    assert job.status == 1
+    assert "set_per_process_memory_fraction" in job.output
+
+
+@pytest.mark.parametrize("meanwhile", ["time.sleep(0.5)", "pass"], ids=["idle", "waiting"])
+def test_an_error_on_nccls_own_threads_aborts_the_communicator(on_standin, meanwhile):
+    job = on_standin(
+        f"""
+        total()
+        rondel.barrier()
+        if rank == 1:
+            time.sleep(600)
+        gpu.break_network()
+        {meanwhile}
+        try:
+            rondel.barrier()
+        except rondel.RondelError as error:
+            print(error, gpu.communicator())
+        """
+    )
+    assert job.status != 0
+    assert re.search(r"network error\na stand-in's cable was cut.*aborted", job.output, re.DOTALL)
+
+
+def test_a_result_that_will_never_come_is_not_used(on_standin):
+    job = on_standin(
+        """
+        total()
+        gpu.close_gate(None)
+        result = rondel.allreduce(cupy.array(np.ones(5)))
+        if rank == 0:
+            gpu.break_network()
+            gpu.open_gate()
+        print("read", cupy.asnumpy(result))
+        """
+    )
+    assert job.status == 1, job.output
+    assert "cable was cut" in job.output
+    assert "read" not in job.output
+
+
+def test_a_result_that_nobody_took_yet_raises_instead(on_standin):
+    job = on_standin(
+        """
+        total()
+        gpu.close_gate(None)
+        handle = rondel.allreduce_async(cupy.array(np.ones(5)))
+        while rondel._world.current().engine.statistics()["operations"] < 2:
+            time.sleep(0.01)
+        gpu.break_network()
+        while gpu.communicator() != b"aborted":
+            time.sleep(0.01)
+        try:
+            rondel.synchronize(handle)
+        except rondel.RondelError as error:
+            print("raised", error)
+        """
+    )
+    assert job.status != 0
+    assert "raised NCCL failed" in job.output
+
+
+@pytest.mark.parametrize("transport", ["nccl", "mpi"])
+@pytest.mark.parametrize("dropped", [0, 1, 2], ids=["none", "for_the_input", "for_the_result"])
+def test_removing_a_wait_gives_a_wrong_result(on_standin, dropped, transport):
+    job = on_standin(
+        f"""
+        array = cupy.array(np.zeros(1000))
+        cupy.asnumpy(rondel.allreduce_(array))
+        os.environ["STANDIN_DROP_WAITS"] = "{dropped}"
+        cupy.copyto(array, cupy.array(np.full(1000, rank + 1.0)))
+        rondel.allreduce_(array, op=rondel.Sum, algorithm="doubling")
+        right = set(cupy.asnumpy(array).tolist()) == {{3}}
+        print("right" if right else "wrong", flush=True)
+        """,
+        RONDEL_TRANSPORT=transport,
+    )
+    assert job.status == 0, job.output
+    assert job.output.replace("\n", "") == ("wrong" if dropped else "right") * 2
+
+
+RAW_NCCL = """
+from ctypes import *
+from mpi4py import MPI
+
+class Id(Structure):
+    _fields_ = [("bytes", c_char * 128)]
+
+nccl, name, comm, context = CDLL(str(standin.LIBRARY)), Id(), c_void_p(), c_void_p()
+nccl.cuDevicePrimaryCtxRetain(byref(context), rank)
+nccl.cuCtxPushCurrent_v2(context)
+if rank == 0:
+    nccl.ncclGetUniqueId(byref(name))
+nccl.ncclCommInitRank(byref(comm), 2, Id.from_buffer_copy(MPI.COMM_WORLD.bcast(bytes(name))), rank)
+array = cupy.array(np.ones(8, np.uint8))
+data, count = c_void_p(array.data.ptr), c_size_t(8)
+
+def send(): nccl.ncclSend(data, count, 1, 1 - rank, comm, None)
+def receive(): nccl.ncclRecv(data, count, 1, 1 - rank, comm, None)
+def allreduce(): nccl.ncclAllReduce(data, data, count, 1, 0, comm, None)
+def broadcast(): nccl.ncclBroadcast(data, data, count, 1, 0, comm, None)
+"""
+
+
+@pytest.mark.parametrize(
+    ("calls", "complaint"),
+    [
+        ("rank or send()", "rank 1 never met a send"),
+        ("send(); receive()", "never met a send"),
+        ("[call() for call in [allreduce, broadcast][:: 1 - 2 * rank]]", "in the wrong order"),
+        ("gpu.free(data, None); allreduce()", "after its memory was freed"),
+    ],
+    ids=["unmatched", "ungrouped", "wrong_order", "freed"],
+)
+def test_the_standin_fails_on_misuse(on_standin, calls, complaint):
+    job = on_standin(
+        f"{RAW_NCCL}\n{calls}\ngpu.synchronize(None)\ntime.sleep(600)", STANDIN_PATIENCE=1
+    )
+    assert job.status == 86, job.output
+    assert complaint in job.output
+
+
+def test_the_benchmarks_compare_with_nccl_and_with_a_copy(on_standin):
+    job = on_standin(
+        """
+        import torch
+        from rondel.bench.device import Device
+        from rondel.cli import main
+
+        def select(kind, comm):
+            import rondel.torch
+            nccl, context = CDLL(str(standin.LIBRARY)), c_void_p()
+            nccl.cuDevicePrimaryCtxRetain(byref(context), rondel.torch.select_gpu().index)
+            nccl.cuCtxPushCurrent_v2(context)  # as torch does
+            return Device(torch.device("cpu"), "nccl")
+
+        Device.select = select
+        Device.wait = lambda _: gpu.synchronize(posing.state.stream)
+        briefly = ["--device", "cuda", "-n", "1", "-w", "0"]
+        flags = ["-b", "64K", "-e", "64K", "-d", "all", "-o", "all", "--contenders", "auto,nccl"]
+        assert main(["bench", "allreduce", *flags, *briefly]) == 0
+        assert main(["bench", "kernel", "--size", "64K", *briefly]) == 0
+        """,
+        before="from ctypes import *; from standin import posing; posing.install()",
+    )
+    assert job.status == 0, job.output
+    assert len(re.findall(r" 0  nccl$", job.output, re.MULTILINE)) == 44
+    assert "/ nccl" in job.output
+    assert len(re.findall(r"^b?float\d\d +(sum|mean) ", job.output, re.MULTILINE)) == 6

@@ -188,7 +188,7 @@ def _start(
         _handles.release(claim)
         raise
     if not wait:
-        current = stream and partial(library.stream, source, output, like=stream)
+        current = None if stream is None else partial(library.stream, source, output, like=stream)
         return _handles.register(operation, finish, claim, current)
     _handles.release(claim)
     return finish(operation)

@@ -28,7 +28,7 @@ class _Call:
 
     def complete(self) -> None:
         try:
-            self.operation.wait(self.stream and self.stream())
+            self.operation.wait(self.stream() if self.stream else None)
         finally:
             if self.operation.done:  # not after Ctrl-C
                 release(self.claim)

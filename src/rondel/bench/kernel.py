@@ -34,7 +34,7 @@ def run(job: Job, *, size: int, rounds: int, warmup: int) -> Outcome:
             verb: partial(_core.run_kernel, processor, number, *operands)
             for verb, number in _VERBS.items()
         }
-        turns = {"copy": partial(out.copy_, first), **kernels}
+        turns: dict[str, partial] = {"copy": partial(out.copy_, first), **kernels}
         seconds = time_in_turns(job, turns, rounds=rounds, warmup=warmup)
         copy = 2 * out.nbytes / seconds["copy"] / 1e9
         for verb, kernel in kernels.items():

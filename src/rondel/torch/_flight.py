@@ -143,15 +143,15 @@ class Flight:
         flags = bytes([news]) + used
         addresses = list(map(Tensor.data_ptr, sent))
         self._sent = sent
-        stream = self._streams and self._streams.launch
+        stream = self._streams.launch if self._streams else None
         self._operation = group.start_many(
             recipe, bucket.name, manifest, addresses, sent, step, flags, stream
         )
 
     def wait(self) -> int:
         """Returns the combined news."""
-        streams = self._streams
-        self._operation.wait(streams and streams.landing(self._own, self._work, self._sent))
+        tensors = self._own, self._work, self._sent
+        self._operation.wait(self._streams.landing(*tensors) if self._streams else None)
         return self._operation.flags[0]
 
     def results(self) -> Sequence[Tensor | None]:

@@ -42,11 +42,11 @@ class Calls final : public MpiLibrary {
     return Handle(request);
   }
 
-  Handle allreduce(Handle comm, const std::byte* input, std::byte* output, std::size_t count,
-                   DType dtype, Verb verb) override {
-    const void* from = input == output ? reinterpret_cast<void*>(description_.in_place) : input;
+  Handle allreduce(Handle comm, std::byte* data, std::size_t count, DType dtype,
+                   Verb verb) override {
+    const void* in_place = reinterpret_cast<void*>(description_.in_place);
     Native request;
-    check(iallreduce_(from, output, int(count), Native(description_.types.at(dtype)),
+    check(iallreduce_(in_place, data, int(count), Native(description_.types.at(dtype)),
                       Native(description_.ops.at(verb)), Native(comm), &request),
           "MPI_Iallreduce");
     return Handle(request);

@@ -29,8 +29,8 @@ class MpiLibrary {
   // Each returns a request, which `test` completes.
   virtual Handle send(Handle comm, int peer, const std::byte* data, std::size_t bytes) = 0;
   virtual Handle receive(Handle comm, int peer, std::byte* data, std::size_t bytes) = 0;
-  virtual Handle allreduce(Handle comm, const std::byte* input, std::byte* output,
-                           std::size_t count, DType dtype, Verb verb) = 0;
+  virtual Handle allreduce(Handle comm, std::byte* data, std::size_t count, DType dtype,
+                           Verb verb) = 0;
   virtual bool reduces(DType dtype, Verb verb) const = 0;
   virtual bool test(Handle request) = 0;
   virtual void cancel(Handle request) noexcept = 0;

@@ -1,6 +1,9 @@
 // MPI's own allreduce, on host memory.
 #pragma once
 
+#include <cstring>
+
+#include "device/dispatch.hpp"
 #include "transport/mpi_library.hpp"
 #include "transport/vendor.hpp"
 
@@ -17,7 +20,10 @@ class MpiVendor final : public Vendor {
   std::size_t most_bytes() const override { return 1 << 30; }  // MPI counts in an int
 
   void start(const Call& call) override {
-    request_ = mpi_->allreduce(comm_, call.input, call.output, call.count, call.dtype, call.verb);
+    // Always in place: out of place, Open MPI adds in another order, and the bits would differ.
+    if (call.input != call.output)
+      std::memcpy(call.output, call.input, call.count * size_of(call.dtype));
+    request_ = mpi_->allreduce(comm_, call.output, call.count, call.dtype, call.verb);
   }
   bool finished() override { return mpi_->test(request_); }
 

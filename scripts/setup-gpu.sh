@@ -16,8 +16,13 @@ fi
 
 if [ ! -x "$venv/bin/pip" ]; then
   "$(dirname "$0")/create-venv.sh" "$python" "$venv"
+  packages=$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')
   "$python" -c 'import site; print(*site.getsitepackages(), site.getusersitepackages(), sep="\n")' \
-    >"$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+    >"$packages/borrowed.pth"
+  # CuPy and Rondel look for NVIDIA's headers and libraries only in this environment's own folder.
+  while read -r folder; do
+    [ ! -d "$folder/nvidia" ] || [ -e "$packages/nvidia" ] || ln -s "$folder/nvidia" "$packages"
+  done <"$packages/borrowed.pth"
 fi
 
 set -- "$venv/bin/python" -m pip --disable-pip-version-check install --quiet

@@ -191,6 +191,7 @@ void bind_engine(nb::module_& module) {
                      const Numbers& flags = self.operation().flags;
                      return nb::bytes(flags.data(), 8 * flags.size());
                    })
+      .def("extend", &Handle::extend)
       .def("copy_result", [](Handle& self, Address to) { self.copy_result(at(to)); });
 
   nb::class_<GroupRef>(module, "Group")

@@ -56,6 +56,10 @@ void Handle::wait(const Stream* stream) {
   waiter_ = *stream;
 }
 
+void Handle::extend() {
+  if (waiter_) operation_->result.ready = operation_->access->gpu.mark(waiter_->stream);
+}
+
 void Handle::copy_result(std::byte* to) {
   const Range result = operation_->output.all();
   if (!operation_->spill) return;  // rows with no bytes in them

@@ -20,6 +20,8 @@ class Handle {
   void wait(const Stream* stream);
   // Fetches an allgather's spilled result. It comes after `wait`, on the same stream.
   void copy_result(std::byte* to);
+  // Makes the result include what has been queued on that stream since `wait`, such as a last copy.
+  void extend();
 
  private:
   std::shared_ptr<Engine> engine_;

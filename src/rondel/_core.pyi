@@ -78,6 +78,8 @@ class Handle:
     @property
     def flags(self) -> bytes:
         """After `start_many`, the OR of all ranks' flags, padded with zeros."""
+    def extend(self) -> None:
+        """Makes the result include what has been queued on the stream since `wait`."""
     def copy_result(self, address: int, /) -> None:
         """Fetches an allgather's result, if the output that was passed had the wrong size."""
 

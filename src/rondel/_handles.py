@@ -34,6 +34,7 @@ class _Call:
                 release(self.claim)
         if self.finish is not None:
             self.result, self.finish = self.finish(self.operation), None
+            self.operation.extend()
 
 
 _numbers = itertools.count(1)
@@ -92,7 +93,7 @@ def poll(handle: int) -> bool:
         return False
     with contextlib.suppress(RondelError):  # synchronize raises it
         call.complete()
-    return True
+    return call.operation.over
 
 
 def synchronize(handle: int) -> Any:

@@ -54,6 +54,8 @@ def samples(size, shape, dtype=torch.float32, seed=0):
 
 def on_cpu(array):
     """Any result as a tensor on the CPU."""
+    if hasattr(array, "get"):  # CuPy's may have negative strides, which torch cannot import
+        array = array.get()
     if isinstance(array, np.ndarray):
         return torch.from_numpy(array.copy())
     tensor = array.detach() if torch.is_tensor(array) else torch.from_dlpack(array)

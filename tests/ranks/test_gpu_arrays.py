@@ -26,6 +26,8 @@ def cupy():
     # Connecting and loading kernels may wait for the GPU, so they come before a stream is held up.
     for algorithm in ALGORITHMS:
         module.asnumpy(rondel.allreduce(module.array(np.ones(LENGTH)), algorithm=algorithm))
+    square = module.array(np.ones((rondel.size(), 3001), np.float32))
+    module.asnumpy(rondel.allgather(rondel.reducescatter(rondel.broadcast(square, 0))))
     return module
 
 
@@ -155,6 +157,16 @@ def test_calls_return_while_the_gpu_is_still_behind(
             assert not rondel.poll(handle)
         assert peers.wait_until(lambda: rondel.poll(handle))
         torch.testing.assert_close(read(rondel.synchronize(handle)), torch.stack(inputs).amax(0))
+
+
+def test_the_last_copy_is_awaited_on_whichever_stream_synchronizes(cupy, read, rank, size):
+    inputs = data.samples(size, LENGTH)
+    strided = cupy.array(np.repeat(inputs[rank].numpy(), 2))[::2]
+    handle = rondel.allreduce_async_(strided)
+    with cupy.cuda.Stream(non_blocking=True):
+        rondel.barrier()  # queues the copy back into the view
+    with cupy.cuda.Stream(non_blocking=True):
+        data.assert_reduced(read(rondel.synchronize(handle)), inputs, rondel.Average)
 
 
 def test_an_array_of_another_stream_may_be_dropped_at_once(cupy, read, held_up, layout, rank, size):

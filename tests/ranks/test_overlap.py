@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import standin
 import torch
 from harness import peers
 from harness.layouts import FEW
@@ -32,7 +33,7 @@ def operations():
 
 
 @pytest.mark.parametrize("earlier_steps", [0, 3])
-def test_a_bucket_is_averaged_in_place_before_backward_ends(run, device, earlier_steps):
+def test_a_bucket_is_averaged_in_place_before_backward_ends(run, device, layout, earlier_steps):
     model = network(WIDTH)
     # Hooks run in the order of their making, so this one sees the tensor that autograd made.
     # A second tensor on its memory, as from detach(), would make Rondel reduce a copy.
@@ -48,6 +49,8 @@ def test_a_bucket_is_averaged_in_place_before_backward_ends(run, device, earlier
     before = operations()
 
     def averaged():
+        if layout.gpu == "standin":
+            standin.calls().run_ahead()
         right = torch.allclose(gradients[-1], twin[4].weight.grad, rtol=0, atol=1e-13)
         return right and operations() > before
 

@@ -79,6 +79,7 @@ def test_a_rank_skips_backward(like_one_process, who, clip, bucket_bytes, size):
     like_one_process(train)
 
 
+@pytest.mark.several_ranks
 @pytest.mark.layouts("openmpi-3-shm")
 def test_an_extra_pass_on_one_rank_never_pairs_with_the_next_step(run, restart, rank):
     model = network()
@@ -90,6 +91,7 @@ def test_an_extra_pass_on_one_rank_never_pairs_with_the_next_step(run, restart, 
         run.steps(model, optimizer)
 
 
+@pytest.mark.several_ranks
 @pytest.mark.layouts("openmpi-2-shm")
 def test_skipping_backward_and_waiting_elsewhere_names_the_remedy(run, restart, rank):
     model = network()

@@ -121,6 +121,7 @@ def test_calls_without_a_world_ask_for_init(api, restart):
         api.barrier()
 
 
+@pytest.mark.several_ranks
 @pytest.mark.layouts("openmpi-3-shm")
 @pytest.mark.parametrize("algorithm", FORCED)
 def test_the_algorithm_setting_is_the_default(algorithm, restart, counted, rank):

@@ -21,6 +21,7 @@ _CALLS = {
     "new_stream": (c_void_p, c_bool),
     "capture": (None, c_void_p, c_bool),
     "follow": (None, c_void_p, c_void_p),
+    "run_ahead": (None,),
     "synchronize": (None, c_void_p),
     "close_gate": (None, c_void_p),
     "open_gate": (None,),

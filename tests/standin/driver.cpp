@@ -116,11 +116,10 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
   Lock lock = enter_context();
   // A test removes waits: 1 those of Rondel's stream, and 2 those of the default stream.
   if (setting("STANDIN_DROP_WAITS", 0) == (stream ? 1 : 2)) return CUDA_SUCCESS;
-  const Work reached = [point = event->point] { return want(point); };
   if (resolve(stream)->is_host) {
-    await(lock, reached);
+    await(lock, [point = event->point] { return want(point); });
   } else {
-    enqueue(stream, reached);
+    enqueue_wait(stream, event->point);
   }
   return CUDA_SUCCESS;
 }

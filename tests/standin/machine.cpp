@@ -20,6 +20,16 @@ struct Allocation {
   std::byte* data = nullptr;  // null until the stream gets there
 };
 
+void admit_goals(CUstream_st& stream) {
+  for (; !stream.goals.empty(); stream.goals.erase(stream.goals.begin())) {
+    const std::size_t goal = *stream.goals.begin();
+    for (; !stream.waits.empty() && stream.waits.front().first <= goal; stream.waits.pop_front()) {
+      if (!want(stream.waits.front().second)) return;
+    }
+    stream.wanted = goal;
+  }
+}
+
 struct Machine {
   Machine() {
     std::thread([this] { run(); }).detach();
@@ -29,6 +39,7 @@ struct Machine {
     for (Lock lock(mutex);;) {
       const std::size_t before = changes;
       for (CUstream_st& stream : streams) {
+        admit_goals(stream);
         while (stream.done < stream.wanted && stream.queue.front()()) {
           stream.queue.pop_front();
           ++stream.done;
@@ -86,11 +97,19 @@ Point enqueue(CUstream stream, Work work) {
 
 bool want(Point point) {
   if (!point.stream || point.stream->done >= point.position) return true;
-  if (point.stream->wanted < point.position) {
-    point.stream->wanted = point.position;
+  if (point.stream->wanted < point.position && point.stream->goals.insert(point.position).second) {
     announce();
   }
   return false;
+}
+
+void enqueue_wait(CUstream stream, Point other) {
+  const Point own = enqueue(stream, [other] { return want(other); });
+  own.stream->waits.emplace_back(own.position, other);
+}
+
+void want_all() {
+  for (CUstream_st& stream : machine().streams) want(end_of(&stream));
 }
 
 void await(Lock& lock, const std::function<bool()>& condition) {

@@ -10,6 +10,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 
 namespace standin {
@@ -27,6 +28,8 @@ struct Point {  // in a stream: after this many pieces of work
 struct CUstream_st {
   std::deque<standin::Work> queue;
   std::size_t done = 0, wanted = 0;
+  std::set<std::size_t> goals;                               // wanted, but held back by `waits`
+  std::deque<std::pair<std::size_t, standin::Point>> waits;  // where each is, and for what
   bool is_host = false;  // its work is the host's own, so a wait on it blocks
   bool capturing = false;
 };
@@ -41,6 +44,10 @@ CUstream new_stream();
 CUstream resolve(CUstream stream);  // null is the default stream
 Point end_of(CUstream stream);
 Point enqueue(CUstream stream, Work work);
+// The stream's earlier work is held back until the other point is reached, unless that needs it.
+void enqueue_wait(CUstream stream, Point other);
+// Lets every stream run to its end, as a real GPU would by itself.
+void want_all();
 // Lets the GPU run up to the point. Returns whether it has got there.
 bool want(Point point);
 void await(Lock& lock, const std::function<bool()>& condition);

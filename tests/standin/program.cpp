@@ -26,7 +26,12 @@ void standin_capture(CUstream stream, bool capturing) {
 
 void standin_follow(CUstream stream, CUstream other) {
   const Lock lock = enter();
-  enqueue(stream, [point = end_of(other)] { return want(point); });
+  enqueue_wait(stream, end_of(other));
+}
+
+void standin_run_ahead() {
+  const Lock lock = enter();
+  want_all();
 }
 
 void standin_synchronize(CUstream stream) {

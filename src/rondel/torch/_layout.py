@@ -36,6 +36,8 @@ class Layout:
         self.buckets: list[Bucket] = []
         self.bucket_of = [0] * len(slots)
         for number, members in enumerate(places):
+            # Packed end to end, a gradient of odd size would misalign all that follow it.
+            members.sort(key=lambda place: slots[order[place]].nbytes % 16 != 0)
             for place in members:
                 self.bucket_of[order[place]] = number
             self.buckets.append(

@@ -41,7 +41,7 @@ target_link_libraries(_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 # No -march: the kernels pick their instructions at run time, so one build serves a mixed cluster.
 target_compile_options(_core PRIVATE
-  -O3
+  $<$<NOT:$<CONFIG:Debug>>:-O3>
   -ffp-contract=off                   # a fused multiply-add would round differently on some CPUs
   -fno-math-errno -fno-trapping-math  # these let loops vectorize, and change no result
   -Wall -Wextra $<$<BOOL:${RONDEL_WERROR}>:-Werror>)

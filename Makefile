@@ -48,7 +48,7 @@ demo: build ## Train the digits example on two ranks
 	$(MPIRUN) $(BIN)/python examples/digits.py
 
 test: setup ## Run the tests; ARGS goes to pytest
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadgroup $(ARGS)
 
 lint: $(VENV)/.rondel ## Check style and types
 	$(BIN)/ruff check

@@ -20,6 +20,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "layouts(*names): where a case under tests/ranks runs")
     config.addinivalue_line("markers", "several_ranks: the case means nothing on one rank")
     config.addinivalue_line("markers", "gpu(*kinds): 'standin', 'cuda', or None for no GPU")
+    config.addinivalue_line("markers", "xdist_group(name): these share a worker, and its fixtures")
     try:
         for name in config.getoption("layout") or []:
             layouts.Layout.parse(name)

@@ -22,7 +22,7 @@ PROGRAMS = Path(sys.executable).parent
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
 
 # The first test to ask for an install waits for the core to compile.
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.timeout(600), pytest.mark.xdist_group("package")]
 
 TRAINING = """
 import copy
@@ -79,14 +79,14 @@ def run(*command, cwd=None, succeeds=True):
     return done.stdout
 
 
-def install(requirement, prefix):
+def install(requirement, prefix, *options):
     """Install into a new environment that borrows torch and the rest from this one."""
     run(sys.executable, "-m", "venv", "--without-pip", prefix)
     # A folder named in a .pth file has its own .pth files ignored, the editable install's too.
     packages = Path(sysconfig.get_path("purelib", vars={"base": prefix}))
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     pip = [prefix / "bin/python", "-m", "pip"]
-    run(*pip, "install", "--ignore-installed", *OFFLINE, requirement, cwd=prefix)
+    run(*pip, "install", "--ignore-installed", *OFFLINE, *options, requirement, cwd=prefix)
     return prefix
 
 
@@ -122,7 +122,9 @@ def from_git(tmp_path_factory):
     run(*git, "init", cwd=repository)
     run(*git, "--work-tree", ROOT, "add", "--all", cwd=repository)
     run(*git, "commit", "--no-verify", "--message", "Snapshot", cwd=repository)
-    return install(f"git+{repository.as_uri()}", tmp_path_factory.mktemp("from_git"))
+    # The wheel has the usual flags. This build shows that git holds every file, so it can be quick.
+    quick = "-Ccmake.build-type=Debug", "-Ccmake.define.CMAKE_CXX_FLAGS_DEBUG=-O0"
+    return install(f"git+{repository.as_uri()}", tmp_path_factory.mktemp("from_git"), *quick)
 
 
 @pytest.mark.parametrize("source", ["from_wheel", "from_git"], ids=["sdist-and-wheel", "git"])

@@ -31,7 +31,7 @@ def at_its_layouts(function):
     return [
         Case.from_parent(
             function.parent,
-            name=f"{function.originalname}[{parameters}{'@' if parameters else ''}{layout.name}]",
+            name=f"{function.originalname}[{parameters}{'-on-' if parameters else ''}{layout.name}]",
             function=function,
             layout=layout,
         )
@@ -56,6 +56,7 @@ class Case(pytest.Item):
         self.place = function.reportinfo()[:2]
         self.own_markers += function.own_markers
         self.add_marker(pytest.mark.timeout(0))  # The job and each case in it have their limits.
+        self.add_marker(pytest.mark.xdist_group(layout.name))
 
     def reportinfo(self):
         return *self.place, self.name
@@ -71,7 +72,8 @@ class Case(pytest.Item):
         if outcome == "skipped":
             pytest.skip(text)
         if outcome == "failed":
-            pytest.fail(f"{text}\nTo run it again: pytest {shlex.quote(self.nodeid)}", False)
+            again = f"{self.case.partition('::')[0]}::{self.name}"
+            pytest.fail(f"{text}\nTo run it again: pytest {shlex.quote(again)}", False)
 
 
 def _judge(cases, layout, config):
@@ -101,6 +103,7 @@ def _run_job(cases, layout, config):
             [
                 *("-m", "pytest", "-qq", "--tb=short", "--no-summary", "--timeout=0"),
                 *("-p", "no:cacheprovider", "-p", "no:faulthandler", "-p", "no:hypothesispytest"),
+                *("-p", "no:xdist"),
                 f"--rank-folder={folder}",
                 f"--layout={layout.name}",
                 f"--case-seconds={config.getoption('case_seconds')}",

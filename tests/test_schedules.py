@@ -194,3 +194,30 @@ def test_reducescatter(size):
 )
 def test_auto_takes_each_algorithm_where_it_wins(hosts, size, best):
     assert _core.cheapest_allreduce(hosts, size) == best
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_alltoall(size):
+    counts = np.random.default_rng(size).integers(3, size=(size, size))
+    sends, receives = {}, {}
+    for rank, raw in enumerate(
+        _core.schedules("alltoall", scattered(size, size), counts.ravel().tolist())
+    ):
+        blocks = np.frombuffer(raw[0], np.uint64).reshape(-1, 3).tolist()
+        steps = np.frombuffer(raw[1], np.int32).reshape(-1, 6).tolist()
+        assert blocks[rank] == [
+            counts[rank, rank],
+            counts[rank, :rank].sum(),
+            counts[:rank, rank].sum(),
+        ]
+        assert len(steps) == 2 * (size - 1)
+        for number, action, peer, block, _, _ in steps:
+            assert number < size - 1
+            if action == SEND:
+                assert blocks[block] == [counts[rank, peer], counts[rank, :peer].sum(), NOWHERE]
+                sends[rank, peer] = number
+            else:
+                assert blocks[block] == [counts[peer, rank], NOWHERE, counts[:peer, rank].sum()]
+                receives[peer, rank] = number
+    assert sends == receives, "each send meets its receive in the same round"
+    assert len(sends) == size * (size - 1)

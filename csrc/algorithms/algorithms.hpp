@@ -38,5 +38,8 @@ int cheapest_fanout(const Topology& topology, std::uint64_t bytes);
 // counts[r] is what rank r gives, or gets.
 Schedule allgather(const Topology& topology, std::span<const std::uint64_t> counts);
 Schedule reduce_scatter(const Topology& topology, std::span<const std::uint64_t> counts);
+// What this rank sends to each rank, and what it gets from each.
+Schedule alltoall(const Topology& topology, std::span<const std::uint64_t> sent,
+                  std::span<const std::uint64_t> received);
 
 }  // namespace rondel

@@ -32,13 +32,31 @@ struct GroupRef {
       operation->input_ready = stream->access->gpu.mark(stream->stream);
     }
     Handle handle(engine, operation, std::move(owners));
-    engine->submit(*group, std::move(operation), wait);
+    engine->submit(group, std::move(operation), wait);
     if (wait) handle.wait(stream);
     return handle;
   }
 
   Handle start(const Recipe& recipe, Name name, Numbers shape, Address input, Address output,
                nb::object owners, bool wait, const Stream* stream) const {
+    return submit(describe(recipe, std::move(name), std::move(shape), input, output),
+                  std::move(owners), wait, stream);
+  }
+
+  Handle start_alltoall(const Recipe& recipe, Name name, Numbers shape, Address input,
+                        Address output, nb::object owners, bool wait, const Stream* stream,
+                        Numbers splits) const {
+    if (std::ssize(splits) != group->topology().size() ||
+        std::reduce(splits.begin(), splits.end()) != shape.at(0)) {
+      throw nb::value_error("the splits are not those of this tensor and process set");
+    }
+    auto operation = describe(recipe, std::move(name), std::move(shape), input, output);
+    operation->splits = std::move(splits);
+    return submit(std::move(operation), std::move(owners), wait, stream);
+  }
+
+  std::shared_ptr<Operation> describe(const Recipe& recipe, Name name, Numbers shape, Address input,
+                                      Address output) const {
     auto operation = std::make_shared<Operation>();
     Call& call = operation->call;
     call.recipe = recipe;
@@ -46,7 +64,7 @@ struct GroupRef {
     call.shape = std::move(shape);
     operation->input = Buffer(at(input), call.bytes());
     operation->output = Buffer(at(output), output_bytes(call));
-    return submit(std::move(operation), std::move(owners), wait, stream);
+    return operation;
   }
 
   Handle start_many(const Recipe& recipe, Name name, const Shared<Manifest>& manifest,
@@ -83,8 +101,8 @@ struct GroupRef {
     }
   }
 
-  std::shared_ptr<Engine> engine;
-  Group* group;
+  std::shared_ptr<Engine> engine;  // first, so that it outlives the group
+  std::shared_ptr<Group> group;
 };
 
 void bind_descriptions(nb::module_& module) {
@@ -93,7 +111,10 @@ void bind_descriptions(nb::module_& module) {
       .value("ALLGATHER", Kind::Allgather)
       .value("BROADCAST", Kind::Broadcast)
       .value("REDUCESCATTER", Kind::ReduceScatter)
+      .value("ALLTOALL", Kind::Alltoall)
+      .value("TRANSFER", Kind::Transfer)
       .value("BARRIER", Kind::Barrier)
+      .value("JOIN", Kind::Join)
       .value("LEAVE", Kind::Leave);
 
   nb::class_<Recipe>(module, "Recipe")
@@ -101,13 +122,13 @@ void bind_descriptions(nb::module_& module) {
           "__init__",
           [](Recipe* self, Kind kind, std::string_view dtype, std::uint64_t item_bytes, int op,
              double prescale, double postscale, std::string_view algorithm, std::string_view wire,
-             int root) {
+             int root, bool despite_join) {
             new (self) Recipe(Recipe::make(kind, {dtype, item_bytes, Reduction(op), prescale,
-                                                  postscale, algorithm, wire, root}));
+                                                  postscale, algorithm, wire, root, despite_join}));
           },
           "kind"_a, "dtype"_a = "", "item_bytes"_a = 1, "op"_a = int(Reduction::Sum),
           "prescale"_a = 1.0, "postscale"_a = 1.0, "algorithm"_a = "auto", "wire"_a = "",
-          "root"_a = 0);
+          "root"_a = 0, "despite_join"_a = false);
 
   nb::class_<Shared<Manifest>>(module, "Manifest")
       .def("__init__", [](Shared<Manifest>* self, std::vector<std::string> entries, Numbers bytes) {
@@ -153,6 +174,19 @@ void bind_wiring(nb::module_& module) {
   });
 }
 
+// In the order of the fields of rondel._trace_file.Span. Times are those of time.monotonic_ns.
+nb::tuple as_tuple(const Span& span) {
+  const auto nanoseconds = [](Clock::time_point time) {
+    return std::chrono::nanoseconds(time.time_since_epoch()).count();
+  };
+  const Call& call = span.call;
+  return nb::make_tuple(name_of(call.recipe.kind), call.name, call.number,
+                        std::string_view(call.recipe.dtype), call.shape, call.bytes(), call.step,
+                        call.site ? *call.site : "", span.is_proxy, span.group, span.sequence,
+                        nanoseconds(span.accepted), nanoseconds(span.offered),
+                        nanoseconds(span.agreed), nanoseconds(span.finished));
+}
+
 template <class T>
 std::shared_ptr<T> pointer_of(const Shared<T>* shared) {
   return shared ? shared->pointer : nullptr;
@@ -186,6 +220,7 @@ void bind_engine(nb::module_& module) {
                    })
       .def_prop_ro("done", [](const Handle& self) { return self.operation().is_done(); })
       .def_prop_ro("rows", [](const Handle& self) { return self.operation().rows; })
+      .def_prop_ro("last_to_join", [](const Handle& self) { return self.operation().last_to_join; })
       .def_prop_ro("flags",
                    [](const Handle& self) {
                      const Numbers& flags = self.operation().flags;
@@ -197,6 +232,8 @@ void bind_engine(nb::module_& module) {
   nb::class_<GroupRef>(module, "Group")
       .def("start", &GroupRef::start, "recipe"_a, "name"_a.none(), "shape"_a, "input"_a, "output"_a,
            "owners"_a.none(), "wait"_a, "stream"_a = nb::none())
+      .def("start_alltoall", &GroupRef::start_alltoall, "recipe"_a, "name"_a.none(), "shape"_a,
+           "input"_a, "output"_a, "owners"_a, "wait"_a, "stream"_a.none(), "splits"_a)
       .def("start_many", &GroupRef::start_many, "recipe"_a, "name"_a.none(), "manifest"_a,
            "addresses"_a, "owners"_a, "step"_a = -1, "flags"_a = nb::bytes(""),
            "stream"_a = nb::none());
@@ -212,16 +249,29 @@ void bind_engine(nb::module_& module) {
            })
       .def(
           "add_group",
-          [](const EngineRef& self, int rank, std::vector<int> hosts, int world_rank,
-             const Shared<SharedMemory>* channels, std::vector<int> bells,
-             const Shared<MpiLibrary>* mpi, MpiLibrary::Handle comm) {
-            Wiring wiring{pointer_of(channels), std::move(bells), pointer_of(mpi), comm};
+          [](const EngineRef& self, std::uint64_t id, std::vector<int> ranks, int rank,
+             std::vector<int> hosts, const Shared<SharedMemory>* channels, std::size_t offset,
+             std::vector<int> bells, const Shared<MpiLibrary>* mpi, MpiLibrary::Handle comm,
+             std::vector<int> comm_ranks) {
+            const Wiring wiring{pointer_of(channels), offset, bells,
+                                pointer_of(mpi),      comm,   comm_ranks};
             const nb::gil_scoped_release released;
-            return GroupRef{self.pointer, &self.pointer->add_group(Topology(rank, std::move(hosts)),
-                                                                   world_rank, std::move(wiring))};
+            return GroupRef{self.pointer,
+                            self.pointer->add_group({rank, hosts}, {id, ranks}, wiring)};
           },
-          "rank"_a, "hosts"_a, "world_rank"_a, "channels"_a.none(), "bells"_a, "mpi"_a.none(),
-          "comm"_a)
+          "id"_a, "ranks"_a, "rank"_a, "hosts"_a, "channels"_a.none(), "offset"_a, "bells"_a,
+          "mpi"_a.none(), "comm"_a, "comm_ranks"_a)
+      .def("trace",
+           [](const EngineRef& self, bool on) {
+             std::vector<Span> spans;
+             {
+               const nb::gil_scoped_release released;
+               spans = self.pointer->trace(on);
+             }
+             nb::list tuples;
+             for (const Span& span : spans) tuples.append(as_tuple(span));
+             return tuples;
+           })
       .def(
           "stop", [](const EngineRef& self) { self.pointer->stop(); }, WithoutGil())
       .def(

@@ -50,7 +50,7 @@ void Handle::wait(const Stream* stream) {
     }
   }
   if (operation_->error) throw *operation_->error;
-  if (!operation_->access) return;
+  if (!operation_->access || !operation_->call.shares_count()) return;
   if (!stream) throw nb::value_error("an operation on a GPU is awaited on a stream");
   operation_->access->hand_over(operation_->result, stream->stream);
   waiter_ = *stream;

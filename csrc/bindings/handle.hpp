@@ -18,7 +18,7 @@ class Handle {
   // Blocks without the GIL, and raises the operation's error. Ctrl-C abandons only the wait.
   // On a GPU it blocks only until the work is queued, and makes the stream wait for the rest.
   void wait(const Stream* stream);
-  // Fetches an allgather's spilled result. It comes after `wait`, on the same stream.
+  // Fetches a spilled result. It comes after `wait`, on the same stream.
   void copy_result(std::byte* to);
   // Makes the result include what has been queued on that stream since `wait`, such as a last copy.
   void extend();

@@ -24,6 +24,15 @@ Schedule schedule_of(std::string_view name, const Topology& topology,
   if (name == "tree broadcast") return broadcast(topology, counts.at(0), root, 2);
   if (name == "allgather") return allgather(topology, counts);
   if (name == "reducescatter") return reduce_scatter(topology, counts);
+  if (name == "alltoall") {  // the counts are a matrix, with a row for each sender
+    const int n = topology.size(), rank = topology.rank();
+    std::vector<std::uint64_t> sent, received;
+    for (int peer = 0; peer < n; ++peer) {
+      sent.push_back(counts.at(rank * n + peer));
+      received.push_back(counts.at(peer * n + rank));
+    }
+    return alltoall(topology, sent, received);
+  }
   throw nb::value_error("unknown schedule");
 }
 

@@ -32,11 +32,13 @@ struct Call {
   std::shared_ptr<const Manifest> manifest;
   std::int64_t step = -1;  // of the optimizer whose gradients these are
   std::uint64_t flag_words = 0;
-  bool on_gpu = false;
+  bool on_gpu = false;  // for a join: whether the rank could serve calls on a GPU
   std::shared_ptr<const std::string> site;  // "train.py:88"
 
   // Each rank decides alone how many rows it gives.
-  bool rows_may_differ() const { return recipe.kind == Kind::Allgather; }
+  bool rows_may_differ() const {
+    return recipe.kind == Kind::Allgather || recipe.kind == Kind::Alltoall;
+  }
 
   // Calls with the same key are meant for each other. Unnamed calls of all kinds share one count,
   // so that different kinds at the same point of a program are caught at once. Barriers do not,
@@ -48,7 +50,7 @@ struct Call {
   bool shares_count() const { return recipe.kind < Kind::Barrier; }
 
   std::uint64_t signature() const {
-    Hash hash(key(), recipe.hash, shape.size(), step, 2 * flag_words + on_gpu);
+    Hash hash(key(), recipe.hash, shape.size(), step, 2 * flag_words + (on_gpu && shares_count()));
     for (std::size_t axis = rows_may_differ(); axis < shape.size(); ++axis) hash.add(shape[axis]);
     if (manifest) hash.add(manifest->hash.value());
     return hash.value();

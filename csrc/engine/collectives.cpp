@@ -4,6 +4,8 @@
 
 #include "algorithms/algorithms.hpp"
 #include "device/dispatch.hpp"
+#include "engine/adasum.hpp"
+#include "engine/join.hpp"
 #include "engine/vendor_allreduce.hpp"
 
 namespace rondel {
@@ -74,6 +76,24 @@ Routine allreduce(Operation& operation, const Context& context, const Path& path
   path.device.run(from_wire(recipe, combination.ranks), operation.output.all(), work.all());
 }
 
+// Data on a GPU comes to the host for it.
+Routine sum_adaptively(Operation& operation, const Context& context, const Path& path) {
+  const Recipe& recipe = operation.call.recipe;
+  const std::uint64_t bytes = wire_bytes(recipe, operation.input);
+  Gpu* const gpu = operation.call.on_gpu ? &operation.access->gpu : nullptr;
+  const Memory memory = gpu ? gpu->allocate_pinned(bytes) : path.device.allocate(bytes);
+  const Range work(memory.get(), bytes);
+  path.device.run(to_wire(recipe), work, operation.input.all());
+  if (gpu) {
+    const Event packed = gpu->mark(gpu->stream());
+    Until on_host([&] { return gpu->has_reached(packed); });
+    co_await on_host;
+  }
+  const Topology& topology = context.topology;
+  co_await adasum(operation.call, work.head(), context.host, topology.rank(), topology.size());
+  path.device.run(from_wire(recipe, topology.size()), operation.output.all(), work);
+}
+
 Routine scatter_reduced(Operation& operation, const Context& context, const Path& path) {
   const Recipe& recipe = operation.call.recipe;
   const Combination combination = combination_of(recipe, context);
@@ -101,14 +121,41 @@ Routine scatter_reduced(Operation& operation, const Context& context, const Path
   path.device.run(from_wire(recipe, combination.ranks), operation.output.all(), result.all());
 }
 
-Routine gather_rows(Operation& operation, const Context& context, const Path& path) {
-  std::vector<std::uint64_t> counts = operation.rows;
-  for (std::uint64_t& count : counts) count *= operation.call.row_bytes();
+std::vector<std::uint64_t> in_bytes(std::vector<std::uint64_t> rows, const Call& call) {
+  for (std::uint64_t& count : rows) count *= call.row_bytes();
+  return rows;
+}
+
+// Returns the bytes that come from each rank.
+std::vector<std::uint64_t> make_room(Operation& operation, Device& device) {
+  std::vector<std::uint64_t> counts = in_bytes(operation.rows, operation.call);
   const std::uint64_t bytes = std::reduce(counts.begin(), counts.end());
   if (bytes != operation.output.bytes()) {
-    operation.spill = path.device.allocate(bytes);
+    operation.spill = device.allocate(bytes);
     operation.output = Buffer(operation.spill.get(), bytes);
   }
+  return counts;
+}
+
+Routine deal_rows(Operation& operation, const Context& context, const Path& path) {
+  const Topology& topology = context.topology;
+  operation.rows.resize(topology.size());
+  const auto buffer_of = [](std::vector<std::uint64_t>& numbers) {
+    return Buffer(reinterpret_cast<std::byte*>(numbers.data()), 8 * numbers.size());
+  };
+  const Buffer splits = buffer_of(operation.splits), rows = buffer_of(operation.rows);
+  const std::vector<std::uint64_t> one_number(topology.size(), 8);
+  context.host.executor.start(alltoall(topology, one_number, one_number), splits, rows);
+  co_await context.host.executor;
+
+  const std::vector<std::uint64_t> received = make_room(operation, path.device);
+  path.executor.start(alltoall(topology, in_bytes(operation.splits, operation.call), received),
+                      operation.input, operation.output);
+  co_await path.executor;
+}
+
+Routine gather_rows(Operation& operation, const Context& context, const Path& path) {
+  const std::vector<std::uint64_t> counts = make_room(operation, path.device);
   constexpr auto kKind = Vendor::Kind::Allgather;
   if (all_equal(counts) && prefers_vendor(path, kKind)) {
     const Vendor::Call call{kKind, start_of(operation.input), start_of(operation.output),
@@ -142,10 +189,15 @@ Routine spread(Operation& operation, const Context& context, const Path& path) {
 Routine move_data(Operation& operation, const Context& context, const Path& path) {
   switch (operation.call.recipe.kind) {
     case Kind::Allreduce:
-      return allreduce(operation, context, path);
+      return operation.call.recipe.reduction == Reduction::Adasum
+                 ? sum_adaptively(operation, context, path)
+                 : allreduce(operation, context, path);
+    case Kind::Alltoall:
+      return deal_rows(operation, context, path);
     case Kind::Allgather:
       return gather_rows(operation, context, path);
     case Kind::Broadcast:
+    case Kind::Transfer:
       return spread(operation, context, path);
     default:
       return scatter_reduced(operation, context, path);
@@ -154,14 +206,22 @@ Routine move_data(Operation& operation, const Context& context, const Path& path
 
 Routine move_on_gpu(Operation& operation, const Context& context) {
   GpuRoute& route = context.gpus;
-  if (!route.is_connected()) co_await route.connect(operation.access, operation.error);
+  if (!route.is_connected()) {
+    co_await context.token.take(context.precedence,
+                                context.exchange);  // connecting uses the GPU too
+    co_await route.connect(operation.access, operation.error);
+    context.token.give_back();
+  }
   if (operation.error) co_return;
   ++(route.uses_nccl() ? context.counters.over_nccl : context.counters.staged);
 
   Gpu& gpu = operation.access->gpu;
+  if (route.uses_nccl()) co_await context.token.take(context.precedence, context.exchange);
   operation.reached_gpu = true;
   gpu.hold(gpu.stream(), operation.input_ready);
+  if (operation.is_proxy) fill_with_zeros(operation, gpu);
   co_await move_data(operation, context, route.path());
+  if (route.uses_nccl()) context.token.give_back();
   operation.result = operation.access->finish();
 }
 
@@ -180,13 +240,14 @@ bool open_exchange(const Operation& operation, const Context& context) {
     const std::size_t words = operation.flags.size(), bytes = wire_bytes(recipe, operation.input);
     const bool doubles = recipe.algorithm == Recipe::kAuto ||
                          (recipe.algorithm >= 0 && allreduces()[recipe.algorithm] == &kDoubling);
-    const bool rides = !call.on_gpu && doubles && exchange.fits(words, bytes);
+    const bool rides = !call.on_gpu && doubles && recipe.reduction != Reduction::Adasum &&
+                       exchange.fits(words, bytes);
     exchange.open(call.signature(), words, rides ? bytes : 0, combination_of(recipe, context));
     std::ranges::copy(operation.flags, exchange.words().begin());
     if (rides) cpu.run(to_wire(recipe), exchange.payload(), operation.input.all());
     return rides;
   }
-  if (recipe.kind == Kind::Broadcast) {
+  if (recipe.spreads()) {
     // A small broadcast is the OR of the root's words with everyone else's zeros.
     const std::size_t bytes = operation.output.bytes(), words = (bytes + 7) / 8;
     const bool rides = !call.on_gpu && exchange.fits(words, 0);
@@ -211,8 +272,10 @@ void read_exchange(Operation& operation, const Context& context, bool is_whole) 
     if (!is_whole) return;
     ++context.counters.allreduces[kDoubling.name];
     cpu.run(from_wire(recipe, context.topology.size()), operation.output.all(), exchange.payload());
-  } else if (recipe.kind == Kind::Broadcast && is_whole) {
-    cpu.copy(operation.output.all(), words_as_bytes(exchange, operation.output.bytes()));
+  } else if (recipe.spreads() && is_whole) {
+    const bool is_root = context.topology.rank() == recipe.root;  // what it sends may be read-only
+    cpu.copy(operation.output.all(),
+             is_root ? operation.input.all() : words_as_bytes(exchange, operation.output.bytes()));
   } else if (recipe.kind == Kind::Allgather) {
     operation.rows.assign(exchange.words().begin(), exchange.words().end());
   }
@@ -221,12 +284,17 @@ void read_exchange(Operation& operation, const Context& context, bool is_whole) 
 }  // namespace
 
 Routine perform(Operation& operation, const Context& context) {
+  if (operation.is_proxy && !operation.call.on_gpu) fill_with_zeros(operation, context.host.device);
+  if (context.is_traced) operation.offered = Clock::now();
   const bool is_whole = open_exchange(operation, context);
   co_await context.exchange;
   if (!context.exchange.agreed()) co_return;
+  if (context.is_traced) operation.agreed = Clock::now();
   read_exchange(operation, context, is_whole);
   if (operation.call.recipe.kind == Kind::Leave) {
     co_await context.gpus.close();
+  } else if (operation.call.recipe.kind == Kind::Join) {
+    co_await find_last(operation, context.exchange, context.topology);
   } else if (operation.call.on_gpu) {
     co_await move_on_gpu(operation, context);
   } else if (!is_whole) {

@@ -5,6 +5,7 @@
 
 #include "engine/exchange.hpp"
 #include "engine/gpu_route.hpp"
+#include "engine/launch_order.hpp"
 #include "engine/operation.hpp"
 
 namespace rondel {
@@ -20,7 +21,10 @@ struct Context {
   Exchange& exchange;
   Path host;
   GpuRoute& gpus;
+  LaunchToken& token;
+  std::uint64_t precedence;
   Counters& counters;
+  const bool& is_traced;
 };
 
 // Opens with the exchange, and stops with the operation's memory untouched if ranks do not agree.

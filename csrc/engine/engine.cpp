@@ -23,7 +23,7 @@ Engine::Engine(std::shared_ptr<SharedMemory> bells, int own_bell, bool may_spin)
     : bells_(std::move(bells)),
       bell_(reinterpret_cast<Bell*>(bells_->data())[own_bell]),
       may_spin_(may_spin),
-      commons_{reinterpret_cast<Bell*>(bells_->data()), cpu_, {}, {}, {}} {
+      commons_{reinterpret_cast<Bell*>(bells_->data()), cpu_} {
   // The thread inherits a mask that leaves signals to Python's threads.
   sigset_t all, before;
   sigfillset(&all);
@@ -45,17 +45,17 @@ auto Engine::exclusively(Function function) {
   return function();
 }
 
-Group& Engine::add_group(Topology topology, int world_rank, Wiring wiring) {
-  return *exclusively([&] {
-    auto group = std::make_unique<Group>(topology, world_rank, std::move(wiring), commons_);
-    return groups_.emplace_back(std::move(group)).get();
+std::shared_ptr<Group> Engine::add_group(Topology topology, Roster roster, Wiring wiring) {
+  return exclusively([&] {
+    return groups_.emplace_back(std::make_shared<Group>(topology, roster, wiring, commons_));
   });
 }
 
-void Engine::submit(Group& group, std::shared_ptr<Operation> operation, bool then_waits) {
+void Engine::submit(std::shared_ptr<Group> group, std::shared_ptr<Operation> operation,
+                    bool then_waits) {
   {
     const std::lock_guard lock(inbox_mutex_);
-    inbox_.emplace_back(&group, std::move(operation));
+    inbox_.emplace_back(std::move(group), std::move(operation));
     ++unfinished_;
     has_mail_ = true;
   }
@@ -143,8 +143,9 @@ void Engine::fail(const Error& error) {
 
 void Engine::announce() {
   if (commons_.finished.empty()) return;
-  unfinished_ -= int(commons_.finished.size());
+  std::erase_if(groups_, [](const auto& group) { return group->is_closed(); });
   for (const auto& operation : commons_.finished) {
+    if (!operation->is_proxy) --unfinished_;
     operation->done.store(true, std::memory_order_release);  // pairs with is_done
   }
   commons_.finished.clear();
@@ -205,6 +206,13 @@ void Engine::stop() {
 
 bool Engine::is_broken() {
   return exclusively([&] { return failure_.has_value(); });
+}
+
+std::vector<Span> Engine::trace(bool on) {
+  return exclusively([&] {
+    commons_.trace.is_on = on;
+    return std::exchange(commons_.trace.spans, {});
+  });
 }
 
 std::map<std::string, std::uint64_t> Engine::statistics() {

@@ -19,10 +19,11 @@ class Engine {
   Engine(std::shared_ptr<SharedMemory> bells, int own_bell, bool may_spin);
   ~Engine() { stop(); }
 
-  Group& add_group(Topology topology, int world_rank, Wiring wiring);
+  // The engine lets go of a group once its ranks have left it.
+  std::shared_ptr<Group> add_group(Topology topology, Roster roster, Wiring wiring);
 
   // With `then_waits`, the caller promises to go straight on to `wait`.
-  void submit(Group& group, std::shared_ptr<Operation> operation, bool then_waits);
+  void submit(std::shared_ptr<Group> group, std::shared_ptr<Operation> operation, bool then_waits);
   // Drives until the operation is done, for at most about `limit`. Returns whether it is.
   bool wait(const Operation& operation, Clock::duration limit);
 
@@ -31,6 +32,8 @@ class Engine {
   // Whether a transport or a device has failed, which leaves the ranks out of step for good.
   bool is_broken();
   std::map<std::string, std::uint64_t> statistics();
+  // Turns tracing on or off, and returns what was traced since the last call.
+  std::vector<Span> trace(bool on);
 
  private:
   template <class Condition>
@@ -52,9 +55,9 @@ class Engine {
   std::mutex drive_mutex_;  // guards the members of this paragraph
   Cpu cpu_;
   Commons commons_;
-  std::vector<std::unique_ptr<Group>> groups_;
+  std::vector<std::shared_ptr<Group>> groups_;
   std::optional<Error> failure_;
-  using Inbox = std::vector<std::pair<Group*, std::shared_ptr<Operation>>>;
+  using Inbox = std::vector<std::pair<std::shared_ptr<Group>, std::shared_ptr<Operation>>>;
   Inbox taken_;
 
   std::mutex inbox_mutex_;

@@ -12,6 +12,9 @@ namespace rondel {
 
 class Exchange final : public Activity {
  public:
+  // In place of a signature: for a negotiation, and within an operation that ranks have agreed on.
+  static constexpr std::uint64_t kNegotiation = 0, kAgreed = 1;
+
   Exchange(const Topology& topology, Transport& transport, Device& cpu);
 
   bool fits(std::size_t words, std::size_t payload_bytes) const;

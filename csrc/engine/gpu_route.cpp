@@ -9,19 +9,18 @@
 namespace rondel {
 namespace {
 
-constexpr std::uint64_t kAgreed = 1;  // in place of a signature, within an operation
-
 struct Card {  // what each rank tells the others
   cu::Uuid gpu;
+  int rank;          // in the world
   int nccl_version;  // 0 if it has none
-  char nccl_problem[492];
+  char nccl_problem[488];
 };
 
 template <class Condition>
 std::vector<int> ranks_where(std::span<const Card> cards, Condition condition) {
   std::vector<int> ranks;
-  for (int rank = 0; rank < int(cards.size()); ++rank) {
-    if (condition(cards[rank])) ranks.push_back(rank);
+  for (const Card& card : cards) {
+    if (condition(card)) ranks.push_back(card.rank);
   }
   return ranks;
 }
@@ -37,20 +36,20 @@ std::vector<int> sharers(std::span<const Card> cards) {
 
 std::optional<Error> nccl_refusal(std::span<const Card> cards) {
   const std::string otherwise = ", or set RONDEL_TRANSPORT=mpi to go through host memory.";
-  const auto lacking = ranks_where(cards, [](const Card& card) { return !card.nccl_version; });
-  if (!lacking.empty()) {
-    return Error(rank_list(lacking) + " cannot use NCCL: " + cards[lacking[0]].nccl_problem +
+  const auto lacks = [](const Card& card) { return !card.nccl_version; };
+  if (const auto lacking = std::ranges::find_if(cards, lacks); lacking != cards.end()) {
+    return Error(rank_list(ranks_where(cards, lacks)) +
+                 " cannot use NCCL: " + lacking->nccl_problem +
                  "\nInstall it with `pip install nvidia-nccl-cu13` (or -cu12), name a libnccl.so.2 "
                  "in RONDEL_NCCL_LIBRARY" +
                  otherwise);
   }
   const int first = cards[0].nccl_version;
-  const auto others =
-      ranks_where(cards, [&](const Card& card) { return card.nccl_version != first; });
-  if (others.empty()) return std::nullopt;
-  return Error("rank 0 has NCCL " + nccl::version_text(first) + ", but rank " +
-               std::to_string(others[0]) + " has " +
-               nccl::version_text(cards[others[0]].nccl_version) +
+  const auto other =
+      std::ranges::find_if(cards, [&](const Card& card) { return card.nccl_version != first; });
+  if (other == cards.end()) return std::nullopt;
+  return Error(rank_list({cards[0].rank}) + " has NCCL " + nccl::version_text(first) + ", but " +
+               rank_list({other->rank}) + " has " + nccl::version_text(other->nccl_version) +
                ".\nInstall the same one on every host" + otherwise);
 }
 
@@ -60,7 +59,7 @@ Routine GpuRoute::connect(std::shared_ptr<GpuAccess> access, std::optional<Error
   access_ = access;
   Gpu& gpu = access->gpu;
   const int rank = topology_.rank(), ranks = topology_.size();
-  Card own{gpu.uuid(), access->nccl ? access->nccl->version : 0, {}};
+  Card own{gpu.uuid(), world_rank_, access->nccl ? access->nccl->version : 0, {}};
   access->nccl_problem.copy(own.nccl_problem, sizeof(own.nccl_problem) - 1);
   std::vector<Card> cards(ranks);
   const std::vector<std::uint64_t> sizes(ranks, sizeof(Card));
@@ -90,7 +89,7 @@ Routine GpuRoute::connect(std::shared_ptr<GpuAccess> access, std::optional<Error
 
   nccl::Id id{};
   if (rank == 0) access->nccl->check(access->nccl->new_id(&id), "ncclGetUniqueId");
-  exchange_.open(kAgreed, sizeof(id) / 8);
+  exchange_.open(Exchange::kAgreed, sizeof(id) / 8);
   std::memcpy(exchange_.words().data(), &id, sizeof(id));
   co_await exchange_;
   std::memcpy(&id, exchange_.words().data(), sizeof(id));
@@ -107,7 +106,7 @@ Routine GpuRoute::close() {
   const Event last = access_->gpu.mark(access_->gpu.stream());
   Until drained([&] { return access_->gpu.has_reached(last); });
   co_await drained;
-  exchange_.open(kAgreed);
+  exchange_.open(Exchange::kAgreed);
   co_await exchange_;
 
   nccl_->finalize();

@@ -15,9 +15,10 @@ namespace rondel {
 class GpuRoute {
  public:
   // The exchange and the executor are the host's.
-  GpuRoute(const Topology& topology, HostTransport& host, Exchange& exchange, Executor& executor,
-           Traffic& traffic)
+  GpuRoute(const Topology& topology, int world_rank, HostTransport& host, Exchange& exchange,
+           Executor& executor, Traffic& traffic)
       : topology_(topology),
+        world_rank_(world_rank),
         host_(host),
         exchange_(exchange),
         host_executor_(executor),
@@ -38,6 +39,7 @@ class GpuRoute {
 
  private:
   const Topology& topology_;
+  const int world_rank_;
   HostTransport& host_;
   Exchange& exchange_;
   Executor& host_executor_;

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "algorithms/algorithms.hpp"
+#include "engine/join.hpp"
 #include "engine/negotiation.hpp"
 
 namespace rondel {
@@ -10,41 +11,48 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::uint64_t kNegotiation = 0;  // in place of a signature
 constexpr Clock::duration kLeastBackOff = 100us, kMostBackOff = 20ms;
 // Another thread may be about to make the call that the other ranks wait for.
 constexpr Clock::duration kDeadlockGrace = 2s;
 
+Error removal() { return Error("the process set was removed before the operation could run"); }
+
 }  // namespace
 
-Group::Group(Topology topology, int world_rank, Wiring wiring, Commons& commons)
+Group::Group(Topology topology, Roster roster, Wiring wiring, Commons& commons)
     : topology_(std::move(topology)),
-      world_rank_(world_rank),
+      roster_(std::move(roster)),
       commons_(commons),
       transport_(topology_, std::move(wiring), commons.bells, commons.cpu, commons.traffic),
       exchange_(topology_, transport_, commons.cpu),
       executor_(transport_, commons.cpu, topology_.size()),
-      gpus_(topology_, transport_, exchange_, executor_, commons.traffic),
+      gpus_(topology_, roster_.ranks[topology_.rank()], transport_, exchange_, executor_,
+            commons.traffic),
       context_{topology_,
                exchange_,
                {commons.cpu, executor_, transport_.vendor(), false},
                gpus_,
-               commons.counters} {}
+               commons.token,
+               roster_.id,
+               commons.counters,
+               commons.trace.is_on} {}
 
 void Group::accept(std::shared_ptr<Operation> operation) {
   Call& call = operation->call;
+  if (commons_.trace.is_on || call.recipe.kind == Kind::Join) operation->accepted = Clock::now();
   if (!call.name && call.shares_count()) call.number = counts_.calls++;
   if (call.recipe.kind == Kind::Barrier) call.number = counts_.barriers++;
   if (any_deferred_) {
-    // It must not overtake an earlier call with its key, and nothing may be left behind a shutdown.
+    // It must not overtake an earlier call with its key, nor leave any behind a join or a shutdown.
     operation->deferred = std::ranges::any_of(pending_, [&, key = call.key()](const auto& earlier) {
-      return earlier->deferred && (earlier->call.key() == key || call.recipe.kind == Kind::Leave);
+      return earlier->deferred && (earlier->call.key() == key || call.recipe.comes_last());
     });
     retry_at_ = {};
   }
   pending_.push_back(std::move(operation));
   back_off_ = {};
   stuck_since_.reset();
+  if (is_closed_) abandon(removal());
 }
 
 bool Group::advance() {
@@ -92,17 +100,33 @@ Routine Group::take_turn(std::shared_ptr<Operation> operation) {
     co_await negotiate();
     co_return;
   }
+  retire(std::move(operation));
+}
+
+void Group::retire(std::shared_ptr<Operation> operation) {
   pending_.erase(std::ranges::find(pending_, operation));
   any_deferred_ = any_deferred_ && !pending_.empty();
-  commons_.finished.push_back(std::move(operation));
   ++commons_.counters.operations;
+  ++sequence_;
   stuck_since_.reset();
+  if (commons_.trace.is_on && operation->agreed != Clock::time_point()) {
+    commons_.trace.spans.push_back({operation->call, roster_.id, sequence_, operation->is_proxy,
+                                    operation->accepted, operation->offered, operation->agreed,
+                                    Clock::now()});
+  }
+  const Kind kind = operation->call.recipe.kind;
+  commons_.finished.push_back(std::move(operation));
+  if (kind == Kind::Join) counts_ = {};
+  if (kind == Kind::Leave) {
+    is_closed_ = true;
+    abandon(removal());
+  }
 }
 
 Routine Group::negotiate() {
   ++commons_.counters.negotiations;
   std::vector<std::byte> own = report().encode();
-  exchange_.open(kNegotiation, topology_.size());
+  exchange_.open(Exchange::kNegotiation, topology_.size());
   exchange_.words()[topology_.rank()] = own.size();
   co_await exchange_;
   if (!exchange_.agreed()) throw Error("ranks have lost step with each other");
@@ -121,7 +145,7 @@ Routine Group::negotiate() {
 }
 
 Report Group::report() {
-  Report report{world_rank_, false, counts_, {}};
+  Report report{roster_.ranks[topology_.rank()], false, counts_, {}};
   bool blocked = false;
   for (const std::shared_ptr<Operation>& operation : pending_) {
     const bool awaited = operation->awaited.load(std::memory_order_relaxed) &&
@@ -139,9 +163,15 @@ Report Group::report() {
 void Group::settle(std::span<const Report> reports) {
   Verdict verdict = resolve(reports, topology_.rank());
   std::deque<std::shared_ptr<Operation>> kept;
-  for (const std::size_t entry : verdict.ready) {
-    pending_[entry]->deferred = false;
-    kept.push_back(std::move(pending_[entry]));
+  const auto own_join = std::ranges::find(
+      pending_, Kind::Join, [](const auto& operation) { return operation->call.recipe.kind; });
+  Operation* const join = own_join == pending_.end() ? nullptr : own_join->get();
+  if (join) join->calls_missed += verdict.calls_missed;
+  for (const auto& ready : verdict.ready) {
+    const std::size_t* entry = std::get_if<std::size_t>(&ready);
+    kept.push_back(entry ? std::move(pending_[*entry])
+                         : proxy_for(*std::get<const Call*>(ready), *join));
+    kept.back()->deferred = false;
   }
   for (auto& [entry, error] : verdict.failed) {
     pending_[entry]->error = std::move(error);

@@ -5,31 +5,34 @@
 // what is pending everywhere, fail what cannot work, and try again later with the rest.
 #pragma once
 
-#include <chrono>
 #include <deque>
 
 #include "engine/collectives.hpp"
 #include "engine/report.hpp"
+#include "engine/roster.hpp"
+#include "engine/trace.hpp"
 #include "transport/host.hpp"
 
 namespace rondel {
-
-using Clock = std::chrono::steady_clock;
 
 // What the groups of one engine share.
 struct Commons {
   Bell* bells;  // of all ranks on this host
   Device& cpu;
-  Traffic traffic;
-  Counters counters;
-  std::vector<std::shared_ptr<Operation>> finished;  // for the engine to announce
+  Traffic traffic{};
+  Counters counters{};
+  LaunchToken token{};
+  Trace trace{};
+  std::vector<std::shared_ptr<Operation>> finished{};  // for the engine to announce
 };
 
 class Group {
  public:
-  Group(Topology topology, int world_rank, Wiring wiring, Commons& commons);
+  Group(Topology topology, Roster roster, Wiring wiring, Commons& commons);
 
   const Topology& topology() const { return topology_; }
+  // All ranks have left it, and it has failed whatever came later.
+  bool is_closed() const { return is_closed_; }
   bool needs_poking() const { return transport_.needs_polling(); }
   // For an idle group: lets MPI send what it has queued, and looks for NCCL's errors.
   void poke();
@@ -44,12 +47,13 @@ class Group {
 
  private:
   Routine take_turn(std::shared_ptr<Operation> operation);
+  void retire(std::shared_ptr<Operation> operation);
   Routine negotiate();
   Report report();
   void settle(std::span<const Report> reports);
 
   const Topology topology_;
-  const int world_rank_;
+  const Roster roster_;
   Commons& commons_;
   HostTransport transport_;
   Exchange exchange_;
@@ -59,6 +63,8 @@ class Group {
 
   std::deque<std::shared_ptr<Operation>> pending_;
   Counts counts_;
+  std::uint64_t sequence_ = 0;
+  bool is_closed_ = false;
   std::optional<Routine> turn_;
   bool turn_is_vendors_ = false;
 

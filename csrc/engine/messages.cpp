@@ -24,6 +24,7 @@ std::string number(double value) {
 std::string kind(const Call& call) { return std::string(name_of(call.recipe.kind)); }
 
 std::string title(const Call& call) {
+  if (call.recipe.kind == Kind::Transfer) return "the message " + call.name.value_or("");
   if (call.name) return kind(call) + " \"" + *call.name + "\"";
   if (!call.shares_count()) return kind(call);
   return kind(call) + " (unnamed call " + std::to_string(call.number + 1) + ")";
@@ -43,6 +44,14 @@ std::string tensor(const Call& call) {
 }
 
 std::string site(const Call& call) { return call.site ? *call.site : ""; }
+
+std::string where(const Call& call) { return site(call).empty() ? "" : " at " + site(call); }
+
+std::string ranks_of(std::span<const Side> sides) {
+  std::vector<int> ranks;
+  for (const Side& side : sides) ranks.push_back(side.rank);
+  return rank_list(ranks);
+}
 
 // One line for each set of ranks that have the same to say, in columns.
 std::string table(std::span<const Side> sides, const Describe& describe) {
@@ -124,7 +133,10 @@ std::vector<Facet> facets(std::span<const Side> sides) {
        "Every rank must pass a tensor on its GPU, or every rank one on the CPU."},
       {[](const Call& call) { return "op=" + Text(name_of(call.recipe.reduction)); },
        "Every rank must pass the same op."},
-      {[](const Call& call) { return "root_rank=" + std::to_string(call.recipe.root); },
+      {[sides](const Call& call) {
+         const std::size_t root = call.recipe.root;  // its place in the process set
+         return "root_rank=" + std::to_string(root < sides.size() ? sides[root].rank : root);
+       },
        "Every rank must pass the same root_rank."},
       {[](const Call& call) { return "prescale_factor=" + number(call.recipe.prescale); },
        "Every rank must pass the same factors. To weigh ranks differently, multiply first."},
@@ -181,18 +193,28 @@ std::string describe_deadlock(std::span<const Side> sides) {
       std::ranges::any_of(sides, [](const Side& side) { return side.call->step >= 0; });
   return "ranks wait for each other in different calls\n" + table(sides, title_and_tensor) +
          (in_backward ? "backward() waits until every rank has run it too, or has called step(). "
-                        "Wrap a pass that only some ranks run in optimizer.no_sync()."
+                        "Wrap a pass that only some ranks run in optimizer.no_sync(), or set "
+                        "RONDEL_WAIT=step. If a rank has run out of data, let every rank call "
+                        "join() after its loop."
                       : "Every rank must make the same calls, with the same names. To make them in "
                         "different orders, use the _async forms.");
 }
 
+std::string describe_join_refusal(const Call& call, std::span<const Side> joined) {
+  return ranks_of(joined) + " called join()" + where(*joined[0].call) + " without making " +
+         title(call) + where(call) +
+         (call.recipe.despite_join ? "\nThat call is on a GPU, which a rank that has joined has "
+                                     "not used. Pass its number to join(device)."
+                                   : "\nA rank that has joined takes part only in allreduce and "
+                                     "barrier. Make other calls after join() has returned.");
+}
+
 std::string describe_departure(const Call& call, std::span<const Side> gone) {
-  std::vector<int> ranks;
-  for (const Side& side : gone) ranks.push_back(side.rank);
-  const std::string where = site(call).empty() ? "" : " at " + site(call);
-  return rank_list(ranks) + " exited or called shutdown() without making " + title(call) + where +
-         "\nEvery rank must make the same calls. Check that all ranks get the same number of "
-         "batches, and that none leaves its loop early.";
+  return ranks_of(gone) + " exited or called shutdown() without making " + title(call) +
+         where(call) +
+         "\nEvery rank must make the same calls. Check that none leaves its loop early. If ranks "
+         "get different numbers of "
+         "batches, let each call join() after its loop.";
 }
 
 }  // namespace rondel

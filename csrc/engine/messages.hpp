@@ -20,6 +20,8 @@ struct Side {
 std::string describe_mismatch(std::span<const Side> sides);
 // Calls that ranks are blocked in, none of which the others have made.
 std::string describe_deadlock(std::span<const Side> sides);
+// A call that ranks which have joined cannot answer.
+std::string describe_join_refusal(const Call& call, std::span<const Side> joined);
 // A call that waits for ranks which have shut down.
 std::string describe_departure(const Call& call, std::span<const Side> gone);
 

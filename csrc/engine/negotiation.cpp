@@ -29,11 +29,32 @@ std::vector<Match> match(std::span<const Report> reports) {
   return matches;
 }
 
-const Call* leave_of(const Report& report) {
-  for (const Report::Entry& entry : report.entries) {
-    if (entry.call.recipe.kind == Kind::Leave) return &entry.call;
+// By rank, its call of that kind, or null.
+std::vector<const Call*> calls_of(Kind kind, std::span<const Report> reports) {
+  std::vector<const Call*> calls(reports.size());
+  for (std::size_t rank = 0; rank < reports.size(); ++rank) {
+    for (const Report::Entry& entry : reports[rank].entries) {
+      if (entry.call.recipe.kind == kind) calls[rank] = &entry.call;
+    }
   }
-  return nullptr;
+  return calls;
+}
+
+// Why calls that every rank has made, or never will, cannot run.
+std::optional<Error> obstacle(std::span<const Side> present, std::span<const Side> joined,
+                              std::span<const Side> gone, const Call& call) {
+  if (!gone.empty()) return Error(describe_departure(call, gone), Cause::Peer);
+  const auto serves = [&](const Side& side) {
+    return call.recipe.despite_join && (side.call->on_gpu || !call.on_gpu);
+  };
+  if (!std::ranges::all_of(joined, serves)) {
+    return Error(describe_join_refusal(call, joined), Cause::Mismatch);
+  }
+  const auto agrees = [signature = call.signature()](const Side& side) {
+    return side.call->signature() == signature;
+  };
+  if (std::ranges::all_of(present, agrees)) return std::nullopt;
+  return Error(describe_mismatch(present), Cause::Mismatch);
 }
 
 void break_deadlock(std::span<const Report> reports, int own, Verdict& verdict) {
@@ -57,41 +78,43 @@ void break_deadlock(std::span<const Report> reports, int own, Verdict& verdict) 
 }  // namespace
 
 Verdict resolve(std::span<const Report> reports, int own) {
-  std::vector<const Call*> leaves;
-  for (const Report& report : reports) leaves.push_back(leave_of(report));
+  const std::vector<const Call*> leaves = calls_of(Kind::Leave, reports);
+  const std::vector<const Call*> joins = calls_of(Kind::Join, reports);
 
   Verdict verdict;
   bool anything_settled = false;
-  std::size_t leave = kAbsent;
+  std::vector<std::size_t> last;
   for (const Match& places : match(reports)) {
-    std::vector<Side> present, gone;
+    std::vector<Side> present, joined, gone;
     for (std::size_t rank = 0; rank < reports.size(); ++rank) {
       if (places[rank] != kAbsent) {
         present.push_back({reports[rank].rank, &reports[rank].entries[places[rank]].call});
       } else if (leaves[rank]) {
         gone.push_back({reports[rank].rank, leaves[rank]});
+      } else if (joins[rank]) {
+        joined.push_back({reports[rank].rank, joins[rank]});
       }
     }
-    if (gone.empty() && present.size() < reports.size()) continue;  // it may yet come
-    anything_settled = true;
     const std::size_t mine = places[own];
-    if (mine == kAbsent) continue;
+    const Call& call = mine == kAbsent ? *present[0].call : reports[own].entries[mine].call;
+    if (call.recipe.comes_last()) joined.clear();  // those ranks can still make it
+    if (gone.empty() && present.size() + joined.size() < reports.size())
+      continue;  // it may yet come
+    anything_settled = true;
 
-    const Call& call = reports[own].entries[mine].call;
-    const auto agrees = [signature = call.signature()](const Side& side) {
-      return side.call->signature() == signature;
-    };
-    if (!gone.empty()) {
-      verdict.failed.emplace_back(mine, Error(describe_departure(call, gone), Cause::Peer));
-    } else if (!std::ranges::all_of(present, agrees)) {
-      verdict.failed.emplace_back(mine, Error(describe_mismatch(present), Cause::Mismatch));
-    } else if (call.recipe.kind == Kind::Leave) {
-      leave = mine;
+    std::optional<Error> error = obstacle(present, joined, gone, call);
+    if (mine == kAbsent) {
+      ++verdict.calls_missed;
+      if (!error) verdict.ready.emplace_back(&call);
+    } else if (error) {
+      verdict.failed.emplace_back(mine, std::move(*error));
+    } else if (call.recipe.comes_last()) {
+      last.push_back(mine);
     } else {
-      verdict.ready.push_back(mine);
+      verdict.ready.emplace_back(mine);
     }
   }
-  if (leave != kAbsent) verdict.ready.push_back(leave);  // nothing can run after it
+  verdict.ready.insert(verdict.ready.end(), last.begin(), last.end());
   if (!anything_settled && std::ranges::all_of(reports, &Report::stuck)) {
     break_deadlock(reports, own, verdict);
   }

@@ -1,13 +1,18 @@
 // Decides, from every rank's report, what runs and what fails. All ranks decide alike.
 #pragma once
 
+#include <variant>
+
 #include "device/error.hpp"
 #include "engine/report.hpp"
 
 namespace rondel {
 
 struct Verdict {  // for one rank; the numbers are places among its report's entries
-  std::vector<std::size_t> ready;  // in the order in which all ranks run them
+  // In the order in which all ranks run them. A rank that has joined lacks some: those are the
+  // calls of other ranks, within the reports.
+  std::vector<std::variant<std::size_t, const Call*>> ready;
+  std::uint64_t calls_missed = 0;  // since it has joined
   std::vector<std::pair<std::size_t, Error>> failed;
   // After a deadlock, ranks have made different numbers of unnamed calls. All go on from these.
   std::optional<Counts> counts;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 
 #include "device/device.hpp"
 #include "device/error.hpp"
@@ -10,15 +11,26 @@
 
 namespace rondel {
 
+using Clock = std::chrono::steady_clock;
+
 struct Operation {
   Call call;
   Buffer input, output;
   std::vector<std::uint64_t> flags;  // an allreduce combines these by OR
 
-  // The size of an allgather's result is known only once ranks agree. The caller's output is a
-  // guess: if it is wrong, the result is left in `spill`.
-  std::vector<std::uint64_t> rows;  // by rank
+  // The size of an allgather's or an alltoall's result is known only once ranks agree. The caller's
+  // output is a guess: if it is wrong, the result is left in `spill`.
+  std::vector<std::uint64_t> splits;  // the rows that an alltoall sends, by rank
+  std::vector<std::uint64_t> rows;    // that came, by rank
   Memory spill;
+
+  // A rank that has joined makes a proxy for each call of the others, with zeros for its data.
+  bool is_proxy = false;
+  Memory zeros;
+  std::uint64_t calls_missed = 0;  // by a join, while it waited
+  int last_to_join = 0;
+
+  Clock::time_point accepted, offered, agreed;  // only for a join, or while a trace is taken
 
   // For memory on a GPU.
   std::shared_ptr<GpuAccess> access;

@@ -54,7 +54,9 @@ void plan_reduction(Recipe& recipe, const Recipe::Options& options) {
                 : reduction == Reduction::Product ? Verb::Product
                 : average && is_float(*scalar)    ? Verb::Mean
                                                   : Verb::Sum;
-  if (options.dtype == "bool") {
+  if (reduction == Reduction::Adasum) {
+    if (!is_float(*scalar)) refuse("convert it to a float type");
+  } else if (options.dtype == "bool") {
     if (average) refuse("pass op=Max for 'any' or op=Min for 'all', or convert it to float");
     if (recipe.prescale != 1 || recipe.postscale != 1) refuse("a truth value cannot be scaled");
     if (recipe.verb == Verb::Sum) recipe.verb = Verb::Max;
@@ -75,7 +77,8 @@ void plan_reduction(Recipe& recipe, const Recipe::Options& options) {
 
 std::string_view name_of(Kind kind) {
   static constexpr std::string_view kNames[] = {"allreduce",     "allgather", "broadcast",
-                                                "reducescatter", "barrier",   "shutdown"};
+                                                "reducescatter", "alltoall",  "send and recv",
+                                                "barrier",       "join",      "shutdown"};
   return kNames[int(kind)];
 }
 
@@ -99,11 +102,13 @@ Recipe Recipe::make(Kind kind, const Options& options) {
   recipe.prescale = options.prescale;
   recipe.postscale = options.postscale;
   recipe.item_bytes = options.item_bytes;
+  recipe.despite_join = options.despite_join || kind == Kind::Allreduce || kind == Kind::Barrier;
   options.dtype.copy(recipe.dtype, sizeof(recipe.dtype) - 1);
   if (recipe.reduces()) plan_reduction(recipe, options);
-  recipe.hash = Hash(kind, recipe.reduction, recipe.algorithm, recipe.root, recipe.prescale,
-                     recipe.postscale, recipe.item_bytes, options.dtype, recipe.wire)
-                    .value();
+  recipe.hash =
+      Hash(kind, recipe.reduction, recipe.algorithm, recipe.root, recipe.prescale, recipe.postscale,
+           recipe.item_bytes, options.dtype, recipe.wire, recipe.despite_join)
+          .value();
   return recipe;
 }
 

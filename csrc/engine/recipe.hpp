@@ -8,9 +8,20 @@
 
 namespace rondel {
 
-enum class Kind : int { Allreduce, Allgather, Broadcast, ReduceScatter, Barrier, Leave };
+enum class Kind : int {
+  Allreduce,
+  Allgather,
+  Broadcast,
+  ReduceScatter,
+  Alltoall,
+  Transfer,  // a send and its receive: a broadcast between two ranks
+  // These carry no data.
+  Barrier,
+  Join,
+  Leave,
+};
 
-enum class Reduction : int { Average = 0, Sum = 1, Min = 3, Max = 4, Product = 5 };  // as Horovod
+enum class Reduction : int { Average, Sum, Adasum, Min, Max, Product };  // numbered as in Horovod
 
 std::string_view name_of(Kind kind);
 std::string_view name_of(Reduction reduction);
@@ -27,11 +38,15 @@ struct Recipe {  // plain data, since ranks send it to each other
     std::string_view algorithm = "auto";
     std::string_view wire = "";  // a float type to travel in, if the dtype is a wider one
     int root = 0;
+    bool despite_join = false;
   };
   // Throws std::invalid_argument for a combination that has no meaning.
   static Recipe make(Kind kind, const Options& options);
 
   bool reduces() const { return kind == Kind::Allreduce || kind == Kind::ReduceScatter; }
+  bool spreads() const { return kind == Kind::Broadcast || kind == Kind::Transfer; }
+  // Whether nothing that was started earlier may be left pending behind it.
+  bool comes_last() const { return kind == Kind::Join || kind == Kind::Leave; }
 
   Kind kind;
   Reduction reduction;
@@ -40,6 +55,7 @@ struct Recipe {  // plain data, since ranks send it to each other
   double prescale, postscale;
   std::uint64_t item_bytes;
   char dtype[32];
+  bool despite_join;  // it runs while ranks have joined, which give zeros or no rows
 
   // How a reduction is carried out: an item is one scalar or, if complex, two.
   DType scalar, wire;

@@ -42,10 +42,12 @@ Link& HostTransport::link(int peer) {
   if (wiring_.channels && topology_.is_local(peer)) {
     const ShmLink::Ends ends{topology_.local_rank_of(topology_.rank()),
                              topology_.local_rank_of(peer), topology_.local_size()};
-    link = std::make_unique<ShmLink>(wiring_.channels->data(), pace_.chunk_bytes, ends,
-                                     bells_[wiring_.bells[ends.peer]], cpu_, traffic_.shm_bytes);
+    link =
+        std::make_unique<ShmLink>(wiring_.channels->data() + wiring_.offset, pace_.chunk_bytes,
+                                  ends, bells_[wiring_.bells[ends.peer]], cpu_, traffic_.shm_bytes);
   } else {
-    link = std::make_unique<MpiLink>(*wiring_.mpi, wiring_.comm, peer, cpu_, traffic_.mpi_bytes);
+    link = std::make_unique<MpiLink>(*wiring_.mpi, wiring_.comm, wiring_.comm_ranks[peer], cpu_,
+                                     traffic_.mpi_bytes);
   }
   return *link;
 }
@@ -55,7 +57,7 @@ bool HostTransport::needs_polling() const {
 }
 
 void HostTransport::poke() {
-  if (needs_polling()) wiring_.mpi->poke(wiring_.comm, topology_.rank());
+  if (needs_polling()) wiring_.mpi->poke(wiring_.comm, wiring_.comm_ranks[topology_.rank()]);
 }
 
 }  // namespace rondel

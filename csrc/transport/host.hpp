@@ -16,9 +16,11 @@ namespace rondel {
 // How one process set's ranks reach each other. Python does the cold work that fills it in.
 struct Wiring {
   std::shared_ptr<SharedMemory> channels;  // null if this rank uses no shared memory
+  std::size_t offset = 0;                  // of the set's own channels within that memory
   std::vector<int> bells;                  // by local rank in the set, that rank's bell
   std::shared_ptr<MpiLibrary> mpi;         // null in a world of one
   MpiLibrary::Handle comm = 0;
+  std::vector<int> comm_ranks;  // by rank in the set; pairs of ranks share one `comm`
 };
 
 struct Traffic {

@@ -1,13 +1,14 @@
 """The collectives on arrays of any library, with Horovod's signatures."""
 
 import importlib.util
+import operator
 from typing import Any
 
-from rondel import _collectives
+from rondel import _collectives, _features, _gpu, _world
 from rondel._arrays import Array, library_of
 from rondel._errors import RondelError
 from rondel._lifecycle import init
-from rondel._process_sets import ProcessSet, global_process_set
+from rondel._process_sets import ProcessSet, global_process_set, group_of
 from rondel._recipes import Average, op_of
 
 
@@ -232,6 +233,70 @@ def reducescatter_async(
         process_set,
         wait=False,
     )
+
+
+def alltoall(
+    tensor: Array,
+    splits: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Sends `splits[r]` rows to each rank r, by default equally many, and returns those that came.
+
+    If `splits` is given, it returns a pair: the rows, and how many came from each rank.
+    """
+    pair = _collectives.alltoall(library_of(tensor), tensor, splits, name, process_set, wait=True)
+    return pair[0] if splits is None else pair
+
+
+def alltoall_async(
+    tensor: Array,
+    splits: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts an `alltoall`, whose result is always the pair. Leave `tensor` unchanged till then."""
+    return _collectives.alltoall(library_of(tensor), tensor, splits, name, process_set, wait=False)
+
+
+def send(
+    tensor: Array, dst: int, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> None:
+    """Sends `tensor` to rank `dst`. It waits until that rank has called `recv`."""
+    _collectives.transfer(library_of(tensor), tensor, dst, name, process_set, True, wait=True)
+
+
+def send_async(
+    tensor: Array, dst: int, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> int:
+    """Starts a `send`. Leave `tensor` unchanged until the handle is synchronized."""
+    return _collectives.transfer(library_of(tensor), tensor, dst, name, process_set, True, False)
+
+
+def recv(
+    tensor: Array, src: int, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Array:
+    """Fills `tensor` with what rank `src` sends, which has its shape and dtype, and returns it."""
+    return _collectives.transfer(library_of(tensor), tensor, src, name, process_set, False, True)
+
+
+def recv_async(
+    tensor: Array, src: int, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> int:
+    """Starts a `recv`. Leave `tensor` alone until the handle is synchronized."""
+    return _collectives.transfer(library_of(tensor), tensor, src, name, process_set, False, False)
+
+
+def join(device: int = -1, *, process_set: ProcessSet = global_process_set) -> int:
+    """Waits until every rank has called it, and returns the last that did.
+
+    Meanwhile this rank gives zeros to the others' allreduces. `device` is the number of its GPU, in
+    case it has not used that yet.
+    """
+    group_of(process_set)
+    if operator.index(device) >= 0 and _world.current().gpu is None and _features.cuda_built():
+        _gpu.attach(device)
+    return _collectives.join(process_set)
 
 
 def select_gpu() -> Any:

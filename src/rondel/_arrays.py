@@ -31,6 +31,11 @@ class Library(Hashable, Protocol):
     def empty(self, like: Array, shape: Sequence[int] | None) -> Array:
         """A new dense array with the dtype and device of a dense one, and by default its shape."""
 
+    def copy(self, dense: Array) -> Array: ...
+
+    def counts(self, values: list[int], like: object) -> Array:
+        """An int32 array on the host, or for torch on the device of `like` if that is a tensor."""
+
     def store(self, array: Array, dense: Array) -> None:
         """Writes a copy that `dense` made back into its array."""
 

@@ -12,10 +12,18 @@ from rondel import _core, _handles, _recipes, _world
 from rondel._arrays import Array, Library
 from rondel._core import Kind
 from rondel._errors import RondelError
-from rondel._process_sets import ProcessSet, global_process_set, group_of
+from rondel._process_sets import (
+    ProcessSet,
+    global_process_set,
+    group_of,
+    own_place,
+    place_in,
+    ranks_of,
+)
 
 _ALLREDUCE = Kind.ALLREDUCE
 _BARRIER = _core.Recipe(Kind.BARRIER)
+_JOIN = _core.Recipe(Kind.JOIN)
 
 
 def allreduce(
@@ -35,6 +43,8 @@ def allreduce(
     source = library.dense(array, in_place)
     if algorithm is None:
         algorithm = _world.current().settings.algorithm
+    if process_set is not global_process_set:
+        refuse_adasum(op, process_set)
     recipe = _recipes.reduction(
         _ALLREDUCE, library, source.dtype, op, float(prescale), float(postscale), algorithm, wire
     )
@@ -61,7 +71,7 @@ def broadcast(
 ) -> Any:
     group = group_of(process_set)
     source = library.dense(array, in_place)
-    root = root_in(process_set, root_rank)
+    root = place_in(process_set, root_rank, "root_rank")
     recipe = _recipes.movement(Kind.BROADCAST, library, source.dtype, root)
     return _same_shape(group, Kind.BROADCAST, recipe, name, library, array, source, in_place, wait)
 
@@ -73,24 +83,80 @@ def allgather(
     process_set: ProcessSet,
     wait: bool,
     rows: list[int] | None = None,
+    despite_join: bool = False,
 ) -> Any:
     """Fills `rows`, if given, with how many each rank gave."""
     group = group_of(process_set)
     source = library.dense(array, False)
-    recipe = _recipes.movement(Kind.ALLGATHER, library, source.dtype)
+    recipe = _recipes.movement(Kind.ALLGATHER, library, source.dtype, 0, despite_join)
     own, *rest = shape = tuple(source.shape) or (1,)
-    guess = library.empty(source, (own * process_set.size(), *rest))
+    guess = library.empty(source, (own * len(ranks_of(process_set)), *rest))
 
     def finish(operation: _core.Handle) -> Array:
         if rows is not None:
             rows[:] = operation.rows
-        output, total = guess, sum(operation.rows)
-        if total != guess.shape[0]:
-            output = library.empty(source, (total, *rest))
-            operation.copy_result(library.address(output))
-        return library.result(array, output)
+        return library.result(array, _rows_that_came(operation, library, guess))
 
     return _start(group, Kind.ALLGATHER, recipe, name, shape, library, source, guess, finish, wait)
+
+
+def alltoall(
+    library: Library,
+    array: Array,
+    splits: Any,
+    name: str | None,
+    process_set: ProcessSet,
+    wait: bool,
+    rows: list[int] | None = None,
+) -> Any:
+    """The result is a pair: the rows, and how many came from each rank, as in `rows` if given."""
+    group = group_of(process_set)
+    source = library.dense(array, False)
+    kind = Kind.ALLTOALL
+    recipe = _recipes.movement(kind, library, source.dtype)
+    if not source.shape:
+        raise ValueError("alltoall splits the first dimension, but a scalar has none")
+    counts = _checked_splits(splits, source.shape[0], len(ranks_of(process_set)))
+    shape = sum(counts), *source.shape[1:]
+    guess = library.empty(source, shape)
+
+    def finish(operation: _core.Handle) -> tuple[Array, Array]:
+        if rows is not None:
+            rows[:] = operation.rows
+        output = library.result(array, _rows_that_came(operation, library, guess))
+        return output, library.counts(operation.rows, splits)
+
+    return _start(group, kind, recipe, name, shape, library, source, guess, finish, wait, counts)
+
+
+def _checked_splits(splits: Any, rows: int, ranks: int) -> list[int]:
+    listed = [] if splits is None else splits.tolist() if hasattr(splits, "tolist") else splits
+    try:
+        counts = list(map(operator.index, listed))
+    except TypeError:
+        raise ValueError(f"splits must be a list or tensor of integers, not {splits!r}") from None
+    if not counts:
+        if rows % ranks:
+            raise ValueError(
+                f"alltoall cannot split {rows} rows equally among {ranks} ranks: pass splits"
+            )
+        return [rows // ranks] * ranks
+    if len(counts) != ranks:
+        raise ValueError(f"splits has {len(counts)} entries, but must have {ranks}: one a rank")
+    if min(counts) < 0 or sum(counts) > rows:
+        raise ValueError(
+            f"splits is {counts}, but must be 0 or more each, and at most the {rows} rows in all"
+        )
+    return counts
+
+
+def _rows_that_came(operation: _core.Handle, library: Library, guess: Array) -> Array:
+    total = sum(operation.rows)
+    if total == guess.shape[0]:
+        return guess
+    output = library.empty(guess, (total, *guess.shape[1:]))
+    operation.copy_result(library.address(output))
+    return output
 
 
 def reducescatter(
@@ -107,14 +173,9 @@ def reducescatter(
     group = group_of(process_set)
     source = library.dense(array, False)
     kind = Kind.REDUCESCATTER
-    factors = float(prescale), float(postscale)
-    recipe = _recipes.reduction(kind, library, source.dtype, op, *factors, "auto", wire)
-    if op not in (_recipes.Average, _recipes.Sum):
-        raise RondelError(f"reducescatter takes Sum or Average, not {_recipes.ReduceOp(op).name}")
-    if not source.shape:
-        raise ValueError("reducescatter splits the first dimension, but a scalar has none")
-    each, extra = divmod(source.shape[0], process_set.size())
-    output = library.empty(source, (each + (process_set.rank() < extra), *source.shape[1:]))
+    recipe = scatter_recipe(library, source, op, prescale, postscale, wire)
+    each, extra = divmod(source.shape[0], len(ranks_of(process_set)))
+    output = library.empty(source, (each + (own_place(process_set) < extra), *source.shape[1:]))
 
     def finish(operation: _core.Handle) -> Array:
         return library.result(array, output)
@@ -122,26 +183,75 @@ def reducescatter(
     return _start(group, kind, recipe, name, source.shape, library, source, output, finish, wait)
 
 
+def scatter_recipe(
+    library: Library, source: Array, op: int, prescale: float, postscale: float, wire: str
+) -> _core.Recipe:
+    if op in list(_recipes.ReduceOp) and op not in (_recipes.Average, _recipes.Sum):
+        raise RondelError(f"reducescatter takes Sum or Average, not {_recipes.ReduceOp(op).name}")
+    if not source.shape:
+        raise ValueError("reducescatter splits the first dimension, but a scalar has none")
+    options = op, float(prescale), float(postscale), "auto", wire
+    return _recipes.reduction(Kind.REDUCESCATTER, library, source.dtype, *options)
+
+
+def transfer(
+    library: Library,
+    array: Array,
+    peer: int,
+    name: str | None,
+    process_set: ProcessSet,
+    sends: bool,
+    wait: bool,
+) -> Any:
+    """A send gives `None`. Messages with one name, or none, keep their order."""
+    argument = "dst" if sends else "src"
+    peer, own = ranks_of(process_set)[place_in(process_set, peer, argument)], _world.rank()
+    if peer == own:
+        raise ValueError(f"{argument} is {peer}, which is this rank itself")
+    if not isinstance(name, str | None):
+        raise TypeError(f"name must be a string or None, not {name!r}")
+    sender, receiver = (own, peer) if sends else (peer, own)
+    source = library.dense(array, not sends)
+    recipe = _recipes.movement(Kind.TRANSFER, library, source.dtype, int(sender > receiver))
+    label = ("" if name is None else f'"{name}" ') + f"from rank {sender} to rank {receiver}"
+    if process_set.process_set_id:
+        label += f" in process set {process_set.process_set_id}"
+
+    def finish(operation: _core.Handle) -> Array:
+        if not sends and source is not array:
+            library.store(array, source)
+        return None if sends else array
+
+    group, shape = _world.current().groups.pair(peer), source.shape
+    return _start(group, None, recipe, label, shape, library, source, source, finish, wait)
+
+
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Waits until every rank has called it. Asynchronous calls need not have finished."""
-    group = group_of(process_set)
+    _meet(group_of(process_set), _BARRIER, None)
+
+
+def join(process_set: ProcessSet) -> int:
+    """Returns the last rank to join."""
+    group, gpu = group_of(process_set), _world.current().gpu
+    # The zeros that a rank gives are made on Rondel's own stream, so any stream will do here.
+    stream = None if gpu is None else gpu[1].stream(0, guards_memory=True)
+    return ranks_of(process_set)[_meet(group, _JOIN, stream).last_to_join]
+
+
+def _meet(group: _core.Group, recipe: _core.Recipe, stream: _core.Stream | None) -> _core.Handle:
     earlier = _handles.claims(group)
-    group.start(_BARRIER, None, (0,), 0, 0, None, True)
+    operation = group.start(recipe, None, (0,), 0, 0, None, True, stream)
     for claim in earlier:
         _handles.release(claim)
     if _world.current().gpu is not None:  # as on the host, earlier results are there to be read
         _handles.order_after_finished()
+    return operation
 
 
-def root_in(process_set: ProcessSet, root_rank: int) -> int:
-    """The place in the set of a rank of the job."""
-    try:
-        root = operator.index(root_rank)
-    except TypeError:
-        raise TypeError(f"root_rank must be an integer, not {root_rank!r}") from None
-    if not 0 <= root < process_set.size():
-        raise ValueError(f"root_rank is {root}, but the ranks are 0 to {process_set.size() - 1}")
-    return root
+def refuse_adasum(op: int, process_set: ProcessSet) -> None:
+    if op == _recipes.Adasum and process_set.process_set_id != 0:
+        raise NotImplementedError("Adasum runs among all ranks only, not in a process set")
 
 
 def _same_shape(
@@ -169,7 +279,7 @@ def _same_shape(
 
 def _start(
     group: _core.Group,
-    kind: Kind,
+    kind: Kind | None,
     recipe: _core.Recipe,
     name: str | None,
     shape: Sequence[int],
@@ -178,12 +288,17 @@ def _start(
     output: Array,
     finish: _handles.Finish,
     wait: bool,
+    splits: list[int] | None = None,
 ) -> Any:
+    """With no `kind`, the name may be in flight already."""
     addresses = library.address(source), library.address(output)
     stream = library.stream(source)
-    claim = None if name is None else _handles.claim(group, kind, name)
+    claim = None if name is None or kind is None else _handles.claim(group, kind, name)
     try:
-        operation = group.start(recipe, name, shape, *addresses, (source, output), wait, stream)
+        arguments = recipe, name, shape, *addresses, (source, output), wait, stream
+        operation = (
+            group.start(*arguments) if splits is None else group.start_alltoall(*arguments, splits)
+        )
     except BaseException:
         _handles.release(claim)
         raise

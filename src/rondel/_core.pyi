@@ -10,7 +10,10 @@ class Kind(enum.Enum):
     ALLGATHER = ...
     BROADCAST = ...
     REDUCESCATTER = ...
+    ALLTOALL = ...
+    TRANSFER = ...
     BARRIER = ...
+    JOIN = ...
     LEAVE = ...
 
 class Recipe:
@@ -27,6 +30,7 @@ class Recipe:
         algorithm: str = "auto",
         wire: str = "",
         root: int = 0,
+        despite_join: bool = False,
     ) -> None: ...
 
 class Manifest:
@@ -74,14 +78,16 @@ class Handle:
         """Done, and on a GPU not only queued."""
     @property
     def rows(self) -> list[int]:
-        """After an allgather, how many each rank gave."""
+        """After an allgather or an alltoall, how many each rank gave."""
+    @property
+    def last_to_join(self) -> int: ...
     @property
     def flags(self) -> bytes:
         """After `start_many`, the OR of all ranks' flags, padded with zeros."""
     def extend(self) -> None:
         """Makes the result include what has been queued on the stream since `wait`."""
     def copy_result(self, address: int, /) -> None:
-        """Fetches an allgather's result, if the output that was passed had the wrong size."""
+        """Fetches those rows, if the output that was passed had the wrong size."""
 
 class Group:
     def start(
@@ -94,6 +100,18 @@ class Group:
         owners: object,
         wait: bool,
         stream: Stream | None = None,
+    ) -> Handle: ...
+    def start_alltoall(
+        self,
+        recipe: Recipe,
+        name: str | None,
+        shape: Sequence[int],
+        input: int,
+        output: int,
+        owners: object,
+        wait: bool,
+        stream: Stream | None,
+        splits: Sequence[int],
     ) -> Handle: ...
     def start_many(
         self,
@@ -112,14 +130,20 @@ class Engine:
     def __init__(self, bells: SharedMemory, own_bell: int, may_spin: bool, /) -> None: ...
     def add_group(
         self,
+        id: int,
+        ranks: Sequence[int],
         rank: int,
         hosts: Sequence[int],
-        world_rank: int,
         channels: SharedMemory | None,
+        offset: int,
         bells: Sequence[int],
         mpi: MpiLibrary | None,
         comm: int,
-    ) -> Group: ...
+        comm_ranks: Sequence[int],
+    ) -> Group:
+        """`ranks` are those of the world, and `rank` is this one's place among them."""
+    def trace(self, on: bool, /) -> list[tuple]:
+        """Turns tracing on or off, and returns what was traced since the last call."""
     def stop(self) -> None: ...
     def is_broken(self) -> bool: ...
     def statistics(self) -> dict[str, int]: ...

@@ -11,6 +11,7 @@ from rondel._numpy import NumPy
 
 class CuPy:
     element = staticmethod(NumPy.element)
+    counts = staticmethod(NumPy.counts)
 
     def dense(self, array: Array, writes: bool) -> Array:
         if array.flags.c_contiguous and array.data.ptr % min(array.itemsize, 8) == 0:
@@ -33,6 +34,10 @@ class CuPy:
     def empty(self, like: Array, shape: Sequence[int] | None) -> Array:
         with like.device:
             return cupy.empty(like.shape if shape is None else shape, like.dtype)
+
+    def copy(self, dense: Array) -> Array:
+        with dense.device:
+            return dense.copy(order="C")
 
     def store(self, array: Array, dense: Array) -> None:
         with array.device:

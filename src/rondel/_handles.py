@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from rondel import _core, _world
 from rondel._errors import RondelError
@@ -26,6 +26,14 @@ class _Call:
     stream: CurrentStream | None
     result: Any = None
 
+    @property
+    def done(self) -> bool:
+        return self.operation.done
+
+    @property
+    def over(self) -> bool:
+        return self.operation.over
+
     def complete(self) -> None:
         try:
             self.operation.wait(self.stream() if self.stream else None)
@@ -37,8 +45,43 @@ class _Call:
             self.operation.extend()
 
 
+@dataclass(slots=True)
+class _Several:
+    """Calls behind one handle."""
+
+    calls: list[_Call]
+    finish: Callable[[list[Any]], Any] | None
+    result: Any = None
+
+    @property
+    def stream(self) -> CurrentStream | None:
+        return next((call.stream for call in self.calls if call.stream), None)
+
+    @property
+    def done(self) -> bool:
+        return all(call.done for call in self.calls)
+
+    @property
+    def over(self) -> bool:
+        return all(call.over for call in self.calls)
+
+    def complete(self) -> None:
+        errors = []
+        for call in self.calls:
+            try:
+                call.complete()
+            except RondelError as error:  # the others must still let go of their names
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        if self.finish is not None:
+            self.result, self.finish = self.finish([call.result for call in self.calls]), None
+            for call in self.calls:
+                call.operation.extend()
+
+
 _numbers = itertools.count(1)
-_calls: dict[int, _Call] = {}
+_calls: dict[int, _Call | _Several] = {}
 _names: dict[_Key, object] = {}
 
 
@@ -67,7 +110,7 @@ def claims(group: _core.Group) -> list[Claim]:
 def order_after_finished() -> None:
     """Makes the current stream wait for the calls on a GPU that are done, but not synchronized."""
     for call in list(_calls.values()):
-        if call.stream and call.finish and call.operation.done:
+        if call.stream and call.finish and call.done:
             with contextlib.suppress(RondelError):  # synchronize raises it
                 call.complete()
 
@@ -84,16 +127,23 @@ def register(
     return handle
 
 
+def combine(handles: list[int], finish: Callable[[list[Any]], Any]) -> int:
+    """One handle in place of several that `register` gave. `finish` gets their results."""
+    handle = next(_numbers)
+    _calls[handle] = _Several([cast(_Call, _calls.pop(part)) for part in handles], finish)
+    return handle
+
+
 def poll(handle: int) -> bool:
     """Whether the call is over, on its GPU too, so that `synchronize(handle)` would not wait."""
     call = _calls.get(handle)
     if call is None:
         raise ValueError(f"handle {handle!r} was never issued, or has been synchronized already")
-    if not call.operation.over:
+    if not call.over:
         return False
     with contextlib.suppress(RondelError):  # synchronize raises it
         call.complete()
-    return call.operation.over
+    return call.over
 
 
 def synchronize(handle: int) -> Any:
@@ -107,6 +157,6 @@ def synchronize(handle: int) -> Any:
     try:
         call.complete()
     finally:
-        if call.operation.done:
+        if call.done:
             _calls.pop(handle, None)
     return call.result

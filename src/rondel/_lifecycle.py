@@ -7,10 +7,13 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType, TracebackType
+from typing import Any
 
-from rondel import _core, _handles, _mpi, _world
+from rondel import _core, _handles, _mpi, _set_changes, _world
+from rondel._process_sets import ProcessSet, global_process_set
 
 _lock = threading.Lock()
 _broken: _world.World | None = None
@@ -18,17 +21,23 @@ _broken: _world.World | None = None
 _core.skip_frames_in(f"{Path(__file__).parent}/")
 
 
-def init() -> None:
-    """Joins the job. Every rank must call it; calling it again does nothing.
+def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
+    """Joins the job. Every rank must call it; calling it again only adds `process_sets`.
 
-    A process that no launcher started is a job of one rank.
+    A process that no launcher started is a job of one rank. With `comm`, an mpi4py communicator or
+    a list of the launcher's ranks, the job is only those.
     """
+    wanted = _set_changes.listed(process_sets)
     with _lock:
-        if _world.is_initialized():
-            return
-        mpi = _mpi.start()
-        _install_handlers(mpi)
-        _world.active = _world.World(mpi)
+        if not _world.is_initialized():
+            mpi = _mpi.start()
+            _install_handlers(mpi)
+            world = _world.active = _world.World(mpi, _mpi.communicator(mpi, comm))
+            global_process_set.mpi_comm = comm if hasattr(comm, "Dup") else None
+            if world.settings.timeline:
+                world.timeline.start(world.settings.timeline, world.settings.mark_cycles)
+        if wanted:
+            _set_changes.add_listed(wanted)
 
 
 def shutdown() -> None:
@@ -43,16 +52,15 @@ def shutdown() -> None:
             return
         try:
             if not world.engine.is_broken():
-                world.group.start(_core.Recipe(_core.Kind.LEAVE), None, (0,), 0, 0, None, True)
+                world.leave()
         except BaseException:
             _broken = world
             raise
         else:
             if world.engine.is_broken():
                 _broken = world
-            elif world.comm is not None:
-                world.comm.Free()
         finally:
+            world.timeline.close()
             world.engine.stop()
             _handles.forget_names()
 

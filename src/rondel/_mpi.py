@@ -1,6 +1,7 @@
 """Starts MPI through mpi4py, if a launcher started this process."""
 
 import atexit
+import operator
 import os
 import sys
 from collections.abc import Mapping
@@ -111,6 +112,28 @@ def _wrong_launcher(mpi: ModuleType, launcher: str, ranks: int) -> RondelError:
         "or with srun --mpi=pmix (Open MPI) or --mpi=pmi2 (MPICH). To load another library, set "
         "MPI4PY_LIBMPI to its libmpi.so."
     )
+
+
+def communicator(mpi: ModuleType | None, comm: Any) -> Comm | None:
+    """A private one for `init`'s argument: `None`, ranks of the launcher's job, or mpi4py's."""
+    if mpi is not None and isinstance(comm, mpi.Intracomm) and comm != mpi.COMM_NULL:
+        return comm.Dup()
+    own, size = (0, 1) if mpi is None else (mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size)
+    try:
+        ranks = [] if comm is None else list(map(operator.index, comm))
+    except TypeError:
+        raise ValueError(
+            f"comm must be a list of ranks or an mpi4py communicator with this rank, not {comm!r}"
+        ) from None
+    if not ranks:
+        return None if mpi is None else mpi.COMM_WORLD.Dup()
+    if len(set(ranks)) < len(ranks) or not all(0 <= rank < size for rank in ranks):
+        raise ValueError(f"comm is {ranks}, but must hold distinct ranks from 0 to {size - 1}")
+    if own not in ranks:
+        raise ValueError(f"comm is {ranks}, which lacks rank {own}: pass each rank its own list")
+    if mpi is None:
+        return None
+    return mpi.COMM_WORLD.Create_group(mpi.COMM_WORLD.group.Incl(ranks))
 
 
 def library_name(mpi: ModuleType) -> str:

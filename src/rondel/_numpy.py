@@ -47,6 +47,13 @@ class NumPy:
     def empty(self, like: np.ndarray, shape: Sequence[int] | None) -> np.ndarray:
         return np.empty(like.shape if shape is None else shape, like.dtype)
 
+    def copy(self, dense: np.ndarray) -> np.ndarray:
+        return dense.copy()
+
+    @staticmethod
+    def counts(values: list[int], like: object) -> np.ndarray:
+        return np.array(values, np.int32)
+
     def store(self, array: Array, dense: np.ndarray) -> None:
         np.copyto(array, dense)
 

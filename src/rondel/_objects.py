@@ -9,7 +9,7 @@ import numpy as np
 from rondel import _collectives
 from rondel._errors import RondelError
 from rondel._numpy import LIBRARY
-from rondel._process_sets import ProcessSet, global_process_set, group_of
+from rondel._process_sets import ProcessSet, global_process_set, own_place, place_in, ranks_of
 
 
 def broadcast_object(
@@ -19,14 +19,8 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Returns the root's `obj` on every rank. What the other ranks pass is ignored."""
-    group_of(process_set)
-    is_root = _collectives.root_in(process_set, root_rank) == process_set.rank()
-    data, failure = b"", None
-    if is_root:
-        try:
-            data = cloudpickle.dumps(obj)
-        except Exception as error:  # the others are waiting, so they must hear of it
-            data, failure = pickle.dumps(f"{type(error).__name__}: {error}"), error
+    is_root = place_in(process_set, root_rank, "root_rank") == own_place(process_set)
+    data, failure = _pickled(obj) if is_root else (b"", None)
 
     def spread(array: np.ndarray) -> np.ndarray:
         return _collectives.broadcast(LIBRARY, array, root_rank, name, process_set, True, True)
@@ -38,3 +32,27 @@ def broadcast_object(
         reason = pickle.loads(payload.data)
         raise RondelError(f"rank {root_rank} cannot pickle its object: {reason}") from failure
     return obj if is_root else pickle.loads(payload.data)
+
+
+def allgather_object(
+    obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> list[Any]:
+    """Returns a copy of every rank's `obj`, in the order of the ranks."""
+    data, failure = _pickled(obj)
+    own = np.frombuffer(bytes([failure is not None]) + data, np.uint8)
+    lengths: list[int] = []
+    joined = _collectives.allgather(LIBRARY, own, name, process_set, True, lengths)
+    parts = np.split(joined, np.cumsum(lengths[:-1], dtype=np.int64))
+    for rank, part in zip(ranks_of(process_set), parts, strict=True):
+        if part[0]:
+            reason = pickle.loads(part[1:].data)
+            raise RondelError(f"rank {rank} cannot pickle its object: {reason}") from failure
+    return [pickle.loads(part[1:].data) for part in parts]
+
+
+def _pickled(obj: Any) -> tuple[bytes, Exception | None]:
+    """If it cannot be pickled, the reason is: the others are waiting, so they must hear of it."""
+    try:
+        return cloudpickle.dumps(obj), None
+    except Exception as error:
+        return pickle.dumps(f"{type(error).__name__}: {error}"), error

@@ -13,12 +13,13 @@ from rondel._arrays import Library
 class ReduceOp(enum.IntEnum):
     Average = 0
     Sum = 1
+    Adasum = 2
     Min = 3
     Max = 4
     Product = 5
 
 
-Average, Sum = ReduceOp.Average, ReduceOp.Sum
+Average, Sum, Adasum = ReduceOp.Average, ReduceOp.Sum, ReduceOp.Adasum
 Min, Max, Product = ReduceOp.Min, ReduceOp.Max, ReduceOp.Product
 
 
@@ -46,7 +47,7 @@ def reduction(
     wire: str,
 ) -> _core.Recipe:
     if op not in list(ReduceOp):
-        raise ValueError(f"op is {op!r}, but must be Average, Sum, Min, Max or Product")
+        raise ValueError(f"op is {op!r}, but must be Average, Sum, Adasum, Min, Max or Product")
     if not (math.isfinite(prescale) and math.isfinite(postscale)):
         raise ValueError(f"scale factors must be finite, but are {prescale} and {postscale}")
     if not isinstance(algorithm, str):
@@ -57,5 +58,7 @@ def reduction(
 
 
 @functools.lru_cache(1024)
-def movement(kind: _core.Kind, library: Library, dtype: Hashable, root: int = 0) -> _core.Recipe:
-    return _core.Recipe(kind, *library.element(dtype), root=root)
+def movement(
+    kind: _core.Kind, library: Library, dtype: Hashable, root: int = 0, despite_join: bool = False
+) -> _core.Recipe:
+    return _core.Recipe(kind, *library.element(dtype), root=root, despite_join=despite_join)

@@ -1,33 +1,75 @@
 """Settings from the environment. They are read once, at `init()`, and compared across ranks."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from rondel import _core
 from rondel._errors import MismatchError, RondelError
 
 ALGORITHMS = ("auto", *_core.allreduce_algorithms(), "vendor")
 TRANSPORTS = ("auto", "shm", "mpi", "nccl")
+_LOG_LEVELS = ("warning", "trace", "debug", "info", "error", "fatal")
+_NO, _YES = ("0", "false", "no", "off"), ("1", "true", "yes", "on")
+
+# Horovod's settings for parts that Rondel does not have.
+_WITHOUT_EFFECT = """
+    ADASUM_MPI_CHUNK_SIZE AUTOTUNE AUTOTUNE_BAYES_OPT_MAX_SAMPLES AUTOTUNE_GAUSSIAN_PROCESS_NOISE
+    AUTOTUNE_LOG AUTOTUNE_STEPS_PER_SAMPLE AUTOTUNE_WARMUP_SAMPLES BATCH_D2D_MEMCOPIES
+    CACHE_CAPACITY CONTROLLER CPU_OPERATIONS CYCLE_TIME DISABLE_GROUP_FUSION DISABLE_NVTX_RANGES
+    ENABLE_ASYNC_COMPLETION ENABLE_XLA_OPS GLOO_IFACE GLOO_TIMEOUT_SECONDS HIERARCHICAL_ALLGATHER
+    HIERARCHICAL_ALLREDUCE LOG_HIDE_TIME MPI_THREADS_DISABLE NUM_NCCL_STREAMS STALL_CHECK_DISABLE
+    STALL_CHECK_TIME_SECONDS STALL_SHUTDOWN_TIME_SECONDS THREAD_AFFINITY TORUS_ALLREDUCE
+"""
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field is the variable RONDEL_<FIELD>."""
-
     algorithm: str = "auto"
     """For every allreduce that does not name its own."""
     transport: str = "auto"
     """`auto` is shared memory within a host, MPI between hosts, and NCCL between GPUs."""
+    wait: str = "backward"
+    """Where an optimizer waits for its gradients."""
+    bucket_bytes: int | None = None
+    """For every optimizer that does not name its own."""
+
+    # Rank 0's values of the rest count for all.
+    timeline: str = ""
+    mark_cycles: bool = False
+    log_level: str = "warning"
+    without_effect: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, environment: Mapping[str, str]) -> "Settings":
+        given = {name: value.strip() for name, value in environment.items() if value.strip()}
+        timeline = given.get("RONDEL_TIMELINE") or given.get("HOROVOD_TIMELINE", "")
+        ignored = (f"HOROVOD_{name}" for name in _WITHOUT_EFFECT.split())
         return cls(
             algorithm=_choice(environment, "RONDEL_ALGORITHM", ALGORITHMS),
             transport=_choice(environment, "RONDEL_TRANSPORT", TRANSPORTS),
+            wait=_choice(environment, "RONDEL_WAIT", ("backward", "step")),
+            bucket_bytes=_bytes(environment, "HOROVOD_FUSION_THRESHOLD"),
+            timeline="" if timeline.upper() == "DYNAMIC" else timeline,
+            mark_cycles=_choice(environment, "HOROVOD_TIMELINE_MARK_CYCLES", _NO + _YES) in _YES,
+            log_level=_choice(environment, "HOROVOD_LOG_LEVEL", _LOG_LEVELS),
+            without_effect=tuple(name for name in ignored if name in given),
         )
 
     def variables(self) -> dict[str, object]:
-        return {f"RONDEL_{field.name.upper()}": getattr(self, field.name) for field in fields(self)}
+        """Those that must be the same on every rank."""
+        return {
+            "RONDEL_ALGORITHM": self.algorithm,
+            "RONDEL_TRANSPORT": self.transport,
+            "RONDEL_WAIT": self.wait,
+            "HOROVOD_FUSION_THRESHOLD": self.bucket_bytes,
+        }
+
+
+def _bytes(environment: Mapping[str, str], variable: str) -> int | None:
+    text = environment.get(variable, "").strip()
+    if text and not (text.isascii() and text.isdecimal() and len(text) < 19):
+        raise RondelError(f"{variable} is {text!r}, but must be a whole number of bytes")
+    return max(int(text), 1) if text else None
 
 
 def _choice(environment: Mapping[str, str], variable: str, choices: Sequence[str]) -> str:

@@ -1,23 +1,26 @@
 """The job as this process sees it, from `init()` to `shutdown()`."""
 
-import itertools
 import os
-import warnings
+import sys
+from collections import Counter
 from types import ModuleType
 
 import rondel
 from rondel import _core, _hosts, _mpi, _wiring
 from rondel._errors import RondelError
+from rondel._groups import Groups
 from rondel._hosts import Place
+from rondel._post import Post, Topic
 from rondel._settings import Settings, require_equal
+from rondel._timeline import Timeline
 
 
 class World:
     """Connects this rank to the others. Every rank makes one at the same time."""
 
-    def __init__(self, mpi: ModuleType | None) -> None:
-        self.mpi = mpi
-        self.comm = None if mpi is None else mpi.COMM_WORLD.Dup()
+    def __init__(self, mpi: ModuleType | None, comm: _mpi.Comm | None) -> None:
+        """It takes over `comm`, which nothing else may use."""
+        self.mpi, self.comm = mpi, comm
         if mpi is not None and self.comm is not None:
             self.comm.Set_errhandler(mpi.ERRORS_RETURN)
         self.rank: int = 0 if self.comm is None else self.comm.rank
@@ -32,10 +35,13 @@ class World:
         self.cross_rank = local_ranks[: self.rank].count(self.local_rank)
         self.cross_size = local_ranks.count(self.local_rank)
 
-        self._connect()
+        self.post = Post(comm)
+        self.groups = Groups(mpi, comm, self.places, self.settings.transport, self.post)
+        self.engine, self.group = self.groups.engine, self.groups.world
         self.gpu: tuple[int, _core.Gpu] | None = None
         """With its ordinal, once an array on it has been seen."""
-        self.optimizer_ids = itertools.count(1)
+        self.timeline = Timeline(self.engine, self.post, self.places, self.rank)
+        self._introduce_itself()
 
     def _agree_on_settings(self) -> Settings:
         # A bad value on one rank must not leave the others waiting here.
@@ -54,50 +60,26 @@ class World:
         require_equal([settings.variables() for _, settings in everyone])
         return everyone[0][1]
 
-    def _connect(self) -> None:
-        transport = self.settings.transport
-        if transport == "shm" and max(self.hosts) > 0:
-            raise RondelError(
-                f"RONDEL_TRANSPORT is shm, but the job spans {max(self.hosts) + 1} hosts, which "
-                "share no memory. Unset it to use shared memory within hosts and MPI between them."
-            )
-        bells = channels = None
-        if transport != "mpi":
-            bells = self._share(self.local_size * _core.BELL_BYTES)
-            channels = self._share(_core.channel_bytes(self.rank, self.hosts))
-        self.shares_memory = bells is not None and channels is not None
-        self.engine = _core.Engine(
-            bells or _core.SharedMemory(self.local_size * _core.BELL_BYTES),
-            self.local_rank,
-            _hosts.has_own_core(self.places, self.rank),
-        )
-        self.group = self.engine.add_group(
-            self.rank,
-            self.hosts,
-            self.rank,
-            channels if self.shares_memory else None,
-            list(range(self.local_size)),
-            None if self.mpi is None else _mpi.for_core(self.mpi),
-            0 if self.comm is None else self.comm.handle,
-        )
+    def leave(self) -> None:
+        """Every rank calls it. Operations that all have started finish first."""
+        self.groups.leave()
+        self.timeline.send_rest()
+        rest = self.post.close()
+        self.timeline.receive_rest(rest[Topic.TRACE])
+        self.groups.close(rest[Topic.HELLO])
 
-    def _share(self, size: int) -> _core.SharedMemory | None:
-        memory, problems = _wiring.share(self.comm, self.hosts, size)
-        for host, problem in problems.items():
-            name = self.places[self.hosts.index(host)].hostname
-            text = f"the ranks on {name} cannot share memory: {problem}."
-            if self.settings.transport == "shm":
-                raise RondelError(f"RONDEL_TRANSPORT is shm, but {text}")
-            if self.rank == self.hosts.index(host):
-                advice = "They use MPI, which is slower. RONDEL_TRANSPORT=mpi silences this."
-                warnings.warn(f"Rondel: {text} {advice}", RuntimeWarning, stacklevel=1)
-        return memory
+    def _introduce_itself(self) -> None:
+        level, ignored = self.settings.log_level, self.settings.without_effect
+        if self.rank == 0 and level in ("trace", "debug", "info"):
+            print(self.describe(), file=sys.stderr)
+        if self.rank == 0 and ignored and level not in ("error", "fatal"):
+            print(f"Rondel: these have no effect: {', '.join(ignored)}", file=sys.stderr)
 
     def describe(self) -> str:
         hosts = max(self.hosts) + 1
         if self.size == 1:
             transport = "no transport"
-        elif not self.shares_memory or hosts == self.size:
+        elif not self.groups.shares_memory or hosts == self.size:
             transport = "MPI"
         else:
             transport = "shared memory" if hosts == 1 else "shared memory and MPI"
@@ -144,7 +126,8 @@ def refuse_in_fork() -> None:
         )
 
 
-def _known() -> World:
+def known() -> World:
+    """The world, for asking about."""
     world = active or forked
     if world is None:
         raise ValueError(_NO_WORLD)
@@ -157,34 +140,51 @@ def is_initialized() -> bool:
 
 def rank() -> int:
     """This process's number in the job, from 0."""
-    return _known().rank
+    return known().rank
 
 
 def size() -> int:
     """How many ranks the job has."""
-    return _known().size
+    return known().size
 
 
 def local_rank() -> int:
     """This rank's number among those of its host."""
-    return _known().local_rank
+    return known().local_rank
 
 
 def local_size() -> int:
     """How many ranks this host has."""
-    return _known().local_size
+    return known().local_size
 
 
 def cross_rank() -> int:
     """This rank's number among those with its local rank, of which each host has at most one."""
-    return _known().cross_rank
+    return known().cross_rank
 
 
 def cross_size() -> int:
     """How many ranks have this rank's local rank."""
-    return _known().cross_size
+    return known().cross_size
+
+
+def is_homogeneous() -> bool:
+    """Whether every host has the same number of ranks."""
+    return len(set(Counter(known().hosts).values())) == 1
+
+
+def start_timeline(file_path: str | os.PathLike, mark_cycles: bool = False) -> None:
+    """Starts a trace of this rank's calls. Rank 0 writes those of all ranks into its file."""
+    known()
+    current().timeline.start(os.fspath(file_path), mark_cycles)
+
+
+def stop_timeline() -> None:
+    """Ends this rank's trace. On rank 0 it ends every rank's, and completes the file."""
+    known()
+    current().timeline.stop()
 
 
 def describe() -> str:
     """One line on the job, and on the transport and kernels that this rank uses."""
-    return _known().describe()
+    return known().describe()

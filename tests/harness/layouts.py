@@ -27,6 +27,9 @@ EVERY = (
 # For cases that are slow, or that test the layers above the transports.
 FEW = ("alone", "openmpi-2-shm", "openmpi-3-shm", "openmpi-5-mpi", "mpich-h1h1h2-auto", *GPUS)
 
+# For cases about what a training loop does, which no transport bears on.
+LOOPS = ("openmpi-2-shm", "mpich-h1h1h2-auto", GPUS[0])
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -31,7 +31,7 @@ def at_its_layouts(function):
     return [
         Case.from_parent(
             function.parent,
-            name=f"{function.originalname}[{parameters}{'-on-' if parameters else ''}{layout.name}]",
+            name=f"{function.originalname}[{parameters and parameters + '-on-'}{layout.name}]",
             function=function,
             layout=layout,
         )

@@ -114,6 +114,21 @@ def restart():
 
 
 @pytest.fixture
+def added():
+    """`added(ranks)` is the process set of those ranks, which is added until the case ends."""
+    sets = {frozenset(range(rondel.size())): rondel.global_process_set}
+
+    def add(ranks):
+        if frozenset(ranks) not in sets:
+            sets[frozenset(ranks)] = rondel.add_process_set(ranks)
+        return sets[frozenset(ranks)]
+
+    yield add
+    for process_set in sets.values():
+        rondel.remove_process_set(process_set)
+
+
+@pytest.fixture
 def like_one_process(device):
     """`like_one_process(train)`: see `harness.training.compare`."""
     return functools.partial(training.compare, device=device)

@@ -90,40 +90,10 @@ class Job:
 
     def start_torch_distributed(self) -> None:
         """Starts torch's default process group on the same ranks, unless it is running."""
-        if dist.is_initialized():
-            return
-        if len(set(self._hosts)) == 1:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-            address = "127.0.0.1"
-        else:
-            address = self._address_of_rank_zero()
-        # Left to itself, torch's store listens on every interface. Give it a socket that is already
-        # bound, which also leaves no moment in which another process could take the port.
-        descriptor, port = self.on_rank_zero(lambda: _listen(address), f"listen on {address}")
-        store = dist.TCPStore(
-            address,
-            port,
-            self.size,
-            is_master=self.rank == 0,
-            master_listen_fd=descriptor if self.rank == 0 else None,
-        )
-        dist.init_process_group(
-            self.device.backend, store=store, rank=self.rank, world_size=self.size
-        )
-
-    def _address_of_rank_zero(self) -> str:
-        # Many hosts know their own name as 127.0.1.1, so every rank looks it up.
         try:
-            mine = socket.gethostbyname(self._hosts[0])
-        except OSError:
-            mine = None
-        for address in self.comm.allgather(mine):
-            if address and not address.startswith("127."):
-                return address
-        raise BenchError(
-            f"torch.distributed needs an address for rank 0's host, but no rank can resolve "
-            f"{self._hosts[0]!r} to one that other hosts reach. Add the name to /etc/hosts."
-        )
+            hvd.init_process_group(self.device.backend)
+        except rondel.RondelError as error:
+            raise BenchError(str(error)) from None
 
     def _share_cores(self) -> None:
         """Divides cores among the ranks that may run on them, unless the user chose a number."""
@@ -133,10 +103,3 @@ class Job:
         if "OMP_NUM_THREADS" not in os.environ:
             share = max(1, len(self._cores) // rivals)
             torch.set_num_threads(min(share, torch.get_num_threads()))
-
-
-def _listen(address: str) -> tuple[int, int]:
-    """The descriptor and port of a new socket on a free port. The caller owns the descriptor."""
-    listener = socket.create_server((address, 0))
-    port = listener.getsockname()[1]
-    return listener.detach(), port

@@ -75,3 +75,7 @@ def runs_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 def current_stream(ordinal: int) -> int:
     """The address of a GPU's current stream. The public call takes longer than a whole hook."""
     return torch._C._cuda_getCurrentRawStream(ordinal)
+
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+"""The base of torch's batch norms, by which other libraries know one."""

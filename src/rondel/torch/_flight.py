@@ -1,5 +1,6 @@
 """A bucket's journey: its gradients are taken from their parameters, reduced, and given back."""
 
+import enum
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -21,13 +22,31 @@ class Reduction:
     postscale: float
     algorithm: str
     compression: Any
+    sparse_as_dense: bool = False
+
+
+class News(enum.IntFlag):
+    """What ranks tell each other with their buckets."""
+
+    NONE = 0
+    EARLY = 1
+    """Some rank reduces before `step()`, and so may alter the result."""
+    IN_STEP = 2
+    LATE_GRADIENT = 4
+    """Some gradient is not in its bucket: it came after that had left, or it is sparse."""
+    STALE = 8
+    """Some gradient has changed since a copy of it left."""
 
 
 class Slot:
-    """A parameter, and the form in which its gradient travels: in the parameter's memory order."""
+    """A parameter, and the form in which its gradient travels: in the parameter's memory order.
 
-    def __init__(self, name: str, parameter: Tensor) -> None:
+    One whose gradient is expected to be sparse takes no room in its bucket.
+    """
+
+    def __init__(self, name: str, parameter: Tensor, is_sparse: bool = False) -> None:
         self.name = name
+        self.is_sparse = is_sparse
         self.parameter = parameter
         self.dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
         self.device = parameter.device
@@ -36,7 +55,10 @@ class Slot:
         self.nbytes = parameter.numel() * self.dtype.itemsize
         self.entry = describe(name, self.dtype, self.shape)
         self.strides: tuple[int, ...] | None = None
-        if not parameter.is_contiguous():
+        if is_sparse:
+            self.entry += " with a sparse gradient"
+            self.shape, self.nbytes = torch.Size([0]), 0
+        elif not parameter.is_contiguous():
             dense = torch.empty_like(parameter, device="meta")
             if not dense.is_contiguous():
                 self.strides = dense.stride()
@@ -46,10 +68,6 @@ class Slot:
         """The gradient, if its own memory can be reduced, or else a copy."""
         if gradient is None:
             return self.copy_of(None)
-        if gradient.layout is not torch.strided:
-            raise ValueError(
-                f"{self.name} has a sparse gradient: build its layer with sparse=False"
-            )
         fits = gradient.stride() == self.strides if self.strides else gradient.is_contiguous()
         if fits and _are_plain([gradient], [(self.dtype, self.nbytes)]):
             return gradient
@@ -114,7 +132,7 @@ class Flight:
     """Starts the reduction of a bucket. A rank that has no gradient for a slot sends zeros.
 
     `news` is a byte that the ranks combine by OR. `writers` are the streams on which the gradients
-    were made, if they are on a GPU.
+    were made, if they are on a GPU. `on_copies` leaves the gradients alone until `results`.
     """
 
     def __init__(
@@ -125,16 +143,24 @@ class Flight:
         step: int,
         news: int,
         writers: Collection[int] = (),
+        on_copies: bool = False,
     ) -> None:
         self.bucket = bucket
         self._streams = None if bucket.gpu is None else _cuda.BucketStreams(bucket.gpu, writers)
-        self._own = gradients
+        self.left_behind: dict[int, Tensor | None] = {}
+        """By place in the bucket, the gradients that must be reduced on their own."""
         sent: Any = gradients
-        if bucket.travels_as_it_is(gradients):
+        if not on_copies and bucket.travels_as_it_is(gradients):
             used = b"\1" * len(gradients)
         else:
+            gradients = list(gradients)
+            for place, (slot, gradient) in enumerate(zip(bucket.slots, gradients, strict=True)):
+                if gradient is not None and (slot.is_sparse or gradient.is_sparse):
+                    self.left_behind[place], gradients[place] = gradient, None
+                    news |= News.LATE_GRADIENT
             used = bytes(gradient is not None for gradient in gradients)
-            sent = list(map(Slot.carrier, bucket.slots, gradients))
+            sent = list(map(Slot.copy_of if on_copies else Slot.carrier, bucket.slots, gradients))
+        self._own = gradients
         self._work: Sequence[Tensor] = sent
         recipe, manifest = bucket.recipe, bucket.manifest
         self._compressed: list[tuple[Tensor, Any]] = []

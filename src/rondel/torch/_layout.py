@@ -1,7 +1,7 @@
 """An optimizer's trainable parameters, laid out in buckets."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rondel.torch import _buckets, _cuda
 from rondel.torch._flight import Bucket, Reduction, Slot
@@ -14,25 +14,34 @@ class Layout:
         slots: Sequence[Slot],
         reduction: Reduction,
         bucket_bytes: int | None,
+        groups: Mapping[int, int] | int | None = None,
         seen: Sequence[int] | None = None,
     ) -> None:
-        """`seen` lists slots in the order in which a backward pass reached them."""
+        """`seen` lists slots in the order in which a backward pass reached them.
+
+        `groups` says how many buckets to make, or by a parameter's id which one it goes in.
+        """
         _cuda.require_one_gpu((slot.name, slot.parameter) for slot in slots)
         self.slots = slots
-        self.follows_backward = seen is not None
+        self.seen = seen
         self.index_of = {id(slot.parameter): index for index, slot in enumerate(slots)}
         order = list(dict.fromkeys([*(seen or ()), *reversed(range(len(slots)))]))
         limit = bucket_bytes or _buckets.default_bucket_bytes(sum(slot.nbytes for slot in slots))
+        if isinstance(groups, int):
+            groups = {id(s.parameter): i * groups // len(slots) for i, s in enumerate(slots)}
+        chosen = [(slots[i], (groups or {}).get(id(slots[i].parameter))) for i in order]
         places = _buckets.plan(
-            [slots[index].nbytes for index in order],
-            [(slots[index].dtype, slots[index].device, slots[index].gpu) for index in order],
+            [
+                slot.nbytes if group is None else 0 for slot, group in chosen
+            ],  # no size splits a group
+            [(slot.dtype, slot.device, slot.gpu, group) for slot, group in chosen],
             limit,
         )
 
         # The first bucket's signature lists the whole model, so that an error can name the first
         # parameter that differs. The others hold its digest, so that none runs unless all can.
         whole = [*(slot.entry for slot in slots), f"{len(slots)} parameters, bucket_bytes={limit}"]
-        digest = hashlib.sha256(repr((whole, order)).encode()).hexdigest()[:16]
+        digest = hashlib.sha256(repr((whole, order, places)).encode()).hexdigest()[:16]
         self.buckets: list[Bucket] = []
         self.bucket_of = [0] * len(slots)
         for number, members in enumerate(places):

@@ -1,58 +1,28 @@
 """Decides when an optimizer's gradients are reduced: at the end of `backward()`, or in `step()`."""
 
+import itertools
 import threading
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rondel import _collectives, _numpy, _recipes, _world
-from rondel._errors import RondelError
-from rondel._process_sets import ProcessSet
+from rondel._process_sets import ProcessSet, ranks_of
 from rondel.torch import _autograd
-from rondel.torch._flight import Reduction, Slot
+from rondel.torch._adoption import adopt
+from rondel.torch._flight import News, Reduction, Slot
 from rondel.torch._hooks import Hooks
+from rondel.torch._join import Trainer
 from rondel.torch._layout import Layout
-from rondel.torch._round import News, Round
+from rondel.torch._passes import Pass
+from rondel.torch._round import Round
 from rondel.torch._sums import Sums
 from rondel.torch.compression import _wire_of
-from rondel.torch.functions import _broadcast_tensors
-
-
-class _Pass:
-    """A backward pass, and the reducers that it has reached."""
-
-    current: "_Pass | None" = None
-
-    def __init__(self) -> None:
-        self.reducers: list[weakref.ref[Reducer]] = []
-        self.running = _autograd.BackwardPass(partial(_end_pass, self.reducers)).running
-
-
-def _end_pass(references: "list[weakref.ref[Reducer]]") -> None:
-    reducers = [reducer for reference in references if (reducer := reference()) is not None]
-    # On another rank, the pass may have reached a part of the model that it did not reach here.
-    fellows = {fellow for reducer in reducers if not reducer.paused for fellow in reducer.fellows}
-    for fellow in fellows.difference(reducers):
-        fellow.count_pass()
-        reducers.append(fellow)
-    # Ranks may reach optimizers in different orders, so all buckets leave before any is awaited.
-    reducers.sort(key=lambda reducer: reducer.number)
-    for reducer in reducers:
-        reducer.launch_rest(News.EARLY)
-    errors = []
-    for reducer in reducers:
-        try:
-            reducer.end_pass()
-        except RondelError as error:  # the others must still give their gradients back
-            errors.append(error)
-    if errors:
-        raise errors[0]
-
 
 # Autograd runs the hooks of the CPU's parameters and of the GPU's on different threads.
 _hook_lock = threading.RLock()
@@ -73,7 +43,7 @@ _by_model: "weakref.WeakValueDictionary[int, weakref.WeakSet[Reducer]]"
 _by_model = weakref.WeakValueDictionary()
 
 
-class Reducer:
+class Reducer(Trainer):
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
@@ -81,20 +51,28 @@ class Reducer:
         reduction: Reduction,
         passes_per_step: int,
         bucket_bytes: int | None,
+        groups: Mapping[int, int] | int | None,
         process_set: ProcessSet,
     ) -> None:
-        self.number = next(_world.current().optimizer_ids)
+        super().__init__(optimizer, process_set)
         self.passes_per_step = passes_per_step
         self.paused = 0
         """How many `no_sync()` blocks are open."""
         self.early_buckets = 0
-        self._title = f"optimizer {self.number}"
-        self._optimizer = weakref.ref(optimizer)
         self._names = names
         self.reduction = reduction
-        self._is_lossy = _wire_of(reduction.compression) is None
-        self._bucket_bytes = bucket_bytes
-        self._process_set = process_set
+        self._reduces_once = _wire_of(reduction.compression) is None or reduction.op not in (
+            _recipes.Average,
+            _recipes.Sum,
+        )
+        settings = _world.current().settings
+        self._waits_in_step = settings.wait == "step"
+        self._bucket_bytes = bucket_bytes or settings.bucket_bytes
+        self._groups = groups
+        self._sparse: set[int] = set()
+        """The ids of the parameters whose gradients are expected to be sparse."""
+        if isinstance(optimizer, torch.optim.SparseAdam):
+            self._sparse = set(map(id, self.parameters()))
 
         self._hooks = Hooks(
             partial(_on_gradient, weakref.ref(self)), partial(_flush, weakref.ref(self))
@@ -103,12 +81,12 @@ class Reducer:
         """The reducers of its model. A pass that reaches one is a pass for all."""
         self._model: Sequence[Tensor] = ()
         self._fingerprint: object = None
-        self.layout = Layout(self._title, [], reduction, bucket_bytes)
+        self.layout = Layout(self.title, [], reduction, bucket_bytes)
         self._sums: Sums | None = None
 
-        self._pass: _Pass | None = None
+        self._pass: Pass | None = None
         self._round: Round | None = None
-        self._steps = self._passes = 0
+        self._passes = self._rounds = 0
         self._reduced = False
         """Since the last step or gradient."""
         self._local: list[tuple[weakref.ref[Tensor], int]] | None = None
@@ -126,6 +104,8 @@ class Reducer:
             # Each member holds this parameter, so its id stays taken while the set lives.
             self.fellows = _by_model.setdefault(id(self._model[0]), self.fellows)
             self.fellows.add(self)
+        tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        self._expect_sparse(table.weight for table in tables if table.sparse)
         self.refresh()
 
     def on_gradient(self, parameter: Tensor) -> None:
@@ -136,13 +116,15 @@ class Reducer:
             if index is not None:
                 self._round.arrive(index)
 
-    def launch_rest(self, news: News) -> None:
-        if self._round is not None:
-            self._round.launch_rest(news)
+    def launch_after_pass(self) -> None:
+        if self._round is not None and self._round.on_copies:
+            self._round.launch_all_but_last()
+        elif self._round is not None:
+            self._round.launch_rest(News.EARLY)
 
     def end_pass(self) -> None:
         self._pass = None
-        if self._round is not None:
+        if self._round is not None and not self._round.on_copies:
             self._finish_round()
         elif not self._reduced:
             self._local = [
@@ -155,10 +137,15 @@ class Reducer:
             self._warn_if_altered()
             if self._sums is not None and not self._passes:
                 self._sums.forget_rewritten()
-            self._begin_round()
-        if self._round is not None:
-            self._round.launch_rest(news)
-            self._finish_round(news)
+            self._begin_round(self._waits_in_step)
+        elif self._round is not None and self._round.on_copies:
+            self._warn_if_altered()
+            self.refresh()
+        while self._round is not None:
+            is_stale = self._round.on_copies and self._round.layout is not self.layout
+            self._round.launch_rest(news | News.STALE if is_stale else news)
+            if News.STALE in self._finish_round(news):
+                self._begin_round(on_copies=False)
         for owner in self._hooks.others():
             owner.flush()
 
@@ -175,7 +162,7 @@ class Reducer:
             self._follow_backward(seen[1])
 
     def after_step(self) -> None:
-        self._steps += 1
+        self.steps += 1
         self.start_over()
         if self._sums is not None:
             self._sums.mark()
@@ -185,67 +172,115 @@ class Reducer:
         self._passes, self._reduced, self._local = 0, False, None
 
     def before_zero_grad(self) -> None:
-        if self._round is not None and not (self._pass and self._pass.running()):
+        if not (self._pass and self._pass.running()):
             self._discard_round()
         self.start_over()
 
+    def before_join(self) -> None:
+        """What this rank has accumulated goes into the others' next reduction."""
+        if self._round is None and self._local is not None:
+            self._begin_round(self._waits_in_step)
+        if self._round is not None:
+            self._round.launch_rest(News.NONE)
+
+    def after_join(self) -> None:
+        done, self._round = self._round, None
+        if done is not None and News.STALE not in done.finish(with_late=False):
+            self._rounds += 1
+            self._local = None
+            if self._sums is not None:
+                self._sums.mark()
+
+    def progress(self) -> tuple[int, ...]:
+        return self.steps, self._rounds
+
+    def catch_up(self, source: int, has_stepped: bool) -> None:
+        super().catch_up(source, has_stepped)
+        parameters = self.parameters() + list(self._model)
+        own = [id(p) in self._sparse for p in parameters], self._rounds, self._passes, self._reduced
+        sparse, self._rounds, self._passes, self._reduced = self.from_rank(source, own)
+        self._expect_sparse(itertools.compress(parameters, sparse))
+        self.refresh()
+        slots = self.layout.slots
+        own_order = self.layout.seen, self._seen and self._seen[0] is self.layout
+        seen, will_follow = self.from_rank(source, own_order)
+        self._lay_out(slots, seen)
+        self._seen = (self.layout, self._seen[1] if self._seen else []) if will_follow else None
+        offers = _world.rank() == source
+        adopt(f"gradients of {self.title} after join", slots, offers, self.process_set)
+        self._local, self._must_adopt = None, False
+        self._note_reduced()
+
     def close(self) -> None:
+        super().close()
         self._hooks.watch([])
         self.fellows.discard(self)
         self._sums = None
 
     def _begin_pass(self) -> None:
-        if self._is_lossy and self._reduced and any(self._still_reduced()):
+        if self._reduces_once and self._reduced and any(self._still_reduced()):
             raise RuntimeError(
-                f"a further backward pass would compress the gradients of {self._title} again, "
-                "after they have been reduced. Set backward_passes_per_step, or wrap all passes "
-                "of a step but the last in optimizer.no_sync()."
+                f"a further backward pass would reduce the gradients of {self.title} again, "
+                "which its compression or op does not allow. Set backward_passes_per_step, or "
+                "wrap all passes of a step but the last in optimizer.no_sync()."
             )
-        if _Pass.current is None or not _Pass.current.running():
-            _Pass.current = _Pass()
-        self._pass = _Pass.current
-        self._pass.reducers.append(weakref.ref(self))
+        self._pass = Pass.reaching(self)
         self.count_pass()
 
     def count_pass(self) -> None:
         """Starts a round, if this pass is one that reduces."""
-        if self._round is not None:
-            self._discard_round()
+        self._discard_round()
         self._passes += 1
         self._reduced = False
-        if not self.paused and self._passes >= self.passes_per_step:
-            self._begin_round()
+        if self._round is None and not self.paused and self._passes >= self.passes_per_step:
+            self._begin_round(self._waits_in_step)
         else:
             self.refresh()
 
-    def _begin_round(self) -> None:
+    def _begin_round(self, on_copies: bool) -> None:
         if self._sums is not None:
             self._sums.share_all()
         self.refresh()
         if self.layout.buckets:
-            self._round = Round(self._process_set, self._title, self.layout, self._steps)
+            self._round = Round(self.process_set, self.title, self.layout, self.steps, on_copies)
 
     def _discard_round(self) -> None:
-        abandoned, self._round = self._round, None
-        assert abandoned is not None
-        abandoned.discard()
+        """One on copies stays, since other ranks may not begin theirs until the step."""
+        if self._round is not None and not self._round.on_copies:
+            abandoned, self._round = self._round, None
+            abandoned.discard()
+            self._rounds += 1
+            self._expect_sparse(slot.parameter for slot in abandoned.sparse)
 
-    def _finish_round(self, own: News = News.EARLY) -> None:
+    def _finish_round(self, own: News = News.EARLY) -> News:
         done, self._round = self._round, None
         assert done is not None
         news = done.finish()
+        if News.STALE in news:
+            return news
+        self._rounds += 1
         self._reduced, self._local = True, None
         self.early_buckets = done.early_buckets
+        self._expect_sparse(slot.parameter for slot in done.sparse)
         if News.EARLY in news and News.IN_STEP in news:
             self._must_adopt = True
             if own is News.IN_STEP:
                 self._adopt(has_reduced=False)
-        elif News.EARLY in news and not self.layout.follows_backward:
+        elif self.layout.seen is None and (News.EARLY in news or done.on_copies):
             self._seen = self.layout, list(done.seen)  # for the step, which every rank reaches
+        self._note_reduced()
+        return news
+
+    def _note_reduced(self) -> None:
         if self._sums is not None:
             self._sums.mark()
         else:
             self._results = [None if g is None else weakref.ref(g) for g in self._gradients()]
+
+    def _expect_sparse(self, parameters: Iterable[Tensor]) -> None:
+        if new := set(map(id, parameters)) - self._sparse:
+            self._sparse |= new
+            self._fingerprint = None
 
     def _gradients(self) -> list[Tensor | None]:
         return [slot.parameter.grad for slot in self.layout.slots]
@@ -260,16 +295,20 @@ class Reducer:
 
     def _gradients_were_replaced(self) -> bool:
         """New tensors may be this rank's own. If they are not, averaging again does no harm."""
-        return not (self._must_adopt or self._is_lossy or all(self._still_reduced()))
+        return not (self._must_adopt or self._reduces_once or all(self._still_reduced()))
 
     def _follow_backward(self, seen: list[int]) -> None:
-        """Lays the buckets out again, in the order that the first rank saw."""
-        slots = self.layout.slots
-        order = np.array(seen + [-1] * (len(slots) - len(seen)), np.int32)
-        name, first = f"bucket order of {self._title}", self._process_set.ranks[0]
-        _collectives.broadcast(_numpy.LIBRARY, order, first, name, self._process_set, True, True)
-        seen = order[order >= 0].tolist()
-        self.layout = Layout(self._title, slots, self.reduction, self._bucket_bytes, seen)
+        """Lays the buckets out again, in the order that the ranks saw on average."""
+        count = len(self.layout.slots)
+        places = np.arange(2 * count, count, -1)  # those not reached go last, and in reverse
+        places[seen] = range(len(seen))
+        name, options = f"bucket order of {self.title}", (_recipes.Sum, 1.0, 1.0, self.process_set)
+        _collectives.allreduce(_numpy.LIBRARY, places, name, *options, "auto", True, True)
+        self._lay_out(self.layout.slots, places.argsort(kind="stable").tolist())
+
+    def _lay_out(self, slots: Sequence[Slot], seen: Sequence[int] | None = None) -> None:
+        options = self._bucket_bytes, self._groups, seen
+        self.layout = Layout(self.title, slots, self.reduction, *options)
 
     def _adopt(self, has_reduced: bool) -> None:
         """Some ranks reduced in `backward()`, and may have clipped since; others only in `step()`.
@@ -277,20 +316,7 @@ class Reducer:
         All take the gradients of the first rank of the former kind.
         """
         self._must_adopt = False
-        name, members = f"step of {self._title}", self._process_set
-        slots = self.layout.slots
-        own = np.array([[has_reduced, *(slot.parameter.grad is not None for slot in slots)]])
-        everyone = _collectives.allgather(_numpy.LIBRARY, own, name, members, True)
-        first = int(everyone[:, 0].argmax())
-        named = []
-        for slot, has in zip(slots, everyone[first, 1:], strict=True):
-            if not has:
-                slot.parameter.grad = None
-                continue
-            if slot.parameter.grad is None:
-                slot.parameter.grad = slot.copy_of(None)
-            named.append((slot.name, slot.parameter.grad))
-        _broadcast_tensors(name, named, members.ranks[first], members)
+        adopt(f"step of {self.title}", self.layout.slots, has_reduced, self.process_set)
         self._results = []
 
     def _warn_if_altered(self) -> None:
@@ -303,13 +329,9 @@ class Reducer:
                 stacklevel=1,
             )
 
-    def _parameters(self) -> list[Tensor]:
-        optimizer = self._optimizer()
-        return [p for group in optimizer.param_groups for p in group["params"]] if optimizer else []
-
     def refresh(self) -> None:
         """Follows parameters that were added, frozen, thawed, cast or moved."""
-        own = self._parameters()
+        own = self.parameters()
         ids = set(map(id, own))
         spare = [p for p in self._model if id(p) not in ids]
         parameters = own + spare
@@ -321,7 +343,7 @@ class Reducer:
         # A parameter that was frozen after a local pass still has that gradient to reduce.
         kept = self.layout.index_of if self._local is not None else {}
         slots = [
-            Slot(self._names.get(id(p), f"parameter {index}"), p)
+            Slot(self._names.get(id(p), f"parameter {index}"), p, id(p) in self._sparse)
             for index, p in enumerate({id(p): p for p in parameters}.values())
             if self._hooks.owns(p) and (p.requires_grad or id(p) in kept)
         ]
@@ -329,12 +351,12 @@ class Reducer:
             self._fingerprint = None
         if _identity(slots) != _identity(self.layout.slots):
             self._results = []
-            self.layout = Layout(self._title, slots, self.reduction, self._bucket_bytes)
+            self._lay_out(slots)
             if self.reduction.op == _recipes.Sum:
                 if self._sums is not None:
                     self._sums.share_all()
                 trainable = [slot.parameter for slot in slots if slot.parameter.requires_grad]
-                self._sums = Sums(trainable, self._process_set.size())
+                self._sums = Sums(trainable, len(ranks_of(self.process_set)))
 
 
 def _identity(slots: Sequence[Slot]) -> list[tuple[int, str, torch.device]]:

@@ -17,14 +17,21 @@ _HUGE_BYTES = 4 << 20
 
 
 class Tensors:
-    def dense(self, array: torch.Tensor, writes: bool) -> torch.Tensor:
+    def check(self, array: object) -> None:
         if not isinstance(array, torch.Tensor):
             raise TypeError(
                 f"expected a torch.Tensor, but got {type(array).__name__}. Wrap numbers in "
                 "torch.tensor; for NumPy's arrays, use the same call in the package rondel."
             )
+
+    def dense(self, array: torch.Tensor, writes: bool) -> torch.Tensor:
+        if not isinstance(array, torch.Tensor):
+            self.check(array)
         if array.layout is not torch.strided:
-            raise ValueError(f"a tensor of layout {array.layout} must be made dense first")
+            raise ValueError(
+                f"a tensor of layout {array.layout} must be made dense first, or go to "
+                "sparse_allreduce_async"
+            )
         if not (array.is_cpu or array.is_cuda):
             raise ValueError(
                 f"Rondel cannot reach a tensor on {array.device}: move it to the CPU or a CUDA GPU"
@@ -55,6 +62,13 @@ class Tensors:
         if new.nbytes >= _HUGE_BYTES and new.is_cpu:
             _core.prefer_huge_pages(new.data_ptr(), new.nbytes)
         return new
+
+    def copy(self, dense: torch.Tensor) -> torch.Tensor:
+        return self.empty(dense, dense.shape).copy_(dense.detach())
+
+    def counts(self, values: list[int], like: object) -> torch.Tensor:
+        device = like.device if isinstance(like, torch.Tensor) else "cpu"
+        return torch.tensor(values, dtype=torch.int32, device=device)
 
     def store(self, array: torch.Tensor, dense: torch.Tensor) -> None:
         array.data.copy_(dense)  # unseen by autograd, like a write into a dense tensor

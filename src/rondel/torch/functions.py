@@ -1,4 +1,4 @@
-"""Gives every rank the root's weights, or its optimizer's state."""
+"""Gives every rank the same weights, buffers or optimizer state."""
 
 import io
 import pickle
@@ -8,13 +8,26 @@ from typing import Any
 import cloudpickle
 import torch
 
-from rondel import _collectives, _core
-from rondel._objects import broadcast_object
-from rondel._process_sets import ProcessSet, global_process_set, group_of
+from rondel import Average, Max, Min, _core, grouped_allreduce
+from rondel._objects import allgather_object, broadcast_object
+from rondel._process_sets import (
+    ProcessSet,
+    global_process_set,
+    group_of,
+    own_place,
+    place_in,
+    ranks_of,
+)
 from rondel.torch import _cuda
 from rondel.torch._tensors import LIBRARY, describe
 
-__all__ = ["broadcast_object", "broadcast_optimizer_state", "broadcast_parameters"]
+__all__ = [
+    "allgather_object",
+    "broadcast_object",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
+    "sync_buffers",
+]
 
 Named = tuple[str, torch.Tensor]
 
@@ -60,8 +73,7 @@ def broadcast_optimizer_state(
 
     Nothing changes on the root. `model` is not needed; Horovod's scripts may pass it.
     """
-    group_of(process_set)
-    is_root = _collectives.root_in(process_set, root_rank) == process_set.rank()
+    is_root = place_in(process_set, root_rank, "root_rank") == own_place(process_set)
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     # The tensors go straight from and into their own memory, and only the rest is pickled.
     tensors: list[torch.Tensor] = []
@@ -83,6 +95,31 @@ def broadcast_optimizer_state(
             for key, value in values.items():
                 if torch.is_tensor(value) and torch.is_tensor(loaded.get(key)):
                     loaded[key] = value.to(loaded[key].device)
+
+
+def sync_buffers(model: torch.nn.Module, process_set: ProcessSet = global_process_set) -> None:
+    """Averages the model's float buffers, such as batch norm's running statistics, over the ranks.
+
+    Other buffers, such as counts, become the first rank's.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"expected a model, but got {type(model).__name__}")
+    floats: dict[bool, list[torch.Tensor]] = {False: [], True: []}
+    others = []
+    for name, buffer in model.named_buffers():
+        if buffer.is_floating_point() and _is_plain(buffer):
+            floats[buffer.is_cuda].append(_without_repeats(buffer.detach()))
+        else:
+            others.append((name, buffer))
+    for buffers in floats.values():
+        least, most, mean = (
+            grouped_allreduce(buffers, name="buffers", op=op, process_set=process_set)
+            for op in (Min, Max, Average)
+        )
+        for index, buffer in enumerate(buffers):
+            # The mean of equal values may round, and a constant must stay as it is.
+            buffer.copy_(torch.where(least[index] == most[index], least[index], mean[index]))
+    _broadcast_tensors("buffers", others, ranks_of(process_set)[0], process_set)
 
 
 def _load_in_place(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
@@ -146,13 +183,17 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 
 def _broadcast_tensors(
-    name: str, named: Sequence[Named], root_rank: int, process_set: ProcessSet
+    name: str,
+    named: Sequence[Named],
+    root_rank: int,
+    process_set: ProcessSet,
+    despite_join: bool = False,
 ) -> None:
     """One operation for all on the host, whose signature lists every tensor so that errors can
     name one, and another for all on the GPU.
     """
     group = group_of(process_set)
-    root = _collectives.root_in(process_set, root_rank)
+    root = place_in(process_set, root_rank, "root_rank")
     plain = [_without_repeats(tensor.detach()) for _, tensor in named if _is_plain(tensor)]
     others = [tensor for _, tensor in named if not _is_plain(tensor)]
     dense = [LIBRARY.dense(tensor, True) for tensor in plain]
@@ -161,7 +202,7 @@ def _broadcast_tensors(
         describe(label, tensor.dtype, tensor.shape) + (" on a GPU" if tensor.is_cuda else "")
         for label, tensor in named
     ]
-    recipe = _core.Recipe(_core.Kind.BROADCAST, root=root)
+    recipe = _core.Recipe(_core.Kind.BROADCAST, root=root, despite_join=despite_join)
 
     def spread(tensors: list[torch.Tensor], stream: _core.Stream | None) -> None:
         manifest = _core.Manifest(entries, [tensor.nbytes for tensor in tensors])
@@ -172,7 +213,7 @@ def _broadcast_tensors(
     if on_gpu := [tensor for tensor in dense if tensor.is_cuda]:
         spread(on_gpu, _cuda.stream_for(on_gpu))
     received = broadcast_object(others, root_rank, name, process_set) if others else []
-    if root == process_set.rank():
+    if root == own_place(process_set):
         return
     with torch.no_grad():
         for tensor, value in zip([*plain, *others], [*dense, *received], strict=True):

@@ -1,13 +1,131 @@
 """The collectives on tensors, with Horovod's signatures. The plain forms are differentiable."""
 
+from collections.abc import Callable, Iterable
+from typing import Any
+
 import torch
 
-from rondel import _collectives
-from rondel._process_sets import ProcessSet, global_process_set
-from rondel._recipes import Average, op_of
-from rondel.torch import _differentiable
+from rondel import (
+    Adasum,
+    Average,
+    HorovodInternalError,
+    Max,
+    Min,
+    ProcessSet,
+    Product,
+    Sum,
+    _collectives,
+    add_process_set,
+    alltoall_async,
+    barrier,
+    ccl_built,
+    cross_rank,
+    cross_size,
+    cuda_built,
+    ddl_built,
+    global_process_set,
+    gloo_built,
+    gloo_enabled,
+    grouped_allgather_async,
+    grouped_allreduce_,
+    grouped_allreduce_async,
+    grouped_allreduce_async_,
+    grouped_reducescatter_async,
+    init,
+    is_homogeneous,
+    is_initialized,
+    local_rank,
+    local_size,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    poll,
+    rank,
+    recv,
+    recv_async,
+    remove_process_set,
+    rocm_built,
+    send,
+    send_async,
+    shutdown,
+    size,
+    start_timeline,
+    stop_timeline,
+    synchronize,
+)
+from rondel._recipes import op_of
+from rondel.torch import _differentiable, _sparse
+from rondel.torch._join import join
 from rondel.torch._tensors import LIBRARY
 from rondel.torch.compression import Compression, Compressor
+
+__all__ = [
+    "Adasum",
+    "Average",
+    "HorovodInternalError",
+    "Max",
+    "Min",
+    "ProcessSet",
+    "Product",
+    "Sum",
+    "add_process_set",
+    "allgather",
+    "allgather_async",
+    "allreduce",
+    "allreduce_",
+    "allreduce_async",
+    "allreduce_async_",
+    "alltoall",
+    "alltoall_async",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_async",
+    "broadcast_async_",
+    "ccl_built",
+    "cross_rank",
+    "cross_size",
+    "cuda_built",
+    "ddl_built",
+    "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
+    "grouped_allgather",
+    "grouped_allgather_async",
+    "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
+    "init",
+    "is_homogeneous",
+    "is_initialized",
+    "join",
+    "local_rank",
+    "local_size",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
+    "poll",
+    "rank",
+    "recv",
+    "recv_async",
+    "reducescatter",
+    "reducescatter_async",
+    "remove_process_set",
+    "rocm_built",
+    "send",
+    "send_async",
+    "shutdown",
+    "size",
+    "sparse_allreduce_async",
+    "start_timeline",
+    "stop_timeline",
+    "synchronize",
+]
 
 
 def allreduce(
@@ -209,3 +327,66 @@ def reducescatter_async(
     return _collectives.reducescatter(
         LIBRARY, tensor, name, op, prescale_factor, postscale_factor, process_set, wait=False
     )
+
+
+def alltoall(
+    tensor: torch.Tensor,
+    splits: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Sends `splits[r]` rows to each rank r, by default equally many, and returns those that came.
+
+    If `splits` is given, it returns a pair: the rows, and how many came from each rank.
+    """
+    pair = _differentiable.alltoall(tensor, splits, name, process_set)
+    return pair[0] if splits is None else pair
+
+
+def grouped_allreduce(
+    tensors: Iterable[torch.Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    compression: type[Compressor] = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> list[torch.Tensor]:
+    """`allreduce` of each tensor. Those of one dtype travel as one operation."""
+    options = op_of(average, op), prescale_factor, postscale_factor, process_set
+    return _differentiable.all_compressed(
+        _differentiable.grouped_allreduce, compression, tensors, name, *options
+    )
+
+
+def grouped_allgather(
+    tensors: Iterable[torch.Tensor],
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> tuple[torch.Tensor, ...]:
+    """`allgather` of each tensor."""
+    return _differentiable.grouped_allgather(tensors, name, process_set)
+
+
+def grouped_reducescatter(
+    tensors: Iterable[torch.Tensor],
+    name: str | None = None,
+    compression: type[Compressor] = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[torch.Tensor]:
+    """`reducescatter` of each tensor."""
+    options = op, prescale_factor, postscale_factor, process_set
+    return _differentiable.all_compressed(
+        _differentiable.grouped_reducescatter, compression, tensors, name, *options
+    )
+
+
+def sparse_allreduce_async(
+    tensor: torch.Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
+) -> Callable[[], torch.Tensor]:
+    """Starts the sum or average of sparse tensors, and returns a function that waits for it."""
+    return _sparse.start_allreduce(tensor, name, op, process_set)

@@ -3,9 +3,8 @@
 import contextlib
 import copyreg
 import functools
-import math
 import numbers
-from collections import Counter
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
@@ -14,14 +13,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import rondel
-from rondel import _collectives, _core, _recipes, _world
-from rondel._process_sets import ProcessSet, global_process_set, group_of
-from rondel._recipes import Average, Sum
-from rondel.torch import _autograd
-from rondel.torch._flight import Reduction
+from rondel import _collectives, _world
+from rondel._process_sets import ProcessSet, global_process_set, registered
+from rondel._recipes import Adasum, Average, Sum
+from rondel.torch import _autograd, _options
+from rondel.torch._adasum import Deltas
 from rondel.torch._reducer import Reducer
 from rondel.torch._tensors import LIBRARY
-from rondel.torch.compression import Compression, Compressor, _wire_of
+from rondel.torch.compression import Compression, Compressor
 from rondel.torch.functions import _broadcast_tensors, broadcast_optimizer_state
 
 __all__ = ["DistributedOptimizer", "distribute"]
@@ -32,18 +31,49 @@ class _Distributed(Optimizer):
 
     _plain_class: type
     _reducer: Reducer | None = None
-    """`None` when there is nobody to reduce with."""
+    """`None` when there is nobody to reduce with, and with Adasum."""
+    _deltas: Deltas | None = None
     _step_hooks: tuple = ()
+    _warns_as_horovod = True
+    _was_synchronized = _skips_synchronize = False
+
+    backward_passes_per_step: int
+    op: int
+    gradient_predivide_factor: float
+    sparse_as_dense: bool
+    process_set: ProcessSet
+    _names: dict[int, str]
+
+    @property
+    def _parameter_names(self) -> dict[Tensor, str]:
+        """Programs written for Horovod read this."""
+        return {
+            parameter: self._names.get(id(parameter), f"allreduce.noname.{group}.{index}")
+            for group, options in enumerate(self.param_groups)
+            for index, parameter in enumerate(options["params"])
+        }
 
     def synchronize(self) -> None:
         """Reduces the gradients now, unless `backward()` has done so already."""
+        self._reduce()
+        self._was_synchronized = True
+
+    def _reduce(self) -> None:
         if self._reducer is not None:
             self._reducer.synchronize()
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """Has no effect, since `step()` never reduces twice. Horovod's scripts need it."""
-        yield
+        """Silences Horovod's warning. With it or without, `step()` never reduces twice."""
+        if self._deltas is not None:
+            raise AssertionError(
+                "with op=Adasum the step itself communicates, and cannot skip that"
+            )
+        self._skips_synchronize = True
+        try:
+            yield
+        finally:
+            self._skips_synchronize = False
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -58,17 +88,19 @@ class _Distributed(Optimizer):
                 reducer.paused -= 1
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        _require_count("backward_passes_per_step", passes)
+        _options.require_count("backward_passes_per_step", passes)
+        self.backward_passes_per_step = passes
         if self._reducer is not None:
             self._reducer.passes_per_step = passes
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Reduces the gradients if need be, clips them, and returns their norm."""
-        self.synchronize()
+        self._reduce()
         parameters = [p for group in self.param_groups for p in group["params"]]
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self._was_synchronized = False
         if self._reducer is not None:
             self._reducer.before_zero_grad()
         super().zero_grad(*args, **kwargs)
@@ -82,19 +114,23 @@ class _Distributed(Optimizer):
         """Removes Rondel's hooks. The optimizer then works on this rank's own gradients."""
         for hook in self._step_hooks:
             hook.remove()
-        if self._reducer is not None:
-            self._reducer.close()
-        self._reducer, self._step_hooks = None, ()
+        for trainer in (self._reducer, self._deltas):
+            if trainer is not None:
+                trainer.close()
+        self._reducer, self._deltas, self._step_hooks = None, None, ()
 
     def describe(self) -> str:
         """One line on the buckets, and on how many of them overlapped the last backward pass."""
+        if self._deltas is not None:
+            return "gradients are not reduced: the ranks' steps are combined by Adasum"
         if self._reducer is None:
             return "gradients are not reduced: this rank trains alone"
         layout = self._reducer.layout
         megabytes = sum(slot.nbytes for slot in layout.slots) / 1e6
+        how = "on copies" if _world.known().settings.wait == "step" else "in place"
         return (
             f"{len(layout.slots)} gradients ({megabytes:.1f} MB) in {len(layout.buckets)} buckets, "
-            f"reduced in place; {self._reducer.early_buckets} overlapped the last backward pass"
+            f"reduced {how}; {self._reducer.early_buckets} overlapped the last backward pass"
         )
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
@@ -110,8 +146,11 @@ def DistributedOptimizer(
     backward_passes_per_step: int = 1,
     op: int = Average,
     gradient_predivide_factor: float = 1.0,
-    *,
+    num_groups: int = 0,
+    groups: int | list[list[Tensor]] | None = None,
+    sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
+    *,
     bucket_bytes: int | None = None,
     algorithm: str | None = None,
 ) -> Any:
@@ -120,8 +159,11 @@ def DistributedOptimizer(
     named_parameters           names for errors to use, as `model.named_parameters()` gives them
     compression                `Compression.fp16` halves the traffic
     backward_passes_per_step   passes are summed locally, and reduced from this one on
-    op                         `Average` or `Sum`
+    op                         `Adasum` combines the ranks' steps; any other, their gradients
     gradient_predivide_factor  divides gradients before they are averaged, and multiplies after
+    groups                     how many buckets to make, or lists of parameters that share one
+    sparse_as_dense            sparse gradients travel as dense ones
+    process_set                on a rank outside it, the optimizer works alone
     bucket_bytes               by default an eighth of the model, from 1 MiB to 25 MiB
     algorithm                  by default RONDEL_ALGORITHM
     """
@@ -132,28 +174,37 @@ def DistributedOptimizer(
             f"{type(optimizer).__name__} does not call Optimizer.__init__, so Rondel cannot see "
             "its steps. If it wraps another optimizer, pass that one to Rondel first."
         )
-    group_of(process_set)
-    names = _names(optimizer, named_parameters)
-    _require_count("backward_passes_per_step", backward_passes_per_step)
+    names = _options.names(optimizer, named_parameters)
+    passes, predivide = backward_passes_per_step, gradient_predivide_factor
+    _options.require_count("backward_passes_per_step", passes)
     if bucket_bytes is not None:
-        _require_count("bucket_bytes", bucket_bytes)
-    reduction = _reduction(op, gradient_predivide_factor, algorithm, compression)
+        _options.require_count("bucket_bytes", bucket_bytes)
+    grouping = _options.groups(groups, num_groups)
+    reduction = _options.reduction(op, predivide, algorithm, compression, sparse_as_dense)
+    membership = registered(process_set)
+    _collectives.refuse_adasum(op, process_set)
 
-    reducer = None
-    if process_set.size() > 1:
-        passes = backward_passes_per_step
-        reducer = Reducer(optimizer, names, reduction, passes, bucket_bytes, process_set)
+    reducer = deltas = None
+    if membership.group is not None and len(membership.ranks) > 1:
+        if op == Adasum:
+            deltas = Deltas(optimizer, compression)
+        else:
+            options = reduction, passes, bucket_bytes, grouping, process_set
+            reducer = Reducer(optimizer, names, *options)
     if isinstance(optimizer, _Distributed):
         optimizer.close()
     else:
         optimizer.__class__ = _distributed_class(cast(Any, type(optimizer)))
     assert isinstance(optimizer, _Distributed)
-    if reducer is not None:
+    optimizer.backward_passes_per_step, optimizer.gradient_predivide_factor = passes, predivide
+    optimizer.op, optimizer.sparse_as_dense = op, sparse_as_dense
+    optimizer.process_set, optimizer._names = process_set, names
+    optimizer._reducer, optimizer._deltas = reducer, deltas
+    if (trainer := reducer or deltas) is not None:
         _reduce_before_unscaling()
-        optimizer._reducer = reducer
         optimizer._step_hooks = (
-            optimizer.register_step_pre_hook(functools.partial(_before_step, reducer, process_set)),
-            optimizer.register_step_post_hook(lambda *_: reducer.after_step()),
+            optimizer.register_step_pre_hook(_before_step),
+            optimizer.register_step_post_hook(lambda *_: trainer.after_step()),
         )
     return optimizer
 
@@ -172,9 +223,12 @@ def distribute(model: torch.nn.Module, optimizer: Optimizer, **options: Any) -> 
             tensors.setdefault(id(parameter), (f"parameter {len(tensors)}", parameter))
     options.setdefault("named_parameters", list(tensors.values()))
     optimizer = DistributedOptimizer(optimizer, **options)
+    optimizer._warns_as_horovod = False
     if optimizer._reducer is not None:
         optimizer._reducer.cover(model)
-    process_set = options.get("process_set", global_process_set)
+    process_set = optimizer.process_set
+    if not process_set.included():
+        return optimizer
     first = process_set.ranks[0]
     try:
         _broadcast_tensors("model", list(tensors.values()), first, process_set)
@@ -202,7 +256,9 @@ def _reduce_before_unscaling() -> None:
         @functools.wraps(method)
         def wrapped(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
             if isinstance(optimizer, _Distributed) and scaler.is_enabled():
-                optimizer.synchronize()
+                optimizer._reduce()
+                if optimizer._deltas is not None:
+                    optimizer._deltas.share_overflow()
             return method(scaler, optimizer, *args, **kwargs)
 
         return wrapped
@@ -212,13 +268,24 @@ def _reduce_before_unscaling() -> None:
 
 
 def _before_step(
-    reducer: Reducer, process_set: ProcessSet, _: Optimizer, args: tuple, kwargs: dict[str, Any]
+    optimizer: Any, args: tuple, kwargs: dict[str, Any]
 ) -> tuple[tuple, dict[str, Any]] | None:
+    if optimizer._deltas is not None:
+        return optimizer._deltas.before_step()
+    reducer = optimizer._reducer
+    was_synchronized, optimizer._was_synchronized = optimizer._was_synchronized, False
+    if was_synchronized and optimizer._warns_as_horovod and not optimizer._skips_synchronize:
+        warnings.warn(
+            "optimizer.step() called without optimizer.skip_synchronize() after "
+            "optimizer.synchronize(). Horovod would reduce the gradients again; Rondel does not, "
+            "so what was written into them since must be the same on every rank.",
+            stacklevel=3,
+        )
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
         reducer.before_step()
     elif not isinstance(closure, _Closure):  # a step that calls its base class's comes twice
-        closure = _Closure(closure, reducer, process_set)
+        closure = _Closure(closure, reducer)
         if len(args) > 1:
             return (args[0], closure, *args[2:]), kwargs
         return args, {**kwargs, "closure": closure}
@@ -228,8 +295,8 @@ def _before_step(
 class _Closure:
     """Reduces after each call, and averages the loss, so that a line search decides alike."""
 
-    def __init__(self, closure: Callable, reducer: Reducer, process_set: ProcessSet) -> None:
-        self._closure, self._reducer, self._process_set = closure, reducer, process_set
+    def __init__(self, closure: Callable, reducer: Reducer) -> None:
+        self._closure, self._reducer = closure, reducer
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         loss = self._closure(*args, **kwargs)
@@ -237,50 +304,12 @@ class _Closure:
         if not isinstance(loss, Tensor | numbers.Real):
             return loss
         own = loss if isinstance(loss, Tensor) else torch.tensor(loss, dtype=torch.float64)
-        name = f"loss of optimizer {self._reducer.number}"
-        options = self._reducer.reduction.op, 1.0, 1.0, self._process_set, None
+        name = f"loss of {self._reducer.title}"
+        op = Sum if self._reducer.reduction.op == Sum else Average
+        options = op, 1.0, 1.0, self._reducer.process_set, None
         shared = _collectives.allreduce(LIBRARY, own.detach(), name, *options, False, True)
         if not isinstance(loss, Tensor):
             return shared.item()
         result = loss.clone()  # keeps the graph, for an optimizer that calls backward() itself
         result.data.copy_(shared)
         return result
-
-
-def _reduction(op: int, predivide: float, algorithm: str | None, compression: Any) -> Reduction:
-    if op not in (Average, Sum):
-        raise ValueError(f"gradients are reduced with op=Average or op=Sum, not {op!r}")
-    if not (math.isfinite(predivide) and predivide > 0):
-        raise ValueError(f"gradient_predivide_factor must be above 0, but is {predivide}")
-    if predivide != 1 and op != Average:
-        raise ValueError("gradient_predivide_factor needs op=Average")
-    if algorithm is None:
-        algorithm = _world.current().settings.algorithm
-    _wire_of(compression)
-    _recipes.reduction(_core.Kind.ALLREDUCE, LIBRARY, torch.float32, op, 1.0, 1.0, algorithm, "")
-    return Reduction(op, 1 / float(predivide), float(predivide), algorithm, compression)
-
-
-def _require_count(name: str, value: object) -> None:
-    if not isinstance(value, numbers.Integral) or value < 1:
-        raise ValueError(f"{name} must be a whole number above 0, but is {value!r}")
-
-
-def _names(optimizer: Optimizer, named: Iterable[tuple[str, Tensor]] | None) -> dict[int, str]:
-    if named is None:
-        return {}
-    pairs = list(named)
-    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
-        raise ValueError(
-            "named_parameters must hold (name, parameter) tuples, as model.named_parameters() does"
-        )
-    if repeated := [name for name, n in Counter(name for name, _ in pairs).items() if n > 1]:
-        raise ValueError(f"names in named_parameters must be unique, but these repeat: {repeated}")
-    names = {id(parameter): str(name) for name, parameter in pairs}
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    if missing := [index for index, p in enumerate(parameters) if id(p) not in names]:
-        raise ValueError(
-            f"named_parameters is missing {len(missing)} of the optimizer's parameters, such as "
-            f"number {missing[0]}, of shape {list(parameters[missing[0]].shape)}"
-        )
-    return names

@@ -1,0 +1,18 @@
+// A rank that has run out of data joins. Until all have, it answers the others' calls with proxies.
+#pragma once
+
+#include "engine/exchange.hpp"
+#include "engine/operation.hpp"
+
+namespace rondel {
+
+// This rank's part in a call that it has not made.
+std::shared_ptr<Operation> proxy_for(Call call, const Operation& join);
+
+// Gives a proxy its data, in pieces like those of the other ranks.
+void fill_with_zeros(Operation& proxy, Device& device);
+
+// Once all have joined: the last is the one that missed the fewest calls, and then waited least.
+Routine find_last(Operation& join, Exchange& exchange, const Topology& topology);
+
+}  // namespace rondel

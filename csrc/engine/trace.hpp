@@ -1,0 +1,22 @@
+// What the timeline shows of an operation.
+#pragma once
+
+#include "engine/operation.hpp"
+
+namespace rondel {
+
+struct Span {
+  Call call;
+  std::uint64_t group;
+  std::uint64_t sequence;  // its place among the group's operations, which is the same on all ranks
+  bool is_proxy;
+  // It was made, offered to the others for the last time, agreed on, and done.
+  Clock::time_point accepted, offered, agreed, finished;
+};
+
+struct Trace {
+  bool is_on = false;
+  std::vector<Span> spans;
+};
+
+}  // namespace rondel

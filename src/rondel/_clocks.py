@@ -1,0 +1,31 @@
+"""Aligns a rank's clock with rank 0's, by the operations that both took part in.
+
+No rank sees an agreement before every rank has made its offer. That bounds the offset from both
+sides, and within the bounds all ranks see an agreement at nearly the same moment.
+"""
+
+import statistics
+from collections.abc import Sequence
+
+Exchange = tuple[int, int]
+"""When a rank made its offer, and when it saw the agreement, in nanoseconds."""
+
+_NOISE = 100_000
+
+
+def offset(guess: int, pairs: Sequence[tuple[Exchange, Exchange]], is_trusted: bool) -> int:
+    """What to add to a rank's times. Each pair is one operation on that rank, and on rank 0.
+
+    `guess` is kept if it fits, so that a trace does not jitter. A trusted one fits if it is at all
+    possible.
+    """
+    if not pairs:
+        return guess
+    bounds = [(first[0] - own[1], first[1] - own[0], first[1] - own[1]) for own, first in pairs]
+    least, most = max(bound[0] for bound in bounds), min(bound[1] for bound in bounds)
+    # A rank that has waited long sleeps, and is late to see the agreement.
+    bounds.sort(key=lambda bound: bound[1] - bound[0])
+    estimate = statistics.median_low(bound[2] for bound in bounds[: (len(bounds) + 1) // 2])
+    if least <= guess <= most and (is_trusted or abs(guess - estimate) <= _NOISE):
+        return guess
+    return min(max(estimate, least), most)

@@ -1,0 +1,58 @@
+"""Horovod's questions about its build. Rondel has one build, so it answers for this machine."""
+
+import ctypes
+
+from rondel import _gpu, _world
+
+
+def mpi_built() -> bool:
+    return True
+
+
+def mpi_enabled() -> bool:
+    return True
+
+
+def mpi_threads_supported() -> bool:
+    """True, since `init()` insists on it: the program may use mpi4py too."""
+    _world.known()
+    return True
+
+
+def cuda_built() -> bool:
+    """Whether NVIDIA's driver and NVRTC can be loaded."""
+    try:
+        return bool(_gpu.find("cuda") and _gpu.find("nvrtc"))
+    except _gpu.MissingLibrary:
+        return False
+
+
+def nccl_built() -> int:
+    """NCCL's version, such as 22907 for 2.29.7, or 0 if it cannot be used."""
+    version = ctypes.c_int()
+    try:
+        if cuda_built():
+            ctypes.CDLL(_gpu.find("nccl")).ncclGetVersion(ctypes.byref(version))
+    except _gpu.MissingLibrary:
+        return 0
+    return version.value
+
+
+def gloo_built() -> bool:
+    return False
+
+
+def gloo_enabled() -> bool:
+    return False
+
+
+def ddl_built() -> bool:
+    return False
+
+
+def ccl_built() -> bool:
+    return False
+
+
+def rocm_built() -> bool:
+    return False

@@ -1,0 +1,1 @@
+"""The names that Horovod keeps in `horovod.common`."""

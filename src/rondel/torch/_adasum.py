@@ -1,0 +1,50 @@
+"""With `op=Adasum`, each rank steps on its own gradients, and the changes are then combined."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+import rondel
+from rondel import _grouped
+from rondel._process_sets import global_process_set
+from rondel.torch._join import Trainer
+from rondel.torch.compression import _wire_of
+
+
+class Deltas(Trainer):
+    def __init__(self, optimizer: Optimizer, compression: Any) -> None:
+        super().__init__(optimizer, global_process_set)
+        self._compression = compression
+        self._before: list[tuple[Tensor, Tensor]] = []
+
+    def before_step(self) -> None:
+        self._before.clear()
+        self._before += [(p, p.detach().clone()) for p in self.parameters() if p.requires_grad]
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        for on_gpu in (False, True):
+            pairs = [pair for pair in self._before if pair[0].is_cuda == on_gpu]
+            deltas = self._combined([parameter - before for parameter, before in pairs])
+            for (parameter, before), delta in zip(pairs, deltas, strict=True):
+                parameter.copy_(before.add_(delta))
+        self.steps += 1
+
+    def share_overflow(self) -> None:
+        """A `GradScaler` must skip the step on all ranks, if any has a gradient that overflowed."""
+        gradients = [p.grad for p in self.parameters() if p.grad is not None]
+        values = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+        own = torch.tensor([not all(v.isfinite().all() for v in values)], device="cpu")
+        if rondel.allreduce(own, name=f"overflow in {self.title}", op=rondel.Max):
+            for gradient in gradients:
+                gradient.mul_(torch.nan)
+
+    def _combined(self, deltas: list[Tensor]) -> list[Tensor]:
+        wire = _wire_of(self._compression)
+        pairs = list(map(self._compression.compress, deltas)) if wire is None else []
+        sent = [smaller for smaller, _ in pairs] or deltas
+        options = f"changes of {self.title}", rondel.Adasum, 1.0, 1.0, self.process_set
+        rondel.synchronize(_grouped.start_allreduce(sent, *options, True, wire or ""))
+        return [self._compression.decompress(*pair) for pair in pairs] or deltas

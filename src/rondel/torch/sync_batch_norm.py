@@ -1,0 +1,179 @@
+"""Batch norm over the batches of all ranks, on the CPU and on GPUs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import rondel
+from rondel._process_sets import ProcessSet, global_process_set
+from rondel.torch._autograd import BatchNorm
+
+__all__ = ["SyncBatchNorm"]
+
+_TORCHS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+
+
+class SyncBatchNorm(BatchNorm):
+    """In training, uses the statistics of all ranks' batches, which may be uneven or empty.
+
+    In evaluation it never communicates.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        *,
+        process_set: ProcessSet = global_process_set,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        self.process_set = process_set
+
+    @classmethod
+    def convert_sync_batchnorm(
+        cls, module: nn.Module, process_set: ProcessSet = global_process_set
+    ) -> Any:
+        """Replaces torch's batch norms within `module`, and returns it, or its own replacement.
+
+        The new layers hold the same parameters and buffers, so an optimizer made earlier works.
+        """
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"expected a model, but got {type(module).__name__}")
+        replaced: dict[nn.Module, nn.Module] = {}
+        for path, layer in list(module.named_modules(remove_duplicate=False)):
+            if not isinstance(layer, BatchNorm) or isinstance(layer, SyncBatchNorm):
+                continue
+            if not any(type(layer).forward is known.forward for known in _TORCHS):
+                raise ValueError(
+                    f"{path or 'the model'} is a {type(layer).__name__} with a forward of its own, "
+                    "which SyncBatchNorm would lose. Build it on hvd.SyncBatchNorm instead."
+                )
+            if isinstance(layer.weight, nn.UninitializedParameter):
+                raise ValueError(f"{path or 'the model'} is lazy: run it once before converting it")
+            replaced.setdefault(layer, cls._like(layer, process_set))
+        for path, layer in list(module.named_modules(remove_duplicate=False)):
+            if path and layer in replaced:
+                module.set_submodule(path, replaced[layer])
+        return replaced.get(module, module)
+
+    @classmethod
+    def _like(cls, layer: BatchNorm, process_set: ProcessSet) -> "SyncBatchNorm":
+        options = layer.eps, layer.momentum, layer.affine, layer.track_running_stats
+        new = cls(layer.num_features, *options, process_set=process_set, device="meta")
+        for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
+            setattr(new, name, getattr(layer, name))
+        return new.train(layer.training)
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.dim() < 2 or input.shape[1] != self.num_features:
+            raise ValueError(
+                f"expected an input of shape [N, {self.num_features}, ...], but got "
+                f"{list(input.shape)}"
+            )
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training or self.process_set.size() == 1:
+            return super().forward(input)
+        self._check_input_dim(input)
+        count, mean, variance = _statistics(input.detach(), self.process_set)
+        if self.track_running_stats:
+            self._track(count, mean, variance)
+        statistics = count, mean, variance, self.eps, self.process_set
+        return _Normalize.apply(input, self.weight, self.bias, *statistics)
+
+    @torch.no_grad()
+    def _track(self, count: Tensor, mean: Tensor, variance: Tensor) -> None:
+        batches, running_mean, running_var = (
+            self.num_batches_tracked,
+            self.running_mean,
+            self.running_var,
+        )
+        assert batches is not None and running_mean is not None and running_var is not None
+        batches.add_(1)
+        factor = 1 / batches.double() if self.momentum is None else self.momentum
+        weight = (count > 1).double() * factor  # one value has no variance
+        unbiased = variance * count / (count - 1).clamp(min=1)
+        for running, value in ((running_mean, mean), (running_var, unbiased)):
+            running.copy_(running.double().lerp(value, weight))
+
+
+def _total(tensor: Tensor, name: str, process_set: ProcessSet) -> Tensor:
+    return rondel.allreduce_(tensor, name=name, op=rondel.Sum, process_set=process_set)
+
+
+def _math_type(input: Tensor) -> torch.dtype:
+    return torch.promote_types(input.dtype, torch.float32)
+
+
+def _other_axes(input: Tensor) -> list[int]:
+    return [0, *range(2, input.dim())]
+
+
+def _statistics(input: Tensor, process_set: ProcessSet) -> tuple[Tensor, Tensor, Tensor]:
+    """The count of values in a channel, their mean and their variance. The host reads none of them.
+
+    Sums travel, so that a rank which has joined counts as an empty batch. In float64, the sum of
+    squares keeps more of the variance than a float32 input has.
+    """
+    channels = input.shape[1]
+    sums = input.new_zeros(2 * channels + 1, dtype=torch.float64)
+    if input.numel():
+        own = torch.var_mean(input.to(_math_type(input)), _other_axes(input), correction=0)
+        variance, mean = (part.double() for part in own)
+        moments = torch.cat([mean.new_ones(1), mean, variance + mean * mean])
+        sums = moments * (input.numel() // channels)
+    _total(sums, "batch norm statistics", process_set)
+    mean, square = (sums[1:] / sums[0].clamp(min=1)).view(2, channels)
+    return sums[0], mean, (square - mean * mean).clamp(min=0)
+
+
+class _Normalize(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        count: Tensor,
+        mean: Tensor,
+        variance: Tensor,
+        eps: float,
+        process_set: ProcessSet,
+    ) -> Tensor:
+        ctx.save_for_backward(input, weight, count, mean, variance)
+        ctx.eps, ctx.process_set = eps, process_set
+        dtype = _math_type(input)
+        operands = (None if t is None else t.to(dtype) for t in (mean, variance, weight, bias))
+        mean_, variance_, weight_, bias_ = operands
+        return nn.functional.batch_norm(input, mean_, variance_, weight_, bias_, False, 0.0, eps)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight, count, mean, variance = ctx.saved_tensors
+        dtype, axes = _math_type(input), _other_axes(input)
+
+        def by_channel(values: Tensor) -> Tensor:
+            return values.to(dtype).view(-1, *[1] * (input.dim() - 2))
+
+        inverse = (variance + ctx.eps).rsqrt()
+        centred, incoming = input - by_channel(mean), incoming.to(dtype)
+        of_bias = incoming.sum(axes)
+        of_weight = (incoming * centred).sum(axes) * inverse
+        of_input = None
+        if ctx.needs_input_grad[0]:
+            sums = torch.stack([of_bias.double(), of_weight])
+            shift, slope = _total(sums, "batch norm gradients", ctx.process_set) / count.clamp(
+                min=1
+            )
+            scale = inverse if weight is None else inverse * weight
+            of_input = centred.mul_(by_channel(-slope * inverse)).sub_(by_channel(shift))
+            of_input.add_(incoming).mul_(by_channel(scale))
+        wanted = zip((of_input, of_weight, of_bias), ctx.needs_input_grad, strict=False)
+        return *(gradient if is_needed else None for gradient, is_needed in wanted), *[None] * 5

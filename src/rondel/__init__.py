@@ -71,6 +71,7 @@ from rondel._world import (
     start_timeline,
     stop_timeline,
 )
+from rondel.launch.function import run
 
 __all__ = [
     "Adasum",
@@ -135,6 +136,7 @@ __all__ = [
     "reducescatter_async",
     "remove_process_set",
     "rocm_built",
+    "run",
     "select_gpu",
     "send",
     "send_async",

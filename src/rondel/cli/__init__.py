@@ -4,10 +4,12 @@ Each subcommand is one module with a `register` function. Parsing imports neithe
 that help is instant and works on a broken installation: a subcommand imports them when it runs.
 """
 
+import argparse
+import sys
 from collections.abc import Sequence
 
 import rondel
-from rondel.cli import bench
+from rondel.cli import bench, doctor, run
 from rondel.cli.parser import Parser
 
 
@@ -16,6 +18,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="rondel", description="Data-parallel training for PyTorch.")
     parser.add_argument("--version", action="version", version=f"rondel {rondel.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    launcher = run.register(commands)
+    doctor.register(commands)
     bench.register(commands)
-    arguments = parser.parse_args(argv)
+    words, command = list(sys.argv[1:] if argv is None else argv), list[str]()
+    if words[:1] == ["run"]:
+        words[1:], command = run.split(launcher, words[1:])
+    arguments = parser.parse_args(words, argparse.Namespace(command=command))
     return arguments.run(arguments)

@@ -1,0 +1,36 @@
+"""`rondel doctor`: prints what `rondel.launch.doctor` finds."""
+
+import argparse
+from functools import partial
+from typing import Any
+
+from rondel.cli import hosts
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser(
+        "doctor",
+        help="check this installation, and try a small job",
+        description="Check MPI, the vector instructions, CUDA and NCCL, then run a small "
+        "allreduce: on the given hosts, on those of the Slurm allocation, or here.",
+    )
+    hosts.add_flags(parser)
+    parser.set_defaults(run=partial(_run, parser))
+
+
+def _run(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> int:
+    from rondel.launch import doctor
+
+    problems = 0
+    try:
+        for topic, text, remedy in doctor.examine(hosts.request(flags)):
+            problems += bool(remedy)
+            entry = f"{topic}: {text}" + (f"\nRemedy: {remedy}" if remedy else "")
+            mark = "PROBLEM" if remedy else ""
+            print(f"{mark:9}" + entry.replace("\n", "\n" + " " * 11), flush=True)
+    except ValueError as error:
+        parser.exit(2, f"rondel doctor: error: {error}\n")
+    except KeyboardInterrupt:
+        return 130
+    print(f"{problems or 'No'} problem{'' if problems == 1 else 's'} found.")
+    return 1 if problems else 0

@@ -1,0 +1,97 @@
+"""Makes `import horovod` give Rondel, in every Python that has this folder on its PYTHONPATH.
+
+`rondel run --as-horovod` puts it there, so nothing else is affected. It runs at the start of every
+such process, whichever Python that is, and imports Rondel only when Horovod is asked for.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+
+TYPE_CHECKING = False  # importing `typing` would slow every start
+if TYPE_CHECKING:
+    from typing import Any
+
+# The release whose interface Rondel has. Libraries compare it to decide which calls they may make.
+_VERSION = "0.28.1"
+_UNSUPPORTED = ("tensorflow", "keras", "_keras", "mxnet", "spark", "ray")
+# These two cannot be Rondel's own modules: one has another version, and the other no counterpart.
+_FRONTS = ("horovod", "horovod.runner")
+
+
+class _Horovod:
+    """The finder and the loader of `horovod` and all below it."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        top, _, rest = name.partition(".")
+        if top != "horovod":
+            return None
+        if rest in _UNSUPPORTED:
+            raise ModuleNotFoundError(
+                f"{name} is not supported: under `rondel run --as-horovod`, Horovod is Rondel, "
+                "which serves PyTorch (horovod.torch) only"
+            )
+        if name.startswith("horovod.runner."):
+            return None
+        real = importlib.util.find_spec("rondel" if name in _FRONTS else f"rondel.{rest}")
+        if real is None:
+            return None
+        loader: Any = self
+        is_package = real.submodule_search_locations is not None
+        spec = ModuleSpec(name, loader, origin=real.origin, is_package=is_package)
+        spec.has_location = True
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        if name not in _FRONTS:
+            # An import returns whatever it finds here afterwards.
+            sys.modules[name] = importlib.import_module("rondel" + name[len("horovod") :])
+            return
+        import rondel
+
+        vars(module)["run"] = rondel.run
+        if name == "horovod":
+            vars(module).update(__version__=_VERSION, __getattr__=lambda key: getattr(rondel, key))
+            importlib.import_module("horovod.runner")
+
+    def find_distributions(self, context: Any = None) -> list[Any]:
+        """For libraries that ask `importlib.metadata` whether Horovod is installed."""
+        if (getattr(context, "name", None) or "").lower() != "horovod":
+            return []
+        from importlib.metadata import Distribution
+        from pathlib import Path
+
+        class Horovod(Distribution):
+            def read_text(self, filename: str) -> str | None:
+                text = f"Metadata-Version: 2.1\nName: horovod\nVersion: {_VERSION}\n"
+                return text if filename == "METADATA" else None
+
+            def locate_file(self, path: Any) -> Any:
+                return Path(__file__).parent / path
+
+        return [Horovod()]
+
+
+def _run_the_hidden_one() -> None:
+    """Python runs only the first sitecustomize on its path."""
+    here = os.path.dirname(os.path.realpath(__file__))
+    folders = [os.path.realpath(folder) for folder in sys.path]
+    later = folders[folders.index(here) + 1 :]
+    spec = PathFinder.find_spec("sitecustomize", [folder for folder in later if folder != here])
+    if spec and spec.loader:
+        sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _Horovod())
+    _run_the_hidden_one()

@@ -1,0 +1,38 @@
+"""Arguments that `rondel run` and `rondel.run` treat alike."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+
+
+def refuse_elastic(given: Sequence[str]) -> None:
+    if given:
+        raise ValueError(
+            f"Rondel does not support elastic training yet. Leave out {', '.join(given)}, and "
+            "name a fixed set of hosts"
+        )
+
+
+def say_unused(given: Sequence[str]) -> None:
+    if given:
+        verb = "has" if len(given) == 1 else "have"
+        print(f"Rondel: {', '.join(given)} {verb} no effect.", file=sys.stderr)
+
+
+def absolute(path: str | os.PathLike[str] | None) -> str | None:
+    return os.path.abspath(os.path.expanduser(path)) if path else None
+
+
+def names(lists: Iterable[str]) -> list[str]:
+    """All the names of some comma-separated lists."""
+    found = (name.strip() for text in lists for name in text.split(","))
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def words(text: str | None, role: str) -> list[str]:
+    """Split as a shell would, with nothing expanded."""
+    try:
+        return shlex.split(text or "")
+    except ValueError as error:
+        raise ValueError(f"cannot split {role} {text!r} into words: {error}") from None

@@ -1,0 +1,128 @@
+"""mpirun's options for a request. These are pure functions."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rondel.launch.hosts import Host
+from rondel.launch.mpirun import OPEN_MPI, Mpirun
+from rondel.launch.request import Request
+
+
+class Taken(NamedTuple):
+    """What the user's own arguments to mpirun decide. Rondel then leaves that alone."""
+
+    mapping: bool
+    binding: bool
+    folder: bool
+    output: bool
+
+    @classmethod
+    def by(cls, mpi_args: Sequence[str]) -> "Taken":
+        flags = _flags(mpi_args)
+        files = {"rankfile", "rf"}
+        mapping = {"map-by", "rank-by", "N", "npernode", "npersocket", "pernode", "bynode", "ppn"}
+        binding = {"bind-to", "binding", "cpu-set", "cpu-list", "cpus-per-proc", "cpus-per-rank"}
+        output = {"output", "output-filename", "output-directory", "timestamp-output", "xml"}
+        output |= {"outfile-pattern", "outfile", "prepend-pattern", "prepend-rank", "l"}
+        cores_each = any(re.search(r":pe=|^rankfile:", word.lower()) for word in mpi_args)
+        return cls(
+            bool(flags & (mapping | files)),
+            bool(flags & (binding | files)) or cores_each,
+            bool(flags & {"wdir", "wd"}),
+            bool(flags & output),
+        )
+
+
+def options(
+    mpirun: Mpirun,
+    request: Request,
+    placement: Sequence[Host],
+    variables: Sequence[str],
+    address: str | None,
+) -> list[str]:
+    """`variables` are the names to forward, and `address` is where other hosts reach this one."""
+    if mpirun.vendor == OPEN_MPI:
+        groups = _open_mpi(mpirun, request, placement)
+        export = [word for name in variables for word in ("-x", name)]
+    else:
+        groups = _hydra(request, placement, address)
+        export = ["-genvlist", ",".join(variables)]
+    if not Taken.by(request.mpi_args).folder:
+        groups.append(["-wdir", "/"])  # `rank` changes folder, and copes if a host lacks it
+    # Open MPI 5 refuses an option that comes twice.
+    flags = _flags(request.mpi_args)
+    kept = [
+        group
+        for group in groups
+        if not (group[1] in request.mpi_args if "mca" in group[0] else _flags(group[:1]) & flags)
+    ]
+    return [*(word for group in kept for word in group), *export, *request.mpi_args]
+
+
+def tag_pattern(mpirun: Mpirun) -> bytes:
+    """What mpirun puts before each piece of a rank's output. The group is the rank."""
+    if mpirun.vendor != OPEN_MPI:
+        return rb"\[hydra,(\d+)\]<out>:"
+    return rb"\[\d+,(\d+)\]<std(?:out|err|diag)>:" + (b" " if mpirun.version >= (5,) else b"")
+
+
+def is_local(placement: Sequence[Host]) -> bool:
+    return [host.name for host in placement] == ["localhost"]
+
+
+def _open_mpi(mpirun: Mpirun, request: Request, placement: Sequence[Host]) -> list[list[str]]:
+    taken = Taken.by(request.mpi_args)
+    new = mpirun.version >= (5,)
+    groups = [["--allow-run-as-root"], *_where("--host", placement)]
+    if not any("oversubscribe" in word.lower() for word in request.mpi_args):
+        groups.append(["--oversubscribe"])
+    if not taken.mapping:
+        groups.append(["--map-by", "slot"])
+    if not taken.binding:
+        groups.append(["--bind-to", "none"])
+    if not taken.output:
+        groups.append(["--output", "tag,raw"] if new else ["--tag-output"])
+    if not is_local(placement):
+        mca, ssh = ("--prtemca", "plm_ssh") if new else ("--mca", "plm_rsh")
+        # Otherwise hosts would log in to each other, and each would need the key.
+        groups.append([mca, f"{ssh}_no_tree_spawn", "1"])
+        if arguments := ssh_arguments(request):
+            groups.append([mca, f"{ssh}_args", arguments])
+        if request.interfaces:
+            groups.append([mca, "oob_tcp_if_include", ",".join(request.interfaces)])
+    return groups
+
+
+def _hydra(request: Request, placement: Sequence[Host], address: str | None) -> list[list[str]]:
+    groups = _where("-hosts", placement)
+    if not Taken.by(request.mpi_args).output:
+        groups.append(["-prepend-pattern", "[hydra,%r]<out>:"])
+    if is_local(placement):
+        groups.append(["-launcher", "fork"])
+    elif ssh_arguments(request):  # they reach it in a variable
+        groups.append(["-launcher", "ssh"])
+    if address:
+        groups.append(["-localhost", address])
+    return groups
+
+
+def ssh_arguments(request: Request) -> str:
+    port, key = request.ssh_port, request.ssh_identity_file
+    if port is not None and not (isinstance(port, int) and 0 < port < 65536):
+        raise ValueError(f"the ssh port must be a number from 1 to 65535, not {port!r}")
+    if key is not None and not re.fullmatch(r"[\w./@+,=-]+", key):
+        raise ValueError(
+            f"MPI would split or expand the path {key!r}. Link the identity file to a path of "
+            "letters, digits and ._-/, or name it in ~/.ssh/config"
+        )
+    return " ".join([*([f"-p{port}"] if port else []), *([f"-i{key}"] if key else [])])
+
+
+def _where(flag: str, placement: Sequence[Host]) -> list[list[str]]:
+    hosts = ",".join(f"{host.name}:{host.slots}" for host in placement)
+    return [["-np", str(sum(host.slots for host in placement))], [flag, hosts]]
+
+
+def _flags(words: Sequence[str]) -> set[str]:
+    return {word.lstrip("-").partition("=")[0] for word in words if word.startswith("-")}

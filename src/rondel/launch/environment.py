@@ -1,0 +1,73 @@
+"""Which variables the ranks get."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from rondel._errors import RondelError
+from rondel.launch import rank
+from rondel.launch.request import Request
+
+_ALIAS = str(Path(__file__).with_name("alias"))
+
+# These describe one host or one login, or are MPI's own, which it passes on as it sees fit.
+_LOCAL = re.compile(
+    r"_|OLDPWD|PWD|SHLVL|HOST|HOSTNAME|DISPLAY|XDG_RUNTIME_DIR|HOROVOD_SECRET_KEY"
+    r"|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|(SSH|SLURMD?|OMPI|PRTE|PMIX?|HYDRA)_.*"
+)
+# What a launcher gives a rank. Another launcher that saw these would try to join that job.
+_OF_A_RANK = re.compile(
+    r"OMPI_(?!MCA_|ALLOW_).*|OMPI_MCA_(orte_.*|ess.*|pmix|initial_wdir|num_procs|shmem_RUNTIME.*)"
+    r"|(PMIX|PRTE)_(?!MCA_).*|PMI_.*|HYDI_.*|MPI_LOCAL.*|_RONDEL_.*"
+)
+_ONLY_TCP = {
+    "NCCL_IB_DISABLE": "1",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "^openib,ofi,uct,usnic",
+    "FI_PROVIDER": "tcp",
+    "UCX_TLS": "tcp,self,sm",
+}
+
+
+def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
+    """The environment to launch from. A job of one rank may start another; a larger one may not."""
+    sizes = [environment.get(name) for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")]
+    later_task = "SLURM_STEP_ID" in environment and environment.get("SLURM_PROCID", "0") != "0"
+    if later_task or any(size not in (None, "1") for size in sizes):
+        raise RondelError(
+            "this process is itself one rank of a job, so every rank would start a job of its own. "
+            "Rondel calls mpirun itself: start it without mpirun or srun in front."
+        )
+    if not any(sizes):
+        return dict(environment)
+    added = environment.get(rank.ADDED, "").split()
+    return {
+        name: value
+        for name, value in environment.items()
+        if name not in added and not _OF_A_RANK.fullmatch(name)
+    }
+
+
+def settings(request: Request, environment: Mapping[str, str], python: str) -> dict[str, str]:
+    """What the launcher sets, on top of the environment."""
+    defaults = {"PYTHONUNBUFFERED": "1"}
+    chosen = dict(request.variables) | (_ONLY_TCP if request.tcp else {})
+    if request.as_horovod:
+        defaults["RONDEL_WAIT"] = "step"
+        folders = [_ALIAS, environment.get("PYTHONPATH")]
+        chosen["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    # Open MPI puts its own folder first on a rank's PATH, so the real one goes by another name.
+    chosen[rank.PATH] = _with_folder(os.path.dirname(python), environment.get("PATH", os.defpath))
+    return {name: value for name, value in defaults.items() if not environment.get(name)} | chosen
+
+
+def forwarded(names: Iterable[str]) -> list[str]:
+    """Those that go to other hosts. Their values never appear on a command line."""
+    portable = (name for name in names if name.isascii() and name.isidentifier())
+    return sorted(name for name in portable if not _LOCAL.fullmatch(name))
+
+
+def _with_folder(folder: str, path: str) -> str:
+    folders = path.split(os.pathsep) if path else []
+    return os.pathsep.join(folders if folder in folders else [folder, *folders])

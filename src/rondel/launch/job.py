@@ -1,0 +1,179 @@
+"""A running mpirun: its output, its ranks' messages, and its end."""
+
+import contextlib
+import ctypes
+import functools
+import math
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+from rondel._errors import RondelError
+from rondel.launch.lines import Splitter, Text
+from rondel.launch.messages import Message
+from rondel.launch.output import STREAMS, Output
+from rondel.launch.plan import Plan
+
+_PR_SET_PDEATHSIG = 1
+_AFTER_FAILURE = 3.0
+"""Seconds for mpirun to end a failed job by itself. MPICH does not, if the rank never began MPI."""
+
+
+class Job:
+    """Use it in a `with` statement, which leaves no process behind, and exhaust `messages()`."""
+
+    def __init__(self, plan: Plan, stdin: int | None, output: Output | None = None) -> None:
+        request = plan.request
+        self.hosts: dict[int, str] = {}
+        """Of the ranks that have started."""
+        self._plan = plan
+        self._output = output or Output(plan.ranks, request.output_folder, request.timestamps)
+        self._failure: tuple[int, str] | None = None
+        self._stopped = False
+        self._stop_at = self._kill_at = math.inf
+        self._start_by = time.monotonic() + plan.start_timeout if plan.token else math.inf
+        if request.verbose:
+            print(plan, file=sys.stderr, flush=True)
+        try:
+            # In a session of its own it gets Ctrl-C once, from us: a second makes Open MPI leave
+            # its ranks running. The kernel tells it if we are killed.
+            self._process = subprocess.Popen(
+                plan.arguments,
+                env={**plan.inherited, **plan.settings},
+                stdin=stdin,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+                preexec_fn=functools.partial(
+                    ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM)
+                ),
+            )
+        except OSError as error:
+            raise RondelError(f"cannot start {plan.arguments[0]}: {error.strerror}") from None
+        self._splitters = {stream: Splitter(plan.tag_pattern, plan.token) for stream in STREAMS}
+        self._pipes = selectors.PollSelector()
+        for stream in STREAMS:
+            self._pipes.register(getattr(self._process, stream), selectors.EVENT_READ, stream)
+
+    def __enter__(self) -> "Job":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        with self._process:
+            try:
+                if self._process.poll() is None:
+                    self.stop(signal.SIGINT if kind is KeyboardInterrupt else signal.SIGTERM)
+                    while self._process.poll() is None:
+                        self._read()  # or mpirun might block on a full pipe
+                        self._keep_deadlines()
+            finally:
+                self._process.kill()
+
+    def messages(self) -> Iterator[Message]:
+        """Passes on the output until the job ends, and yields the messages for the caller."""
+        while True:
+            ended = self._process.poll() is not None
+            pieces = self._read()
+            for stream, splitter in self._splitters.items():
+                now = time.monotonic()
+                found = [*splitter.feed(pieces.get(stream, b""), now), *splitter.overdue(now)]
+                self._output.write(stream, [item for item in found if isinstance(item, Text)])
+                for item in found:
+                    if isinstance(item, Message) and not self._note(item):
+                        yield item
+            if ended and not any(pieces.values()):
+                break
+            self._keep_deadlines()
+        for stream, splitter in self._splitters.items():
+            self._output.write(stream, splitter.finish())
+        self._output.close()
+
+    def send(self, data: bytes) -> None:
+        """To rank 0's standard input."""
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):  # the outcome will say why
+            while data:
+                data = data[os.write(self._process.stdin.fileno(), data) :]
+
+    def pass_on(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def stop(self, number: int = signal.SIGTERM, grace: float = 5) -> None:
+        """Signals mpirun, once, and kills it if it outlasts `grace` seconds."""
+        self._kill_at = min(self._kill_at, time.monotonic() + grace)
+        if not self._stopped:
+            self._stopped = True
+            self._process.send_signal(number)
+
+    def stop_in(self, seconds: float) -> None:
+        self._stop_at = min(self._stop_at, time.monotonic() + seconds)
+
+    def outcome(self) -> tuple[int, str]:
+        """Once it has ended: the exit status, and what there is to say about a failure."""
+        if self._failure:
+            return self._failure
+        status = self._process.returncode
+        if status and self._is_starting() and not self._stopped:
+            return (status if status > 0 else 128 - status), self._not_started("mpirun failed")
+        return (status, "") if status >= 0 else (128 - status, f"mpirun {_ending(status)}")
+
+    def _read(self) -> dict[str, bytes]:
+        pieces = {}
+        for key, _ in self._pipes.select(0.1 if self._pipes.get_map() else 0.005):
+            pieces[key.data] = os.read(key.fd, 1 << 16)
+            if not pieces[key.data]:
+                self._pipes.unregister(key.fd)
+        if not pieces and self._is_starting() and time.monotonic() > self._start_by:
+            late = f"{self._plan.start_timeout:g} s have passed (--start-timeout)"
+            self._fail(1, self._not_started(late))
+            self.stop()
+        return pieces
+
+    def _note(self, message: Message) -> bool:
+        """Whether it was one of the messages that every job's ranks send."""
+        rank = message.rank
+        if message.kind == "started":
+            self.hosts[rank] = message.data.decode()
+        elif message.kind == "failed":
+            status = int(message.data)
+            text = f"rank {rank} on {self.hosts[rank]} {_ending(status)}"
+            self._fail(status if status > 0 else 128 - status, text)
+            self.stop_in(_AFTER_FAILURE)
+        return message.kind in ("started", "failed")
+
+    def _fail(self, status: int, text: str) -> None:
+        if not self._failure and not self._stopped:
+            self._failure = status, text
+
+    def _keep_deadlines(self) -> None:
+        if time.monotonic() >= self._stop_at:
+            self.stop()
+        if time.monotonic() >= self._kill_at:
+            self._process.kill()
+
+    def _is_starting(self) -> bool:
+        return bool(self._plan.token) and len(self.hosts) < self._plan.ranks
+
+    def _not_started(self, cause: str) -> str:
+        names = [host.name for host in self._plan.placement for _ in range(host.slots)]
+        missing = list(dict.fromkeys(n for rank, n in enumerate(names) if rank not in self.hosts))
+        listed = ", ".join(missing[:8]) + (", ..." if len(missing) > 8 else "")
+        text = f"{cause}, and ranks have not started on {listed}."
+        if missing == ["localhost"]:
+            return f"{text} Run `rondel doctor`."
+        return (
+            f"{text} Check that `ssh HOST true` works for each host without a question, that each "
+            f"has {self._plan.arguments[0]} and {sys.executable}, and that no firewall keeps it "
+            "from connecting back to this one."
+        )
+
+
+def _ending(status: int) -> str:
+    if status > 0:
+        return f"exited with status {status}"
+    hint = ", as when memory runs out" if status == -signal.SIGKILL else ""
+    return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"

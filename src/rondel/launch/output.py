@@ -1,0 +1,80 @@
+"""Shows the ranks' lines as horovodrun does, and keeps them in files."""
+
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from rondel.launch.lines import Text
+
+STREAMS = ("stdout", "stderr")
+
+
+class Tagger:
+    """Puts `[3]<stdout>:` before each line of one destination, and keeps ranks off each other's."""
+
+    def __init__(self, stream: str, timestamps: bool) -> None:
+        self._stream = stream
+        self._timestamps = timestamps
+        self._last = Text(None, b"\n")
+
+    def render(self, texts: Iterable[Text]) -> bytes:
+        stamp = time.asctime() if self._timestamps else ""
+        parts = []
+        for text in texts:
+            end, same = self._last.data[-1:], self._last.rank == text.rank
+            if end != b"\n" and not same:
+                parts.append(b"\n")
+            goes_on = same and (end not in b"\r\n" or (end == b"\r" and text.data == b"\n"))
+            if text.rank is not None and not goes_on and text.data != b"\r":
+                parts.append(f"{stamp}[{text.rank}]<{self._stream}>:".encode())
+            parts.append(text.data)
+            self._last = text
+        return b"".join(parts)
+
+    def end_line(self) -> bytes:
+        last, self._last = self._last, Text(None, b"\n")
+        return b"" if last.data.endswith(b"\n") else b"\n"
+
+
+class Output:
+    """This process's own streams, and with a `folder`, `rank.N/stdout` and `stderr` in it."""
+
+    def __init__(self, ranks: int, folder: str | None, timestamps: bool) -> None:
+        self._screens = {stream: Tagger(stream, timestamps) for stream in STREAMS}
+        self._files: dict[tuple[int | None, str], tuple[Path, Tagger]] = {}
+        try:
+            for rank in range(ranks if folder else 0):
+                own = Path(folder or "", f"rank.{rank:0{len(str(ranks - 1))}}")
+                own.mkdir(parents=True, exist_ok=True)
+                for stream in STREAMS:
+                    (own / stream).write_bytes(b"")
+                    self._files[rank, stream] = own / stream, Tagger(stream, timestamps)
+        except OSError as error:
+            raise ValueError(f"cannot write the output to {folder}: {error}") from None
+
+    def write(self, stream: str, texts: list[Text]) -> None:
+        by_rank: dict[int | None, list[Text]] = {}
+        for text in texts:
+            if (text.rank, stream) in self._files:
+                by_rank.setdefault(text.rank, []).append(text)
+        for rank, own in by_rank.items():
+            path, tagger = self._files[rank, stream]
+            with path.open("ab") as file:  # a large job has more files than may be open at once
+                file.write(tagger.render(own))
+        self.show(stream, self._screens[stream].render(texts))
+
+    def close(self) -> None:
+        for stream, tagger in self._screens.items():
+            self.show(stream, tagger.end_line())
+
+    def show(self, stream: str, data: bytes) -> None:
+        if not data:
+            return
+        screen = getattr(sys, stream)
+        if hasattr(screen, "buffer"):
+            screen.flush()
+            screen.buffer.write(data)
+        else:  # a notebook's takes only text
+            screen.write(data.decode(errors="replace"))
+        screen.flush()

@@ -1,0 +1,115 @@
+"""Looks at this machine, and turns a request into the command that starts the job."""
+
+import math
+import os
+import secrets
+import shlex
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rondel.launch import command, environment, hosts, interfaces, mpirun, rank, slurm
+from rondel.launch.hosts import Host
+from rondel.launch.request import Request
+
+_START_RANK = str(Path(__file__).with_name("start_rank.py"))
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Request
+    placement: Sequence[Host]
+    """Each host's slots are the ranks that it gets."""
+    arguments: Sequence[str]
+    inherited: Mapping[str, str]
+    settings: Mapping[str, str]
+    tag_pattern: bytes | None
+    token: str
+    """Marks the ranks' messages in their output. With none, they send none."""
+    start_timeout: float
+
+    @property
+    def ranks(self) -> int:
+        return sum(host.slots for host in self.placement)
+
+    def __str__(self) -> str:
+        """As one would type it."""
+        assignments = [f"{name}={shlex.quote(value)}" for name, value in self.settings.items()]
+        return " ".join([*assignments, shlex.join(self.arguments)])
+
+
+def make(request: Request, supervised: bool = True) -> Plan:
+    """Unless it is `supervised`, the command does not need a `Job` to read its output."""
+    inherited = environment.outside_any_job(os.environ)
+    placement = place(request, inherited, socket.gethostname())
+    start_timeout = _start_timeout(request, inherited)
+    ssh = command.ssh_arguments(request)
+    if request.ssh_identity_file and not os.path.isfile(request.ssh_identity_file):
+        raise ValueError(f"the ssh identity file {request.ssh_identity_file} does not exist")
+    interfaces.check(request.interfaces)
+    taken = command.Taken.by(request.mpi_args)
+    if taken.output and (request.output_folder or request.timestamps):
+        raise ValueError("the MPI arguments take over the output, so Rondel cannot file or time it")
+
+    launcher = mpirun.find(inherited)
+    settings = environment.settings(request, inherited, sys.executable)
+    address = None
+    if launcher.vendor == mpirun.MPICH and not command.is_local(placement):
+        if ssh:
+            settings["HYDRA_LAUNCHER_EXTRA_ARGS"] = ssh
+        own = interfaces.addresses()
+        address = next((own[n] for n in interfaces.matching(request.interfaces, own)), None)
+    token = secrets.token_hex(8) if supervised and not taken.output else ""
+    orders = rank.Orders(
+        token=token,
+        folder="" if taken.folder else os.getcwd(),
+        counts="" if taken.mapping else ",".join(str(host.slots) for host in placement),
+        cores="bound" if taken.binding else "",
+        network=",".join(request.interfaces) or _default_network(launcher, placement),
+    )
+    names = environment.forwarded({*inherited, *settings})
+    arguments = [
+        launcher.path,
+        *command.options(launcher, request, placement, names, address),
+        *(sys.executable, "-IS", _START_RANK),
+        *rank.encode(orders, request.command),
+    ]
+    pattern = None if taken.output else command.tag_pattern(launcher)
+    return Plan(request, placement, arguments, inherited, settings, pattern, token, start_timeout)
+
+
+def place(request: Request, variables: Mapping[str, str], hostname: str) -> list[Host]:
+    """The hosts that get ranks, each with its number of them."""
+    ranks = request.ranks
+    if ranks is not None and not (isinstance(ranks, int) and 1 <= ranks <= hosts.MOST_RANKS):
+        raise ValueError(f"the number of ranks must be from 1 to {hosts.MOST_RANKS}, not {ranks!r}")
+    if not request.hosts and (nodes := slurm.allocation(variables)):
+        placement = slurm.place(nodes, ranks)
+    elif ranks is None:
+        raise ValueError("say how many ranks to start, as in -np 4")
+    else:
+        placement = hosts.fill(request.hosts or [Host("localhost", ranks)], ranks)
+    here = ("localhost", "127.0.0.1", hostname, hostname.partition(".")[0])
+    if all(host.name in here for host in placement):
+        return [Host("localhost", sum(host.slots for host in placement))]
+    return placement
+
+
+def _default_network(launcher: mpirun.Mpirun, placement: Sequence[Host]) -> str:
+    if len(placement) == 1 or mpirun.has_chosen_interfaces(launcher):
+        return ""
+    return rank.NO_BRIDGES
+
+
+def _start_timeout(request: Request, variables: Mapping[str, str]) -> float:
+    given = request.start_timeout or variables.get("HOROVOD_START_TIMEOUT", "").strip() or 30
+    try:
+        seconds = float(given)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        source = "the start timeout" if request.start_timeout else "HOROVOD_START_TIMEOUT"
+        raise ValueError(f"{source} must be a number of seconds above 0, not {given!r}")
+    return seconds

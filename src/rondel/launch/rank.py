@@ -1,0 +1,172 @@
+"""Stands between mpirun and one rank's command, on the rank's host.
+
+It sets what only that host knows (cores, interfaces, the local rank), and tells the launcher when
+the command starts and how it ends. It may import only the standard library, and modules that do
+likewise.
+"""
+
+import os
+import signal
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+from urllib.parse import quote_from_bytes, unquote_to_bytes
+
+from rondel._hosts import Place
+from rondel.launch import cores, interfaces, messages
+
+PATH = "_RONDEL_PATH"
+TOKEN = "_RONDEL_TOKEN"
+ADDED = "_RONDEL_ADDED"
+"""Lists the variables that hold only for this rank, so that a job started from it can drop them."""
+NO_BRIDGES = "^bridges"
+
+_PLACES = (
+    [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")],
+    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
+)
+_ENDINGS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
+# Launchers signal a rank's whole process group, so the command gets its own copy of each.
+_WATCHED = _ENDINGS | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD}
+
+
+class Orders(NamedTuple):
+    """From the launcher. An empty one leaves its matter alone."""
+
+    token: str = ""
+    folder: str = ""
+    counts: str = ""
+    """Each host's number of ranks, in rank order."""
+    cores: str = ""
+    """`bound` if the user has told mpirun how to bind."""
+    network: str = ""
+    """Names and subnets, or `NO_BRIDGES`."""
+
+
+def encode(orders: Orders, command: Sequence[str]) -> list[str]:
+    """Words that mpirun leaves alone. It acts on `:` and `--mca` even among a program's own."""
+
+    def quote(text: str) -> str:
+        return quote_from_bytes(os.fsencode(text), safe="/=,@+^")
+
+    given = [f"{name}={quote(value)}" for name, value in orders._asdict().items() if value]
+    return given + [f"+{quote(word)}" for word in command]
+
+
+def decode(words: Sequence[str]) -> tuple[Orders, list[str]]:
+    texts = [os.fsdecode(unquote_to_bytes(word)) for word in words]
+    pairs = [text.partition("=") for text in texts if not text.startswith("+")]
+    command = [text[1:] for text in texts if text.startswith("+")]
+    return Orders(**{name: value for name, _, value in pairs}), command
+
+
+def horovod_variables(
+    rank: int, size: int, local_rank: int, local_size: int, counts: Sequence[int]
+) -> dict[str, str]:
+    values = {"RANK": rank, "SIZE": size, "LOCAL_RANK": local_rank, "LOCAL_SIZE": local_size}
+    first = cross_rank = 0
+    for count in counts:
+        if (first + local_rank, count) == (rank, local_size):  # else mpirun placed it otherwise
+            cross_size = sum(other > local_rank for other in counts)
+            values |= {"CROSS_RANK": cross_rank, "CROSS_SIZE": cross_size}
+        first += count
+        cross_rank += count > local_rank
+    return {f"HOROVOD_{name}": str(value) for name, value in values.items()}
+
+
+def main(words: Sequence[str]) -> int:
+    orders, command = decode(words)
+    names = next(names for names in _PLACES if names[0] in os.environ)
+    rank, size, local_rank, local_size = (int(os.environ[name]) for name in names)
+    host = socket.gethostname()
+
+    def tell(kind: str, text: str) -> None:
+        if orders.token:
+            messages.send(1, orders.token, messages.Message(rank, kind, text.encode()))
+
+    tell("started", host)
+    counts = [int(count) for count in orders.counts.split(",") if count]
+    try:
+        added = horovod_variables(rank, size, local_rank, local_size, counts)
+        added |= {"HOROVOD_HOSTNAME": host, TOKEN: orders.token}
+        added |= _network(orders.network, os.environ)
+        added |= _take_cores(local_rank, local_size, orders.cores == "bound")
+    except ValueError as error:
+        print(f"rondel run: on {host}, {error}", file=sys.stderr)
+        status: int | None = 1
+    else:
+        os.environ.update(added | {ADDED: " ".join(added)})
+        os.environ["PATH"] = os.environ.pop(PATH, os.environ.get("PATH", os.defpath))
+        _enter(orders.folder, host, speaks=local_rank == 0)
+        status = _supervise(command, host)
+    if status is None:
+        return 128 + signal.SIGTERM
+    if status:
+        tell("failed", str(status))
+    return status if status >= 0 else 128 - status
+
+
+def _network(wanted: str, environment: Mapping[str, str]) -> dict[str, str]:
+    if not wanted:
+        return {}
+    if wanted == NO_BRIDGES:
+        return interfaces.avoiding_bridges(interfaces.addresses(), environment)
+    return interfaces.using(wanted.split(","), interfaces.addresses())
+
+
+def _take_cores(local_rank: int, local_size: int, bound: bool) -> dict[str, str]:
+    here = Place.here()
+    chosen = os.environ.get("OMP_NUM_THREADS", "").strip()
+    first = chosen.partition(",")[0]
+    # If mpirun has bound this rank, its daemon still has all of the host's CPUs.
+    pool = cores.of(here.cores | os.sched_getaffinity(os.getppid()) if bound else here.cores)
+    threads = int(first) if first.isdecimal() else None
+    share = cores.share(pool, here.quota, local_rank, local_size, threads)
+    if share.cpus and not bound:
+        os.sched_setaffinity(0, share.cpus)
+    added = {}
+    if not chosen:
+        added["OMP_NUM_THREADS"] = str(min(share.threads, len(here.cores)))
+    if share.crowded and "OMPI_MCA_mpi_yield_when_idle" not in os.environ:
+        added["OMPI_MCA_mpi_yield_when_idle"] = "1"
+    return added
+
+
+def _enter(folder: str, host: str, speaks: bool) -> None:
+    if not folder:
+        return
+    try:
+        os.chdir(folder)
+    except OSError as error:
+        home = os.path.expanduser("~")
+        os.chdir(home if os.access(home, os.X_OK) else "/")
+        if speaks:
+            note = f"cannot enter {folder} ({error.strerror}), so its ranks run in {os.getcwd()}"
+            print(f"rondel run: {host} {note}", file=sys.stderr)
+    os.environ["PWD"] = os.getcwd()
+
+
+def _supervise(command: Sequence[str], host: str) -> int | None:
+    """The command's status, negative for a signal. `None` if it failed as the job was stopped."""
+    daemon = os.getppid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
+    try:
+        restored = _WATCHED | {signal.SIGPIPE, signal.SIGXFSZ}
+        child = os.posix_spawnp(command[0], command, os.environ, setsigmask=(), setsigdef=restored)
+    except OSError as error:
+        advice = " Put `python` before it." if command[0].endswith(".py") else ""
+        problem = f"cannot run {command[0]!r} on {host}: {error.strerror}.{advice}"
+        print(f"rondel run: {problem}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126
+    stopped = False
+    while True:
+        heard = signal.sigtimedwait(_WATCHED, 1)
+        stopped |= heard is not None and heard.si_signo in _ENDINGS
+        if os.getppid() != daemon:  # it was killed, so nobody else will end this rank
+            os.kill(-os.getpid() if os.getpgrp() == os.getpid() else child, signal.SIGKILL)
+        ended, status = os.waitpid(child, os.WNOHANG)
+        if ended:
+            stopped |= bool(signal.sigpending() & _ENDINGS)
+            return None if stopped and status else os.waitstatus_to_exitcode(status)

@@ -1,0 +1,16 @@
+"""The script that mpirun starts for each rank. See `rank`.
+
+It reaches that module without running `rondel/__init__.py`. NumPy would take longer to import than
+all the rest, and would start a thread for every core before the rank has been given its share.
+"""
+
+import os
+import sys
+from types import ModuleType
+
+if __name__ == "__main__":
+    sys.modules["rondel"] = ModuleType("rondel")
+    sys.modules["rondel"].__path__ = [os.path.dirname(os.path.dirname(__file__))]
+    from rondel.launch import rank
+
+    sys.exit(rank.main(sys.argv[1:]))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rondel.launch.hosts import Host
+from rondel.launch.lines import Tags
 from rondel.launch.mpirun import OPEN_MPI, Mpirun
 from rondel.launch.request import Request
 
@@ -60,11 +61,13 @@ def options(
     return [*(word for group in kept for word in group), *export, *request.mpi_args]
 
 
-def tag_pattern(mpirun: Mpirun) -> bytes:
-    """What mpirun puts before each piece of a rank's output. The group is the rank."""
+def tags(mpirun: Mpirun) -> Tags:
+    """What mpirun puts before a rank's output, given these options."""
     if mpirun.vendor != OPEN_MPI:
-        return rb"\[hydra,(\d+)\]<out>:"
-    return rb"\[\d+,(\d+)\]<std(?:out|err|diag)>:" + (b" " if mpirun.version >= (5,) else b"")
+        return Tags(rb"\[hydra,(\d+)\]<out>:", on_every_line=True)
+    if mpirun.version < (5,):
+        return Tags(rb"\[\d+,(\d+)\]<std(?:out|err|diag)>:", on_every_line=True)
+    return Tags(rb"\[\d+,(\d+)\]<std(?:out|err|diag)>: ", on_every_line=False)
 
 
 def is_local(placement: Sequence[Host]) -> bool:
@@ -81,8 +84,8 @@ def _open_mpi(mpirun: Mpirun, request: Request, placement: Sequence[Host]) -> li
         groups.append(["--map-by", "slot"])
     if not taken.binding:
         groups.append(["--bind-to", "none"])
-    if not taken.output:
-        groups.append(["--output", "tag,raw"] if new else ["--tag-output"])
+    if not taken.output:  # without `raw`, a prompt or a progress bar would wait for its newline
+        groups.append(["--output", "tag:raw"] if new else ["--tag-output"])
     if not is_local(placement):
         mca, ssh = ("--prtemca", "plm_ssh") if new else ("--mca", "plm_rsh")
         # Otherwise hosts would log in to each other, and each would need the key.

@@ -11,10 +11,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import cloudpickle
-
 from rondel._errors import RondelError
-from rondel.launch import plan, worker
+from rondel.launch import plan, sources, worker
 from rondel.launch.job import Job
 from rondel.launch.output import Output
 from rondel.launch.request import Request
@@ -41,7 +39,7 @@ def call(
 ) -> list[Any]:
     """The results by rank. After `seconds`, the job is stopped and fails."""
     try:
-        pickled = cloudpickle.dumps((function, args, kwargs))
+        pickled = sources.dumps((function, args, kwargs))
     except Exception as error:
         raise TypeError(
             f"the function, its arguments or something that it refers to cannot be pickled: "

@@ -47,7 +47,7 @@ def run(
     The other arguments are `horovod.run`'s, and mean what the flags of `rondel run` do.
     `executable` is the Python that runs the function.
     """
-    from rondel.launch import driver, arguments
+    from rondel.launch import arguments, driver
     from rondel.launch import hosts as host_lists
     from rondel.launch.request import Request
 

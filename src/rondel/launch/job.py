@@ -54,7 +54,7 @@ class Job:
             )
         except OSError as error:
             raise RondelError(f"cannot start {plan.arguments[0]}: {error.strerror}") from None
-        self._splitters = {stream: Splitter(plan.tag_pattern, plan.token) for stream in STREAMS}
+        self._splitters = {"stdout": Splitter(plan.tags, plan.token), "stderr": Splitter(plan.tags)}
         self._pipes = selectors.PollSelector()
         for stream in STREAMS:
             self._pipes.register(getattr(self._process, stream), selectors.EVENT_READ, stream)

@@ -1,7 +1,7 @@
 """Takes one of mpirun's output streams apart, into each rank's lines and messages.
 
-mpirun forwards a rank's output in pieces of any length, and puts a tag before each piece and after
-each newline. Pieces of different ranks interleave, even in the middle of a line.
+mpirun forwards a rank's output in pieces of any length, and puts a tag before each piece. Pieces of
+different ranks interleave, even in the middle of a line. mpirun's own words have no tag.
 """
 
 import re
@@ -14,7 +14,15 @@ PATIENCE = 0.5
 """Seconds for which an unfinished line, such as a prompt, waits for its end."""
 
 _LONGEST = 1 << 20
+_BANNER = b"-" * 74 + b"\n"
 _START_OF_TAG = re.compile(rb"\[[\w,]*(\](<[a-z]*(>:?)?)?)?\Z")
+
+
+class Tags(NamedTuple):
+    pattern: bytes
+    """Its group is the rank."""
+    on_every_line: bool
+    """Or only before each piece, however many lines that has."""
 
 
 class Text(NamedTuple):
@@ -25,10 +33,12 @@ class Text(NamedTuple):
 
 
 class Splitter:
-    def __init__(self, tag_pattern: bytes | None, token: str) -> None:
-        self._tag = re.compile(tag_pattern or rb"(?!)()")
+    def __init__(self, tags: Tags | None, token: str = "") -> None:
+        self._tag = re.compile(tags.pattern if tags else rb"(?!)()")
+        self._every_line = tags is None or tags.on_every_line
         self._marker = messages.marker(token) if token else None
         self._held = b""
+        self._at_line_start = True
         self._speaker: int | None = None
         self._unfinished: dict[int | None, tuple[bytes, float]] = {}
 
@@ -40,7 +50,7 @@ class Splitter:
         parts[-1] = parts[-1][: len(parts[-1]) - len(self._held)]
         found = self._take(parts[0], now)
         for rank, piece in zip(parts[1::2], parts[2::2], strict=True):
-            self._speaker = int(rank)
+            self._speaker, self._at_line_start = int(rank), False
             found += self._take(piece, now)
         return found
 
@@ -65,13 +75,17 @@ class Splitter:
     def _take(self, piece: bytes, now: float) -> list[Text | Message]:
         found: list[Text | Message] = []
         for part in piece.splitlines(keepends=True):
+            # This is how Open MPI opens its notices. They go to stderr, which has no messages.
+            if part == _BANNER and self._at_line_start and not self._marker:
+                self._speaker = None
+            self._at_line_start = part.endswith(b"\n")
             rank = self._speaker
             start, since = self._unfinished.pop(rank, (b"", now))
             line = start + part
             if not line.endswith((b"\n", b"\r")):
                 self._unfinished[rank] = line, since
                 continue
-            if line.endswith(b"\n"):
+            if self._at_line_start and self._every_line:
                 self._speaker = None
             if self._marker and self._marker in line:
                 start, _, message = line.partition(self._marker)

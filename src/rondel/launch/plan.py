@@ -12,6 +12,7 @@ from pathlib import Path
 
 from rondel.launch import command, environment, hosts, interfaces, mpirun, rank, slurm
 from rondel.launch.hosts import Host
+from rondel.launch.lines import Tags
 from rondel.launch.request import Request
 
 _START_RANK = str(Path(__file__).with_name("start_rank.py"))
@@ -25,7 +26,7 @@ class Plan:
     arguments: Sequence[str]
     inherited: Mapping[str, str]
     settings: Mapping[str, str]
-    tag_pattern: bytes | None
+    tags: Tags | None
     token: str
     """Marks the ranks' messages in their output. With none, they send none."""
     start_timeout: float
@@ -76,8 +77,8 @@ def make(request: Request, supervised: bool = True) -> Plan:
         *(sys.executable, "-IS", _START_RANK),
         *rank.encode(orders, request.command),
     ]
-    pattern = None if taken.output else command.tag_pattern(launcher)
-    return Plan(request, placement, arguments, inherited, settings, pattern, token, start_timeout)
+    tags = None if taken.output else command.tags(launcher)
+    return Plan(request, placement, arguments, inherited, settings, tags, token, start_timeout)
 
 
 def place(request: Request, variables: Mapping[str, str], hostname: str) -> list[Host]:

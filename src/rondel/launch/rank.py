@@ -147,7 +147,7 @@ def _enter(folder: str, host: str, speaks: bool) -> None:
     os.environ["PWD"] = os.getcwd()
 
 
-def _supervise(command: Sequence[str], host: str) -> int | None:
+def _supervise(command: list[str], host: str) -> int | None:
     """The command's status, negative for a signal. `None` if it failed as the job was stopped."""
     daemon = os.getppid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -13,7 +13,7 @@ import cloudpickle
 
 import rondel
 from rondel import _mpi
-from rondel.launch import messages
+from rondel.launch import messages, sources
 from rondel.launch.rank import TOKEN
 
 # MPICH ends a job whose rank lets its input pipe fill, so rank 0 asks for each piece.
@@ -29,7 +29,7 @@ class Failure(NamedTuple):
 
 def pieces(path: Sequence[str], call: bytes) -> Iterator[bytes]:
     """What the driver sends, one piece for each request."""
-    data = pickle.dumps((list(path), call))
+    data = pickle.dumps((list(path), sys.version_info[:2], call))
     yield len(data).to_bytes(8, "little")
     for start in range(0, len(data), _PIECE):
         yield data[start : start + _PIECE]
@@ -48,9 +48,15 @@ def main() -> None:
         tell(kind, str(len(data)).encode())
 
     try:
-        path, call = pickle.loads(_spread(_receive(tell) if rank == 0 else None))
+        path, version, call = pickle.loads(_spread(_receive(tell) if rank == 0 else None))
+        if version != sys.version_info[:2]:  # its bytecode would crash this one
+            raise rondel.RondelError(
+                "the function comes from Python {}.{}, but {} is {}.{}. They must be equal.".format(
+                    *version, sys.executable, *sys.version_info[:2]
+                )
+            )
         sys.path[:0] = [folder for folder in path if folder not in sys.path]
-        function, args, kwargs = pickle.loads(call)
+        function, args, kwargs = sources.loads(call)
         del call
         result = cloudpickle.dumps(function(*args, **kwargs))
     except BaseException as error:

@@ -1,0 +1,89 @@
+"""Runs a shell script as a user of `rondel run` would: with no mpirun in front."""
+
+import os
+import shlex
+import textwrap
+
+import pytest
+
+from harness import launcher
+
+MPIS = ("openmpi", "mpich")
+
+# Like the real one, it starts from a bare environment. Each host also hides the folder $PRIVATE.
+_SSH = """#!/bin/bash
+echo "$*" >>{folder}/ssh.log
+while [[ $1 == -* ]]; do shift; done
+[[ $1 != silent ]] || exec sleep 20
+[[ -e /run/netns/$1 ]] || {{ echo "ssh: Could not resolve hostname $1" >&2; exit 255; }}
+exec env -i PATH=/usr/bin:/bin HOME="$HOME" {testnet} on "$1" \\
+  "${{PRIVATE:+mount -t tmpfs none $PRIVATE; }}cd; ${{*:2}}"
+"""
+
+# What MPI's launchers need of srun: it starts their daemon on each node that they name.
+SRUN = f"""#!/bin/bash
+[[ $1 != --version && $1 != -V ]] || exec echo slurm 23.02.7
+echo "$*" >>srun.log
+nodes=h1,h2
+while [[ $1 == -* ]]; do
+  case $1 in
+    --nodelist=*) nodes=${{1#*=}} ;;
+    --nodelist) nodes=$2; shift ;;
+    -N | -n | --input) shift ;;
+  esac
+  shift
+done
+id=0
+for node in ${{nodes//,/ }}; do
+  SLURM_NODEID=$id SLURM_PROCID=$id SLURMD_NODENAME=$node \\
+    {launcher.TESTNET} on "$node" "$(printf '%q ' "$@")" &
+  id=$((id + 1))
+done
+wait
+"""
+
+
+def allocation(tasks):
+    """The variables of a Slurm job on h1 and h2."""
+    values = {"JOB_ID": 7, "JOBID": 7, "NODELIST": "h[1-2]", "JOB_NODELIST": "h[1-2]"}
+    values |= {"NNODES": 2, "TASKS_PER_NODE": tasks, "JOB_CPUS_PER_NODE": tasks}
+    return {f"SLURM_{name}": value for name, value in values.items()}
+
+
+def environment(mpi="openmpi"):
+    """Both libraries are found as a user's would be. Nothing limits the threads."""
+    {"openmpi": launcher._openmpi, "mpich": launcher._mpich}[mpi](1, None)  # skips if it is missing
+    dropped = "OMP_", "SLURM", "HOROVOD_", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE"
+    kept = {k: v for k, v in launcher._environment(mpi).items() if not k.startswith(dropped)}
+    return kept | {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm,tcp"}  # saves a second a job
+
+
+def run(script, folder, mpi="openmpi", hosts=0, env=None, files=None, timeout=60):
+    """Returns the `Job`. With `hosts`, it runs on the first of h1, h2, ..., which `ssh` reaches."""
+    __tracebackhide__ = True
+    variables = environment(mpi) | {name: str(value) for name, value in (env or {}).items()}
+    variables["PATH"] = f"{folder}/bin{os.pathsep}{variables['PATH']}"
+    files = dict(files or {})
+    if hosts:
+        files["bin/ssh"] = _SSH.format(folder=folder, testnet=shlex.quote(str(launcher.TESTNET)))
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text))
+        (folder / name).chmod(0o755 if text.startswith("#!") else 0o644)
+    start = "unset PRTE_MCA_plm_ssh_agent OMPI_MCA_plm_rsh_agent\n"
+    network = launcher._network([f"h{hosts}"] if hosts else None)
+    arguments = [*map(str, network), "bash", "-e", "-c", start + textwrap.dedent(script)]
+    return launcher._run(arguments, variables, timeout, folder)
+
+
+def said(job, stream="stdout"):
+    """Each rank's lines."""
+    found = {}
+    for line in job.output.splitlines():
+        tag, found_tag, text = line.partition(f"]<{stream}>:")
+        if found_tag:
+            found.setdefault(int(tag.rpartition("[")[2]), []).append(text)
+    return found
+
+
+each_mpi = pytest.mark.parametrize("mpi", MPIS)

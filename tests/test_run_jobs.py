@@ -17,6 +17,7 @@ from rondel.launch import cores
 
 REPORT = """
     import json, os, socket, sys
+    NAMES = "HOROVOD_", "OMP_", "NCCL_SOCKET", "CUDA_VISIBLE", "ODD", "EMPTY"
     before = dict(os.environ)
     cpus = sorted(os.sched_getaffinity(0))
     import numpy, rondel
@@ -26,7 +27,8 @@ REPORT = """
         assert before[f"HOROVOD_{name.upper()}"] == str(getattr(rondel, name)()), name
     total = rondel.allreduce(numpy.full(50_000, rondel.rank() + 1), op=rondel.Sum)
     facts = dict(host=socket.gethostname(), total=int(total[-1]), cpus=cpus, argv=sys.argv[1:])
-    print(json.dumps(facts | dict(env=before, folder=os.getcwd())))
+    shown = {k: v for k, v in before.items() if k.startswith(NAMES)}
+    print(json.dumps(facts | dict(env=shown, folder=os.getcwd())))
 """
 
 
@@ -135,7 +137,9 @@ def is_alive(pid):
 @pytest.mark.parametrize(
     ("mpi", "number", "status", "heard"),
     [
-        ("openmpi", signal.SIGINT, 130, "TERM"),
+        ("openmpi", signal.SIGINT, 130, "INT"),
+        ("openmpi", signal.SIGUSR1, 0, "USR1"),
+        ("openmpi", signal.SIGTERM, 143, "TERM"),
         ("mpich", signal.SIGINT, 130, "INT"),
         ("mpich", signal.SIGTERM, 143, "TERM"),
         ("mpich", signal.SIGUSR1, 0, "USR1"),
@@ -143,7 +147,7 @@ def is_alive(pid):
     ],
 )
 def test_a_signal_reaches_every_rank_and_leaves_none(mpi, number, status, heard):
-    rank = 'for s in INT TERM USR1; do trap "echo $s; exit 0" $s; done; echo $$; '
+    rank = 'for s in INT TERM USR1; do trap "sleep 0.4; echo $s; exit 0" $s; done; echo $$; '
     rank += "for i in $(seq 500); do sleep 0.1; done"
     process = subprocess.Popen(
         [launcher.PROGRAMS / "rondel", "run", "-np", "2", "sh", "-c", rank],

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from signal import Signals
 from typing import NamedTuple
 
 from rondel.launch.hosts import Host
 from rondel.launch.lines import Tags
 from rondel.launch.mpirun import OPEN_MPI, Mpirun
+from rondel.launch.rank import CARRIERS
 from rondel.launch.request import Request
 
 
@@ -86,8 +88,10 @@ def _open_mpi(mpirun: Mpirun, request: Request, placement: Sequence[Host]) -> li
         groups.append(["--bind-to", "none"])
     if not taken.output:  # without `raw`, a prompt or a progress bar would wait for its newline
         groups.append(["--output", "tag:raw"] if new else ["--tag-output"])
+    mca, ssh = ("--prtemca", "plm_ssh") if new else ("--mca", "plm_rsh")
+    passed_on = ["SIGUSR1", "SIGUSR2", *(Signals(number).name for number in CARRIERS.values())]
+    groups.append([mca, "ess_base_forward_signals", ",".join(passed_on)])
     if not is_local(placement):
-        mca, ssh = ("--prtemca", "plm_ssh") if new else ("--mca", "plm_rsh")
         # Otherwise hosts would log in to each other, and each would need the key.
         groups.append([mca, f"{ssh}_no_tree_spawn", "1"])
         if arguments := ssh_arguments(request):

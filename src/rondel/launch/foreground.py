@@ -11,8 +11,6 @@ from rondel.launch.plan import Plan
 
 _GRACE = 30
 """Seconds to save a checkpoint in, which is what Slurm and Kubernetes allow by default."""
-_HURRIED_GRACE = 3
-"""After a second signal. Open MPI needs two seconds to end its ranks."""
 
 
 def run(plan: Plan) -> int:
@@ -22,8 +20,9 @@ def run(plan: Plan) -> int:
         with Job(plan, subprocess.DEVNULL if _in_background() else None) as job:
 
             def end(number: int, _frame: object) -> None:
-                passed = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
-                job.stop(passed, _HURRIED_GRACE if endings else _GRACE)
+                if not endings:
+                    job.pass_on(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
+                job.stop_in(0 if endings else _GRACE)
                 endings.append(number)
 
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):

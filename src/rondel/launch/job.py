@@ -5,6 +5,7 @@ import ctypes
 import functools
 import math
 import os
+import re
 import selectors
 import signal
 import subprocess
@@ -15,11 +16,16 @@ from collections.abc import Iterator
 from rondel._errors import RondelError
 from rondel.launch.lines import Splitter, Text
 from rondel.launch.messages import Message
+from rondel.launch.mpirun import OPEN_MPI
 from rondel.launch.output import STREAMS, Output
 from rondel.launch.plan import Plan
+from rondel.launch.rank import CARRIERS
 
 _PR_SET_PDEATHSIG = 1
-_AFTER_FAILURE = 3.0
+_FORWARDING = re.compile(rb"\w+: Forwarding signal \d+ to job\n")
+_BEFORE_KILL = 4.0
+"""Seconds for mpirun to obey SIGTERM. Open MPI 4 needs two."""
+_AFTER_FAILURE = 2.0
 """Seconds for mpirun to end a failed job by itself. MPICH does not, if the rank never began MPI."""
 
 
@@ -62,11 +68,11 @@ class Job:
     def __enter__(self) -> "Job":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+    def __exit__(self, *details: object) -> None:
         with self._process:
             try:
                 if self._process.poll() is None:
-                    self.stop(signal.SIGINT if kind is KeyboardInterrupt else signal.SIGTERM)
+                    self.stop()
                     while self._process.poll() is None:
                         self._read()  # or mpirun might block on a full pipe
                         self._keep_deadlines()
@@ -81,7 +87,10 @@ class Job:
             for stream, splitter in self._splitters.items():
                 now = time.monotonic()
                 found = [*splitter.feed(pieces.get(stream, b""), now), *splitter.overdue(now)]
-                self._output.write(stream, [item for item in found if isinstance(item, Text)])
+                texts = [item for item in found if isinstance(item, Text)]
+                if stream == "stderr":  # it would name the carrier, not the signal that was meant
+                    texts = [text for text in texts if not _FORWARDING.fullmatch(text.data)]
+                self._output.write(stream, texts)
                 for item in found:
                     if isinstance(item, Message) and not self._note(item):
                         yield item
@@ -100,14 +109,17 @@ class Job:
                 data = data[os.write(self._process.stdin.fileno(), data) :]
 
     def pass_on(self, number: int) -> None:
+        """Signals every rank."""
+        if self._plan.launcher.vendor == OPEN_MPI and self._plan.token and not self._is_starting():
+            number = CARRIERS.get(number, number)
         self._process.send_signal(number)
 
-    def stop(self, number: int = signal.SIGTERM, grace: float = 5) -> None:
-        """Signals mpirun, once, and kills it if it outlasts `grace` seconds."""
-        self._kill_at = min(self._kill_at, time.monotonic() + grace)
+    def stop(self) -> None:
+        """Tells mpirun, once, to end the job. It is killed if it does not."""
         if not self._stopped:
             self._stopped = True
-            self._process.send_signal(number)
+            self._kill_at = time.monotonic() + _BEFORE_KILL
+            self._process.terminate()
 
     def stop_in(self, seconds: float) -> None:
         self._stop_at = min(self._stop_at, time.monotonic() + seconds)

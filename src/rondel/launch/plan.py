@@ -21,6 +21,7 @@ _START_RANK = str(Path(__file__).with_name("start_rank.py"))
 @dataclass(frozen=True)
 class Plan:
     request: Request
+    launcher: mpirun.Mpirun
     placement: Sequence[Host]
     """Each host's slots are the ranks that it gets."""
     arguments: Sequence[str]
@@ -78,7 +79,9 @@ def make(request: Request, supervised: bool = True) -> Plan:
         *rank.encode(orders, request.command),
     ]
     tags = None if taken.output else command.tags(launcher)
-    return Plan(request, placement, arguments, inherited, settings, tags, token, start_timeout)
+    return Plan(
+        request, launcher, placement, arguments, inherited, settings, tags, token, start_timeout
+    )
 
 
 def place(request: Request, variables: Mapping[str, str], hostname: str) -> list[Host]:

@@ -22,6 +22,9 @@ ADDED = "_RONDEL_ADDED"
 """Lists the variables that hold only for this rank, so that a job started from it can drop them."""
 NO_BRIDGES = "^bridges"
 
+CARRIERS: Mapping[int, int] = {signal.SIGINT: signal.SIGURG, signal.SIGTERM: signal.SIGPWR}
+"""Open MPI kills its ranks rather than pass on the first of each pair, so the second stands in."""
+
 _PLACES = (
     [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")],
     ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
@@ -85,6 +88,7 @@ def main(words: Sequence[str]) -> int:
         if orders.token:
             messages.send(1, orders.token, messages.Message(rank, kind, text.encode()))
 
+    signal.pthread_sigmask(signal.SIG_BLOCK, CARRIERS.values())
     tell("started", host)
     counts = [int(count) for count in orders.counts.split(",") if count]
     try:
@@ -152,6 +156,9 @@ def _supervise(command: list[str], host: str) -> int | None:
     daemon = os.getppid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
+    meanings = {carrier: number for number, carrier in CARRIERS.items()}
+    for carrier in meanings:  # the command inherits this; here they are blocked, and so still heard
+        signal.signal(carrier, signal.SIG_IGN)
     try:
         restored = _WATCHED | {signal.SIGPIPE, signal.SIGXFSZ}
         child = os.posix_spawnp(command[0], command, os.environ, setsigmask=(), setsigdef=restored)
@@ -160,12 +167,15 @@ def _supervise(command: list[str], host: str) -> int | None:
         problem = f"cannot run {command[0]!r} on {host}: {error.strerror}.{advice}"
         print(f"rondel run: {problem}", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126
+    target = -os.getpid() if os.getpgrp() == os.getpid() else child
     stopped = False
     while True:
-        heard = signal.sigtimedwait(_WATCHED, 1)
-        stopped |= heard is not None and heard.si_signo in _ENDINGS
+        if heard := signal.sigtimedwait({*_WATCHED, *meanings}, 1):
+            stopped |= heard.si_signo in _ENDINGS
+            if heard.si_signo in meanings:
+                os.kill(target, meanings[heard.si_signo])
         if os.getppid() != daemon:  # it was killed, so nobody else will end this rank
-            os.kill(-os.getpid() if os.getpgrp() == os.getpid() else child, signal.SIGKILL)
+            os.kill(target, signal.SIGKILL)
         ended, status = os.waitpid(child, os.WNOHANG)
         if ended:
             stopped |= bool(signal.sigpending() & _ENDINGS)

@@ -115,7 +115,7 @@ def dry(monkeypatch, capsys, tmp_path):
 @pytest.mark.parametrize(
     ("mpi", "parts"),
     [
-        ("openmpi4", ["--host a:2,b:1", "--tag-output", "--mca plm_rsh_args '-p2222 -i{key}'"]),
+        ("openmpi4", ["--host a,a,b", "--map-by seq", "--mca plm_rsh_args '-p2222 -i{key}'"]),
         ("openmpi5", ["--host a:2,b:1", "--prtemca plm_ssh_args '-p2222 -i{key}'"]),
         ("mpich", ["-hosts a:2,b:1", "-launcher ssh"]),
     ],

@@ -11,6 +11,8 @@ from rondel.launch.mpirun import OPEN_MPI, Mpirun
 from rondel.launch.rank import CARRIERS
 from rondel.launch.request import Request
 
+_LONGEST_ARGUMENT = 128 << 10  # Linux's
+
 
 class Taken(NamedTuple):
     """What the user's own arguments to mpirun decide. Rondel then leaves that alone."""
@@ -79,11 +81,18 @@ def is_local(placement: Sequence[Host]) -> bool:
 def _open_mpi(mpirun: Mpirun, request: Request, placement: Sequence[Host]) -> list[list[str]]:
     taken = Taken.by(request.mpi_args)
     new = mpirun.version >= (5,)
-    groups = [["--allow-run-as-root"], *_where("--host", placement)]
+    count, hosts = _where("--host", placement)
+    policy = "slot"
+    if not new and not taken.mapping and len(placement) > 1:
+        # Open MPI 4 would put this host first, unless it is told each rank's.
+        each = ",".join(host.name for host in placement for _ in range(host.slots))
+        if len(each) < _LONGEST_ARGUMENT:
+            policy, hosts = "seq", ["--host", each]
+    groups = [["--allow-run-as-root"], count, hosts]
     if not any("oversubscribe" in word.lower() for word in request.mpi_args):
         groups.append(["--oversubscribe"])
     if not taken.mapping:
-        groups.append(["--map-by", "slot"])
+        groups.append(["--map-by", policy])
     if not taken.binding:
         groups.append(["--bind-to", "none"])
     if not taken.output:  # without `raw`, a prompt or a progress bar would wait for its newline

@@ -155,6 +155,15 @@ def test_ranks_in_a_slurm_allocation(nodes, tasks, ranks, expected):
     assert placed == hosts.parse_list(expected)
 
 
+def test_localhost_gets_its_name_only_among_other_hosts():
+    for given_hosts, placed in [
+        ("b:2,localhost,here", "b:2,here:2"),
+        ("127.0.0.1:3,here:1,b:9", "localhost:4"),
+    ]:
+        request = Request(["x"], 4, hosts.parse_list(given_hosts))
+        assert plan.place(request, {}, "here") == hosts.parse_list(placed)
+
+
 def test_named_hosts_win_over_the_allocation():
     request = Request(["x"], 1, [Host("g2", 1)])
     assert plan.place(request, allocation("g[1-2]", "1(x2)"), "here") == [("g2", 1)]

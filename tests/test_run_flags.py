@@ -132,6 +132,11 @@ def test_each_launcher_gets_its_own_spelling(mpi, parts, dry, tmp_path):
     assert found.command == ["python", "train.py"]
 
 
+def test_open_mpi_4_cannot_take_a_login(dry):
+    assert " --host me@a:1 " in dry("-np 1 -H me@a true").options
+    assert "~/.ssh/config" in dry("-np 1 -H me@a true", "openmpi4").said
+
+
 def test_every_tuning_flag_becomes_horovods_variable(dry):
     found = dry(f"-np 1 {FLAGS} true")
     assert (found.horovod, found.said) == (VARIABLES, "")
@@ -302,8 +307,14 @@ def test_the_launcher_beside_the_library_comes_before_path(tmp_path):
 
 @pytest.mark.parametrize(
     "variables",
-    [{"OMPI_COMM_WORLD_SIZE": "2"}, {"PMI_SIZE": "4"}, {"SLURM_STEP_ID": "0", "SLURM_PROCID": "1"}],
+    [{"OMPI_COMM_WORLD_SIZE": "2"}, {"PMI_SIZE": "4"}, {"SLURM_STEP_NUM_TASKS": "2"}],
 )
 def test_the_ranks_of_a_job_cannot_each_start_one(variables):
     with pytest.raises(rondel.RondelError, match="without mpirun or srun"):
         environment.outside_any_job(variables)
+
+
+def test_an_interactive_slurm_shell_may_start_a_job_beside_its_own_step(dry, monkeypatch):
+    for name in ("STEP_NUM_TASKS", "STEP_ID", "PTY_PORT"):
+        monkeypatch.setenv(f"SLURM_{name}", "4")
+    assert dry("-np 2 true").variables["SLURM_OVERLAP"] == "1"

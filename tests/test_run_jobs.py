@@ -17,7 +17,7 @@ from rondel.launch import cores
 
 REPORT = """
     import json, os, socket, sys
-    NAMES = "HOROVOD_", "OMP_", "NCCL_SOCKET", "CUDA_VISIBLE", "ODD", "EMPTY"
+    NAMES = "HOROVOD_", "OMP_", "NCCL_SOCKET", "SLURM_CPUS", "CUDA_VISIBLE", "ODD", "EMPTY"
     before = dict(os.environ)
     cpus = sorted(os.sched_getaffinity(0))
     import numpy, rondel
@@ -206,7 +206,7 @@ def test_hosts_fill_in_order_over_ssh_despite_dockers_bridges(mpi, tmp_path):
         mpi=mpi,
         hosts=3,
         env={"ODD": value, "EMPTY": "", "CUDA_VISIBLE_DEVICES": "3"},
-        files={"hosts": "h2 slots=1\r\nh1 # here\r\nh1\r\nh3:4\r\n", "key": ""},
+        files={"hosts": "h2 slots=1\r\nlocalhost # here\r\nh1\r\nh3:4\r\n", "key": ""},
     )
     assert [report["host"] for report in found] == ["h2", "h1", "h1", "h3"]
     for report in found:
@@ -249,4 +249,6 @@ def test_an_allocation_of_one_task_a_node_takes_any_number_of_ranks(mpi, tmp_pat
         files={"bin/srun": shell.SRUN},
     )
     assert [(r["host"], r["total"]) for r in found] == [("h1", 6), ("h1", 6), ("h2", 6)]
-    assert (tmp_path / "srun.log").exists() and not (tmp_path / "ssh.log").exists()
+    assert [report["env"]["SLURM_CPUS_PER_TASK"] for report in found] == ["1"] * 3
+    assert (tmp_path / "srun.log").read_text() == "CPUs for a task: all\n"
+    assert not (tmp_path / "ssh.log").exists()

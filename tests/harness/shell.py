@@ -23,7 +23,7 @@ exec env -i PATH=/usr/bin:/bin HOME="$HOME" {testnet} on "$1" \\
 # What MPI's launchers need of srun: it starts their daemon on each node that they name.
 SRUN = f"""#!/bin/bash
 [[ $1 != --version && $1 != -V ]] || exec echo slurm 23.02.7
-echo "$*" >>srun.log
+echo "CPUs for a task: ${{SLURM_CPUS_PER_TASK:-all}}" >>srun.log
 nodes=h1,h2
 while [[ $1 == -* ]]; do
   case $1 in
@@ -46,7 +46,7 @@ wait
 def allocation(tasks):
     """The variables of a Slurm job on h1 and h2."""
     values = {"JOB_ID": 7, "JOBID": 7, "NODELIST": "h[1-2]", "JOB_NODELIST": "h[1-2]"}
-    values |= {"NNODES": 2, "TASKS_PER_NODE": tasks, "JOB_CPUS_PER_NODE": tasks}
+    values |= {"CPUS_PER_TASK": 1, "NNODES": 2, "TASKS_PER_NODE": tasks, "JOB_CPUS_PER_NODE": tasks}
     return {f"SLURM_{name}": value for name, value in values.items()}
 
 

@@ -81,6 +81,8 @@ def is_local(placement: Sequence[Host]) -> bool:
 def _open_mpi(mpirun: Mpirun, request: Request, placement: Sequence[Host]) -> list[list[str]]:
     taken = Taken.by(request.mpi_args)
     new = mpirun.version >= (5,)
+    if not new and (login := next((h.name for h in placement if "@" in h.name), None)):
+        raise ValueError(f"{mpirun} cannot take {login}. Give that host's user in ~/.ssh/config")
     count, hosts = _where("--host", placement)
     policy = "slot"
     if not new and not taken.mapping and len(placement) > 1:

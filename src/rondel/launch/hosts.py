@@ -43,7 +43,7 @@ def parse_list(text: str) -> list[Host]:
             found.append(_parse_entry(entry))
         except ValueError as error:
             raise ValueError(f"bad host {_quote(entry)}: {error}") from None
-    return _merge(found, f"the host list {_quote(text)}")
+    return merge(found, f"the host list {_quote(text)}")
 
 
 def read_file(path: str | os.PathLike[str]) -> list[Host]:
@@ -60,7 +60,7 @@ def parse_file(text: str, name: str) -> list[Host]:
                 found.append(_parse_entry(entry))
             except ValueError as error:
                 raise ValueError(f"{name}, line {number}: {_quote(line)}: {error}") from None
-    return _merge(found, f"the hostfile {name}")
+    return merge(found, f"the hostfile {name}")
 
 
 def checked_name(name: str) -> str:
@@ -129,7 +129,7 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _merge(hosts: Iterable[Host], source: str) -> list[Host]:
+def merge(hosts: Iterable[Host], source: str) -> list[Host]:
     """A name that comes again, in any case, adds its slots to its first entry."""
     merged: dict[str, Host] = {}
     for host in hosts:

@@ -49,7 +49,7 @@ class Job:
             # its ranks running. The kernel tells it if we are killed.
             self._process = subprocess.Popen(
                 plan.arguments,
-                env={**plan.inherited, **plan.settings},
+                env=plan.variables,
                 stdin=stdin,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,

@@ -15,6 +15,7 @@ from rondel.launch.hosts import Host
 from rondel.launch.lines import Tags
 from rondel.launch.request import Request
 
+_LOOPBACK = ("localhost", "127.0.0.1")
 _START_RANK = str(Path(__file__).with_name("start_rank.py"))
 
 
@@ -36,10 +37,19 @@ class Plan:
     def ranks(self) -> int:
         return sum(host.slots for host in self.placement)
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """mpirun's whole environment."""
+        shown = {k: v for k, v in self.inherited.items() if k not in environment.HIDDEN}
+        return shown | dict(self.settings)
+
     def __str__(self) -> str:
         """As one would type it."""
         assignments = [f"{name}={shlex.quote(value)}" for name, value in self.settings.items()]
-        return " ".join([*assignments, shlex.join(self.arguments)])
+        hidden = [f"-u {name}" for name in environment.HIDDEN if name in self.inherited]
+        return " ".join(
+            [*(["env", *hidden] if hidden else []), *assignments, shlex.join(self.arguments)]
+        )
 
 
 def make(request: Request, supervised: bool = True) -> Plan:
@@ -95,10 +105,12 @@ def place(request: Request, variables: Mapping[str, str], hostname: str) -> list
         raise ValueError("say how many ranks to start, as in -np 4")
     else:
         placement = hosts.fill(request.hosts or [Host("localhost", ranks)], ranks)
-    here = ("localhost", "127.0.0.1", hostname, hostname.partition(".")[0])
+    here = (*_LOOPBACK, hostname, hostname.partition(".")[0])
     if all(host.name in here for host in placement):
         return [Host("localhost", sum(host.slots for host in placement))]
-    return placement
+    # MPICH would tell the other hosts to connect back to "localhost".
+    named = (Host(hostname, h.slots) if h.name in _LOOPBACK else h for h in placement)
+    return hosts.merge(named, "the job")
 
 
 def _default_network(launcher: mpirun.Mpirun, placement: Sequence[Host]) -> str:

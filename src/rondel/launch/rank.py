@@ -16,7 +16,8 @@ from urllib.parse import quote_from_bytes, unquote_to_bytes
 from rondel._hosts import Place
 from rondel.launch import cores, interfaces, messages
 
-PATH = "_RONDEL_PATH"
+KEPT = "_RONDEL_KEPT_"
+"""Before the name of a variable that is for the command, and that mpirun must not see or alter."""
 TOKEN = "_RONDEL_TOKEN"
 ADDED = "_RONDEL_ADDED"
 """Lists the variables that hold only for this rank, so that a job started from it can drop them."""
@@ -98,15 +99,14 @@ def main(words: Sequence[str]) -> int:
         added |= _take_cores(local_rank, local_size, orders.cores == "bound")
     except ValueError as error:
         print(f"rondel run: on {host}, {error}", file=sys.stderr)
-        status: int | None = 1
+        status, stopped = 1, False
     else:
         os.environ.update(added | {ADDED: " ".join(added)})
-        os.environ["PATH"] = os.environ.pop(PATH, os.environ.get("PATH", os.defpath))
+        for name in [name for name in os.environ if name.startswith(KEPT)]:
+            os.environ[name.removeprefix(KEPT)] = os.environ.pop(name)
         _enter(orders.folder, host, speaks=local_rank == 0)
-        status = _supervise(command, host)
-    if status is None:
-        return 128 + signal.SIGTERM
-    if status:
+        status, stopped = _supervise(command, host)
+    if status and not stopped:
         tell("failed", str(status))
     return status if status >= 0 else 128 - status
 
@@ -151,8 +151,8 @@ def _enter(folder: str, host: str, speaks: bool) -> None:
     os.environ["PWD"] = os.getcwd()
 
 
-def _supervise(command: list[str], host: str) -> int | None:
-    """The command's status, negative for a signal. `None` if it failed as the job was stopped."""
+def _supervise(command: list[str], host: str) -> tuple[int, bool]:
+    """The command's status, negative for a signal, and whether the job was being stopped."""
     daemon = os.getppid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
@@ -166,7 +166,7 @@ def _supervise(command: list[str], host: str) -> int | None:
         advice = " Put `python` before it." if command[0].endswith(".py") else ""
         problem = f"cannot run {command[0]!r} on {host}: {error.strerror}.{advice}"
         print(f"rondel run: {problem}", file=sys.stderr)
-        return 127 if isinstance(error, FileNotFoundError) else 126
+        return (127 if isinstance(error, FileNotFoundError) else 126), False
     target = -os.getpid() if os.getpgrp() == os.getpid() else child
     stopped = False
     while True:
@@ -179,4 +179,4 @@ def _supervise(command: list[str], host: str) -> int | None:
         ended, status = os.waitpid(child, os.WNOHANG)
         if ended:
             stopped |= bool(signal.sigpending() & _ENDINGS)
-            return None if stopped and status else os.waitstatus_to_exitcode(status)
+            return os.waitstatus_to_exitcode(status), stopped

@@ -100,9 +100,11 @@ def test_hosts_need_not_share_the_scripts_folder(mpi, tmp_path):
     script = """
         import os, socket, numpy, rondel
 
+        ones = numpy.ones(20_000)  # many pieces of input
+
         def work():
             rondel.init()
-            total = rondel.allreduce(numpy.ones(1), op=rondel.Sum)[0]
+            total = rondel.allreduce(ones, op=rondel.Sum).mean()
             return socket.gethostname(), os.path.exists(__file__), int(total)
 
         print(rondel.run(work, num_proc=2, hosts="h2:1,h1:1", output_filename="logs"))

@@ -125,6 +125,8 @@ def _run(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> int:
     except (rondel.RondelError, OSError) as error:
         print(f"rondel run: error: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:  # before the job began
+        return 130
 
 
 def _request(flags: argparse.Namespace) -> Request:

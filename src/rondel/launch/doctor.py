@@ -70,9 +70,12 @@ def _try_a_job(request: Request, own: survey.Survey) -> Iterator[Finding]:
     try:
         limit = (request.start_timeout or 30) + _SECONDS
         trials: list[_Trial] = driver.call(request, _trial, (), {}, kept, limit)
-    except rondel.RondelError as error:
+    except Exception as error:
+        from_a_rank = isinstance(error.__cause__, driver.RankTraceback)
+        if not from_a_rank and not isinstance(error, rondel.RondelError):
+            raise
         said = kept.data.decode(errors="replace").strip().splitlines()[:20]
-        remedy = "Mend what that names."
+        remedy = "Fix the cause above, then run this again with --verbose to see the command."
         if len(hosts) > 1:
             remedy += (
                 " If the ranks start but cannot talk, open the hosts' firewalls to each other, "

@@ -5,8 +5,8 @@ comes back in messages.
 """
 
 import pickle
+import socket
 import subprocess
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -49,7 +49,9 @@ def call(
     if not planned.token:
         raise ValueError("mpi_args must leave the output alone, since the results come back in it")
 
-    pieces = worker.pieces(sys.path, pickled)
+    # Open MPI 5 drops a larger piece of input on its way to another host.
+    is_near = planned.placement[0].name in ("localhost", socket.gethostname())
+    pieces = worker.pieces(pickled, 32 << 10 if is_near else 4 << 10)
     parts: dict[int, bytearray] = defaultdict(bytearray)
     results: dict[int, bytearray] = {}
     failures: dict[int, worker.Failure] = {}

@@ -3,10 +3,11 @@
 import contextlib
 import os
 import pickle
+import struct
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import cloudpickle
@@ -16,8 +17,7 @@ from rondel import _mpi
 from rondel.launch import messages, sources
 from rondel.launch.rank import TOKEN
 
-# MPICH ends a job whose rank lets its input pipe fill, so rank 0 asks for each piece.
-_PIECE = 32 << 10
+_HEADER = struct.Struct("<QQ")  # the bytes in all, and in each piece
 
 
 class Failure(NamedTuple):
@@ -27,12 +27,15 @@ class Failure(NamedTuple):
     is_echo: bool
 
 
-def pieces(path: Sequence[str], call: bytes) -> Iterator[bytes]:
-    """What the driver sends, one piece for each request."""
-    data = pickle.dumps((list(path), sys.version_info[:2], call))
-    yield len(data).to_bytes(8, "little")
-    for start in range(0, len(data), _PIECE):
-        yield data[start : start + _PIECE]
+def pieces(call: bytes, piece: int) -> Iterator[bytes]:
+    """What the driver sends. Rank 0 asks for each, since MPICH fails if its input pipe fills."""
+    # What follows the standard library must not hide the packages of another `executable`.
+    standard = os.path.dirname(os.__file__)
+    split = sys.path.index(standard) if standard in sys.path else len(sys.path)
+    data = pickle.dumps((sys.path[:split], sys.path[split:], sys.version_info[:2], call))
+    yield _HEADER.pack(len(data), piece)
+    for start in range(0, len(data), piece):
+        yield data[start : start + piece]
 
 
 def main() -> None:
@@ -48,14 +51,15 @@ def main() -> None:
         tell(kind, str(len(data)).encode())
 
     try:
-        path, version, call = pickle.loads(_spread(_receive(tell) if rank == 0 else None))
+        before, after, version, call = pickle.loads(_spread(_receive(tell) if rank == 0 else None))
         if version != sys.version_info[:2]:  # its bytecode would crash this one
             raise rondel.RondelError(
                 "the function comes from Python {}.{}, but {} is {}.{}. They must be equal.".format(
                     *version, sys.executable, *sys.version_info[:2]
                 )
             )
-        sys.path[:0] = [folder for folder in path if folder not in sys.path]
+        sys.path[:0] = [folder for folder in before if folder not in sys.path]
+        sys.path += [folder for folder in after if folder not in sys.path]
         function, args, kwargs = sources.loads(call)
         del call
         result = cloudpickle.dumps(function(*args, **kwargs))
@@ -81,8 +85,8 @@ def _receive(tell: Callable[[str], None]) -> bytes:
             raise rondel.RondelError("mpirun did not pass its standard input to rank 0")
         return data
 
-    length = int.from_bytes(read(8), "little")
-    data = b"".join(read(min(_PIECE, length - start)) for start in range(0, length, _PIECE))
+    length, piece = _HEADER.unpack(read(_HEADER.size))
+    data = b"".join(read(min(piece, length - start)) for start in range(0, length, piece))
     with open(os.devnull) as nothing:  # or input() would wait for ever
         os.dup2(nothing.fileno(), 0)
     return data

@@ -201,7 +201,7 @@ SBIN = "PATH=$PATH:/usr/sbin:/sbin"
 def test_hosts_fill_in_order_over_ssh_despite_dockers_bridges(mpi, tmp_path):
     value = 'two  words; "$(date)"\n=é'
     found = reports(
-        f"{SBIN}\n{BRIDGES}\nrondel run -np 4 --hostfile hosts -p 2222 -i key python report.py",
+        f"{SBIN}\n{BRIDGES}\nrondel run -np 4 --hostfile hosts --tcp -p 2222 -i key python report.py",
         tmp_path,
         mpi=mpi,
         hosts=3,
@@ -218,13 +218,19 @@ def test_hosts_fill_in_order_over_ssh_despite_dockers_bridges(mpi, tmp_path):
 
 
 @each_mpi
-def test_a_subnet_names_interfaces_that_differ_between_hosts(mpi, tmp_path):
+def test_a_subnet_takes_the_traffic_whatever_its_interfaces_are_called(mpi, tmp_path):
     script = f"""{SBIN}
-        ip -n h2 link set eth0 down; ip -n h2 link set eth0 name ens5 up
-        rondel run -np 2 -H h1,h2 --tcp --network-interfaces 10.77.0.0/24 python report.py"""
+        ip -n h1 link add second1 type veth peer name second2 netns h2
+        for i in 1 2; do
+          ip -n h$i addr add 10.88.0.$i/24 dev second$i
+          ip -n h$i link set second$i up
+        done
+        rondel run -np 2 -H h1,h2 --network-interfaces 10.88.0.0/24 python report.py
+        cat /sys/class/net/eth0/statistics/tx_bytes >unwanted"""
     found = reports(script, tmp_path, mpi=mpi, hosts=2)
-    assert [report["env"]["NCCL_SOCKET_IFNAME"] for report in found] == ["eth0", "ens5"]
+    assert [report["env"]["NCCL_SOCKET_IFNAME"] for report in found] == ["second1", "second2"]
     assert [report["total"] for report in found] == [3, 3]
+    assert int((tmp_path / "unwanted").read_text()) < 10_000  # the allreduce sends 400,000
 
 
 @pytest.mark.parametrize(

@@ -155,9 +155,10 @@ OWN = {"lo": "127.0.0.1", "ens3": "10.1.2.3", "br0": "10.9.0.1", "docker0": "172
 
 def test_interfaces_are_chosen_by_name_or_subnet():
     assert interfaces.matching(["eth0", "10.9.0.0/16", "ens3", "br0"], OWN) == ["br0", "ens3"]
-    assert interfaces.using(["10.1.0.0/16"], OWN)["NCCL_SOCKET_IFNAME"] == "ens3"
+    assert set(interfaces.using(["10.1.0.0/16"], OWN, fabric=False).values()) == {"ens3"}
+    assert "UCX_NET_DEVICES" not in interfaces.using(["ens3"], OWN, fabric=True)
     with pytest.raises(ValueError, match=r"matches eth0.*ens3 \(10.1.2.3\)"):
-        interfaces.using(["eth0"], OWN)
+        interfaces.using(["eth0"], OWN, fabric=False)
 
 
 def test_private_bridges_are_avoided_unless_the_user_has_chosen():

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from rondel._errors import RondelError
-from rondel.launch import rank
+from rondel.launch import interfaces, rank
 from rondel.launch.request import Request
 
 _ALIAS = str(Path(__file__).with_name("alias"))
@@ -28,7 +28,7 @@ _ONLY_TCP = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "^openib,ofi,uct,usnic",
     "FI_PROVIDER": "tcp",
-    "UCX_TLS": "tcp,self,sm",
+    "UCX_TLS": interfaces.UCX_TCP,
 }
 
 

@@ -2,10 +2,13 @@
 
 import contextlib
 import fcntl
+import glob
 import ipaddress
 import re
 import socket
 from collections.abc import Mapping, Sequence
+
+UCX_TCP = "tcp,self,sm"
 
 _SIOCGIFADDR = 0x8915
 # The private networks of containers and virtual machines, which have one address on every host.
@@ -42,6 +45,11 @@ def addresses() -> dict[str, str]:
     return found
 
 
+def may_use_fabric(environment: Mapping[str, str]) -> bool:
+    """Whether this host has InfiniBand or RoCE, and UCX has not been kept off it."""
+    return environment.get("UCX_TLS") != UCX_TCP and bool(glob.glob("/sys/class/infiniband/*"))
+
+
 def matching(wanted: Sequence[str], own: Mapping[str, str]) -> list[str]:
     def matches(entry: str, name: str) -> bool:
         if "/" not in entry:
@@ -51,12 +59,13 @@ def matching(wanted: Sequence[str], own: Mapping[str, str]) -> list[str]:
     return list(dict.fromkeys(name for entry in wanted for name in own if matches(entry, name)))
 
 
-def using(wanted: Sequence[str], own: Mapping[str, str]) -> dict[str, str]:
+def using(wanted: Sequence[str], own: Mapping[str, str], fabric: bool) -> dict[str, str]:
     """The variables that keep the libraries' TCP on the wanted interfaces."""
     if not (names := matching(wanted, own)):
         known = ", ".join(f"{name} ({address})" for name, address in own.items())
         raise ValueError(f"no network interface matches {','.join(wanted)}. There are: {known}")
-    return {
+    # UCX has one list for all kinds of device, so naming these would turn a fabric off.
+    return ({} if fabric else {"UCX_NET_DEVICES": ",".join(names)}) | {
         "OMPI_MCA_btl_tcp_if_include": ",".join(names),
         "FI_TCP_IFACE": names[0],
         "NCCL_SOCKET_IFNAME": ",".join(names),

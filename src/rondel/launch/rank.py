@@ -116,7 +116,8 @@ def _network(wanted: str, environment: Mapping[str, str]) -> dict[str, str]:
         return {}
     if wanted == NO_BRIDGES:
         return interfaces.avoiding_bridges(interfaces.addresses(), environment)
-    return interfaces.using(wanted.split(","), interfaces.addresses())
+    fabric = interfaces.may_use_fabric(environment)
+    return interfaces.using(wanted.split(","), interfaces.addresses(), fabric)
 
 
 def _take_cores(local_rank: int, local_size: int, bound: bool) -> dict[str, str]:

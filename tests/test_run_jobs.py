@@ -200,8 +200,9 @@ SBIN = "PATH=$PATH:/usr/sbin:/sbin"
 @each_mpi
 def test_hosts_fill_in_order_over_ssh_despite_dockers_bridges(mpi, tmp_path):
     value = 'two  words; "$(date)"\n=é'
+    flags = "-np 4 --hostfile hosts --tcp -p 2222 -i key"
     found = reports(
-        f"{SBIN}\n{BRIDGES}\nrondel run -np 4 --hostfile hosts --tcp -p 2222 -i key python report.py",
+        f"{SBIN}\n{BRIDGES}\nrondel run {flags} python report.py",
         tmp_path,
         mpi=mpi,
         hosts=3,

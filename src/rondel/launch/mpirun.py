@@ -44,6 +44,11 @@ def find(environment: Mapping[str, str]) -> Mpirun:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise RondelError(f"cannot run {path}: {error}. Set RONDEL_MPIRUN to another.") from None
+    if answer.returncode:
+        raise RondelError(
+            f"`{path} --version` failed: {answer.stdout.strip()[:500]}\nRepair that, or set "
+            "RONDEL_MPIRUN to another launcher."
+        )
     return identify(path, answer.stdout)
 
 

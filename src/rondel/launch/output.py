@@ -23,6 +23,8 @@ class Tagger:
         parts = []
         for text in texts:
             end, same = self._last.data[-1:], self._last.rank == text.rank
+            if text.data == b"\r" and not same:  # a progress bar, with no line of its own to redraw
+                continue
             if end != b"\n" and not same:
                 parts.append(b"\n")
             goes_on = same and (end not in b"\r\n" or (end == b"\r" and text.data == b"\n"))

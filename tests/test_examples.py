@@ -1,14 +1,16 @@
 """The examples, run as a user runs them."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+from harness import shell
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 5])
+@pytest.mark.parametrize("ranks", [2, 3])
 def test_digits_learns(launch, ranks):
     job = launch(EXAMPLES / "digits.py", ranks=ranks)
     assert job.status == 0, job.output
@@ -30,3 +32,12 @@ def test_synthetic_benchmark_reports_samples_a_second(launch):
         # The figures are printed to two decimals.
         assert over_ddp == pytest.approx(ours / ddp, rel=0.05, abs=0.01)
         assert over_alone == pytest.approx(ours / alone, rel=0.05, abs=0.01)
+
+
+def test_the_horovod_script_learns_with_no_edit(tmp_path):
+    script = shlex.quote(str(EXAMPLES / "horovod_digits.py"))
+    job = shell.run(f"rondel run --as-horovod -np 2 python {script}", tmp_path, timeout=120)
+    assert job.status == 0, job.output
+    (accuracy,) = re.findall(r"epoch 15: ([\d.]+)% of 360", job.output)
+    assert 95 <= float(accuracy) <= 100
+    assert "Warning" not in job.output

@@ -1,4 +1,4 @@
-"""The samples of docs/run.md and docs/cluster.md.
+"""The samples of the pages that start jobs.
 
 A block that starts with `# NAME` is a file. A `text` block holds lines that the one before prints.
 """
@@ -13,7 +13,7 @@ from rondel.launch.tuning import OPTIONS
 DOCS = launcher.TESTS.parent / "docs"
 BLOCKS = [
     (page, *block)
-    for page in ("run.md", "cluster.md")
+    for page in ("run.md", "cluster.md", "horovod.md")
     for block in re.findall(
         r"(?ms)^```(\w+)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", (DOCS / page).read_text()
     )

@@ -33,7 +33,7 @@ GPU_LAYOUTS := 1-auto 2-nccl 3-nccl 2-mpi 3-shm
 # One for each GPU, but at least two: a single rank would communicate nothing.
 GPU_RANKS = $$($(GPU_BIN)/python -c 'import torch; print(max(2, torch.cuda.device_count()))')
 
-.PHONY: help setup build demo test lint format bench wheel clean
+.PHONY: help setup build demo test test-all lint format bench wheel clean
 .PHONY: gpu-wheels setup-gpu test-gpu bench-gpu
 
 help:
@@ -49,6 +49,9 @@ demo: build ## Train the digits example on two ranks
 
 test: setup ## Run the tests; ARGS goes to pytest
 	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadgroup $(ARGS)
+
+test-all: ## The same, with the slow tests and at every layout of ranks
+	$(MAKE) test ARGS="--thorough $(ARGS)"
 
 lint: $(VENV)/.rondel ## Check style and types
 	$(BIN)/ruff check

@@ -1,10 +1,14 @@
+import os
 import textwrap
 
 import pytest
 from harness import launcher, layouts
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers and their jobs need the cores
+
 
 def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="add the slow tests, and every layout")
     group = parser.getgroup("ranks", "the cases under tests/ranks")
     group.addoption(
         "--layout",
@@ -19,6 +23,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "layouts(*names): where a case under tests/ranks runs")
     config.addinivalue_line("markers", "several_ranks: the case means nothing on one rank")
+    config.addinivalue_line("markers", "thorough: too slow for every run")
     config.addinivalue_line("markers", "gpu(*kinds): 'standin', 'cuda', or None for no GPU")
     config.addinivalue_line("markers", "xdist_group(name): these share a worker, and its fixtures")
     try:
@@ -30,6 +35,13 @@ def pytest_configure(config):
         from harness.inside import Rank
 
         config.pluginmanager.register(Rank(config))
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("thorough"):
+        slow = [item for item in items if item.get_closest_marker("thorough")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,9 @@ from harness import shell
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize(
+    "ranks", [2, *(pytest.param(n, marks=pytest.mark.thorough) for n in (1, 3, 5))]
+)
 def test_digits_learns(launch, ranks):
     job = launch(EXAMPLES / "digits.py", ranks=ranks)
     assert job.status == 0, job.output

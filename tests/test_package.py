@@ -20,6 +20,7 @@ import rondel
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAMS = Path(sys.executable).parent
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+UNOPTIMIZED = ["-Ccmake.build-type=Debug", "-Ccmake.define.CMAKE_CXX_FLAGS_DEBUG=-O0"]
 
 # The first test to ask for an install waits for the core to compile.
 pytestmark = [pytest.mark.timeout(600), pytest.mark.xdist_group("package")]
@@ -98,10 +99,11 @@ def sdist(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def wheel(sdist, tmp_path_factory):
-    """Built by pip from the sdist, exactly as `pip install rondel.tar.gz` would build it."""
+def wheel(sdist, tmp_path_factory, pytestconfig):
+    """Built by pip from the sdist: with --thorough, exactly as for a user."""
     folder = tmp_path_factory.mktemp("wheel")
-    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, sdist, cwd=folder)
+    options = OFFLINE if pytestconfig.getoption("thorough") else OFFLINE + UNOPTIMIZED
+    run(sys.executable, "-m", "pip", "wheel", *options, sdist, cwd=folder)
     return next(folder.glob("*.whl"))
 
 
@@ -122,12 +124,14 @@ def from_git(tmp_path_factory):
     run(*git, "init", cwd=repository)
     run(*git, "--work-tree", ROOT, "add", "--all", cwd=repository)
     run(*git, "commit", "--no-verify", "--message", "Snapshot", cwd=repository)
-    # The wheel has the usual flags. This build shows that git holds every file, so it can be quick.
-    quick = "-Ccmake.build-type=Debug", "-Ccmake.define.CMAKE_CXX_FLAGS_DEBUG=-O0"
-    return install(f"git+{repository.as_uri()}", tmp_path_factory.mktemp("from_git"), *quick)
+    return install(f"git+{repository.as_uri()}", tmp_path_factory.mktemp("from_git"), *UNOPTIMIZED)
 
 
-@pytest.mark.parametrize("source", ["from_wheel", "from_git"], ids=["sdist-and-wheel", "git"])
+@pytest.mark.parametrize(
+    "source",
+    ["from_wheel", pytest.param("from_git", marks=pytest.mark.thorough)],
+    ids=["sdist-and-wheel", "git"],
+)
 def test_an_installed_copy_trains_on_two_ranks(source, request, launch, tmp_path):
     prefix = request.getfixturevalue(source)
     script = tmp_path / "train.py"

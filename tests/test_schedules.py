@@ -100,7 +100,7 @@ def test_ring(size):
     assert outcome.sent == [2 * 128 * (size - 1)] * size
 
 
-@pytest.mark.parametrize("size", [1000, 2049])
+@pytest.mark.parametrize("size", [1000, pytest.param(2049, marks=pytest.mark.thorough)])
 def test_ring_of_thousands(size):
     """The same proof, a round of all ranks at a time. A value is a sum of random marks."""
     raw = _core.schedules("ring", [0] * size, [64 * size])

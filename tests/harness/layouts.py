@@ -25,10 +25,13 @@ EVERY = (
 )
 
 # For cases that are slow, or that test the layers above the transports.
-FEW = ("alone", "openmpi-2-shm", "openmpi-3-shm", "openmpi-5-mpi", "mpich-h1h1h2-auto", *GPUS)
+FEW = ("alone", "openmpi-2-shm", "openmpi-3-shm", "openmpi-5-shm", "mpich-h1h1h2-auto", *GPUS)
 
 # For cases about what a training loop does, which no transport bears on.
 LOOPS = ("openmpi-2-shm", "mpich-h1h1h2-auto", GPUS[0])
+
+# Without --thorough, a case runs at those of its layouts that are among these.
+USUAL = ("alone", "openmpi-1-auto", "openmpi-2-shm", "openmpi-5-mpi", "mpich-h1h1h2-auto", *GPUS)
 
 
 @dataclass(frozen=True)

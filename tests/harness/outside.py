@@ -25,7 +25,10 @@ _VERDICTS = pytest.StashKey[dict]()
 def at_its_layouts(function):
     """The items that stand for one case."""
     own = function.get_closest_marker("layouts")
-    names = function.config.getoption("layout") or (own.args if own else layouts.EVERY)
+    names = own.args if own else layouts.EVERY
+    if not function.config.getoption("thorough"):
+        names = [name for name in names if name in layouts.USUAL] or names
+    names = function.config.getoption("layout") or names
     least = 2 if function.get_closest_marker("several_ranks") else 1
     parameters = function.name.removeprefix(function.originalname)[1:-1]
     return [
@@ -104,6 +107,7 @@ def _run_job(cases, layout, config):
                 *("-m", "pytest", "-qq", "--tb=short", "--no-summary", "--timeout=0"),
                 *("-p", "no:cacheprovider", "-p", "no:faulthandler", "-p", "no:hypothesispytest"),
                 *("-p", "no:xdist"),
+                "--thorough",
                 f"--rank-folder={folder}",
                 f"--layout={layout.name}",
                 f"--case-seconds={config.getoption('case_seconds')}",

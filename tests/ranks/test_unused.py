@@ -80,7 +80,7 @@ def test_a_rank_skips_backward(like_one_process, who, clip, bucket_bytes, size):
 
 
 @pytest.mark.several_ranks
-@pytest.mark.layouts("openmpi-3-shm")
+@pytest.mark.layouts("mpich-h1h1h2-auto")
 def test_an_extra_pass_on_one_rank_never_pairs_with_the_next_step(run, restart, rank):
     model = network()
     optimizer = run.wrap(model, sgd(model.parameters()))

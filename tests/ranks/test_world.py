@@ -122,7 +122,7 @@ def test_calls_without_a_world_ask_for_init(api, restart):
 
 
 @pytest.mark.several_ranks
-@pytest.mark.layouts("openmpi-3-shm")
+@pytest.mark.layouts("mpich-h1h1h2-auto")
 @pytest.mark.parametrize("algorithm", FORCED)
 def test_the_algorithm_setting_is_the_default(algorithm, restart, counted, rank):
     restart(RONDEL_ALGORITHM=[algorithm, algorithm.upper(), f" {algorithm.title()}\t"][rank % 3])

@@ -18,6 +18,7 @@ LIBRARY = """
 
     assert hvd is horovod.torch is rondel.torch and allreduce is hvd.allreduce
     assert run is horovod.run is horovod.runner.run is rondel.run
+    assert horovod.common.exceptions.HorovodInternalError is hvd.HorovodInternalError
     assert horovod.__version__ == "0.28.1" != rondel.__version__
     for module in pkgutil.walk_packages(hvd.__path__, "rondel.torch."):
         alias = importlib.import_module(module.name.replace("rondel", "horovod"))
@@ -32,6 +33,7 @@ LIBRARY = """
 
     for name in ("tensorflow", "tensorflow.keras", "keras", "mxnet", "spark.torch", "ray"):
         assert "is not supported" in refusal(f"import horovod.{name}")
+    assert "no elastic training" in refusal("import horovod.torch.elastic")
     assert "is not supported" in refusal("from horovod import tensorflow")
     assert "No module named 'horovod.torch.nothing'" in refusal("import horovod.torch.nothing")
 
@@ -66,3 +68,17 @@ def test_a_script_that_calls_horovod_run_needs_no_edit(mpi, tmp_path):
     job = shell.run("rondel run --as-horovod -np 1 python code/p.py", tmp_path, mpi, files=files)
     assert shell.said(job) == {0: ["[(0, 2, '2'), (1, 2, '2')]"]}, job.output
     assert "use_gloo has no effect" in job.output and "np is an old name" in job.output
+
+
+def test_a_function_may_import_horovod_and_old_mpi_arguments_count(tmp_path):
+    source = """
+        import os, rondel
+
+        def work():
+            import horovod
+            return horovod.__version__, os.environ["FOO"]
+
+        print(rondel.run(work, as_horovod=True, mpi_args="-bind-to none -map-by slot -x FOO=new"))
+    """
+    job = shell.run("FOO=old python p.py", tmp_path, files={"p.py": source})
+    assert job.output == "[('0.28.1', 'new')]\n"

@@ -1,5 +1,6 @@
 """mpirun's options for a request. These are pure functions."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from signal import Signals
@@ -11,6 +12,7 @@ from rondel.launch.mpirun import OPEN_MPI, Mpirun
 from rondel.launch.rank import CARRIERS
 from rondel.launch.request import Request
 
+_ONE_DASH_UNTIL_5 = "-bind-to", "-map-by", "-rank-by", "-report-bindings", "-oversubscribe"
 _LONGEST_ARGUMENT = 128 << 10  # Linux's
 
 
@@ -62,7 +64,16 @@ def options(
         for group in groups
         if not (group[1] in request.mpi_args if "mca" in group[0] else _flags(group[:1]) & flags)
     ]
-    return [*(word for group in kept for word in group), *export, *request.mpi_args]
+    own = list(request.mpi_args)
+    if mpirun.vendor == OPEN_MPI and mpirun.version >= (5,):
+        own = ["-" + word if word in _ONE_DASH_UNTIL_5 else word for word in own]
+    return [*(word for group in kept for word in group), *export, *own]
+
+
+def assignments(mpi_args: Sequence[str]) -> dict[str, str]:
+    """Each `-x NAME=VALUE`. Rondel's own `-x NAME` would win, so it must have the same value."""
+    texts = (text for flag, text in itertools.pairwise(mpi_args) if flag == "-x" and "=" in text)
+    return {name: value for name, _, value in (text.partition("=") for text in texts)}
 
 
 def tags(mpirun: Mpirun) -> Tags:

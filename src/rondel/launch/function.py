@@ -37,6 +37,8 @@ def run(
     np: int | None = None,
     min_np: int | None = None,
     max_np: int | None = None,
+    *,
+    as_horovod: bool = False,
 ) -> list[_Result]:
     """Calls `func(*args, **kwargs)` on `num_proc` new ranks, and returns the results by rank.
 
@@ -84,5 +86,6 @@ def run(
         start_timeout=start_timeout,
         output_folder=arguments.absolute(output_filename),
         verbose=bool(verbose),
+        as_horovod=as_horovod,
     )
     return driver.call(request, func, tuple(args), dict(kwargs or {}))

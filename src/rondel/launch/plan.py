@@ -66,7 +66,8 @@ def make(request: Request, supervised: bool = True) -> Plan:
         raise ValueError("the MPI arguments take over the output, so Rondel cannot file or time it")
 
     launcher = mpirun.find(inherited)
-    settings = environment.settings(request, inherited, sys.executable)
+    assigned = command.assignments(request.mpi_args)
+    settings = assigned | environment.settings(request, inherited | assigned, sys.executable)
     address = None
     if launcher.vendor == mpirun.MPICH and not command.is_local(placement):
         if ssh:

@@ -36,6 +36,10 @@ class _Horovod:
                 f"{name} is not supported: under `rondel run --as-horovod`, Horovod is Rondel, "
                 "which serves PyTorch (horovod.torch) only"
             )
+        if rest in ("torch.elastic", "common.elastic"):
+            raise ModuleNotFoundError(
+                f"{name} is not supported: Rondel has no elastic training yet"
+            )
         if name.startswith("horovod.runner."):
             return None
         real = importlib.util.find_spec("rondel" if name in _FRONTS else f"rondel.{rest}")
@@ -62,6 +66,8 @@ class _Horovod:
         if name == "horovod":
             vars(module).update(__version__=_VERSION, __getattr__=lambda key: getattr(rondel, key))
             importlib.import_module("horovod.runner")
+            importlib.import_module("horovod.common.exceptions")
+            importlib.import_module("horovod.common.process_sets")
 
     def find_distributions(self, context: Any = None) -> list[Any]:
         """For libraries that ask `importlib.metadata` whether Horovod is installed."""

@@ -10,6 +10,7 @@ endif()
 enable_language(CXX)
 
 option(RONDEL_WERROR "Treat compiler warnings as errors" OFF)
+set(RONDEL_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -47,6 +48,11 @@ target_compile_options(_core PRIVATE
   -Wall -Wextra $<$<BOOL:${RONDEL_WERROR}>:-Werror>)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12[.]")
   target_compile_options(_core PRIVATE -Wno-restrict)  # GCC 12 misreads its own std::string
+endif()
+if(RONDEL_SANITIZE)
+  target_compile_options(_core PRIVATE -fsanitize=${RONDEL_SANITIZE} -fno-sanitize-recover=all
+    -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS -Wno-tsan)
+  target_link_options(_core PRIVATE -fsanitize=${RONDEL_SANITIZE})
 endif()
 
 install(TARGETS _core LIBRARY DESTINATION rondel)

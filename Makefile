@@ -2,6 +2,8 @@
 
 PYTHON ?= python3
 JOBS ?= 2
+SECONDS ?= 60
+SEED ?= 0
 CUDA ?= 13
 WHEELS ?= wheelhouse
 
@@ -26,6 +28,8 @@ LOCKED := flock Makefile
 mpirun = OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
 	$(1)/mpirun --oversubscribe --bind-to none
 MPIRUN := $(call mpirun,$(BIN)) -n 2
+stress = timeout $$(($(2) + 240)) env $(call mpirun,$(BIN)) -n $(1) \
+	$(3) $(BIN)/python tests/stress.py $(2) $(SEED)
 
 GPU_BIN := .venv-gpu/bin
 GPU_MPIRUN := $(call mpirun,$(GPU_BIN))
@@ -34,6 +38,9 @@ GPU_LAYOUTS := 1-auto 2-nccl 3-nccl 2-mpi 3-shm
 GPU_RANKS = $$($(GPU_BIN)/python -c 'import torch; print(max(2, torch.cuda.device_count()))')
 
 .PHONY: help setup build demo test test-all lint format bench wheel clean
+
+.PHONY: help setup build demo test lint format bench wheel clean
+.PHONY: stress sanitize sanitize-address sanitize-thread
 .PHONY: gpu-wheels setup-gpu test-gpu bench-gpu
 
 help:
@@ -52,6 +59,17 @@ test: setup ## Run the tests; ARGS goes to pytest
 
 test-all: ## The same, with the slow tests and at every layout of ranks
 	$(MAKE) test ARGS="--thorough $(ARGS)"
+
+stress: build ## Check random collectives from several threads, for SECONDS
+	$(call stress,5,$(SECONDS),)
+
+sanitize: sanitize-address sanitize-thread ## The same and the fuzzers, under the sanitizers
+
+sanitize-address sanitize-thread: sanitize-%: $(VENV)/.rondel build/%/build.ninja
+	@$(LOCKED) $(BIN)/cmake --build build/$* --parallel $(JOBS)
+	$(call stress,3,$(SECONDS),tests/sanitized/run $* build/$*)
+	RONDEL_TRANSPORT=mpi $(call stress,3,$(SECONDS),tests/sanitized/run $* build/$*)
+	tests/sanitized/run $* build/$* $(BIN)/python -m pytest -q -s tests/test_fuzz.py -k control
 
 lint: $(VENV)/.rondel ## Check style and types
 	$(BIN)/ruff check
@@ -132,9 +150,14 @@ $(VENV)/.rondel: pyproject.toml $(VENV)/.tools
 		$(LOCKED) $(PIP) install --quiet --no-build-isolation --editable '.[examples]'
 	@touch $@
 
-$(CORE)/build.ninja: $(VENV)/.tools
-	$(LOCKED) $(BIN)/cmake -S . -B $(CORE) -G Ninja --log-level=WARNING \
-		-DCMAKE_BUILD_TYPE=Release -DRONDEL_WERROR=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+OPTIONS_core := -DCMAKE_BUILD_TYPE=Release -DRONDEL_WERROR=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+DEBUG := -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1
+OPTIONS_address := $(DEBUG) -DRONDEL_SANITIZE=address,undefined
+OPTIONS_thread := $(DEBUG) -DRONDEL_SANITIZE=thread
+
+$(CORE)/build.ninja build/address/build.ninja build/thread/build.ninja: \
+		build/%/build.ninja: $(VENV)/.tools
+	$(LOCKED) $(BIN)/cmake -S . -B $(@D) -G Ninja --log-level=WARNING $(OPTIONS_$*) \
 		-DCMAKE_INSTALL_PREFIX="$(CURDIR)/src" -DCMAKE_INSTALL_MESSAGE=NEVER \
 		-DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" \
 		-DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \

@@ -45,3 +45,18 @@ def test_hosts_and_local_ranks_however_ranks_are_dealt_out():
 )
 def test_the_innermost_launcher_gives_the_size(environment, size):
     assert (_mpi.launched_size(environment) or (None, None))[1] == size
+
+
+@pytest.mark.parametrize(
+    ("cores", "threads", "advice"),
+    [
+        ([{0}, {1}], 1, "--bind-to none"),
+        ([range(16)] * 2, 16, "OMP_NUM_THREADS=8"),
+        ([range(16)] * 2, 8, None),
+        ([range(8), range(8, 16)], 8, None),
+    ],
+)
+def test_plain_mpirun_is_told_if_it_wastes_cores(cores, threads, advice):
+    places = [_hosts.Place("a", "boot", frozenset(own), float("inf")) for own in cores]
+    text = _hosts.advice_on_cores(places, 0, threads, available=16)
+    assert advice in text if advice else not text

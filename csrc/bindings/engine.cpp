@@ -3,10 +3,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
-#include <unistd.h>
 
 #include "bindings/call_site.hpp"
 #include "bindings/handle.hpp"
+#include "engine/callers.hpp"
 #include "engine/messages.hpp"
 
 namespace rondel {
@@ -16,15 +16,18 @@ using namespace nb::literals;
 using Name = std::optional<std::string>;
 using Numbers = std::vector<std::uint64_t>;
 
-// Python's objects hold these by value, so that the core never has to release a Python reference.
-template <class T>
-struct Shared {
-  std::shared_ptr<T> pointer;
-};
+// A thread that Python did not start, such as autograd's, works for one that is counted already.
+void count_this_thread() {
+  thread_local const std::unique_ptr<Callers::Member> member =
+      nb::cast<bool>(nb::module_::import_("rondel._stacks").attr("is_pythons_thread")())
+          ? std::make_unique<Callers::Member>()
+          : nullptr;
+}
 
 struct GroupRef {
   Handle submit(std::shared_ptr<Operation> operation, nb::object owners, bool wait,
                 const Stream* stream) const {
+    count_this_thread();
     operation->call.site = call_site();
     if (stream) {
       operation->call.on_gpu = true;
@@ -41,6 +44,14 @@ struct GroupRef {
                nb::object owners, bool wait, const Stream* stream) const {
     return submit(describe(recipe, std::move(name), std::move(shape), input, output),
                   std::move(owners), wait, stream);
+  }
+
+  Handle leave(std::string how) const {
+    auto operation = describe(Recipe::make(Kind::Leave, {}), {}, {0}, 0, 0);
+    operation->call.site = std::make_shared<std::string>(std::move(how));
+    Handle handle(engine, operation, nb::none());
+    engine->submit(group, std::move(operation), false);
+    return handle;
   }
 
   Handle start_alltoall(const Recipe& recipe, Name name, Numbers shape, Address input,
@@ -114,8 +125,7 @@ void bind_descriptions(nb::module_& module) {
       .value("ALLTOALL", Kind::Alltoall)
       .value("TRANSFER", Kind::Transfer)
       .value("BARRIER", Kind::Barrier)
-      .value("JOIN", Kind::Join)
-      .value("LEAVE", Kind::Leave);
+      .value("JOIN", Kind::Join);
 
   nb::class_<Recipe>(module, "Recipe")
       .def(
@@ -215,7 +225,8 @@ void bind_engine(nb::module_& module) {
       .def("wait", &Handle::wait, "stream"_a = nb::none())
       .def_prop_ro("over",
                    [](const Handle& self) {
-                     const Operation& operation = self.operation();
+                     Operation& operation = self.operation();
+                     operation.polled.store(true, std::memory_order_relaxed);
                      return operation.is_done() && (operation.error || operation.is_over());
                    })
       .def_prop_ro("done", [](const Handle& self) { return self.operation().is_done(); })
@@ -232,6 +243,7 @@ void bind_engine(nb::module_& module) {
   nb::class_<GroupRef>(module, "Group")
       .def("start", &GroupRef::start, "recipe"_a, "name"_a.none(), "shape"_a, "input"_a, "output"_a,
            "owners"_a.none(), "wait"_a, "stream"_a = nb::none())
+      .def("leave", &GroupRef::leave, "how"_a)
       .def("start_alltoall", &GroupRef::start_alltoall, "recipe"_a, "name"_a.none(), "shape"_a,
            "input"_a, "output"_a, "owners"_a, "wait"_a, "stream"_a.none(), "splits"_a)
       .def("start_many", &GroupRef::start_many, "recipe"_a, "name"_a.none(), "manifest"_a,
@@ -241,11 +253,8 @@ void bind_engine(nb::module_& module) {
   nb::class_<EngineRef>(module, "Engine")
       .def("__init__",
            [](EngineRef* self, const Shared<SharedMemory>& bells, int own_bell, bool may_spin) {
-             // A forked child has neither the thread nor the right to use the links.
-             const auto destroy = [owner = getpid()](Engine* engine) {
-               if (getpid() == owner) delete engine;
-             };
-             new (self) EngineRef{{new Engine(bells.pointer, own_bell, may_spin), destroy}};
+             new (self)
+                 EngineRef{owned_by_this_process(new Engine(bells.pointer, own_bell, may_spin))};
            })
       .def(
           "add_group",

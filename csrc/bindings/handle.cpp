@@ -1,5 +1,7 @@
 #include "bindings/handle.hpp"
 
+#include "engine/callers.hpp"
+
 namespace rondel {
 namespace {
 
@@ -39,7 +41,7 @@ Handle::~Handle() {
 void Handle::wait(const Stream* stream) {
   constexpr auto kBetweenSignalChecks = std::chrono::milliseconds(50);
   operation_->awaited.store(true, std::memory_order_relaxed);
-  while (!operation_->is_done()) {
+  for (const Callers::Blocked blocked; !operation_->is_done();) {
     {
       const nb::gil_scoped_release released;
       if (engine_->wait(*operation_, kBetweenSignalChecks)) break;

@@ -13,6 +13,7 @@ void raise_in_python(const std::exception_ptr& thrown, void*) {
   } catch (const Error& error) {
     const char* name = error.cause() == Cause::Mismatch ? "MismatchError"
                        : error.cause() == Cause::Peer   ? "PeerError"
+                       : error.cause() == Cause::Stall  ? "StallError"
                                                         : "RondelError";
     const nb::object type = nb::module_::import_("rondel._errors").attr(name);
     PyErr_Format(type.ptr(), "%s", error.what());
@@ -29,5 +30,6 @@ NB_MODULE(_core, module) {
   module.def("skip_frames_in", &rondel::skip_frames_in);
   rondel::bind_gpu(module);
   rondel::bind_engine(module);
+  rondel::bind_watchdog(module);
   rondel::bind_inspection(module);
 }

@@ -11,6 +11,7 @@ enum class Cause {
   Failure,   // RondelError: a library or the system failed
   Mismatch,  // MismatchError: ranks disagree
   Peer,      // PeerError: another rank is gone
+  Stall,     // StallError: another rank is later than the user allows
 };
 
 class Error : public std::runtime_error {

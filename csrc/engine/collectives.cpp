@@ -289,6 +289,7 @@ Routine perform(Operation& operation, const Context& context) {
   const bool is_whole = open_exchange(operation, context);
   co_await context.exchange;
   if (!context.exchange.agreed()) co_return;
+  operation.is_running = true;
   if (context.is_traced) operation.agreed = Clock::now();
   read_exchange(operation, context, is_whole);
   if (operation.call.recipe.kind == Kind::Leave) {

@@ -1,11 +1,9 @@
 #include "engine/engine.hpp"
 
-#include <pthread.h>
-
-#include <csignal>
-
 #include "algorithms/algorithms.hpp"
 #include "device/instructions.hpp"
+#include "engine/callers.hpp"
+#include "engine/thread.hpp"
 
 namespace rondel {
 namespace {
@@ -24,14 +22,7 @@ Engine::Engine(std::shared_ptr<SharedMemory> bells, int own_bell, bool may_spin)
       bell_(reinterpret_cast<Bell*>(bells_->data())[own_bell]),
       may_spin_(may_spin),
       commons_{reinterpret_cast<Bell*>(bells_->data()), cpu_} {
-  // The thread inherits a mask that leaves signals to Python's threads.
-  sigset_t all, before;
-  sigfillset(&all);
-  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  progress_thread_ = std::thread([this] { keep_moving(); });
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  pthread_setname_np(progress_thread_.native_handle(), "rondel");
+  progress_thread_ = start_thread("rondel", [this] { keep_moving(); });
 }
 
 // A driver that found the lock taken may have gone to sleep, so ring on the way out.
@@ -198,8 +189,27 @@ void Engine::stop() {
   bell_.ring();
   wake_progress_thread();
   progress_thread_.join();
+  give_up(Error("Rondel was shut down before the operation finished"));
+}
+
+Status Engine::status(double now, bool whole) {
+  Status status;
+  if (!whole && unfinished_ == 0) return {true, false, {}};
+  std::unique_lock lock(drive_mutex_, std::try_to_lock);
+  for (int tries = whole ? 20 : 2; !lock && tries > 0 && !lock.try_lock(); --tries) {
+    std::this_thread::sleep_for(500us);
+  }
+  if (!lock) return status;
+  status = {!has_mail_, Callers::all_are_blocked(), {}};
+  for (const auto& group : groups_) status.queues.push_back(group->status(now, whole));
+  lock.unlock();
+  bell_.ring();  // a driver that found the lock taken may have gone to sleep
+  return status;
+}
+
+void Engine::give_up(const Error& error) {
   exclusively([&] {
-    fail(Error("Rondel was shut down before the operation finished"));
+    fail(error);
     advance();
   });
 }

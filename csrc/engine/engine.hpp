@@ -31,6 +31,10 @@ class Engine {
   void stop();
   // Whether a transport or a device has failed, which leaves the ranks out of step for good.
   bool is_broken();
+  // For the watchdog, by whose clock it is `now`. It does not wait long for a busy engine.
+  Status status(double now, bool whole);
+  // Fails what is pending and all that comes later.
+  void give_up(const Error& error);
   std::map<std::string, std::uint64_t> statistics();
   // Turns tracing on or off, and returns what was traced since the last call.
   std::vector<Span> trace(bool on);

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "algorithms/algorithms.hpp"
+#include "engine/callers.hpp"
 #include "engine/join.hpp"
 #include "engine/negotiation.hpp"
 
@@ -86,10 +87,32 @@ void Group::poke() {
   gpus_.check();
 }
 
+Status::Queue Group::status(double now, bool whole) {
+  static const auto kUnlisted =
+      std::make_shared<Manifest>(std::vector<std::string>(), std::vector<std::uint64_t>());
+  constexpr std::size_t kMostWaits = 16;
+  Status::Queue queue{roster_.id, sequence_, {}, {}, false, false, {}};
+  if (whole && roster_.id != 0 && !pending_.empty()) queue.ranks = roster_.ranks;
+  for (const std::shared_ptr<Operation>& operation : pending_) {
+    const Call& call = operation->call;
+    if (whole) queue.keys.push_back(call.key());
+    queue.has_joined |= call.recipe.kind == Kind::Join;
+    queue.has_left |= call.recipe.kind == Kind::Leave;
+    const bool blocks = operation->awaited.load(std::memory_order_relaxed);
+    if (!blocks && !operation->polled.load(std::memory_order_relaxed)) continue;
+    const double since = *(operation->wanted_since = operation->wanted_since.value_or(now));
+    if (!blocks && queue.waits.size() >= kMostWaits) continue;
+    queue.waits.push_back({call, now - since, blocks, operation->is_running});
+    if (call.manifest) queue.waits.back().call.manifest = kUnlisted;
+  }
+  return queue;
+}
+
 void Group::abandon(const Error& error) {
   gpus_.abort(error);
   for (std::shared_ptr<Operation>& operation : std::exchange(pending_, {})) {
     operation->error = error;
+    operation->is_cut_short = operation->is_running;
     commons_.finished.push_back(std::move(operation));
   }
 }
@@ -153,6 +176,7 @@ Report Group::report() {
     report.entries.push_back({operation->call, awaited});
     blocked |= awaited;
   }
+  blocked = blocked && Callers::all_are_blocked();
   const Clock::time_point now = Clock::now();
   stuck_since_ = blocked ? std::optional(stuck_since_.value_or(now)) : std::nullopt;
   report.stuck = blocked && now - *stuck_since_ >= kDeadlockGrace;
@@ -166,7 +190,10 @@ void Group::settle(std::span<const Report> reports) {
   const auto own_join = std::ranges::find(
       pending_, Kind::Join, [](const auto& operation) { return operation->call.recipe.kind; });
   Operation* const join = own_join == pending_.end() ? nullptr : own_join->get();
-  if (join) join->calls_missed += verdict.calls_missed;
+  if (join && verdict.calls_missed > 0) {
+    join->calls_missed += verdict.calls_missed;
+    join->wanted_since.reset();  // the others are getting on
+  }
   for (const auto& ready : verdict.ready) {
     const std::size_t* entry = std::get_if<std::size_t>(&ready);
     kept.push_back(entry ? std::move(pending_[*entry])

@@ -10,6 +10,7 @@
 #include "engine/collectives.hpp"
 #include "engine/report.hpp"
 #include "engine/roster.hpp"
+#include "engine/status.hpp"
 #include "engine/trace.hpp"
 #include "transport/host.hpp"
 
@@ -42,6 +43,8 @@ class Group {
   bool advance();
   // How long it can go without a look if no bell rings, given how long nothing has happened.
   Clock::duration patience(Clock::duration idle) const;
+  // `now` is by the watchdog's clock. The keys are left out unless it is to be `whole`.
+  Status::Queue status(double now, bool whole);
   // Fails all that is pending. The group is of no use afterwards.
   void abandon(const Error& error);
 

@@ -7,6 +7,7 @@ std::shared_ptr<Operation> proxy_for(Call call, const Operation& join) {
   if (call.rows_may_differ()) call.shape[0] = 0;
   call.site = join.call.site;
   proxy->flags.resize(call.flag_words);
+  if (call.flag_words > 0) proxy->flags[0] = kJoinedFlag;
   proxy->call = std::move(call);
   proxy->access = join.access;
   proxy->input_ready = join.input_ready;

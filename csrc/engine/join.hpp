@@ -6,6 +6,9 @@
 
 namespace rondel {
 
+// The one flag that a proxy sets, so that a call with flags can tell that some rank has joined.
+constexpr std::uint64_t kJoinedFlag = 128;
+
 // This rank's part in a call that it has not made.
 std::shared_ptr<Operation> proxy_for(Call call, const Operation& join);
 

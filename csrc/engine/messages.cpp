@@ -61,7 +61,7 @@ std::string table(std::span<const Side> sides, const Describe& describe) {
   };
   std::vector<Row> rows;
   for (const Side& side : sides) {
-    const std::array<std::string, 3> cells{"", describe(*side.call), site(*side.call)};
+    const std::array<std::string, 3> cells{"", describe(*side.call) + side.note, site(*side.call)};
     auto row = std::ranges::find(rows, cells, &Row::cells);
     if (row == rows.end()) row = rows.insert(row, {cells, {}});
     row->ranks.push_back(side.rank);
@@ -152,7 +152,9 @@ std::vector<Facet> facets(std::span<const Side> sides) {
   };
 }
 
-std::string title_and_tensor(const Call& call) { return title(call) + "  " + tensor(call); }
+std::string title_and_tensor(const Call& call) {
+  return tensor(call).empty() ? title(call) : title(call) + "  " + tensor(call);
+}
 
 }  // namespace
 
@@ -167,6 +169,10 @@ std::string rank_list(const std::vector<int>& ranks) {
     first = last + 1;
   }
   return text;
+}
+
+std::string describe_call(const Call& call) {
+  return call.recipe.kind == Kind::Leave ? title(call) : title(call) + where(call);
 }
 
 std::string describe_mismatch(std::span<const Side> sides) {
@@ -192,12 +198,13 @@ std::string describe_deadlock(std::span<const Side> sides) {
   const bool in_backward =
       std::ranges::any_of(sides, [](const Side& side) { return side.call->step >= 0; });
   return "ranks wait for each other in different calls\n" + table(sides, title_and_tensor) +
-         (in_backward ? "backward() waits until every rank has run it too, or has called step(). "
-                        "Wrap a pass that only some ranks run in optimizer.no_sync(), or set "
-                        "RONDEL_WAIT=step. If a rank has run out of data, let every rank call "
-                        "join() after its loop."
-                      : "Every rank must make the same calls, with the same names. To make them in "
-                        "different orders, use the _async forms.");
+         (in_backward
+              ? "Gradients wait until every rank has run backward() too, or has called step(). "
+                "Wrap a pass that only some ranks run in optimizer.no_sync(), or set "
+                "RONDEL_WAIT=step. If a rank has run out of data, let every rank call "
+                "join() after its loop."
+              : "Every rank must make the same calls, with the same names. To make them in "
+                "different orders, use the _async forms.");
 }
 
 std::string describe_join_refusal(const Call& call, std::span<const Side> joined) {
@@ -210,11 +217,10 @@ std::string describe_join_refusal(const Call& call, std::span<const Side> joined
 }
 
 std::string describe_departure(const Call& call, std::span<const Side> gone) {
-  return ranks_of(gone) + " exited or called shutdown() without making " + title(call) +
-         where(call) +
+  // A shutdown's site says how it came about.
+  return ranks_of(gone) + " " + site(*gone[0].call) + " without making " + describe_call(call) +
          "\nEvery rank must make the same calls. Check that none leaves its loop early. If ranks "
-         "get different numbers of "
-         "batches, let each call join() after its loop.";
+         "get different numbers of batches, let each call join() after its loop.";
 }
 
 }  // namespace rondel

@@ -14,8 +14,11 @@ std::string rank_list(const std::vector<int>& ranks);
 struct Side {
   int rank;
   const Call* call;
+  std::string note{};  // shown after the call
 };
 
+// `allreduce "loss" at train.py:88`
+std::string describe_call(const Call& call);
 // Calls that are meant for each other, but differ.
 std::string describe_mismatch(std::span<const Side> sides);
 // Calls that ranks are blocked in, none of which the others have made.

@@ -39,14 +39,19 @@ struct Operation {
   GpuAccess::Result result;
 
   std::optional<Error> error;
-  std::atomic<bool> done = false;     // its release publishes all of the above
-  std::atomic<bool> awaited = false;  // a thread is blocked on it; only a hint, so relaxed
-  bool deferred = false;              // some rank did not have it when ranks last compared
+  std::atomic<bool> done = false;      // its release publishes all of the above
+  std::atomic<bool> awaited = false;   // a thread is blocked on it; only a hint, so relaxed
+  std::atomic<bool> polled = false;    // likewise, a thread has asked whether it is over
+  std::optional<double> wanted_since;  // when the watchdog first saw either, by its clock
+  bool is_running = false;             // the ranks have agreed on it
+  bool is_cut_short = false;           // it failed while running, so MPI may still use its memory
+  bool deferred = false;               // some rank did not have it when ranks last compared
 
   bool is_done() const { return done.load(std::memory_order_acquire); }
   // Whether it is done, and no work that is queued on a GPU can still use its memory.
   bool is_over() const {
-    return is_done() && (!reached_gpu || (result.ready && !access->gpu.is_pending(result.ready)));
+    return is_done() && !is_cut_short &&
+           (!reached_gpu || (result.ready && !access->gpu.is_pending(result.ready)));
   }
 };
 

@@ -29,7 +29,7 @@ from rondel._api import (
     send_async,
 )
 from rondel._collectives import barrier
-from rondel._errors import HorovodInternalError, MismatchError, PeerError, RondelError
+from rondel._errors import HorovodInternalError, MismatchError, PeerError, RondelError, StallError
 from rondel._features import (
     ccl_built,
     cuda_built,
@@ -84,6 +84,7 @@ __all__ = [
     "ProcessSet",
     "Product",
     "RondelError",
+    "StallError",
     "Sum",
     "add_process_set",
     "allgather",

@@ -14,7 +14,6 @@ class Kind(enum.Enum):
     TRANSFER = ...
     BARRIER = ...
     JOIN = ...
-    LEAVE = ...
 
 class Recipe:
     """The options of a call. Raises `ValueError` for a combination that has no meaning."""
@@ -101,6 +100,8 @@ class Group:
         wait: bool,
         stream: Stream | None = None,
     ) -> Handle: ...
+    def leave(self, how: str) -> Handle:
+        """`how` goes into the error of a rank that waits for this one: "exited", for one."""
     def start_alltoall(
         self,
         recipe: Recipe,
@@ -148,6 +149,36 @@ class Engine:
     def is_broken(self) -> bool: ...
     def statistics(self) -> dict[str, int]: ...
 
+class Watchdog:
+    """Limits are in seconds. `signal` makes faulthandler write all stacks to `file`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        mpi: MpiLibrary,
+        comm: int,
+        any_source: int,
+        rank: int,
+        hostnames: Sequence[str],
+        warning: float,
+        timeout: float,
+        silence: float,
+        signal: int,
+        file: int,
+        /,
+    ) -> None: ...
+    def is_first_to_fail(self) -> bool: ...
+    def stop(self) -> list[int]:
+        """Returns how many letters it has sent to each rank."""
+    def drain(self, letters: int, /) -> None:
+        """Takes the rest of that many letters to this rank."""
+
+class Reminder:
+    def __init__(self, seconds: float, text: str, exit_status: int, /) -> None: ...
+    def cancel(self) -> None: ...
+
+def sample_control_message(is_report: bool, /) -> bytes: ...
+def read_control_message(is_report: bool, message: bytes, ranks: int, /) -> bytes: ...
 def address_of(buffer: object, /) -> int: ...
 def prefer_huge_pages(address: int, bytes: int, /) -> None: ...
 def channel_bytes(rank: int, hosts: Sequence[int], /) -> int: ...

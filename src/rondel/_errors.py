@@ -19,4 +19,10 @@ class PeerError(RondelError):
     __module__ = "rondel"
 
 
+class StallError(RondelError):
+    """A rank answers, but has not made a call within `RONDEL_TIMEOUT`."""
+
+    __module__ = "rondel"
+
+
 HorovodInternalError = RondelError

@@ -17,7 +17,6 @@ from rondel._hosts import Place
 from rondel._mpi import Comm
 from rondel._post import Post, Topic
 
-_LEAVE = _core.Recipe(_core.Kind.LEAVE)
 _FIRST_PAIR_ID = 1 << 32
 _PAIR_BYTES = _core.channel_bytes(0, [0, 0])
 
@@ -91,7 +90,7 @@ class Groups:
         """Operations that all of its ranks have started finish first."""
         membership = self.sets.pop(number)
         if membership.group is not None:
-            _leave(membership.group).wait()
+            membership.group.leave("removed the process set").wait()
             _free(membership.comm)
 
     def pair(self, peer: int) -> _core.Group:
@@ -102,14 +101,14 @@ class Groups:
                 self._post.send(peer, Topic.HELLO, self._rank)
             return self._pairs[peer]
 
-    def leave(self) -> None:
+    def leave(self, how: str) -> None:
         """Returns when every rank has called it. Whoever waits for this rank meanwhile, in any
-        group, gets a `PeerError`.
+        group, gets a `PeerError` that says `how`.
         """
         groups = [*(s.group for s in self.sets.values() if s.group), *self._pairs.values()]
-        self._leaving = list(map(_leave, groups))
+        self._how, self._leaving = how, [group.leave(how) for group in groups]
         pause = 5e-5
-        while not self._leaving[0].done:
+        while not self._leaving[0].over:
             self._leave_pairs(self._post.receive(Topic.HELLO))
             time.sleep(pause)
             pause = min(2 * pause, 0.02)
@@ -125,7 +124,8 @@ class Groups:
 
     def _leave_pairs(self, peers: list[int]) -> None:
         with self._pairs_lock:
-            self._leaving += [_leave(self._open_pair(p)) for p in peers if p not in self._pairs]
+            new = [self._open_pair(peer) for peer in peers if peer not in self._pairs]
+            self._leaving += [pair.leave(self._how) for pair in new]
 
     def _open_pair(self, peer: int) -> _core.Group:
         low, high = ranks = sorted((self._rank, peer))
@@ -179,10 +179,6 @@ class Groups:
                 advice = "They use MPI, which is slower. RONDEL_TRANSPORT=mpi silences this."
                 warnings.warn(f"Rondel: {text} {advice}", RuntimeWarning, stacklevel=1)
         return memory
-
-
-def _leave(group: _core.Group) -> _core.Handle:
-    return group.start(_LEAVE, None, (0,), 0, 0, None, False)
 
 
 def _free(comm: Comm | None) -> None:

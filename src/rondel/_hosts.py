@@ -70,3 +70,26 @@ def _first_line(path: str) -> str:
         return Path(path).read_text().partition("\n")[0]
     except OSError:
         return ""
+
+
+def advice_on_cores(places: Sequence[Place], rank: int, threads: int, available: int) -> str:
+    """What to change if a rank has far too few cores, or too many threads for those it has.
+
+    `available` is how many cores the launcher may use on that rank's host.
+    """
+    own = places[rank]
+    machine = [place for place in places if place.kernel == own.kernel]
+    in_use = frozenset().union(*(place.cores for place in machine))
+    if 2 * len(in_use) <= min(available, own.quota) and len(own.cores) <= 2:
+        return (
+            f"the ranks on {own.hostname} are bound to {len(in_use)} of its {available} CPUs. Add "
+            "--bind-to none to mpirun and set OMP_NUM_THREADS, or start the job with `rondel run`."
+        )
+    rivals = sum(1 for place in machine if place.cores & own.cores)
+    share = max(1, int(min(len(own.cores) / rivals, own.quota / len(machine))))
+    if threads >= 2 * share:
+        return (
+            f"each rank on {own.hostname} runs {threads} threads, but its share of the CPUs is "
+            f"{share}. Set OMP_NUM_THREADS={share}, or start the job with `rondel run`."
+        )
+    return ""

@@ -1,4 +1,4 @@
-"""How a rank joins the job and leaves it: by `shutdown()`, by exiting, by failing or by forking."""
+"""How a rank joins the job, and leaves it by `shutdown()`, by exiting or by forking."""
 
 import atexit
 import contextlib
@@ -6,17 +6,22 @@ import functools
 import os
 import sys
 import threading
-import time
+import traceback
 from collections.abc import Iterable
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import ModuleType
 from typing import Any
 
-from rondel import _core, _handles, _mpi, _set_changes, _world
+from rondel import _core, _handles, _mpi, _set_changes, _watchdog, _world
+from rondel._errors import RondelError
+from rondel._failures import Failures
 from rondel._process_sets import ProcessSet, global_process_set
 
 _lock = threading.Lock()
-_broken: _world.World | None = None
+_latest: _world.World | None = None
+"""Until it has been left in good order."""
+_is_broken = False
+_delayed: threading.Timer | None = None
 
 _core.skip_frames_in(f"{Path(__file__).parent}/")
 
@@ -27,12 +32,17 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     A process that no launcher started is a job of one rank. With `comm`, an mpi4py communicator or
     a list of the launcher's ranks, the job is only those.
     """
+    global _latest
     wanted = _set_changes.listed(process_sets)
     with _lock:
         if not _world.is_initialized():
-            mpi = _mpi.start()
-            _install_handlers(mpi)
-            world = _world.active = _world.World(mpi, _mpi.communicator(mpi, comm))
+            _leave_now("called shutdown()")
+            if _latest is not None:
+                _latest.close()
+            with _watchdog.watching_init():
+                mpi = _mpi.start()
+                _install_handlers(mpi)
+                world = _latest = _world.active = _world.World(mpi, _mpi.communicator(mpi, comm))
             global_process_set.mpi_comm = comm if hasattr(comm, "Dup") else None
             if world.settings.timeline:
                 world.timeline.start(world.settings.timeline, world.settings.mark_cycles)
@@ -45,63 +55,77 @@ def shutdown() -> None:
 
     Operations that every rank has started finish first. It is called at exit.
     """
-    global _broken
+    global _delayed
     with _lock:
         world, _world.active = _world.active, None
         if world is None:
             return
-        try:
-            if not world.engine.is_broken():
-                world.leave()
-        except BaseException:
-            _broken = world
-            raise
-        else:
-            if world.engine.is_broken():
-                _broken = world
-        finally:
+        _handles.forget_names()
+        error = sys.exc_info()[1]
+        if error is None or world.size == 1:
+            return _leave(world, "called shutdown()")
+        # In a `finally`, the exception may be about to end the job. It must get there, and be
+        # printed, before this rank waits for the others and they fail for want of it.
+        how = f"called shutdown() while handling {error!r:.200}"
+        _delayed = threading.Timer(1, _leave_quietly, (world, how))
+        _delayed.daemon = True
+        _delayed.start()
+
+
+def _leave(world: _world.World, how: str) -> None:
+    global _latest, _is_broken
+    has_left = False
+    try:
+        if not world.engine.is_broken():
+            world.leave(how)
+            has_left = not world.engine.is_broken()
+    finally:
+        if has_left:
+            world.close()
+            _latest = None
+        else:  # its watchdog goes on, to settle whose error is printed
             world.timeline.close()
             world.engine.stop()
-            _handles.forget_names()
+            _is_broken = True
+
+
+def _leave_quietly(world: _world.World, how: str) -> None:
+    with contextlib.suppress(RondelError):  # the exit is a failure then
+        _leave(world, how)
+
+
+def _leave_now(how: str) -> None:
+    """Completes a `shutdown()` that was put off."""
+    global _delayed
+    timer, _delayed = _delayed, None
+    if timer is not None:
+        timer.cancel()
+        timer.join()
+        if _latest is not None and not _latest.engine.is_broken():
+            _leave(_latest, how)
 
 
 @functools.cache
 def _install_handlers(mpi: ModuleType | None) -> None:
     pid = os.getpid()
-    others_wait = mpi is not None and mpi.COMM_WORLD.size > 1
-
-    def abort() -> None:
-        # MPI_Finalize would wait for ranks that are waiting for this one.
-        if mpi is None or not others_wait or mpi.Is_finalized():
-            return
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(AttributeError, OSError, ValueError):
-                stream.flush()
-        time.sleep(0.1)  # for the launcher to pass on the traceback
-        mpi.COMM_WORLD.Abort(1)
+    failures = Failures(mpi, lambda: _latest.watchdog if _latest else None)
 
     def at_exit() -> None:
         if os.getpid() != pid:
             return
         try:
-            shutdown()
-        finally:
-            if _broken is not None:
-                abort()
+            with _lock, failures.leaving() as how:
+                _leave_now(how)
+                world, _world.active = _world.active, None
+                if world is not None:
+                    _leave(world, how)
+        except BaseException:
+            if failures.others_wait():
+                failures.end_job(traceback.print_exc)
+            raise
+        if _is_broken:
+            failures.abort()
 
-    def on_exception(
-        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-    ) -> None:
-        if os.getpid() != pid or not others_wait or mpi is None or mpi.Is_finalized():
-            earlier_hook(kind, error, traceback)
-            return
-        try:
-            print(f"Rondel: rank {mpi.COMM_WORLD.rank} failed, so the job ends.", file=sys.stderr)
-            earlier_hook(kind, error, traceback)
-        finally:
-            abort()
-
-    earlier_hook, sys.excepthook = sys.excepthook, on_exception
     atexit.register(at_exit)  # Python runs it before MPI is finalized
     os.register_at_fork(after_in_child=_disown)
     if mpi is not None:
@@ -111,8 +135,8 @@ def _install_handlers(mpi: ModuleType | None) -> None:
 
 
 def _disown() -> None:
-    global _lock
-    _lock = threading.Lock()
+    global _lock, _latest, _delayed
+    _lock, _latest, _delayed = threading.Lock(), None, None
     world, _world.active = _world.active, None
     if world is not None and world.size == 1:
         return  # it may start a job of its own

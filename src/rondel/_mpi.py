@@ -40,6 +40,11 @@ def launched_size(environment: Mapping[str, str]) -> tuple[str, int] | None:
     return None
 
 
+def launched_rank(environment: Mapping[str, str]) -> int | None:
+    texts = (environment.get(variable, "") for variable in _RANK_VARIABLES)
+    return next((int(text) for text in texts if text.isdecimal()), None)
+
+
 def start() -> ModuleType | None:
     """mpi4py's `MPI` module, or `None` for a process on its own, which needs no MPI library."""
     launched = launched_size(os.environ)

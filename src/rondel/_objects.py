@@ -6,7 +6,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from rondel import _collectives
+from rondel import _collectives, _world
 from rondel._errors import RondelError
 from rondel._numpy import LIBRARY
 from rondel._process_sets import ProcessSet, global_process_set, own_place, place_in, ranks_of
@@ -19,6 +19,7 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Returns the root's `obj` on every rank. What the other ranks pass is ignored."""
+    _world.known()  # before init(), Horovod's raises ValueError
     is_root = place_in(process_set, root_rank, "root_rank") == own_place(process_set)
     data, failure = _pickled(obj) if is_root else (b"", None)
 

@@ -57,6 +57,9 @@ class ProcessSet:
             f"mpi_comm={self.mpi_comm})"
         )
 
+    def __reduce__(self) -> str | tuple:
+        return _with_ranks, (self.ranks or [],)
+
     def __deepcopy__(self, memo: object) -> "ProcessSet":
         return self
 
@@ -84,6 +87,17 @@ class _GlobalSet(ProcessSet):
 
 
 global_process_set = _GlobalSet([])
+
+
+def _with_ranks(ranks: list[int]) -> ProcessSet:
+    """An unpickled set stands for the one of this job that has its ranks."""
+    return attach(ProcessSet(ranks))
+
+
+def attach(process_set: ProcessSet) -> ProcessSet:
+    sets = _world.active.groups.sets.items() if _world.active else ()
+    process_set._registration = next((s for s in sets if s[1].ranks == process_set.ranks), None)
+    return process_set
 
 
 def registered(process_set: ProcessSet) -> Membership:

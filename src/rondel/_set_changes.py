@@ -6,7 +6,7 @@ from typing import Any
 from rondel import _core, _handles, _world
 from rondel._errors import MismatchError
 from rondel._objects import allgather_object
-from rondel._process_sets import ProcessSet, global_process_set
+from rondel._process_sets import ProcessSet, attach, global_process_set
 
 
 def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
@@ -54,7 +54,7 @@ def add_listed(process_sets: list[ProcessSet]) -> None:
     for process_set in process_sets:
         if process_set is not global_process_set:
             _add(process_set, "init(process_sets)")
-            _register(process_set)
+            attach(process_set)
 
 
 def _add(process_set: ProcessSet, call: str) -> bool:
@@ -73,13 +73,8 @@ def _add(process_set: ProcessSet, call: str) -> bool:
     for ranks in new:
         world.groups.add_set(ranks)
     if new:
-        _register(process_set)
+        attach(process_set)
     return bool(new)
-
-
-def _register(process_set: ProcessSet) -> None:
-    sets = _world.current().groups.sets.items()
-    process_set._registration = next((s for s in sets if s[1].ranks == process_set.ranks), None)
 
 
 def _ranks_of_comm(process_set: ProcessSet, world: _world.World) -> list[int]:

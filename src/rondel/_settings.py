@@ -1,5 +1,7 @@
 """Settings from the environment. They are read once, at `init()`, and compared across ranks."""
 
+import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,8 +19,8 @@ _WITHOUT_EFFECT = """
     AUTOTUNE_LOG AUTOTUNE_STEPS_PER_SAMPLE AUTOTUNE_WARMUP_SAMPLES BATCH_D2D_MEMCOPIES
     CACHE_CAPACITY CONTROLLER CPU_OPERATIONS CYCLE_TIME DISABLE_GROUP_FUSION DISABLE_NVTX_RANGES
     ENABLE_ASYNC_COMPLETION ENABLE_XLA_OPS GLOO_IFACE GLOO_TIMEOUT_SECONDS HIERARCHICAL_ALLGATHER
-    HIERARCHICAL_ALLREDUCE LOG_HIDE_TIME MPI_THREADS_DISABLE NUM_NCCL_STREAMS STALL_CHECK_DISABLE
-    STALL_CHECK_TIME_SECONDS STALL_SHUTDOWN_TIME_SECONDS THREAD_AFFINITY TORUS_ALLREDUCE
+    HIERARCHICAL_ALLREDUCE LOG_HIDE_TIME MPI_THREADS_DISABLE NUM_NCCL_STREAMS THREAD_AFFINITY
+    TORUS_ALLREDUCE
 """
 
 
@@ -32,6 +34,9 @@ class Settings:
     """Where an optimizer waits for its gradients."""
     bucket_bytes: int | None = None
     """For every optimizer that does not name its own."""
+    stall_warning: float = 60.0
+    timeout: float = math.inf
+    """After so many seconds of waiting, a late rank is reported, and the job fails."""
 
     # Rank 0's values of the rest count for all.
     timeline: str = ""
@@ -44,7 +49,14 @@ class Settings:
         given = {name: value.strip() for name, value in environment.items() if value.strip()}
         timeline = given.get("RONDEL_TIMELINE") or given.get("HOROVOD_TIMELINE", "")
         ignored = (f"HOROVOD_{name}" for name in _WITHOUT_EFFECT.split())
+        unchecked = _choice(environment, "HOROVOD_STALL_CHECK_DISABLE", _NO + _YES) in _YES
+        warning = _seconds(given, "HOROVOD_STALL_CHECK_TIME_SECONDS", cls.stall_warning)
+        timeout = _seconds(given, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", cls.timeout)
         return cls(
+            stall_warning=_seconds(
+                given, "RONDEL_STALL_WARNING", math.inf if unchecked else warning
+            ),
+            timeout=_seconds(given, "RONDEL_TIMEOUT", math.inf if unchecked else timeout),
             algorithm=_choice(environment, "RONDEL_ALGORITHM", ALGORITHMS),
             transport=_choice(environment, "RONDEL_TRANSPORT", TRANSPORTS),
             wait=_choice(environment, "RONDEL_WAIT", ("backward", "step")),
@@ -61,8 +73,25 @@ class Settings:
             "RONDEL_ALGORITHM": self.algorithm,
             "RONDEL_TRANSPORT": self.transport,
             "RONDEL_WAIT": self.wait,
+            "RONDEL_STALL_WARNING": self.stall_warning,
+            "RONDEL_TIMEOUT": self.timeout,
             "HOROVOD_FUSION_THRESHOLD": self.bucket_bytes,
         }
+
+
+def _seconds(given: Mapping[str, str], variable: str, default: float) -> float:
+    text = given.get(variable)
+    if text is None:
+        return default
+    if text.lower() == "off":
+        return math.inf
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{0,9})?|\.[0-9]{1,9}) ?(s|m|min|h)?", text.lower())
+    if not match:
+        raise RondelError(
+            f"{variable} is {text!r}, but must be a time such as 90, 1.5s, 10m or 2h, or else off"
+        )
+    seconds = float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1)
+    return seconds if 0 < seconds < 1e9 else math.inf
 
 
 def _bytes(environment: Mapping[str, str], variable: str) -> int | None:

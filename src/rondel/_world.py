@@ -1,5 +1,6 @@
 """The job as this process sees it, from `init()` to `shutdown()`."""
 
+import itertools
 import os
 import sys
 from collections import Counter
@@ -13,6 +14,9 @@ from rondel._hosts import Place
 from rondel._post import Post, Topic
 from rondel._settings import Settings, require_equal
 from rondel._timeline import Timeline
+from rondel._watchdog import Watchdog
+
+_numbers = itertools.count()
 
 
 class World:
@@ -21,6 +25,7 @@ class World:
     def __init__(self, mpi: ModuleType | None, comm: _mpi.Comm | None) -> None:
         """It takes over `comm`, which nothing else may use."""
         self.mpi, self.comm = mpi, comm
+        self.number = next(_numbers)
         if mpi is not None and self.comm is not None:
             self.comm.Set_errhandler(mpi.ERRORS_RETURN)
         self.rank: int = 0 if self.comm is None else self.comm.rank
@@ -41,6 +46,9 @@ class World:
         self.gpu: tuple[int, _core.Gpu] | None = None
         """With its ordinal, once an array on it has been seen."""
         self.timeline = Timeline(self.engine, self.post, self.places, self.rank)
+        self.watchdog = None
+        if mpi is not None and self.size > 1:
+            self.watchdog = Watchdog(mpi, comm, self.engine, self.places, self.settings)
         self._introduce_itself()
 
     def _agree_on_settings(self) -> Settings:
@@ -60,13 +68,22 @@ class World:
         require_equal([settings.variables() for _, settings in everyone])
         return everyone[0][1]
 
-    def leave(self) -> None:
+    def leave(self, how: str) -> None:
         """Every rank calls it. Operations that all have started finish first."""
-        self.groups.leave()
+        self.groups.leave(how)
+        if self.watchdog is not None:
+            self.watchdog.leave()
         self.timeline.send_rest()
         rest = self.post.close()
         self.timeline.receive_rest(rest[Topic.TRACE])
         self.groups.close(rest[Topic.HELLO])
+
+    def close(self) -> None:
+        """Ends its threads, whether it has left or not."""
+        self.timeline.close()
+        if self.watchdog is not None:
+            self.watchdog.close()
+        self.engine.stop()
 
     def _introduce_itself(self) -> None:
         level, ignored = self.settings.log_level, self.settings.without_effect

@@ -80,3 +80,30 @@ def test_the_fusion_threshold_is_the_size_of_a_bucket(run, restart):
     restart(HOROVOD_FUSION_THRESHOLD="0")
     model = network()
     assert "in 6 buckets" in run.wrap(model, sgd(model.parameters())).describe()
+
+
+def test_ranks_may_list_the_same_named_parameters_in_different_orders(like_one_process, rank):
+    def train(run):
+        model = network()
+        parameters = list(model.parameters())
+        optimizer = sgd(parameters[::-1] if rank % 2 else parameters)
+        if run.distributed:
+            hvd.broadcast_parameters(model.state_dict(), 0)
+            run.optimizers.append(hvd.DistributedOptimizer(optimizer, model.named_parameters()))
+        run.steps(model, optimizer)
+        return model
+
+    like_one_process(train)
+
+
+def test_a_rank_skips_backward_after_the_model_has_cleared_a_reduction(like_one_process):
+    def train(run):
+        model = network()
+        optimizer = run.wrap(model, sgd(model.parameters()))
+        run.loss(model, 0).backward()
+        model.zero_grad()
+        run.backward(run.losses(model, 1, absent=[0]))
+        optimizer.step()
+        return model
+
+    like_one_process(train)

@@ -1,5 +1,7 @@
 """Ranks that run out of data join, and the others go on."""
 
+import contextlib
+
 import pytest
 import torch
 from harness import data, peers
@@ -111,3 +113,77 @@ def test_sparse_gradients_and_batch_norm_go_on_without_a_rank(run, rank, size):
     hvd.join()
     peers.assert_same_bits(*model.parameters())
     assert (model[0].weight != before).any(1).nonzero().flatten().tolist() == [1, 2, 5]
+
+
+@pytest.mark.layouts(*LOOPS)
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum], ids=repr)
+def test_several_reductions_in_a_step_while_a_rank_has_joined(run, op, rank, size):
+    model = nn.Linear(1, 1, bias=False).double()
+    optimizer = run.wrap(model, torch.optim.SGD(model.parameters(), lr=1), op=op)
+    model.weight.data.zero_()
+    if rank > 0:
+        for value in (1, 10, 100):
+            (value * model.weight).sum().backward()
+        optimizer.step()
+    hvd.join()
+    assert model.weight.item() == pytest.approx(-111 * (size - 1) / (1 if op == hvd.Sum else size))
+
+    optimizer.zero_grad()
+    model.weight.sum().backward()
+    if rank > 0:
+        with pytest.raises(hvd.MismatchError, match="between two reductions"):
+            model.weight.sum().backward()
+    hvd.join()
+
+
+@pytest.mark.layouts(*LOOPS)
+def test_passes_that_are_left_over_carry_into_the_next_epoch(like_one_process):
+    def train(run):
+        model = network()
+        optimizer = run.wrap(model, sgd(model.parameters()), backward_passes_per_step=3)
+        for epoch, counts in enumerate([(1, 2), (0, 1), (1, 2)]):
+            for batch in range(max(counts[rank > 0] for rank in run.ranks)):
+                absent = [rank for rank in run.ranks if batch >= counts[rank > 0]]
+                run.backward(run.losses(model, 10 * epoch + batch, absent))
+            if run.distributed:
+                hvd.join()
+            if epoch > 0:
+                optimizer.step()
+                optimizer.zero_grad()
+        return model
+
+    like_one_process(train)
+
+
+@pytest.mark.layouts(*LOOPS)
+def test_accumulated_sparse_gradients_are_kept_or_their_loss_is_told(run, rank, size):
+    model = nn.Embedding(size, 1, sparse=True)
+    optimizer = run.wrap(model, torch.optim.SGD(model.parameters()), backward_passes_per_step=2)
+    model(torch.tensor([rank])).sum().backward()
+    hvd.join()
+    optimizer.step()
+    torch.testing.assert_close(model.weight.grad.to_dense(), torch.full([size, 1], 1 / size))
+
+    optimizer.zero_grad()
+    for _ in range(1 + (rank > 0)):
+        model(torch.tensor([rank])).sum().backward()
+    with pytest.warns(match="are lost") if rank == 0 else contextlib.nullcontext():
+        hvd.join()
+
+
+@pytest.mark.layouts(LOOPS[0])
+def test_the_scaler_and_synced_statistics_catch_up_even_after_a_new_init(
+    run, restart, rank, device
+):
+    model = nn.Sequential(nn.Linear(FEATURES, FEATURES), hvd.SyncBatchNorm(FEATURES))
+    optimizer = run.wrap(model, sgd(model.parameters()))
+    scaler = torch.amp.GradScaler(device.type, init_scale=4, growth_interval=3)
+    restart()
+    for step in range(1 + 3 * (rank == 1)):
+        optimizer.zero_grad()
+        scaler.scale(run.loss(model, step, dtype=torch.float32)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    hvd.join()
+    peers.assert_same_bits(*model.state_dict().values())
+    assert (scaler.get_scale(), scaler.state_dict()["_growth_tracker"]) == (8, 1)

@@ -23,18 +23,19 @@ def resident_bytes():
 
 
 @pytest.mark.gpu(None)
-def test_new_names_and_lengths_take_no_memory(xp):
-    array = xp.ones(30_000, "float32")
+@pytest.mark.parametrize("pairs", [10_000, pytest.param(100_000, marks=pytest.mark.thorough)])
+def test_new_names_and_lengths_take_no_memory(xp, pairs):
+    array = xp.ones(3000, "float32")
 
     def calls(indices):
         for index in indices:
             name = f"{index:01000}"  # Long, so that keeping the names would show.
-            rondel.allreduce_(array[:index], name=name)
-            rondel.synchronize(rondel.allreduce_async(array[:index], name=f"async {name}"))
+            rondel.allreduce_(array[: index % 3001], name=name)
+            rondel.synchronize(rondel.allreduce_async(array[: index % 3001], name=f"async {name}"))
 
-    calls(range(28_000, 30_000))
+    calls(range(100_000, 103_001))
     before = resident_bytes()
-    calls(range(10_000))
+    calls(range(pairs))
     assert resident_bytes() - before < 2 * MEBIBYTE
 
 
@@ -49,18 +50,25 @@ def test_nothing_holds_a_tensor_after_its_call(api):
 
 
 @pytest.mark.gpu(None)
+@pytest.mark.several_ranks
 def test_shutdown_gives_back_threads_files_and_shared_memory(restart):
     def held():
         restart()
         hvd.synchronize(hvd.allreduce_async(torch.ones(100_000)))
+        if hvd.rank() < 2:
+            (hvd.recv if hvd.rank() else hvd.send)(torch.ones(3), 1 - hvd.rank())
+        hvd.add_process_set([0])
         peers.meet()
         segments = Path("/proc/self/maps").read_text().count("memfd:")
         return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd")), segments
 
-    before = held()
-    for _ in range(5):
+    for _ in range(10):
+        before = held()
+    memory = resident_bytes()
+    for _ in range(100):
         after = held()
     assert after == before
+    assert resident_bytes() - memory < 2 * MEBIBYTE
 
 
 @pytest.mark.layouts("openmpi-2-shm")

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 import random
 import sys
 
@@ -78,6 +79,7 @@ def test_the_life_of_a_set(rank, size):
 
     assert hvd.add_process_set(last) is last is copy.deepcopy(last)
     assert (last.process_set_id, last.ranks, last.size()) == (1, [size - 1], 1)
+    assert pickle.loads(pickle.dumps(last)).process_set_id == 1
     assert last.included() == (rank == size - 1)
     for ranks in ([size - 1], range(size)):
         with pytest.raises(ValueError, match="added already"):

@@ -9,12 +9,15 @@ from rondel import (
     MismatchError,
     PeerError,
     RondelError,
+    StallError,
     allgather_object,
     broadcast_object,
     describe,
 )
 from rondel.torch._cuda import select_gpu
 from rondel.torch._process_group import init_process_group
+from rondel.torch._sampler import ShardSampler
+from rondel.torch._weighted import weighted_loss
 from rondel.torch.compression import Compression
 from rondel.torch.functions import broadcast_optimizer_state, broadcast_parameters, sync_buffers
 from rondel.torch.mpi_ops import (
@@ -99,6 +102,8 @@ __all__ = [
     "ProcessSet",
     "Product",
     "RondelError",
+    "ShardSampler",
+    "StallError",
     "Sum",
     "SyncBatchNorm",
     "add_process_set",
@@ -166,4 +171,5 @@ __all__ = [
     "stop_timeline",
     "sync_buffers",
     "synchronize",
+    "weighted_loss",
 ]

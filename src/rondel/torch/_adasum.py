@@ -1,5 +1,6 @@
 """With `op=Adasum`, each rank steps on its own gradients, and the changes are then combined."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,12 +15,13 @@ from rondel.torch.compression import _wire_of
 
 
 class Deltas(Trainer):
-    def __init__(self, optimizer: Optimizer, compression: Any) -> None:
-        super().__init__(optimizer, global_process_set)
+    def __init__(self, optimizer: Optimizer, names: Mapping[int, str], compression: Any) -> None:
+        super().__init__(optimizer, names, global_process_set)
         self._compression = compression
         self._before: list[tuple[Tensor, Tensor]] = []
 
     def before_step(self) -> None:
+        self.check_for_drift()
         self._before.clear()
         self._before += [(p, p.detach().clone()) for p in self.parameters() if p.requires_grad]
 

@@ -1,5 +1,7 @@
 """All that Rondel uses of torch's private names."""
 
+import inspect
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -46,6 +48,21 @@ class _AtEnd:
         else:
             self.called = True
             self._function()
+
+
+def accumulates() -> bool:
+    """Whether the running pass is a plain `backward()`, or one that names its inputs, as
+    `torch.autograd.grad` does.
+    """
+    return torch.autograd._is_checkpoint_valid()
+
+
+def is_prefetching() -> bool:
+    """Whether a sampler is being run by a `DataLoader` that has workers."""
+    return any(
+        frame.f_code.co_name == "_try_put_index"
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
 
 
 def share_storage(tensors: Sequence[torch.Tensor]) -> bool:

@@ -28,7 +28,6 @@ class Reduction:
 class News(enum.IntFlag):
     """What ranks tell each other with their buckets."""
 
-    NONE = 0
     EARLY = 1
     """Some rank reduces before `step()`, and so may alter the result."""
     IN_STEP = 2
@@ -36,6 +35,11 @@ class News(enum.IntFlag):
     """Some gradient is not in its bucket: it came after that had left, or it is sparse."""
     STALE = 8
     """Some gradient has changed since a copy of it left."""
+    JOINED = 128
+    """Some rank has joined, and will not hold the result. The core's proxies set it."""
+
+
+_NEWS_BYTES = 9  # the first is News, and the rest a mark
 
 
 class Slot:
@@ -131,8 +135,8 @@ class Bucket:
 class Flight:
     """Starts the reduction of a bucket. A rank that has no gradient for a slot sends zeros.
 
-    `news` is a byte that the ranks combine by OR. `writers` are the streams on which the gradients
-    were made, if they are on a GPU. `on_copies` leaves the gradients alone until `results`.
+    `news` is nine bytes that the ranks combine by OR. `writers` are the streams on which the
+    gradients were made, if they are on a GPU. `on_copies` leaves them alone until `results`.
     """
 
     def __init__(
@@ -157,7 +161,7 @@ class Flight:
             for place, (slot, gradient) in enumerate(zip(bucket.slots, gradients, strict=True)):
                 if gradient is not None and (slot.is_sparse or gradient.is_sparse):
                     self.left_behind[place], gradients[place] = gradient, None
-                    news |= News.LATE_GRADIENT
+                    news |= News.LATE_GRADIENT.value
             used = bytes(gradient is not None for gradient in gradients)
             sent = list(map(Slot.copy_of if on_copies else Slot.carrier, bucket.slots, gradients))
         self._own = gradients
@@ -166,7 +170,7 @@ class Flight:
         self._compressed: list[tuple[Tensor, Any]] = []
         if bucket.wire is None:
             recipe, manifest, sent = self._compress()
-        flags = bytes([news]) + used
+        flags = news.to_bytes(_NEWS_BYTES, "little") + used
         addresses = list(map(Tensor.data_ptr, sent))
         self._sent = sent
         stream = self._streams.launch if self._streams else None
@@ -178,7 +182,7 @@ class Flight:
         """Returns the combined news."""
         tensors = self._own, self._work, self._sent
         self._operation.wait(self._streams.landing(*tensors) if self._streams else None)
-        return self._operation.flags[0]
+        return int.from_bytes(self._operation.flags[:_NEWS_BYTES], "little")
 
     def results(self) -> Sequence[Tensor | None]:
         """After `wait`: the reduced gradients, in the tensors that were given where there were any.
@@ -193,7 +197,9 @@ class Flight:
         if work is self._own:
             return work
         results: list[Tensor | None] = []
-        for own, reduced, used in zip(self._own, work, self._operation.flags[1:], strict=False):
+        for own, reduced, used in zip(
+            self._own, work, self._operation.flags[_NEWS_BYTES:], strict=False
+        ):
             if own is None:
                 results.append(reduced if used else None)
                 continue

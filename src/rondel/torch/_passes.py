@@ -32,7 +32,7 @@ class Pass:
 def _end(references: "list[weakref.ref[Reducer]]") -> None:
     reducers = [reducer for reference in references if (reducer := reference()) is not None]
     # On another rank, the pass may have reached a part of the model that it did not reach here.
-    fellows = {fellow for reducer in reducers if not reducer.paused for fellow in reducer.fellows}
+    fellows = {f for reducer in reducers for f in reducer.fellows if f.paused or not reducer.paused}
     for fellow in fellows.difference(reducers):
         fellow.count_pass()
         reducers.append(fellow)

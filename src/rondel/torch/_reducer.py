@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from rondel import _collectives, _numpy, _recipes, _world
 from rondel._process_sets import ProcessSet, ranks_of
-from rondel.torch import _autograd
+from rondel.torch import _autograd, _drift
 from rondel.torch._adoption import adopt
+from rondel.torch._attendance import Attendance
 from rondel.torch._flight import News, Reduction, Slot
 from rondel.torch._hooks import Hooks
 from rondel.torch._join import Trainer
@@ -54,12 +55,11 @@ class Reducer(Trainer):
         groups: Mapping[int, int] | int | None,
         process_set: ProcessSet,
     ) -> None:
-        super().__init__(optimizer, process_set)
+        super().__init__(optimizer, names, process_set)
         self.passes_per_step = passes_per_step
         self.paused = 0
         """How many `no_sync()` blocks are open."""
         self.early_buckets = 0
-        self._names = names
         self.reduction = reduction
         self._reduces_once = _wire_of(reduction.compression) is None or reduction.op not in (
             _recipes.Average,
@@ -94,7 +94,8 @@ class Reducer(Trainer):
         self._results: list[weakref.ref[Tensor] | None] = []
         """By slot, the gradients that were last reduced."""
         self._seen: tuple[Layout, list[int]] | None = None
-        self._must_adopt = False
+        self._must_adopt = self._has_unsent = False
+        self._attendance = Attendance(self.title, process_set)
         self.refresh()
 
     def cover(self, model: torch.nn.Module) -> None:
@@ -120,7 +121,7 @@ class Reducer(Trainer):
         if self._round is not None and self._round.on_copies:
             self._round.launch_all_but_last()
         elif self._round is not None:
-            self._round.launch_rest(News.EARLY)
+            self._round.launch_rest(News.EARLY, _drift.mark_of_rates(self._optimizer()))
 
     def end_pass(self) -> None:
         self._pass = None
@@ -143,7 +144,9 @@ class Reducer(Trainer):
             self.refresh()
         while self._round is not None:
             is_stale = self._round.on_copies and self._round.layout is not self.layout
-            self._round.launch_rest(news | News.STALE if is_stale else news)
+            self._round.launch_rest(
+                news | News.STALE if is_stale else news, _drift.mark_of_rates(self._optimizer())
+            )
             if News.STALE in self._finish_round(news):
                 self._begin_round(on_copies=False)
         for owner in self._hooks.others():
@@ -160,6 +163,7 @@ class Reducer(Trainer):
         seen, self._seen = self._seen, None
         if seen is not None and seen[0] is self.layout:
             self._follow_backward(seen[1])
+        self.check_for_drift(self._model)
 
     def after_step(self) -> None:
         self.steps += 1
@@ -170,6 +174,7 @@ class Reducer(Trainer):
     def start_over(self) -> None:
         """The gradients have been used, or cleared."""
         self._passes, self._reduced, self._local = 0, False, None
+        self._attendance.start_over()
 
     def before_zero_grad(self) -> None:
         if not (self._pass and self._pass.running()):
@@ -178,25 +183,38 @@ class Reducer(Trainer):
 
     def before_join(self) -> None:
         """What this rank has accumulated goes into the others' next reduction."""
-        if self._round is None and self._local is not None:
+        if self._round is None and self._passes and not self._reduced:
             self._begin_round(self._waits_in_step)
         if self._round is not None:
-            self._round.launch_rest(News.NONE)
+            self._round.launch_rest(News.JOINED)
 
     def after_join(self) -> None:
-        done, self._round = self._round, None
-        if done is not None and News.STALE not in done.finish(with_late=False):
-            self._rounds += 1
-            self._local = None
-            if self._sums is not None:
-                self._sums.mark()
+        self._attendance.start_over(all_are_back=True)
+        done, self._round, self._has_unsent = self._round, None, False
+        if done is None:
+            return
+        if News.STALE in done.finish(with_late=False):
+            self._has_unsent = self._local is not None
+            return
+        self._rounds += 1
+        self._local, self._has_unsent = None, done.has_unsent
+        if self._sums is not None:
+            self._sums.mark(dense_only=done.has_unsent)
 
     def progress(self) -> tuple[int, ...]:
-        return self.steps, self._rounds
+        return self.steps, self._rounds, self._reduced, self._passes
 
     def catch_up(self, source: int, has_stepped: bool) -> None:
         super().catch_up(source, has_stepped)
-        parameters = self.parameters() + list(self._model)
+        if self._has_unsent and _world.rank() != source:
+            warnings.warn(
+                f"Rondel: some gradients that rank {_world.rank()} had accumulated for "
+                f"{self.title} before join() are lost: sparse ones, or with RONDEL_WAIT=step those "
+                "of a step with undeclared passes. Let each rank end on a whole step.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        parameters = self.in_order([*self.parameters(), *self._model])
         own = [id(p) in self._sparse for p in parameters], self._rounds, self._passes, self._reduced
         sparse, self._rounds, self._passes, self._reduced = self.from_rank(source, own)
         self._expect_sparse(itertools.compress(parameters, sparse))
@@ -230,6 +248,8 @@ class Reducer(Trainer):
     def count_pass(self) -> None:
         """Starts a round, if this pass is one that reduces."""
         self._discard_round()
+        if self._reduced and any(self._still_reduced()):
+            self._attendance.note_further_pass()
         self._passes += 1
         self._reduced = False
         if self._round is None and not self.paused and self._passes >= self.passes_per_step:
@@ -240,6 +260,7 @@ class Reducer(Trainer):
     def _begin_round(self, on_copies: bool) -> None:
         if self._sums is not None:
             self._sums.share_all()
+        self._attendance.before_reducing()
         self.refresh()
         if self.layout.buckets:
             self._round = Round(self.process_set, self.title, self.layout, self.steps, on_copies)
@@ -261,6 +282,10 @@ class Reducer(Trainer):
         self._rounds += 1
         self._reduced, self._local = True, None
         self.early_buckets = done.early_buckets
+        self._drift.note_marks(done.marks)
+        self._attendance.after_reducing(
+            News.JOINED in news, (s.parameter for s in done.layout.slots)
+        )
         self._expect_sparse(slot.parameter for slot in done.sparse)
         if News.EARLY in news and News.IN_STEP in news:
             self._must_adopt = True
@@ -274,8 +299,7 @@ class Reducer(Trainer):
     def _note_reduced(self) -> None:
         if self._sums is not None:
             self._sums.mark()
-        else:
-            self._results = [None if g is None else weakref.ref(g) for g in self._gradients()]
+        self._results = [None if g is None else weakref.ref(g) for g in self._gradients()]
 
     def _expect_sparse(self, parameters: Iterable[Tensor]) -> None:
         if new := set(map(id, parameters)) - self._sparse:
@@ -295,7 +319,11 @@ class Reducer(Trainer):
 
     def _gradients_were_replaced(self) -> bool:
         """New tensors may be this rank's own. If they are not, averaging again does no harm."""
-        return not (self._must_adopt or self._reduces_once or all(self._still_reduced()))
+        kept = self._still_reduced()
+        if not kept:
+            return any(self._results)  # the model's zero_grad() has cleared them
+        averages = self._sums is None and not self._reduces_once
+        return averages and not self._must_adopt and not all(kept)
 
     def _follow_backward(self, seen: list[int]) -> None:
         """Lays the buckets out again, in the order that the ranks saw on average."""
@@ -344,7 +372,7 @@ class Reducer(Trainer):
         kept = self.layout.index_of if self._local is not None else {}
         slots = [
             Slot(self._names.get(id(p), f"parameter {index}"), p, id(p) in self._sparse)
-            for index, p in enumerate({id(p): p for p in parameters}.values())
+            for index, p in enumerate(self.in_order(parameters))
             if self._hooks.owns(p) and (p.requires_grad or id(p) in kept)
         ]
         if any(not slot.parameter.requires_grad for slot in slots):

@@ -32,6 +32,10 @@ class Round:
         self.sparse: list[Slot] = []
         """Those that turned out to have sparse gradients."""
         self.early_buckets = 0
+        self.has_unsent = False
+        """Gradients are left that are still this rank's own."""
+        self.marks = 0
+        """Those that the ranks gave to `launch_rest`, combined by OR."""
         self._process_set = process_set
         self._group = group_of(process_set)
         self._title = title
@@ -66,13 +70,13 @@ class Round:
         while len(self._flights) < len(self._missing) - 1:
             self._launch(0)
 
-    def launch_rest(self, news: News) -> None:
+    def launch_rest(self, news: News, mark: int = 0) -> None:
         if any(p.grad is not g or _version(g) != version for p, g, version in self._copied):
             news |= News.STALE
         elif self._late:
             news |= News.LATE_GRADIENT
         while len(self._flights) < len(self._missing):
-            self._launch(news)
+            self._launch(int(news) | mark << 8)
 
     def finish(self, with_late: bool = True) -> News:
         """Waits, and gives every parameter its reduced gradient, unless the news is `STALE`."""
@@ -96,6 +100,10 @@ class Round:
         if is_late and with_late:
             for slot, result, _ in self._reduce_late(late):
                 slot.parameter.grad = _add(slot.parameter.grad, result)
+        elif is_late:
+            self.has_unsent = any(gradient is not None for gradient in late)
+            for slot, own in zip(self.layout.slots, late, strict=True):
+                slot.parameter.grad = _add(slot.parameter.grad, own)
         return news
 
     def discard(self) -> None:
@@ -107,7 +115,10 @@ class Round:
             self._reduce_late([None] * len(self.layout.slots))
 
     def _wait(self) -> News:
-        return News(functools.reduce(operator.or_, map(Flight.wait, self._flights)))
+        self.marks, news = divmod(
+            functools.reduce(operator.or_, map(Flight.wait, self._flights)), 256
+        )
+        return News(news)
 
     def _launch(self, news: int) -> None:
         number = len(self._flights)

@@ -17,7 +17,7 @@ from rondel.torch._hooks import remove_all
 
 
 class Sums:
-    def __init__(self, parameters: Sequence[Tensor], ranks: int) -> None:
+    def __init__(self, parameters: Sequence[Tensor], ranks: float) -> None:
         self._parameters = parameters
         self._ranks = ranks
         self._summed: dict[int, tuple[weakref.ref[Tensor], int]] = {}
@@ -27,12 +27,12 @@ class Sums:
         handles = [node.register_prehook(partial(before, i)) for i, node in enumerate(self._nodes)]
         weakref.finalize(self, remove_all, handles)
 
-    def mark(self) -> None:
+    def mark(self, dense_only: bool = False) -> None:
         """The gradients hold sums now."""
         self._summed = {
             index: (weakref.ref(p.grad), _autograd.version(p.grad))
             for index, p in enumerate(self._parameters)
-            if p.grad is not None
+            if p.grad is not None and not (dense_only and p.grad.is_sparse)
         }
 
     def forget_rewritten(self) -> None:

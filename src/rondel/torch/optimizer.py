@@ -5,6 +5,7 @@ import copyreg
 import functools
 import numbers
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
@@ -16,10 +17,11 @@ import rondel
 from rondel import _collectives, _world
 from rondel._process_sets import ProcessSet, global_process_set, registered
 from rondel._recipes import Adasum, Average, Sum
-from rondel.torch import _autograd, _options
+from rondel.torch import _autograd, _cores, _options
 from rondel.torch._adasum import Deltas
 from rondel.torch._reducer import Reducer
 from rondel.torch._tensors import LIBRARY
+from rondel.torch._weighted import Tally
 from rondel.torch.compression import Compression, Compressor
 from rondel.torch.functions import _broadcast_tensors, broadcast_optimizer_state
 
@@ -43,6 +45,7 @@ class _Distributed(Optimizer):
     sparse_as_dense: bool
     process_set: ProcessSet
     _names: dict[int, str]
+    _tally: Tally
 
     @property
     def _parameter_names(self) -> dict[Tensor, str]:
@@ -101,6 +104,7 @@ class _Distributed(Optimizer):
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._was_synchronized = False
+        self._tally.reset()
         if self._reducer is not None:
             self._reducer.before_zero_grad()
         super().zero_grad(*args, **kwargs)
@@ -114,7 +118,7 @@ class _Distributed(Optimizer):
         """Removes Rondel's hooks. The optimizer then works on this rank's own gradients."""
         for hook in self._step_hooks:
             hook.remove()
-        for trainer in (self._reducer, self._deltas):
+        for trainer in (self._reducer, self._deltas, self._tally):
             if trainer is not None:
                 trainer.close()
         self._reducer, self._deltas, self._step_hooks = None, None, ()
@@ -187,7 +191,7 @@ def DistributedOptimizer(
     reducer = deltas = None
     if membership.group is not None and len(membership.ranks) > 1:
         if op == Adasum:
-            deltas = Deltas(optimizer, compression)
+            deltas = Deltas(optimizer, names, compression)
         else:
             options = reduction, passes, bucket_bytes, grouping, process_set
             reducer = Reducer(optimizer, names, *options)
@@ -200,9 +204,12 @@ def DistributedOptimizer(
     optimizer.op, optimizer.sparse_as_dense = op, sparse_as_dense
     optimizer.process_set, optimizer._names = process_set, names
     optimizer._reducer, optimizer._deltas = reducer, deltas
+    optimizer._tally = Tally(optimizer, sums=op == Sum)
+    optimizer._step_hooks = (optimizer.register_step_post_hook(optimizer._tally.reset),)
     if (trainer := reducer or deltas) is not None:
+        _cores.advise()
         _reduce_before_unscaling()
-        optimizer._step_hooks = (
+        optimizer._step_hooks += (
             optimizer.register_step_pre_hook(_before_step),
             optimizer.register_step_post_hook(lambda *_: trainer.after_step()),
         )
@@ -224,6 +231,7 @@ def distribute(model: torch.nn.Module, optimizer: Optimizer, **options: Any) -> 
     options.setdefault("named_parameters", list(tensors.values()))
     optimizer = DistributedOptimizer(optimizer, **options)
     optimizer._warns_as_horovod = False
+    optimizer._tally.model = list(model.parameters())
     if optimizer._reducer is not None:
         optimizer._reducer.cover(model)
     process_set = optimizer.process_set
@@ -256,6 +264,8 @@ def _reduce_before_unscaling() -> None:
         @functools.wraps(method)
         def wrapped(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
             if isinstance(optimizer, _Distributed) and scaler.is_enabled():
+                if (trainer := optimizer._reducer or optimizer._deltas) is not None:
+                    trainer.scaler = weakref.ref(scaler)
                 optimizer._reduce()
                 if optimizer._deltas is not None:
                     optimizer._deltas.share_overflow()

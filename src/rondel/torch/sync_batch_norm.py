@@ -1,5 +1,7 @@
 """Batch norm over the batches of all ranks, on the CPU and on GPUs."""
 
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from rondel.torch._autograd import BatchNorm
 __all__ = ["SyncBatchNorm"]
 
 _TORCHS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+_layers: "weakref.WeakSet[SyncBatchNorm]" = weakref.WeakSet()
 
 
 class SyncBatchNorm(BatchNorm):
@@ -19,6 +22,8 @@ class SyncBatchNorm(BatchNorm):
 
     In evaluation it never communicates.
     """
+
+    process_set: ProcessSet = global_process_set  # for a layer that Horovod pickled
 
     def __init__(
         self,
@@ -34,6 +39,11 @@ class SyncBatchNorm(BatchNorm):
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         self.process_set = process_set
+        _layers.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _layers.add(self)
 
     @classmethod
     def convert_sync_batchnorm(
@@ -101,6 +111,12 @@ class SyncBatchNorm(BatchNorm):
         unbiased = variance * count / (count - 1).clamp(min=1)
         for running, value in ((running_mean, mean), (running_var, unbiased)):
             running.copy_(running.double().lerp(value, weight))
+
+
+def _statistics_beside(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """The buffers of the layers whose weights are among these, in their order."""
+    layers = {id(layer.weight): layer for layer in _layers}
+    return [b for p in parameters if id(p) in layers for b in layers[id(p)].buffers()]
 
 
 def _total(tensor: Tensor, name: str, process_set: ProcessSet) -> Tensor:

@@ -1,0 +1,52 @@
+#include "engine/wire.hpp"
+
+#include "algorithms/algorithms.hpp"
+
+namespace rondel {
+
+void Writer::operator()(const Call& call) {
+  Writer& put = *this;
+  put(call.recipe);
+  put(call.name.has_value());
+  if (call.name) put(*call.name);
+  put(call.number);
+  put(call.shape);
+  put(call.manifest != nullptr);
+  if (call.manifest) {
+    put(call.manifest->entries);
+    put(call.manifest->bytes);
+  }
+  put(call.step);
+  put(call.flag_words);
+  put(call.on_gpu);
+  put(call.site ? *call.site : std::string());
+}
+
+Call Reader::call() {
+  using Numbers = std::vector<std::uint64_t>;
+  Call call;
+  const Recipe& recipe = call.recipe = get<Recipe>();
+  const auto is_bool = [](const bool& flag) {
+    return reinterpret_cast<const unsigned char&>(flag) <= 1;
+  };
+  require(unsigned(recipe.kind) <= unsigned(Kind::Leave) &&
+          unsigned(recipe.reduction) <= unsigned(Reduction::Product) &&
+          recipe.algorithm >= Recipe::kVendor && recipe.algorithm < std::ssize(allreduces()) &&
+          std::end(recipe.dtype)[-1] == 0 && is_bool(recipe.despite_join) &&
+          is_bool(recipe.divides));
+  if (get<bool>()) call.name = get<std::string>();
+  call.number = get<std::uint64_t>();
+  call.shape = get<Numbers>();
+  if (get<bool>()) {
+    auto names = get<std::vector<std::string>>();
+    call.manifest = std::make_shared<Manifest>(std::move(names), get<Numbers>());
+  }
+  call.step = get<std::int64_t>();
+  call.flag_words = get<std::uint64_t>();
+  call.on_gpu = get<bool>();
+  call.site = std::make_shared<std::string>(get<std::string>());
+  require(!call.shape.empty() || !call.rows_may_differ());
+  return call;
+}
+
+}  // namespace rondel

@@ -1,0 +1,155 @@
+#include "watchdog/inquiry.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <utility>
+
+#include "engine/messages.hpp"
+
+namespace rondel {
+namespace {
+
+constexpr double kDeadlockGrace = 2.2;  // just beyond a group's own, whose error leaves it usable
+constexpr double kAnswerTime = 3, kStackTime = 3;
+
+std::string in_seconds(double seconds) { return std::to_string(std::lround(seconds)) + " s"; }
+
+const char* verb(const std::vector<int>& ranks, const char* one, const char* several) {
+  return ranks.size() == 1 ? one : several;
+}
+
+}  // namespace
+
+std::optional<Letter> Inquiry::question(int rank, double now) {
+  if (asked_at_[rank]) return std::nullopt;
+  asked_at_[rank] = now;
+  return Letter{.topic = Letter::Topic::Question, .flag = rank == stack_of_ && stack_.empty()};
+}
+
+void Inquiry::take(Letter answer) {
+  asked_at_[answer.sender].reset();
+  statuses_[answer.sender] = std::move(answer.status);
+  if (answer.sender == stack_of_ && !answer.text.empty()) stack_ = std::move(answer.text);
+}
+
+Inquiry::Outcome Inquiry::conclude(double now) {
+  std::vector<int> silent;
+  double silence = 0;
+  for (int rank = 0; rank < std::ssize(statuses_); ++rank) {
+    if (!asked_at_[rank]) continue;
+    statuses_[rank].is_stuck = false;  // it may have moved on since
+    silence = std::max(silence, now - *asked_at_[rank]);
+    if (now - *asked_at_[rank] < std::min(kAnswerTime, limits_.timeout / 3)) continue;
+    silent.push_back(rank);
+    statuses_[rank] = {};
+  }
+  const std::vector<Edge> edges = edges_of(statuses_);
+  if (std::optional<Error> error = find_deadlock(edges)) return {.failure = std::move(error)};
+
+  // Ranks that have finished may wait for any length of time, while another saves.
+  const auto order = [](const Edge& edge) {
+    return std::pair(edge.wait->call.recipe.kind != Kind::Leave, edge.wait->seconds);
+  };
+  const auto longest = std::ranges::max_element(edges, {}, order);
+  if (longest == edges.end()) return {};
+  const auto [can_time_out, waited] = order(*longest);
+  const bool timed_out = waited >= limits_.timeout && can_time_out;
+  if (silence >= limits_.silence ||
+      (!silent.empty() && (timed_out || silence >= limits_.timeout))) {
+    const bool is_alone = silent.size() > 1 && silent.size() + 1 == statuses_.size();
+    return {
+        .failure = Error(
+            describe(*longest, edges, {}, silent) +
+                "A rank that does not answer is frozen, or its host is down or cut off. Check " +
+                (is_alone ? "the network of " + hostnames_[rank_] + " first" : "that host") +
+                ", and restart from a checkpoint.",
+            Cause::Peer)};
+  }
+
+  if (waited < warned_at_) warned_at_ = 0;  // this is another wait
+  const double due = std::min(can_time_out ? limits_.timeout : INFINITY,
+                              std::max(limits_.warning, 2 * warned_at_));
+  if (waited < due - 1) return {};
+  const std::vector<int> late = culprits(*longest, edges, int(statuses_.size()));
+  // With no rank to name yet, one may be about to count as silent.
+  const bool is_clear =
+      has_stack(late, waited - due) && (silence == 0 || !silent.empty() || !late.empty());
+  if (waited < due || !is_clear) return {};
+  const std::string text = describe(*longest, edges, late, silent);
+  stack_of_ = -1;
+  stack_.clear();
+  if (timed_out) {
+    return {.failure = Error(text + "That is longer than RONDEL_TIMEOUT. Look for what keeps that "
+                                    "rank, or raise the limit.",
+                             Cause::Stall)};
+  }
+  warned_at_ = waited;
+  return {.warning = "Rondel: " + text +
+                     (silent.empty() ? "The job goes on waiting. RONDEL_STALL_WARNING sets when "
+                                       "this is said, and RONDEL_TIMEOUT when to give up.\n"
+                                     : "The job fails after " +
+                                           in_seconds(std::min(limits_.silence, limits_.timeout)) +
+                                           " with no answer.\n")};
+}
+
+std::optional<Error> Inquiry::find_deadlock(std::span<const Edge> edges) {
+  const std::vector<const Edge*> stuck = deadlocked(statuses_, edges, kDeadlockGrace);
+  std::vector<Side> sides;
+  std::set<std::uint64_t> groups;
+  Hash mark;
+  for (const Edge* edge : stuck) {
+    groups.insert(edge->queue->group);
+    if (sides.empty() || sides.back().rank != edge->rank) {
+      const bool is_in_a_set =
+          edge->queue->group != 0 && edge->wait->call.recipe.kind != Kind::Transfer;
+      sides.push_back({edge->rank, &edge->wait->call,
+                       is_in_a_set ? " among " + rank_list(edge->queue->ranks) : ""});
+    }
+    mark.add(Hash(edge->rank, edge->queue->group, edge->queue->sequence, edge->wait->call.key())
+                 .value());
+  }
+  if (std::exchange(suspected_, mark.value()) != mark.value() || stuck.empty()) return std::nullopt;
+  const std::size_t members =
+      stuck[0]->queue->group == 0 ? statuses_.size() : stuck[0]->queue->ranks.size();
+  if (groups.size() == 1 && sides.size() == members) return std::nullopt;  // the group sees to it
+  return Error(describe_deadlock(sides), Cause::Mismatch);
+}
+
+bool Inquiry::has_stack(std::span<const int> late, double overdue) {
+  if (late.empty()) return true;
+  if (std::exchange(stack_of_, late[0]) != late[0]) stack_.clear();
+  return !stack_.empty() || overdue > kStackTime;
+}
+
+std::string Inquiry::describe(const Edge& edge, std::span<const Edge> edges,
+                              const std::vector<int>& late, const std::vector<int>& silent) const {
+  std::vector<int> waiting;
+  for (const Edge& other : edges) {
+    if (other.queue->group == edge.queue->group && other.wait->call.key() == edge.wait->call.key())
+      waiting.push_back(other.rank);
+  }
+  std::string text;
+  if (!silent.empty()) text += with_hosts(silent) + verb(silent, " does", " do") + " not answer.\n";
+  if (!late.empty()) text += with_hosts(late) + verb(late, " is", " are") + " late.\n";
+  if (text.empty())
+    text = "every rank answers and has made the call, so a link may be slow or broken.\n";
+  text += "  " + rank_list(waiting) + verb(waiting, " has", " have") + " waited " +
+          in_seconds(edge.wait->seconds) + " in " + describe_call(edge.wait->call) + "\n";
+  if (late.empty() || stack_.empty()) return text;
+  return text + "Python stack of " + rank_list({late[0]}) + ":\n" + stack_;
+}
+
+std::string Inquiry::with_hosts(const std::vector<int>& ranks) const {
+  constexpr std::size_t kMostHosts = 4;
+  std::vector<std::string> hosts;
+  for (const int rank : ranks) {
+    if (std::ranges::find(hosts, hostnames_[rank]) == hosts.end())
+      hosts.push_back(hostnames_[rank]);
+  }
+  std::string text = rank_list(ranks) + " on " + hosts[0];
+  for (std::size_t i = 1; i < std::min(hosts.size(), kMostHosts); ++i) text += ", " + hosts[i];
+  return hosts.size() > kMostHosts ? text + " and other hosts" : text;
+}
+
+}  // namespace rondel

@@ -1,0 +1,51 @@
+// One rank's look into why the job stands still. It decides; the watchdog sends the letters.
+#pragma once
+
+#include "watchdog/letter.hpp"
+#include "watchdog/waits.hpp"
+
+namespace rondel {
+
+struct Limits {  // in seconds; infinite for never
+  double warning, timeout, silence;
+};
+
+class Inquiry {
+ public:
+  Inquiry(int rank, std::span<const std::string> hostnames, Limits limits)
+      : rank_(rank),
+        hostnames_(hostnames),
+        limits_(limits),
+        statuses_(hostnames.size()),
+        asked_at_(hostnames.size()) {}
+
+  // The question for a rank, unless it has yet to answer the last one.
+  std::optional<Letter> question(int rank, double now);
+  void take(Letter answer);
+
+  struct Outcome {
+    std::string warning{};
+    std::optional<Error> failure{};
+  };
+  Outcome conclude(double now);
+
+ private:
+  std::optional<Error> find_deadlock(std::span<const Edge> edges);
+  // Whether one has come, or it is too late to wait for that.
+  bool has_stack(std::span<const int> late, double overdue);
+  std::string describe(const Edge& edge, std::span<const Edge> edges, const std::vector<int>& late,
+                       const std::vector<int>& silent) const;
+  std::string with_hosts(const std::vector<int>& ranks) const;
+
+  const int rank_;
+  const std::span<const std::string> hostnames_;
+  const Limits limits_;
+  std::vector<Status> statuses_;
+  std::vector<std::optional<double>> asked_at_;  // for ranks that owe an answer
+  int stack_of_ = -1;
+  std::string stack_;
+  std::uint64_t suspected_ = 0;  // a deadlock counts once it has been seen twice
+  double warned_at_ = 0;         // how long the wait had lasted
+};
+
+}  // namespace rondel

@@ -1,0 +1,63 @@
+#include "watchdog/letter.hpp"
+
+#include <algorithm>
+
+#include "engine/wire.hpp"
+
+namespace rondel {
+
+std::vector<std::byte> Letter::encode() const {
+  Writer put;
+  put(topic);
+  put(sender);
+  put(flag);
+  put(cause);
+  put(text.substr(0, kMostBytes / 2));
+  put(status.is_known);
+  put(status.is_stuck);
+  put(status.queues.size());
+  for (const Status::Queue& queue : status.queues) {
+    put(queue.group);
+    put(queue.sequence);
+    put(queue.ranks);
+    put(queue.keys);
+    put(queue.has_joined);
+    put(queue.has_left);
+    put(queue.waits.size());
+    for (const Status::Wait& wait : queue.waits) {
+      put(wait.call);
+      put(wait.seconds);
+      put(wait.blocks);
+      put(wait.is_running);
+    }
+  }
+  if (put.bytes.size() <= kMostBytes) return std::move(put.bytes);
+  return Letter{topic, sender, flag, cause, text}.encode();
+}
+
+Letter Letter::decode(std::span<const std::byte> bytes, int ranks) {
+  const auto is_rank = [&](int rank) { return 0 <= rank && rank < ranks; };
+  Reader in{bytes};
+  Letter letter{in.get<Topic>(), in.get<int>(), in.get<bool>(), in.get<Cause>(),
+                in.get<std::string>()};
+  in.require(unsigned(letter.topic) <= unsigned(Topic::Ruling) && is_rank(letter.sender) &&
+             unsigned(letter.cause) <= unsigned(Cause::Stall));
+  letter.status = {in.get<bool>(), in.get<bool>(), {}};
+  for (std::size_t queues = in.count(); queues > 0; --queues) {
+    Status::Queue queue{in.get<std::uint64_t>(),
+                        in.get<std::uint64_t>(),
+                        in.get<std::vector<int>>(),
+                        in.get<std::vector<std::uint64_t>>(),
+                        in.get<bool>(),
+                        in.get<bool>(),
+                        {}};
+    in.require(std::ranges::all_of(queue.ranks, is_rank));
+    for (std::size_t waits = in.count(); waits > 0; --waits) {
+      queue.waits.push_back({in.call(), in.get<double>(), in.get<bool>(), in.get<bool>()});
+    }
+    letter.status.queues.push_back(std::move(queue));
+  }
+  return letter;
+}
+
+}  // namespace rondel

@@ -1,0 +1,41 @@
+// For the one wait that no watchdog covers: that of `init()` for the other ranks to start.
+#pragma once
+
+#include <condition_variable>
+#include <cstdio>
+#include <mutex>
+#include <string>
+#include <utility>
+
+#include "engine/thread.hpp"
+
+namespace rondel {
+
+// Prints its text after a time, unless it is cancelled first. It may then end the process.
+class Reminder {
+ public:
+  Reminder(double seconds, std::string text, int exit_status)
+      : thread_(start_thread("rondel-reminder", [=, this] {
+          std::unique_lock lock(mutex_);
+          if (changed_.wait_for(lock, std::chrono::duration<double>(seconds),
+                                [&] { return cancelled_; }))
+            return;
+          std::fputs(text.c_str(), stderr);
+          if (exit_status != 0) std::_Exit(exit_status);
+        })) {}
+  ~Reminder() { cancel(); }
+
+  void cancel() {
+    if (const std::lock_guard lock(mutex_); std::exchange(cancelled_, true)) return;
+    changed_.notify_one();
+    thread_.join();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool cancelled_ = false;
+  std::thread thread_;
+};
+
+}  // namespace rondel

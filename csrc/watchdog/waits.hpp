@@ -1,0 +1,27 @@
+// Who waits for whom, from every rank's status.
+#pragma once
+
+#include <span>
+
+#include "engine/status.hpp"
+
+namespace rondel {
+
+struct Edge {
+  int rank;
+  const Status::Queue* queue;
+  const Status::Wait* wait;
+  std::vector<int> missing;  // the ranks that have not made its call
+};
+
+std::vector<Edge> edges_of(std::span<const Status> statuses);
+
+// The waits that have lasted `grace` seconds and can never end, since each needs a rank that is
+// itself blocked for good.
+std::vector<const Edge*> deadlocked(std::span<const Status> statuses, std::span<const Edge> edges,
+                                    double grace);
+
+// The ranks that hold an edge up: those at the ends of its chains of waits.
+std::vector<int> culprits(const Edge& edge, std::span<const Edge> edges, int ranks);
+
+}  // namespace rondel

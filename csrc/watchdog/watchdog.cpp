@@ -1,0 +1,121 @@
+#include "watchdog/watchdog.hpp"
+
+#include <cstdio>
+
+#include "engine/thread.hpp"
+
+namespace rondel {
+namespace {
+
+using namespace std::chrono_literals;
+using Topic = Letter::Topic;
+
+constexpr Clock::duration kTick = 40ms, kRulingTime = 2s;
+constexpr double kLongestTick = 0.5, kLookPeriod = 0.1;
+
+}  // namespace
+
+Watchdog::Watchdog(std::shared_ptr<Engine> engine, std::unique_ptr<Mailbox> mailbox, int rank,
+                   std::vector<std::string> hostnames, Limits limits, TakeStack take_stack)
+    : engine_(std::move(engine)),
+      mailbox_(std::move(mailbox)),
+      rank_(rank),
+      hostnames_(std::move(hostnames)),
+      limits_(limits),
+      take_stack_(std::move(take_stack)) {
+  thread_ = start_thread("rondel-watchdog", [this] {
+    try {
+      keep_watch();
+    } catch (const std::exception& error) {
+      engine_->give_up(Error(std::string("the watchdog failed: ") + error.what()));
+    }
+  });
+}
+
+void Watchdog::stop() {
+  if (const std::lock_guard lock(mutex_); std::exchange(stopping_, true)) return;
+  changed_.notify_all();
+  thread_.join();
+  take_stack_ = nullptr;
+}
+
+bool Watchdog::is_first_to_fail() {
+  std::unique_lock lock(mutex_);
+  wants_ruling_ = true;
+  changed_.notify_all();
+  changed_.wait_for(lock, kRulingTime, [&] { return ruling_ || stopping_; });
+  return ruling_.value_or(true);
+}
+
+void Watchdog::keep_watch() {
+  for (Clock::time_point before = Clock::now();;) {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, kTick, [&] { return stopping_ || wants_ruling_; });
+    if (stopping_) return;
+    const bool claims = std::exchange(wants_ruling_, false);
+    lock.unlock();
+
+    const Clock::time_point time = Clock::now();
+    now_ += std::min(std::chrono::duration<double>(time - std::exchange(before, time)).count(),
+                     kLongestTick);
+    // A letter may take MPI several looks.
+    for (int misses = 0; misses < 2; ++misses) {
+      for (std::optional<Letter> letter; (letter = mailbox_->receive()); misses = 0)
+        handle(std::move(*letter));
+    }
+    if (claims) mailbox_->send(arbiter_, {Topic::Claim});
+    if (now_ >= next_look_ && !has_verdict_) inquire();
+    mailbox_->retire_sends();
+  }
+}
+
+void Watchdog::handle(Letter letter) {
+  switch (letter.topic) {
+    case Topic::Question:
+      if (letter.sender < rank_) deferring_until_ = now_ + 4 * period();
+      return mailbox_->send(letter.sender, {.topic = Topic::Answer,
+                                            .text = letter.flag ? take_stack_() : "",
+                                            .status = engine_->status(now_, true)});
+    case Topic::Answer:
+      if (inquiry_) inquiry_->take(std::move(letter));
+      return;
+    case Topic::Verdict:
+      arbiter_ =
+          std::exchange(has_verdict_, true) ? std::min(arbiter_, letter.sender) : letter.sender;
+      return engine_->give_up(Error(letter.text, letter.cause));
+    case Topic::Claim:
+      return mailbox_->send(letter.sender,
+                            {.topic = Topic::Ruling, .flag = !std::exchange(has_ruled_, true)});
+    case Topic::Ruling:
+      const std::lock_guard lock(mutex_);
+      ruling_ = letter.flag;
+      return changed_.notify_all();
+  }
+}
+
+void Watchdog::inquire() {
+  next_look_ = now_ + kLookPeriod;
+  const int ranks = int(hostnames_.size());
+  const Status own = engine_->status(now_, false);
+  if (!own.is_known) return;
+  // Lower ranks begin a little sooner, so that most never have to.
+  const double patience =
+      std::min({1.0, limits_.warning / 2, limits_.timeout / 4}) * (1 + 0.3 * rank_ / ranks);
+  if (own.longest_wait() < patience || now_ < deferring_until_) return inquiry_.reset();
+  if (now_ < next_round_) return;
+  next_round_ = now_ + period();
+
+  if (!inquiry_) inquiry_.emplace(rank_, hostnames_, limits_);
+  const Inquiry::Outcome outcome = inquiry_->conclude(now_);
+  std::fputs(outcome.warning.c_str(), stderr);
+  for (int rank = 0; rank < ranks; ++rank) {
+    if (const std::optional<Error>& error = outcome.failure) {
+      mailbox_->send(rank,
+                     {.topic = Topic::Verdict, .cause = error->cause(), .text = error->what()});
+    } else if (const std::optional<Letter> question = inquiry_->question(rank, now_)) {
+      mailbox_->send(rank, *question);
+    }
+  }
+}
+
+}  // namespace rondel

@@ -1,0 +1,59 @@
+// A thread on every rank that answers for it, whatever the program is doing, and needs no GIL.
+//
+// No letters go while calls finish promptly. A rank that has waited for a second begins an inquiry:
+// it asks all ranks for their status, again and again, and warns or fails the job by their answers.
+// A rank that a lower one is asking leaves the inquiry to that one.
+#pragma once
+
+#include <functional>
+
+#include "engine/engine.hpp"
+#include "watchdog/inquiry.hpp"
+#include "watchdog/mailbox.hpp"
+
+namespace rondel {
+
+class Watchdog {
+ public:
+  // Starts to take the program's stack, if it has not yet. Returns it once it is there.
+  using TakeStack = std::function<std::string()>;
+
+  Watchdog(std::shared_ptr<Engine> engine, std::unique_ptr<Mailbox> mailbox, int rank,
+           std::vector<std::string> hostnames, Limits limits, TakeStack take_stack);
+  ~Watchdog() { stop(); }
+
+  // For a rank with an uncaught exception: whether it is the job's first, as far as can be learnt.
+  bool is_first_to_fail();
+
+  void stop();
+  Mailbox& mailbox() { return *mailbox_; }  // once it has stopped
+
+ private:
+  void keep_watch();
+  void handle(Letter letter);
+  void inquire();
+  // Between rounds of questions. It grows with the job, to keep the asker's load low.
+  double period() const { return std::max(0.25, double(hostnames_.size()) / 100); }
+
+  const std::shared_ptr<Engine> engine_;
+  const std::unique_ptr<Mailbox> mailbox_;
+  const int rank_;
+  const std::vector<std::string> hostnames_;
+  const Limits limits_;
+  TakeStack take_stack_;
+
+  // The thread's own. Its clock stands still while the process does, as when a job is suspended.
+  double now_ = 0, next_look_ = 0, next_round_ = 0, deferring_until_ = 0;
+  std::optional<Inquiry> inquiry_;
+  int arbiter_ = 0;  // of claims: rank 0, or the sender of a verdict, since rank 0 may be lost
+  bool has_verdict_ = false, has_ruled_ = false;
+
+  std::mutex mutex_;  // guards this paragraph
+  std::condition_variable changed_;
+  bool stopping_ = false, wants_ruling_ = false;
+  std::optional<bool> ruling_;
+
+  std::thread thread_;
+};
+
+}  // namespace rondel

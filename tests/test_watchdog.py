@@ -1,0 +1,250 @@
+"""Jobs that stand still: a late rank, a lost one, a deadlock; and the one message of a failure."""
+
+import re
+import socket
+import textwrap
+
+import pytest
+from harness import shell
+
+START = """\
+import ctypes, os, signal, sys, threading, time
+import numpy as np
+import rondel
+
+rondel.init()
+rank = rondel.rank()
+rondel.barrier()
+"""
+HOST = socket.gethostname()
+
+
+@pytest.fixture
+def job_of(program):
+    def run(source, ranks=3, **options):
+        __tracebackhide__ = True
+        settings = {name: options.pop(name) for name in list(options) if name.isupper()}
+        return program(START + textwrap.dedent(source), ranks=ranks, env=settings, **options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "work", ["time.sleep(4)", "ctypes.PyDLL(None).sleep(4)"], ids=["asleep", "holding_the_gil"]
+)
+def test_a_slow_rank_is_named_with_its_stack_and_lives(job_of, work):
+    job = job_of(
+        f"""
+        def prepare_data():
+            {work}
+
+        if rank == 0:
+            prepare_data()
+        assert rondel.allreduce(np.ones(1), name="loss", op=rondel.Sum) == 3
+        """,
+        RONDEL_STALL_WARNING="2.5",
+    )
+    assert job.status == 0, job.output
+    assert job.output.count(f"rank 0 on {HOST} is late") == 1, job.output
+    assert re.search(r'ranks 1-2 have waited \d s in allreduce "loss" at program.py:14', job.output)
+    assert re.search(r'(?s)stack of rank 0.*program.py", line 10,? in prepare_data', job.output)
+
+
+@pytest.mark.parametrize("mpi", ["openmpi", "mpich"])
+def test_a_timeout_names_the_rank_at_the_end_of_a_chain_of_waits(job_of, mpi):
+    job = job_of(
+        """
+        def load_checkpoint():
+            time.sleep(3600)
+
+        if rank == 0:
+            handle = rondel.recv_async(np.ones(1), 1)
+            while not rondel.poll(handle):
+                time.sleep(0.01)
+            rondel.synchronize(handle)
+        elif rank == 1:
+            time.sleep(0.5)
+            rondel.recv(np.ones(1), 2)
+        else:
+            load_checkpoint()
+        """,
+        mpi=mpi,
+        RONDEL_TIMEOUT="2s",
+    )
+    assert job.status != 0
+    assert job.output.count(f"StallError: rank 2 on {HOST} is late") == 1, job.output
+    assert re.search(r"(?s)in load_checkpoint.*RONDEL_TIMEOUT", job.output)
+
+
+@pytest.mark.parametrize(("frozen", "hosts"), [(0, None), (2, ["h1", "h1", "h2"])], ids=["0", "2"])
+def test_a_frozen_rank_is_named_with_its_host(job_of, frozen, hosts):
+    job = job_of(
+        f"""
+        if rank == {frozen}:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        rondel.allreduce(np.ones(100_000))
+        """,
+        hosts=hosts,
+        RONDEL_TIMEOUT=2,
+    )
+    assert job.status != 0
+    lost = f"PeerError: rank {frozen} on {'h2' if hosts else HOST} does not answer"
+    assert job.output.count(lost) == 1, job.output
+
+
+def test_a_host_that_is_cut_off_ends_the_job(tmp_path):
+    source = """
+        rondel.allreduce(np.ones(100_000))
+        if rank == 2:
+            os.system("ip link set eth0 down")  # of its own namespace
+        rondel.allreduce(np.ones(100_000))
+        rondel.barrier()
+    """
+    job = shell.run(
+        "RONDEL_TIMEOUT=2 rondel run -np 3 -H h1:2,h2:1 python p.py",
+        tmp_path,
+        hosts=2,
+        files={"p.py": START + textwrap.dedent(source)},
+        timeout=40,
+    )
+    assert job.status != 0
+    assert "rank 2 on h2 does not answer" in job.output
+
+
+def test_silence_fails_a_job_that_has_no_timeout_even_at_its_end(program):
+    source = "import rondel._watchdog\nrondel._watchdog.SILENCE = 4\n" + START
+    job = program(source + "if rank == 1: os.kill(os.getpid(), signal.SIGSTOP)")
+    assert job.status != 0
+    assert f"rank 1 on {HOST} does not answer" in job.output
+
+
+DEADLOCKS = {
+    "ring_of_sends": "rondel.send(np.ones(1), (rank + 1) % 3)",
+    "two_sets": "rondel.barrier(pair if rank == 0 else rondel.global_process_set)",
+    "beside_a_slow_rank": "time.sleep(3600 * (rank == 2)); rondel.allgather_object(0, str(rank))",
+    "with_a_join": "rondel.recv(np.ones(1), 1) if rank == 0 else rondel.join()",
+}
+
+
+@pytest.mark.parametrize("call", DEADLOCKS.values(), ids=DEADLOCKS)
+def test_a_deadlock_shows_each_ranks_line(job_of, call):
+    job = job_of(f"pair = rondel.add_process_set([0, 1])\n{call}\ntime.sleep(3600)")
+    assert job.status != 0
+    assert job.output.count("MismatchError: ranks wait for each other") == 1, job.output
+    assert re.search(r"rank 0 .* program.py:9\n +ranks? 1.* program.py:9", job.output), job.output
+
+
+def test_a_thread_may_wait_for_long_while_its_rank_works(job_of):
+    job = job_of(
+        """
+        if rank == 0:
+            listener = threading.Thread(target=rondel.recv, args=(np.ones(1), 1))
+            listener.start()
+            time.sleep(4)
+        rondel.barrier()
+        if rank == 0:
+            listener.join()
+        else:
+            rondel.send(np.ones(1), 0)
+        """,
+        ranks=2,
+    )
+    assert (job.status, job.output) == (0, "")
+
+
+def test_waiting_and_idle_ranks_leave_their_cores_and_outlast_a_timeout_at_the_end(job_of):
+    job = job_of(
+        """
+        start, clock = time.process_time(), time.monotonic()
+        if rank == 0:
+            time.sleep(4)
+        rondel.shutdown()
+        print((time.process_time() - start) / (time.monotonic() - clock))
+        """,
+        RONDEL_TIMEOUT=2,
+    )
+    assert job.status == 0, job.output
+    assert [float(share) < 0.25 for share in job.output.split()] == [True] * 3, "none spins"
+
+
+def test_a_rank_that_never_calls_init_is_reported(program):
+    source = """
+    import os, time
+    import rondel
+
+    if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+        time.sleep(3600)
+    rondel.init()
+    """
+    job = program(source, env={"RONDEL_STALL_WARNING": 0.5, "RONDEL_TIMEOUT": 1})
+    assert job.status != 0
+    assert re.search(r"(?s)waited 0.5 s in init.*StallError.*waited 1 s in init", job.output)
+
+
+def test_32_ranks_on_any_number_of_cores_finish_their_work_and_fail_with_one_message(job_of):
+    job = job_of(
+        """
+        for length in (1, 50_000):
+            assert (rondel.allreduce(np.full(length, rank), op=rondel.Sum) == 31 * 16).all()
+        rondel.allreduce(np.ones(96 if rank == 17 else 128, np.float32), name="loss")
+        """,
+        ranks=32,
+        timeout=150,
+    )
+    assert job.status != 0
+    assert job.output.count("Traceback") == job.output.count("MismatchError") == 1, job.output
+    assert re.search(r"ranks 0-16, 18-31 +float32 \[128\] +program.py:11\n +rank 17 ", job.output)
+
+
+@pytest.mark.parametrize("others", ["time.sleep(3600)", "rondel.barrier()"])
+def test_an_exception_comes_first_though_a_finally_shuts_down(job_of, others):
+    job = job_of(
+        f"""
+        try:
+            if rank == 1:
+                raise KeyError("the first " + "error")
+            {others}
+        finally:
+            rondel.shutdown()
+        """
+    )
+    assert job.status != 0
+    assert re.findall(r"(?m)^[\w.]+Error.*", job.output) == ["KeyError: 'the first error'"]
+
+
+def test_a_shutdown_in_a_handler_still_takes_place(job_of):
+    job = job_of(
+        """
+        for pause in (0, 1.5):
+            try:
+                raise KeyError
+            except KeyError:
+                if rank == 1:
+                    rondel.shutdown()
+                    time.sleep(pause)
+            rondel.shutdown()
+            rondel.init()
+            assert rondel.allreduce(np.ones(1), op=rondel.Sum) == 3
+        """
+    )
+    assert (job.status, job.output) == (0, "")
+
+
+@pytest.mark.parametrize("others", ["time.sleep(3600)", "rondel.barrier()"])
+def test_a_failing_exit_ends_the_job_with_its_status(job_of, others):
+    job = job_of(f"sys.exit(3) if rank == 1 else {others}")
+    assert job.status == 3
+    assert re.search("rank 1 .*exited with status 3 at program.py:8", job.output), job.output
+
+
+def test_an_exit_that_is_caught_is_no_failure(job_of):
+    job = job_of(
+        """
+        try:
+            sys.exit(3)
+        except SystemExit:
+            time.sleep(3 * (rank == 0))
+        """,
+        ranks=2,
+    )
+    assert (job.status, job.output) == (0, "")

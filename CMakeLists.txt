@@ -40,12 +40,22 @@ nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
 target_include_directories(_core PRIVATE csrc ${CMAKE_BINARY_DIR}/generated)
 target_link_libraries(_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
+# Most of a file's time goes on the standard headers, so these folders compile as one unit each.
+set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(folder bindings device/cuda engine transport watchdog)
+  file(GLOB members CONFIGURE_DEPENDS csrc/${folder}/*.cpp)
+  string(REPLACE "/" "_" unit ${folder})
+  set_source_files_properties(${members} PROPERTIES UNITY_GROUP ${unit})
+endforeach()
+
 # No -march: the kernels pick their instructions at run time, so one build serves a mixed cluster.
 target_compile_options(_core PRIVATE
   $<$<NOT:$<CONFIG:Debug>>:-O3>
   -ffp-contract=off                   # a fused multiply-add would round differently on some CPUs
   -fno-math-errno -fno-trapping-math  # these let loops vectorize, and change no result
   -Wall -Wextra $<$<BOOL:${RONDEL_WERROR}>:-Werror>)
+# GCC takes a source file that a unit includes for a header.
+target_compile_options(_core PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12[.]")
   target_compile_options(_core PRIVATE -Wno-restrict)  # GCC 12 misreads its own std::string
 endif()

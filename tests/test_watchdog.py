@@ -240,11 +240,59 @@ def test_a_failing_exit_ends_the_job_with_its_status(job_of, others):
 def test_an_exit_that_is_caught_is_no_failure(job_of):
     job = job_of(
         """
-        try:
-            sys.exit(3)
-        except SystemExit:
-            time.sleep(3 * (rank == 0))
+        def main():
+            try:
+                sys.exit(3)
+            except SystemExit:
+                time.sleep(3 * (rank == 0))
+            raise SystemExit(0)
+
+        main()
         """,
         ranks=2,
     )
     assert (job.status, job.output) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("failure", "status"), [("return 3", 3), ("sys.excepthook = print; raise KeyError", 1)]
+)
+def test_a_failure_in_main_ends_the_job_whatever_the_hook(program, failure, status):
+    source = f"""
+    import sys, time
+    import rondel
+
+    def main():
+        rondel.init()
+        time.sleep(3600 * (rondel.rank() == 0))
+        {failure}
+
+    sys.exit(main())
+    """
+    job = program(source)
+    assert job.status == status, job.output
+    assert f"exited with status {status} at program.py" in job.output
+
+
+def test_a_thread_that_only_waits_and_a_single_poll_are_no_stall(job_of):
+    job = job_of(
+        """
+        late = rondel.allreduce_async(np.ones(1), name="late") if rank == 0 else None
+        if rank == 0:
+            rondel.poll(late)
+        time.sleep(5.5)
+        rondel.barrier()
+
+        waiter = threading.Thread(target=rondel.synchronize, args=(late or 0,))
+        waiter.start()
+        time.sleep(3.2 * (rank == 0))
+        rondel.barrier()
+        if rank == 1:
+            rondel.allreduce(np.ones(1), name="late")
+        waiter.join()
+        """,
+        ranks=2,
+        RONDEL_TIMEOUT=4.5,
+    )
+    assert job.status == 0, job.output
+    assert "Error" not in job.output

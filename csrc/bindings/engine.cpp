@@ -6,7 +6,6 @@
 
 #include "bindings/call_site.hpp"
 #include "bindings/handle.hpp"
-#include "engine/callers.hpp"
 #include "engine/messages.hpp"
 
 namespace rondel {
@@ -16,18 +15,9 @@ using namespace nb::literals;
 using Name = std::optional<std::string>;
 using Numbers = std::vector<std::uint64_t>;
 
-// A thread that Python did not start, such as autograd's, works for one that is counted already.
-void count_this_thread() {
-  thread_local const std::unique_ptr<Callers::Member> member =
-      nb::cast<bool>(nb::module_::import_("rondel._stacks").attr("is_pythons_thread")())
-          ? std::make_unique<Callers::Member>()
-          : nullptr;
-}
-
 struct GroupRef {
   Handle submit(std::shared_ptr<Operation> operation, nb::object owners, bool wait,
                 const Stream* stream) const {
-    count_this_thread();
     operation->call.site = call_site();
     if (stream) {
       operation->call.on_gpu = true;

@@ -12,6 +12,14 @@ Abandoned& abandoned() {
   return *list;
 }
 
+// A thread that Python did not start, such as autograd's, works for one that is counted already.
+void count_this_thread() {
+  thread_local const std::unique_ptr<Callers::Member> member =
+      nb::cast<bool>(nb::module_::import_("rondel._stacks").attr("is_pythons_thread")())
+          ? std::make_unique<Callers::Member>()
+          : nullptr;
+}
+
 void release_finished() {
   // Dropping an object can run any Python code, so the list must be whole by then.
   Abandoned old = std::exchange(abandoned(), {});
@@ -30,6 +38,7 @@ void release_finished() {
 Handle::Handle(std::shared_ptr<Engine> engine, std::shared_ptr<Operation> operation,
                nb::object owners)
     : engine_(std::move(engine)), operation_(std::move(operation)), owners_(std::move(owners)) {
+  count_this_thread();
   if (!abandoned().empty()) release_finished();
 }
 
@@ -40,6 +49,7 @@ Handle::~Handle() {
 
 void Handle::wait(const Stream* stream) {
   constexpr auto kBetweenSignalChecks = std::chrono::milliseconds(50);
+  count_this_thread();
   operation_->awaited.store(true, std::memory_order_relaxed);
   for (const Callers::Blocked blocked; !operation_->is_done();) {
     {

@@ -91,6 +91,7 @@ Status::Queue Group::status(double now, bool whole) {
   static const auto kUnlisted =
       std::make_shared<Manifest>(std::vector<std::string>(), std::vector<std::uint64_t>());
   constexpr std::size_t kMostWaits = 16;
+  constexpr double kLongestPause = 5;  // between the polls of a program that is waiting
   Status::Queue queue{roster_.id, sequence_, {}, {}, false, false, {}};
   if (whole && roster_.id != 0 && !pending_.empty()) queue.ranks = roster_.ranks;
   for (const std::shared_ptr<Operation>& operation : pending_) {
@@ -99,10 +100,16 @@ Status::Queue Group::status(double now, bool whole) {
     queue.has_joined |= call.recipe.kind == Kind::Join;
     queue.has_left |= call.recipe.kind == Kind::Leave;
     const bool blocks = operation->awaited.load(std::memory_order_relaxed);
-    if (!blocks && !operation->polled.load(std::memory_order_relaxed)) continue;
-    const double since = *(operation->wanted_since = operation->wanted_since.value_or(now));
+    if (operation->polled.exchange(false, std::memory_order_relaxed) || blocks) {
+      operation->wanted_since = operation->wanted_since.value_or(now);
+      operation->wanted_until = now;
+    } else if (now - operation->wanted_until > kLongestPause) {
+      operation->wanted_since.reset();
+    }
+    if (!operation->wanted_since) continue;
+    const double seconds = operation->wanted_until - *operation->wanted_since;
     if (!blocks && queue.waits.size() >= kMostWaits) continue;
-    queue.waits.push_back({call, now - since, blocks, operation->is_running});
+    queue.waits.push_back({call, seconds, blocks, operation->is_running});
     if (call.manifest) queue.waits.back().call.manifest = kUnlisted;
   }
   return queue;

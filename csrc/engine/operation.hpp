@@ -43,6 +43,7 @@ struct Operation {
   std::atomic<bool> awaited = false;   // a thread is blocked on it; only a hint, so relaxed
   std::atomic<bool> polled = false;    // likewise, a thread has asked whether it is over
   std::optional<double> wanted_since;  // when the watchdog first saw either, by its clock
+  double wanted_until = 0;             // and when it last did
   bool is_running = false;             // the ranks have agreed on it
   bool is_cut_short = false;           // it failed while running, so MPI may still use its memory
   bool deferred = false;               // some rank did not have it when ranks last compared

@@ -67,9 +67,10 @@ Inquiry::Outcome Inquiry::conclude(double now) {
             Cause::Peer)};
   }
 
-  if (waited < warned_at_) warned_at_ = 0;  // this is another wait
-  const double due = std::min(can_time_out ? limits_.timeout : INFINITY,
-                              std::max(limits_.warning, 2 * warned_at_));
+  double& warned_at = warned_at_[can_time_out];
+  if (waited < warned_at) warned_at = 0;  // this is another wait
+  const double due =
+      std::min(can_time_out ? limits_.timeout : INFINITY, std::max(limits_.warning, 2 * warned_at));
   if (waited < due - 1) return {};
   const std::vector<int> late = culprits(*longest, edges, int(statuses_.size()));
   // With no rank to name yet, one may be about to count as silent.
@@ -84,7 +85,7 @@ Inquiry::Outcome Inquiry::conclude(double now) {
                                     "rank, or raise the limit.",
                              Cause::Stall)};
   }
-  warned_at_ = waited;
+  warned_at = waited;
   return {.warning = "Rondel: " + text +
                      (silent.empty() ? "The job goes on waiting. RONDEL_STALL_WARNING sets when "
                                        "this is said, and RONDEL_TIMEOUT when to give up.\n"

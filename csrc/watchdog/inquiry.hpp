@@ -45,7 +45,7 @@ class Inquiry {
   int stack_of_ = -1;
   std::string stack_;
   std::uint64_t suspected_ = 0;  // a deadlock counts once it has been seen twice
-  double warned_at_ = 0;         // how long the wait had lasted
+  double warned_at_[2] = {};  // how long the wait had lasted: in a shutdown, and in any other call
 };
 
 }  // namespace rondel

@@ -1,19 +1,16 @@
 """Ends the job when one rank's program fails, with one message however many ranks fail."""
 
 import contextlib
-import dis
 import os
 import re
 import socket
 import sys
-import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
-from rondel import _core
+from rondel import _core, _exits
 from rondel._errors import PeerError
 from rondel._watchdog import Watchdog
 
@@ -23,16 +20,15 @@ _GRACE = 2.0
 
 
 class Failures:
-    """Takes over `sys.excepthook`, and watches `sys.exit`, whose status no exit handler is told."""
+    """Takes over `sys.excepthook`."""
 
     def __init__(self, mpi: ModuleType | None, watchdog: Callable[[], Watchdog | None]) -> None:
         self._mpi, self._watchdog, self._pid = mpi, watchdog, os.getpid()
-        self._exit: tuple[Any, FrameType, str] | None = None
         self._rank = "" if mpi is None else f"rank {mpi.COMM_WORLD.rank} on {socket.gethostname()}"
         self._is_alone = mpi is None or mpi.COMM_WORLD.size == 1
         if not self._is_alone:
             self._earlier_hook, sys.excepthook = sys.excepthook, self._on_exception
-            self._earlier_exit, sys.exit = sys.exit, self._on_exit
+            _exits.watch()
 
     def others_wait(self) -> bool:
         if self._mpi is None or self._is_alone or os.getpid() != self._pid:
@@ -59,13 +55,13 @@ class Failures:
     @contextlib.contextmanager
     def leaving(self) -> Iterator[str]:
         """Gives how the program has ended. If it has failed, it does not wait long to leave."""
-        status, outermost, line = self._exit or (None, None, "")
-        if outermost is None or _has_returned(outermost):  # or that SystemExit was caught
+        ending = _exits.current() if self.others_wait() else None
+        if ending is None:
             yield "exited"
-        elif status is None or status == 0:
-            yield f"exited at {line}"
+        elif ending.status == 0:
+            yield f"exited at {ending.line}"
         else:
-            number = status % 256 or 1 if isinstance(status, int) else 1
+            number, line = ending.status, ending.line
             how = f"exited with status {number} at {line}"
             _flush()
             reminder = _core.Reminder(
@@ -83,17 +79,6 @@ class Failures:
             self.end_job(lambda: self._earlier_hook(*exception), int(cause[1]) if cause else 1)
         else:
             self._earlier_hook(*exception)
-
-    def _on_exit(self, status: Any = None, /) -> Any:
-        if threading.current_thread() is threading.main_thread():
-            frames = list(traceback.walk_stack(sys._getframe(1)))
-            line = f"{os.path.basename(frames[0][0].f_code.co_filename)}:{frames[0][1]}"
-            self._exit = status, frames[-1][0], line
-        self._earlier_exit(status)
-
-
-def _has_returned(frame: FrameType) -> bool:
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
 
 
 def _flush() -> None:

@@ -10,6 +10,7 @@ from harness.layouts import LOOPS
 from harness.training import network, sgd
 
 import rondel.torch as hvd
+from rondel.torch import _drift
 
 pytestmark = [pytest.mark.layouts(*LOOPS), pytest.mark.several_ranks]
 
@@ -54,3 +55,9 @@ def test_a_rate_that_follows_each_ranks_own_loss(run, rank):
         for step in range(11):
             run.steps(model, optimizer, [step])
             plateau.step(100 - step + 5 * ((step, rank) == (9, 1)))
+
+
+def test_the_checksum_sees_a_change_of_every_sign_or_exponent():
+    weights = torch.rand(512, 4)
+    variants = weights, -weights, weights / 2, torch.ones(512), torch.zeros(512)
+    assert len({int(_drift._checksum(tensor)) for tensor in variants}) == len(variants)

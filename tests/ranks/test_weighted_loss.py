@@ -95,3 +95,57 @@ def test_bad_arguments():
     for arguments in (torch.ones(3), 3), (1.0, 1), (one, -1), (one, "3"), (one, torch.ones(2)):
         with pytest.raises(ValueError, match="must be"):
             hvd.weighted_loss(*arguments)
+
+
+def weighted(run, model, step, parts=(0,)):
+    """One loss over those micro-batches."""
+    losses = torch.cat([token_losses(run, model, r, p, step) for r in run.ranks for p in parts])
+    return hvd.weighted_loss(losses.sum(), len(losses)) if run.distributed else losses.mean()
+
+
+@pytest.mark.parametrize("clear", ["optimizer", "model", "zeros"])
+def test_the_loss_comes_before_zero_grad_and_a_step_is_skipped(like_one_process, clear):
+    def train(run):
+        model = network()
+        run.wrap(model, sgd(model.parameters()))
+        optimizer = run.wrap(model, sgd(model.parameters(), lr=0.01))
+        for step in range(4):
+            loss = weighted(run, model, step)
+            (optimizer if clear == "optimizer" else model).zero_grad(set_to_none=clear != "zeros")
+            loss.backward()
+            if step != 1:
+                optimizer.step()
+        return model
+
+    like_one_process(train)
+
+
+@pytest.mark.parametrize("names_inputs", [False, True])
+def test_all_forward_passes_come_first(like_one_process, names_inputs):
+    def train(run):
+        model = network()
+        optimizer = run.wrap(model, sgd(model.parameters()))
+        parts = [[0], [2]] if run.distributed else [[0, 2]]
+        for loss in [weighted(run, model, 0, some) for some in parts]:
+            loss.backward(inputs=list(model.parameters()) if names_inputs else None)
+        optimizer.step()
+        return model
+
+    like_one_process(train)
+
+
+def test_a_generator_accumulates_through_a_critic_that_is_cleared_or_not(like_one_process):
+    def train(run):
+        generator, critic = network(), network()
+        both = torch.nn.Sequential(generator, critic)
+        optimizer, of_critic = (run.wrap(model, sgd(model.parameters())) for model in both)
+        for step in range(3):
+            optimizer.zero_grad()
+            for parts in [[0], [2]] if run.distributed else [[0, 2]]:
+                if step == 2:
+                    of_critic.zero_grad()
+                weighted(run, both, step, parts).backward()
+            optimizer.step()
+        return both
+
+    like_one_process(train)

@@ -50,11 +50,17 @@ class _AtEnd:
             self._function()
 
 
-def accumulates() -> bool:
-    """Whether the running pass is a plain `backward()`, or one that names its inputs, as
-    `torch.autograd.grad` does.
-    """
-    return torch.autograd._is_checkpoint_valid()
+def accumulates_into(parameters: Sequence[torch.Tensor]) -> bool:
+    """Whether the running pass may write their `grad`, which `torch.autograd.grad` never does."""
+    if torch.autograd._is_checkpoint_valid():  # it names no inputs
+        return True
+    edge = torch.autograd.graph.get_gradient_edge
+    with torch.enable_grad():
+        nodes = [edge(parameter).node for parameter in parameters if parameter.requires_grad]
+    try:
+        return any(map(torch._C._will_engine_execute_node, nodes))
+    except RuntimeError:  # its answer for an input of torch.autograd.grad
+        return False
 
 
 def is_prefetching() -> bool:

@@ -133,8 +133,11 @@ class _Comparison:
 
 
 def _checksum(tensor: Tensor) -> Tensor:
-    """The sum of its bit patterns, which wraps round, and so is the same in any order."""
+    """Sums of its bit patterns, which wrap round, and so are the same in any order."""
     values = tensor.detach()
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     kind = _INTEGERS[values.element_size()]
-    return values.view(kind).sum(dtype=kind).long()
+    bits = values.view(kind)
+    # A change of every sign or exponent could wrap round to nothing, but not in the upper half.
+    upper = bits >> 4 * values.element_size()
+    return bits.sum(dtype=kind).long() + 0x9E3779B1 * upper.sum(dtype=kind).long()

@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -206,11 +207,15 @@ class Reducer(Trainer):
 
     def catch_up(self, source: int, has_stepped: bool) -> None:
         super().catch_up(source, has_stepped)
-        if self._has_unsent and _world.rank() != source:
+        tally = cast(Any, self._optimizer())._tally
+        is_weighted = tally.samples is not None
+        if has_stepped:
+            tally.reset()
+        if (self._has_unsent or (is_weighted and self._passes)) and _world.rank() != source:
             warnings.warn(
-                f"Rondel: some gradients that rank {_world.rank()} had accumulated for "
-                f"{self.title} before join() are lost: sparse ones, or with RONDEL_WAIT=step those "
-                "of a step with undeclared passes. Let each rank end on a whole step.",
+                f"Rondel: rank {_world.rank()} called join() in the middle of a step of "
+                f"{self.title}, and some of its gradients are lost or, with weighted_loss, "
+                "have the wrong weight. Let each rank end on a whole step.",
                 RuntimeWarning,
                 stacklevel=1,
             )

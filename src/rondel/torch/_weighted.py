@@ -4,9 +4,11 @@ The gradients always hold the mean over the samples so far. So a pass that adds 
 first shrinks them by N / (N + n). All counts stay tensors, so that a GPU's host never waits.
 """
 
+import functools
+import itertools
 import numbers
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +16,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import rondel
-from rondel._process_sets import ProcessSet, global_process_set, own_place, ranks_of
+from rondel._process_sets import ProcessSet, global_process_set, ranks_of
 from rondel.torch import _autograd
+from rondel.torch._hooks import remove_all
 
 _tallies: "weakref.WeakSet[Tally]" = weakref.WeakSet()
+_numbers = itertools.count()
 
 
 class Tally:
@@ -28,10 +32,39 @@ class Tally:
         """Its reduction does not divide by the number of ranks."""
         self.model: Sequence[Tensor] = ()
         self.samples: Tensor | None = None
-        self.backward_pass: _autograd.BackwardPass | None = None
-        self.is_accumulating = False
+        self.number = next(_numbers)
+        self._pass: _autograd.BackwardPass | None = None
+        self._is_accumulating = False
+        self._versions: list[tuple[int, int]] = []
         self._optimizer = weakref.ref(optimizer)
         _tallies.add(self)
+
+    def begins_pass(self) -> bool:
+        """Whether this is the pass's first weighted loss. Call it inside the pass."""
+        if self._pass is not None and self._pass.running():
+            if self._is_accumulating:
+                raise RuntimeError(
+                    "a pass that accumulates can hold only one weighted_loss, since the earlier "
+                    "gradients have only one count. Pass it the sum of the losses."
+                )
+            return False
+        # The model's zero_grad() tells nobody.
+        is_changed = self.samples is not None and self._versions != self._look()
+        if is_changed and self._versions and not any(g.any() for g in self._gradients()):
+            self.reset()
+        self._is_accumulating = self.samples is not None
+        self._pass = _autograd.BackwardPass(self._after_reduction)
+        return True
+
+    def _after_reduction(self) -> None:
+        """That comes at the end of the pass too, so this queues up behind it."""
+        _autograd.BackwardPass(lambda: setattr(self, "_versions", self._look()))
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
+
+    def _look(self) -> list[tuple[int, int]]:
+        return [(id(gradient), _autograd.version(gradient)) for gradient in self._gradients()]
 
     def reset(self, *_: object) -> None:
         self.samples = None
@@ -67,23 +100,16 @@ def weighted_loss(
 
     trains = loss_sum.requires_grad and torch.is_grad_enabled()
     tallies = _reached_by(loss_sum) if trains else []
-    for tally in tallies:
-        if tally.samples is not None and all(p.grad is None for p in tally.parameters()):
-            tally.reset()  # by the model's zero_grad()
-    ranks, place = len(ranks_of(process_set)), own_place(process_set)
-    table = torch.zeros(ranks, 2, dtype=torch.float64, device=loss_sum.device)
-    table[place, 0].add_(count.detach().reshape(()) if isinstance(count, Tensor) else count)
-    for tally in tallies:
-        if tally.samples is not None:
-            table[place, 1].clamp_(min=tally.samples.to(table.device))
-    rondel.allreduce_(table, name="counts of weighted_loss", op=rondel.Sum, process_set=process_set)
+    counts = torch.zeros(1, dtype=torch.float64, device=loss_sum.device)
+    counts[0].add_(count.detach().reshape(()) if isinstance(count, Tensor) else count)
+    rondel.allreduce_(counts, name="weighted_loss", op=rondel.Sum, process_set=process_set)
 
-    new = table[:, 0].sum()
+    new, ranks = counts[0], len(ranks_of(process_set))
     share = 1 if tallies and all(tally.sums for tally in tallies) else ranks
     # In float16, the factor for a large batch would be subnormal.
     dtype = torch.promote_types(loss_sum.dtype, torch.float32)
     loss = loss_sum.to(dtype) * _ratio(share, new).to(dtype)
-    return _Accumulate.apply(loss, tallies, new, table[:, 1].max() + new) if tallies else loss
+    return _Accumulate.apply(loss, tallies, new) if tallies else loss
 
 
 def _ratio(part: Tensor | int, whole: Tensor) -> Tensor:
@@ -92,45 +118,53 @@ def _ratio(part: Tensor | int, whole: Tensor) -> Tensor:
 
 class _Accumulate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, tallies: list[Tally], new: Tensor, total: Tensor) -> Tensor:
-        ctx.tallies, ctx.new, ctx.total = tallies, new, total
+    def forward(ctx: Any, loss: Tensor, tallies: list[Tally], new: Tensor) -> Tensor:
+        ctx.tallies, ctx.new = tallies, new
         return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None, None]:
-        scaled: set[int] = set()
-        if not _autograd.accumulates():
-            return incoming, None, None, None
-        for tally in ctx.tallies:
-            if tally.backward_pass is not None and tally.backward_pass.running():
-                if tally.is_accumulating:
-                    raise RuntimeError(
-                        "a pass that accumulates can hold only one weighted_loss, since the "
-                        "earlier gradients have only one count. Pass it the sum of the losses."
-                    )
-                continue
-            tally.backward_pass = _autograd.BackwardPass(lambda: None)
-            tally.is_accumulating = tally.samples is not None
-            if tally.samples is not None:
-                _scale(tally.parameters(), _ratio(tally.samples, ctx.total), scaled)
-            tally.samples = ctx.total
-        return incoming * _ratio(ctx.new, ctx.total).to(incoming.dtype), None, None, None
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None]:
+        reached = [tally for tally in ctx.tallies if _autograd.accumulates_into(tally.parameters())]
+        tallies = [tally for tally in reached if tally.begins_pass()]
+        # By earlier count. A pass through two models may be the first for only one of them.
+        totals = {id(t.samples): ctx.new + (0 if t.samples is None else t.samples) for t in tallies}
+        done: set[int] = set()
+        for tally in tallies:
+            before, total = tally.samples, totals[id(tally.samples)]
+            parameters = {id(p): p for p in tally.parameters() if id(p) not in done}
+            done.update(parameters)
+            if before is not None:
+                _shrink_old(parameters.values(), _ratio(before, total))
+                if len(totals) > 1:
+                    _shrink_new(parameters.values(), _ratio(ctx.new, total))
+        for tally, total in [(tally, totals[id(tally.samples)]) for tally in tallies]:
+            tally.samples = total
+        if len(totals) == 1:
+            incoming = incoming * _ratio(ctx.new, *totals.values()).to(incoming.dtype)
+        return incoming, None, None
 
 
 @torch.no_grad()
-def _scale(parameters: Sequence[Tensor], factor: Tensor, done: set[int]) -> None:
-    factors = {factor.device: factor}
+def _shrink_old(parameters: Iterable[Tensor], factor: Tensor) -> None:
+    on = functools.cache(factor.to)
     for parameter in parameters:
-        if parameter.grad is not None and id(parameter) not in done:
-            done.add(id(parameter))
-            if parameter.device not in factors:
-                factors[parameter.device] = factor.to(parameter.device)
-            parameter.grad.mul_(factors[parameter.device])
+        if parameter.grad is not None:
+            parameter.grad.mul_(on(parameter.device))
+
+
+def _shrink_new(parameters: Iterable[Tensor], factor: Tensor) -> None:
+    on = functools.cache(factor.to)
+    this_pass = _autograd.BackwardPass(lambda: remove_all(handles))
+
+    def shrunk(gradient: Tensor) -> Tensor:
+        return gradient * on(gradient.device) if this_pass.running() else gradient
+
+    handles = [p.register_hook(shrunk) for p in parameters if p.requires_grad]
 
 
 def _reached_by(loss: Tensor) -> list[Tally]:
-    """With only one optimizer, there is no need to look."""
-    tallies = [tally for tally in _tallies if tally.parameters()]
+    """Newest first. With only one optimizer, there is no need to look."""
+    tallies = sorted((t for t in _tallies if t.parameters()), key=lambda tally: -tally.number)
     if len(tallies) < 2:
         return tallies
     leaves, seen = set(), set()

@@ -84,7 +84,7 @@ format: $(VENV)/.tools ## Format the Python and the C++
 
 bench: build ## Time allreduce and a training step on two ranks, beside the alternatives
 	$(MPIRUN) $(BIN)/rondel bench allreduce -b 4 -e 256M -f 4
-	$(MPIRUN) $(BIN)/rondel bench step -n 40
+	$(MPIRUN) $(BIN)/rondel bench step -n 20
 	$(MPIRUN) $(BIN)/python examples/synthetic_benchmark.py
 
 gpu-wheels: | $(BIN)/pip ## Fetch all but torch that the next two need, for a machine with no network

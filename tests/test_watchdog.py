@@ -1,6 +1,9 @@
 """Jobs that stand still: a late rank, a lost one, a deadlock; and the one message of a failure."""
 
+import contextlib
+import os
 import re
+import signal
 import socket
 import textwrap
 
@@ -96,6 +99,7 @@ def test_a_host_that_is_cut_off_ends_the_job(tmp_path):
     source = """
         rondel.allreduce(np.ones(100_000))
         if rank == 2:
+            os.system(f"cut -d' ' -f4 /proc/{os.getppid()}/stat > daemon")
             os.system("ip link set eth0 down")  # of its own namespace
         rondel.allreduce(np.ones(100_000))
         rondel.barrier()
@@ -107,6 +111,8 @@ def test_a_host_that_is_cut_off_ends_the_job(tmp_path):
         files={"p.py": START + textwrap.dedent(source)},
         timeout=40,
     )
+    with contextlib.suppress(ProcessLookupError):  # nobody could tell MPI's daemon there to end
+        os.kill(int((tmp_path / "daemon").read_text()), signal.SIGTERM)
     assert job.status != 0
     assert "rank 2 on h2 does not answer" in job.output
 

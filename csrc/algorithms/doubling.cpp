@@ -47,8 +47,9 @@ double seconds(const Topology& topology, const Network& network, double bytes) {
   const int rounds = int(std::bit_width(n)) + (std::has_single_bit(n) ? -1 : 1);
   // Every rank of a host uses its link at once, and each adds all of the data, not a share.
   const double sharing = topology.host_count() > 1 ? topology.fullest_host_size() : 1;
-  constexpr double kExtraAdding = 1.05;
-  return rounds * (network.latency + sharing * kExtraAdding * bytes * network.per_byte);
+  // For two ranks of one host that is no more than the ring's second copy.
+  const double adding = n == 2 && topology.host_count() == 1 ? 1 : 1.05;
+  return rounds * (network.latency + sharing * adding * bytes * network.per_byte);
 }
 
 }  // namespace

@@ -22,6 +22,7 @@ def test_digits_learns(launch, ranks):
     assert " 20/20 " in job.output
 
 
+@pytest.mark.thorough
 def test_synthetic_benchmark_reports_samples_a_second(launch):
     flags = "--batch-size 2 --image-size 32 --sequence-length 4 --iterations 1 --warmup 0 --fused"
     job = launch([EXAMPLES / "synthetic_benchmark.py", *flags.split()])

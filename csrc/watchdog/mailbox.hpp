@@ -43,12 +43,11 @@ class Mailbox {
 
   // Takes the last of all `letters` to this rank. Left over, they could reach a later communicator.
   void drain(std::uint64_t letters) {
-    while (received_ < letters) receive();
+    // One more, from itself, uses up the receive that is waiting. MPICH may never end a cancelled
+    // one.
+    send(rank_, {Letter::Topic::Question});
+    while (received_ <= letters) receive();
     while (!sending_.empty()) retire_sends();
-    if (!receiving_) return;
-    mpi_->cancel(*receiving_);
-    while (!mpi_->test(*receiving_)) continue;
-    receiving_.reset();
   }
 
  private:

@@ -134,6 +134,11 @@ def combine(handles: list[int], finish: Callable[[list[Any]], Any]) -> int:
     return handle
 
 
+def complete(handle: int) -> None:
+    """Like `synchronize`, but the handle stays, so that `poll` can tell when a GPU is done too."""
+    _calls[handle].complete()
+
+
 def poll(handle: int) -> bool:
     """Whether the call is over, on its GPU too, so that `synchronize(handle)` would not wait."""
     call = _calls.get(handle)

@@ -15,6 +15,7 @@ def rows_that_differ(tensor, row):
     return [index for index, own in enumerate(tensor.view(ROWS, PERIOD)) if (own ^ row).max()]
 
 
+@pytest.mark.thorough
 @pytest.mark.layouts("openmpi-2-shm", "openmpi-2-mpi")
 @pytest.mark.gpu(None, "cuda")
 def test_allreduce_and_broadcast(rank, size, device):
@@ -29,3 +30,13 @@ def test_allreduce_and_broadcast(rank, size, device):
     tensor += rank
     hvd.broadcast_(tensor, size - 1)
     assert rows_that_differ(tensor, total + (size - 1)) == []
+
+
+@pytest.mark.thorough
+@pytest.mark.layouts("openmpi-2-mpi")
+@pytest.mark.gpu(None)
+def test_an_object(rank):
+    row = data.sample(0, PERIOD, torch.uint8).numpy().tobytes()
+    whole = hvd.broadcast_object(row * ROWS if rank == 0 else None)
+    assert len(whole) == PERIOD * ROWS
+    assert all(whole.startswith(row, index * PERIOD) for index in range(ROWS))

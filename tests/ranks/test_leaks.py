@@ -51,7 +51,8 @@ def test_nothing_holds_a_tensor_after_its_call(api):
 
 @pytest.mark.gpu(None)
 @pytest.mark.several_ranks
-def test_shutdown_gives_back_threads_files_and_shared_memory(restart):
+@pytest.mark.parametrize("cycles", [5, pytest.param(100, marks=pytest.mark.thorough)])
+def test_shutdown_gives_back_threads_files_and_shared_memory(restart, cycles):
     def held():
         restart()
         hvd.synchronize(hvd.allreduce_async(torch.ones(100_000)))
@@ -65,7 +66,7 @@ def test_shutdown_gives_back_threads_files_and_shared_memory(restart):
     for _ in range(10):
         before = held()
     memory = resident_bytes()
-    for _ in range(100):
+    for _ in range(cycles):
         after = held()
     assert after == before
     assert resident_bytes() - memory < 2 * MEBIBYTE

@@ -165,7 +165,7 @@ class TestInit:
         hvd.init()
         members = hvd.add_process_set([0, 1])
         if world.rank == 0:
-            with pytest.raises(hvd.PeerError, match="rank 1 exited"):
+            with pytest.raises(hvd.PeerError, match="rank 1 called shutdown"):
                 hvd.allreduce(torch.ones(1), process_set=members)
             with pytest.raises(hvd.PeerError, match="message from rank 2 to rank 0"):
                 hvd.recv(torch.ones(1), 2)

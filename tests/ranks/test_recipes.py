@@ -165,7 +165,9 @@ class Branching(nn.Module):
         return values
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.thorough) for n in range(12, 40))]
+)
 def test_a_random_loop(like_one_process, request, seed, size):
     waits_in_step = seed % 4 == 0
     if waits_in_step:

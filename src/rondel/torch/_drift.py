@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import rondel
+from rondel import _handles
 from rondel._process_sets import ProcessSet
 
 PERIOD = 100
@@ -87,6 +88,7 @@ class DriftCheck:
                 name = f"checksums of {self._title} at step {step + 1}"
                 comparison = _Comparison(chosen, step, name, self._process_set)
                 if on_gpu:
+                    _handles.complete(comparison.handle)
                     self._on_gpu.append(comparison)
                 else:
                     self._report(comparison, rondel.synchronize(comparison.handle))

@@ -226,6 +226,9 @@ def test_a_subnet_takes_the_traffic_whatever_its_interfaces_are_called(mpi, tmp_
           ip -n h$i addr add 10.88.0.$i/24 dev second$i
           ip -n h$i link set second$i up
         done
+        for i in 1 2; do  # UCX passes over a link that the kernel has not marked as running yet
+          until ip -n h$i link show second$i | grep -q "state UP"; do sleep 0.05; done
+        done
         rondel run -np 2 -H h1,h2 --network-interfaces 10.88.0.0/24 python report.py
         cat /sys/class/net/eth0/statistics/tx_bytes >unwanted"""
     found = reports(script, tmp_path, mpi=mpi, hosts=2)

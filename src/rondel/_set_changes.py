@@ -16,7 +16,7 @@ def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
     _world.known()
     if not _add(process_set, "add_process_set"):
         raise ValueError(f"a process set with the ranks of {process_set!r} has been added already")
-    return process_set
+    return attach(process_set)
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
@@ -72,8 +72,6 @@ def _add(process_set: ProcessSet, call: str) -> bool:
     new = [ranks for ranks in wanted if ranks not in known]
     for ranks in new:
         world.groups.add_set(ranks)
-    if new:
-        attach(process_set)
     return bool(new)
 
 

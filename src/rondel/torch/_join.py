@@ -13,6 +13,7 @@ from rondel import _world
 from rondel._groups import Membership
 from rondel._process_sets import ProcessSet, global_process_set, ranks_of, registered
 from rondel.torch._drift import DriftCheck
+from rondel.torch._tensors import parameters_of
 from rondel.torch.functions import _broadcast_tensors, broadcast_optimizer_state
 from rondel.torch.sync_batch_norm import _statistics_beside
 
@@ -49,8 +50,7 @@ class Trainer:
         self._siblings[self._key] = self
 
     def parameters(self) -> list[Tensor]:
-        optimizer = self._optimizer()
-        return [p for group in optimizer.param_groups for p in group["params"]] if optimizer else []
+        return parameters_of(self._optimizer())
 
     def in_order(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         """Each once, in the order of their names. The optimizer's may differ between ranks."""

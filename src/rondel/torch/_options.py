@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from rondel import _core, _recipes, _world
 from rondel._recipes import Average
 from rondel.torch._flight import Reduction
-from rondel.torch._tensors import LIBRARY
+from rondel.torch._tensors import LIBRARY, parameters_of
 from rondel.torch.compression import _wire_of
 
 
@@ -73,7 +73,7 @@ def names(optimizer: Optimizer, named: Iterable[tuple[str, Tensor]] | None) -> d
     if repeated := [name for name, n in Counter(name for name, _ in pairs).items() if n > 1]:
         raise ValueError(f"names in named_parameters must be unique, but these repeat: {repeated}")
     found = {id(parameter): str(name) for name, parameter in pairs}
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    parameters = parameters_of(optimizer)
     if missing := [index for index, p in enumerate(parameters) if id(p) not in found]:
         raise ValueError(
             f"named_parameters is missing {len(missing)} of the optimizer's parameters, such as "

@@ -80,6 +80,11 @@ class Tensors:
 LIBRARY = Tensors()
 
 
+def parameters_of(optimizer: torch.optim.Optimizer | None) -> list[torch.Tensor]:
+    """`None` stands for one that has been collected."""
+    return [p for group in optimizer.param_groups for p in group["params"]] if optimizer else []
+
+
 def describe(name: str, dtype: torch.dtype, shape: Sequence[int]) -> str:
     """A tensor as errors show it."""
     return f"{name} {str(dtype).removeprefix('torch.')} {list(shape)}"

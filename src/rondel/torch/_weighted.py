@@ -19,6 +19,7 @@ import rondel
 from rondel._process_sets import ProcessSet, global_process_set, ranks_of
 from rondel.torch import _autograd
 from rondel.torch._hooks import remove_all
+from rondel.torch._tensors import parameters_of
 
 _tallies: "weakref.WeakSet[Tally]" = weakref.WeakSet()
 _numbers = itertools.count()
@@ -73,8 +74,7 @@ class Tally:
         _tallies.discard(self)
 
     def parameters(self) -> list[Tensor]:
-        optimizer = self._optimizer()
-        own = [p for group in optimizer.param_groups for p in group["params"]] if optimizer else []
+        own = parameters_of(self._optimizer())
         return [*own, *self.model] if own else []
 
 
@@ -137,7 +137,6 @@ class _Accumulate(torch.autograd.Function):
                 _shrink_old(parameters.values(), _ratio(before, total))
                 if len(totals) > 1:
                     _shrink_new(parameters.values(), _ratio(ctx.new, total))
-        for tally, total in [(tally, totals[id(tally.samples)]) for tally in tallies]:
             tally.samples = total
         if len(totals) == 1:
             incoming = incoming * _ratio(ctx.new, *totals.values()).to(incoming.dtype)

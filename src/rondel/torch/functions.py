@@ -19,7 +19,7 @@ from rondel._process_sets import (
     ranks_of,
 )
 from rondel.torch import _cuda
-from rondel.torch._tensors import LIBRARY, describe
+from rondel.torch._tensors import LIBRARY, describe, parameters_of
 
 __all__ = [
     "allgather_object",
@@ -74,7 +74,7 @@ def broadcast_optimizer_state(
     Nothing changes on the root. `model` is not needed; Horovod's scripts may pass it.
     """
     is_root = place_in(process_set, root_rank, "root_rank") == own_place(process_set)
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    parameters = parameters_of(optimizer)
     # The tensors go straight from and into their own memory, and only the rest is pickled.
     tensors: list[torch.Tensor] = []
     outline = _outline(optimizer.state_dict(), tensors) if is_root else None

@@ -20,7 +20,7 @@ from rondel._recipes import Adasum, Average, Sum
 from rondel.torch import _autograd, _cores, _options
 from rondel.torch._adasum import Deltas
 from rondel.torch._reducer import Reducer
-from rondel.torch._tensors import LIBRARY
+from rondel.torch._tensors import LIBRARY, parameters_of
 from rondel.torch._weighted import Tally
 from rondel.torch.compression import Compression, Compressor
 from rondel.torch.functions import _broadcast_tensors, broadcast_optimizer_state
@@ -99,8 +99,7 @@ class _Distributed(Optimizer):
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Reduces the gradients if need be, clips them, and returns their norm."""
         self._reduce()
-        parameters = [p for group in self.param_groups for p in group["params"]]
-        return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+        return torch.nn.utils.clip_grad_norm_(parameters_of(self), max_norm, norm_type)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._was_synchronized = False

@@ -62,6 +62,10 @@ struct Call {
     return bytes;
   }
   std::uint64_t bytes() const { return row_bytes() * (shape.empty() ? 1 : shape[0]); }
+  // Of each of its tensors.
+  std::vector<std::uint64_t> bytes_of_each() const {
+    return manifest ? manifest->bytes : std::vector{bytes()};
+  }
 };
 
 }  // namespace rondel

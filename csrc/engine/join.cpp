@@ -19,8 +19,7 @@ void fill_with_zeros(Operation& proxy, Device& device) {
   const Call& call = proxy.call;
   proxy.zeros = device.allocate(call.bytes());
   Buffer buffer;
-  for (const std::uint64_t bytes :
-       call.manifest ? call.manifest->bytes : std::vector{call.bytes()}) {
+  for (const std::uint64_t bytes : call.bytes_of_each()) {
     buffer.append({proxy.zeros.get() + buffer.bytes(), bytes});
   }
   const Range all(proxy.zeros.get(), call.bytes());

@@ -173,6 +173,23 @@ def test_waiting_and_idle_ranks_leave_their_cores_and_outlast_a_timeout_at_the_e
     assert [float(share) < 0.25 for share in job.output.split()] == [True] * 3, "none spins"
 
 
+def test_no_answer_is_lost_when_they_come_from_this_host_and_another_at_once(job_of):
+    job = job_of(
+        """
+        for late in (0, 1, 2):
+            time.sleep(0.8 * (rank == late))
+            rondel.barrier()
+            rondel.shutdown()  # waits for every letter
+            rondel.init()
+        """,
+        mpi="mpich",
+        hosts=["h1", "h1", "h2"],
+        timeout=30,
+        RONDEL_STALL_WARNING=0.1,
+    )
+    assert job.status == 0, job.output
+
+
 def test_a_rank_that_never_calls_init_is_reported(program):
     source = """
     import os, time

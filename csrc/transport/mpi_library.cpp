@@ -23,6 +23,8 @@ class Calls final : public MpiLibrary {
     if (!module_) throw Error("mpi4py's module " + description.module + " is not loaded");
     find(isend_, "MPI_Isend");
     find(irecv_, "MPI_Irecv");
+    find(improbe_, "MPI_Improbe");
+    find(imrecv_, "MPI_Imrecv");
     find(iallreduce_, "MPI_Iallreduce");
     find(test_, "MPI_Test");
     find(cancel_, "MPI_Cancel");
@@ -39,6 +41,16 @@ class Calls final : public MpiLibrary {
   Handle receive(Handle comm, int peer, std::byte* data, std::size_t bytes) override {
     Native request;
     check(irecv_(data, int(bytes), byte_, peer, kTag, Native(comm), &request), "MPI_Irecv");
+    return Handle(request);
+  }
+
+  std::optional<Handle> claim(Handle comm, int peer, std::byte* data, std::size_t bytes) override {
+    int found = 0;
+    Native message, request;
+    Status status;
+    check(improbe_(peer, kTag, Native(comm), &found, &message, &status), "MPI_Improbe");
+    if (!found) return std::nullopt;
+    check(imrecv_(data, int(bytes), byte_, &message, &request), "MPI_Imrecv");
     return Handle(request);
   }
 
@@ -96,6 +108,8 @@ class Calls final : public MpiLibrary {
   int (*iallreduce_)(const void*, void*, int, Native, Native, Native, Native*);
   int (*isend_)(const void*, int, Native, int, int, Native, Native*);
   int (*irecv_)(void*, int, Native, int, int, Native, Native*);
+  int (*improbe_)(int, int, Native, int*, Native*, Status*);
+  int (*imrecv_)(void*, int, Native, Native*, Native*);
   int (*test_)(Native*, int*, Status*);
   int (*cancel_)(Native*);
   int (*iprobe_)(int, int, Native, int*, Status*);

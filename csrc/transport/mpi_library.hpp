@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "device/kernel.hpp"
@@ -29,6 +30,10 @@ class MpiLibrary {
   // Each returns a request, which `test` completes.
   virtual Handle send(Handle comm, int peer, const std::byte* data, std::size_t bytes) = 0;
   virtual Handle receive(Handle comm, int peer, std::byte* data, std::size_t bytes) = 0;
+  // Receives a message only if it has come already. A receive from any source must be made so:
+  // MPICH loses messages when one that is waiting meets both its host's and the network's.
+  virtual std::optional<Handle> claim(Handle comm, int peer, std::byte* data,
+                                      std::size_t bytes) = 0;
   virtual Handle allreduce(Handle comm, std::byte* data, std::size_t count, DType dtype,
                            Verb verb) = 0;
   virtual bool reduces(DType dtype, Verb verb) const = 0;

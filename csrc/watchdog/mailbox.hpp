@@ -16,7 +16,6 @@ class Mailbox {
 
   // Only a job that has failed leaves requests behind. MPI may go on using their buffers.
   ~Mailbox() {
-    if (receiving_) mpi_->cancel(*receiving_);
     if (receiving_ || !sending_.empty()) new std::pair(std::move(inbox_), std::move(sending_));
   }
 
@@ -28,8 +27,8 @@ class Mailbox {
   }
 
   std::optional<Letter> receive() {
-    if (!receiving_) receiving_ = mpi_->receive(comm_, any_source_, inbox_.data(), inbox_.size());
-    if (!mpi_->test(*receiving_)) return std::nullopt;
+    if (!receiving_) receiving_ = mpi_->claim(comm_, any_source_, inbox_.data(), inbox_.size());
+    if (!receiving_ || !mpi_->test(*receiving_)) return std::nullopt;
     receiving_.reset();
     ++received_;
     return Letter::decode(inbox_, int(sent_.size()));
@@ -43,10 +42,7 @@ class Mailbox {
 
   // Takes the last of all `letters` to this rank. Left over, they could reach a later communicator.
   void drain(std::uint64_t letters) {
-    // One more, from itself, uses up the receive that is waiting. MPICH may never end a cancelled
-    // one.
-    send(rank_, {Letter::Topic::Question});
-    while (received_ <= letters) receive();
+    while (received_ < letters) receive();
     while (!sending_.empty()) retire_sends();
   }
 

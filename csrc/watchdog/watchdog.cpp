@@ -59,7 +59,7 @@ void Watchdog::keep_watch() {
     now_ += std::min(std::chrono::duration<double>(time - std::exchange(before, time)).count(),
                      kLongestTick);
     // A letter may take MPI several looks.
-    for (int misses = 0; misses < 2; ++misses) {
+    for (int misses = 0; misses < 3; ++misses) {
       for (std::optional<Letter> letter; (letter = mailbox_->receive()); misses = 0)
         handle(std::move(*letter));
     }

@@ -65,9 +65,10 @@ def test_what_it_refuses(added):
 @pytest.mark.layouts(*LOOPS)
 @pytest.mark.several_ranks
 @pytest.mark.parametrize("kind", [sgd, torch.optim.Adam], ids=["sgd", "adam"])
-def test_the_optimizer_combines_each_ranks_own_step(run, kind, size, device):
+def test_the_optimizer_combines_each_ranks_own_step(run, kind, rank, size, device):
     model = network()
-    optimizer = run.wrap(model, kind(model.parameters()), op=hvd.Adasum)
+    parameters = list(model.parameters())[:: -1 if rank % 2 else 1]  # as a set might give them
+    optimizer = run.wrap(model, kind(parameters), op=hvd.Adasum)
     twins = [copy.deepcopy(model) for _ in range(size)]
     optimizers = [kind(twin.parameters()) for twin in twins]
     for step in range(3):

@@ -23,7 +23,8 @@ class Deltas(Trainer):
     def before_step(self) -> None:
         self.check_for_drift()
         self._before.clear()
-        self._before += [(p, p.detach().clone()) for p in self.parameters() if p.requires_grad]
+        parameters = self.in_order(self.parameters())
+        self._before += [(p, p.detach().clone()) for p in parameters if p.requires_grad]
 
     @torch.no_grad()
     def after_step(self) -> None:

@@ -70,7 +70,7 @@ struct GroupRef {
 
   Handle start_many(const Recipe& recipe, Name name, const Shared<Manifest>& manifest,
                     const std::vector<Address>& addresses, nb::object owners, std::int64_t step,
-                    nb::bytes flags, const Stream* stream) const {
+                    nb::bytes flags, const Stream* stream, Numbers shares) const {
     const Numbers& bytes = manifest.pointer->bytes;
     if (addresses.size() != bytes.size()) throw nb::value_error("the manifest lists other tensors");
     auto operation = std::make_shared<Operation>();
@@ -78,6 +78,12 @@ struct GroupRef {
       operation->input.append({at(addresses[i]), bytes[i]});
     }
     operation->output = operation->input;
+    if (recipe.kind == Kind::Allgather &&
+        (std::ssize(shares) != group->topology().size() ||
+         std::reduce(shares.begin(), shares.end()) != operation->input.bytes())) {
+      throw nb::value_error("the shares are not those of these tensors and this process set");
+    }
+    operation->splits = std::move(shares);
     operation->flags.resize((flags.size() + 7) / 8);
     std::copy_n(flags.c_str(), flags.size(), reinterpret_cast<char*>(operation->flags.data()));
     Call& call = operation->call;
@@ -203,6 +209,9 @@ void bind_engine(nb::module_& module) {
   module.def("rank_list", &rank_list);
   module.def("prefer_huge_pages",
              [](Address data, std::size_t bytes) { prefer_huge_pages(at(data), bytes); });
+  module.def("checksum", [](Address data, std::size_t bytes) {
+    return std::int64_t(checksum(at(data), bytes));
+  });
   module.def("address_of", [](nb::handle memory) {
     Py_buffer view;
     if (PyObject_GetBuffer(memory.ptr(), &view, PyBUF_SIMPLE) != 0) throw nb::python_error();
@@ -238,7 +247,7 @@ void bind_engine(nb::module_& module) {
            "input"_a, "output"_a, "owners"_a, "wait"_a, "stream"_a.none(), "splits"_a)
       .def("start_many", &GroupRef::start_many, "recipe"_a, "name"_a.none(), "manifest"_a,
            "addresses"_a, "owners"_a, "step"_a = -1, "flags"_a = nb::bytes(""),
-           "stream"_a = nb::none());
+           "stream"_a = nb::none(), "shares"_a = Numbers());
 
   nb::class_<EngineRef>(module, "Engine")
       .def("__init__",

@@ -167,6 +167,15 @@ Routine gather_rows(Operation& operation, const Context& context, const Path& pa
   }
 }
 
+// Each rank's share lies in its place already.
+Routine gather_shares(Operation& operation, const Context& context, const Path& path) {
+  Schedule schedule = allgather(context.topology, operation.splits);
+  Block& own = schedule.blocks[context.topology.rank()];
+  own.input = own.output;
+  path.executor.start(std::move(schedule), operation.output, operation.output);
+  co_await path.executor;
+}
+
 Routine spread(Operation& operation, const Context& context, const Path& path) {
   const int root = operation.call.recipe.root;
   const std::uint64_t bytes = operation.output.bytes();
@@ -195,7 +204,8 @@ Routine move_data(Operation& operation, const Context& context, const Path& path
     case Kind::Alltoall:
       return deal_rows(operation, context, path);
     case Kind::Allgather:
-      return gather_rows(operation, context, path);
+      return operation.call.manifest ? gather_shares(operation, context, path)
+                                     : gather_rows(operation, context, path);
     case Kind::Broadcast:
     case Kind::Transfer:
       return spread(operation, context, path);

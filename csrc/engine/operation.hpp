@@ -20,7 +20,7 @@ struct Operation {
 
   // The size of an allgather's or an alltoall's result is known only once ranks agree. The caller's
   // output is a guess: if it is wrong, the result is left in `spill`.
-  std::vector<std::uint64_t> splits;  // the rows that an alltoall sends, by rank
+  std::vector<std::uint64_t> splits;  // by rank: an alltoall's rows, or the bytes of shares
   std::vector<std::uint64_t> rows;    // that came, by rank
   Memory spill;
 

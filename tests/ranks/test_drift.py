@@ -60,4 +60,4 @@ def test_a_rate_that_follows_each_ranks_own_loss(run, rank):
 def test_the_checksum_sees_a_change_of_every_sign_or_exponent():
     weights = torch.rand(512, 4)
     variants = weights, -weights, weights / 2, torch.ones(512), torch.zeros(512)
-    assert len({int(_drift._checksum(tensor)) for tensor in variants}) == len(variants)
+    assert len({int(_drift._checksums([tensor])) for tensor in variants}) == len(variants)

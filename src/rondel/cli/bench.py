@@ -28,6 +28,7 @@ def register(commands: Any) -> None:
     _register_allreduce(benchmarks)
     _register_step(benchmarks)
     _register_kernel(benchmarks)
+    _register_overhead(benchmarks)
 
 
 def _register_allreduce(benchmarks: Any) -> None:
@@ -71,6 +72,17 @@ def _register_kernel(benchmarks: Any) -> None:
     _add_count(parser, "-w", "--warmup_iters", 0, 5, "untimed turns before them")
     _add_shared(parser)
     parser.set_defaults(run=_kernel)
+
+
+def _register_overhead(benchmarks: Any) -> None:
+    summary = "the cost of each parameter tensor, and of being idle"
+    parser = benchmarks.add_parser("overhead", help=summary, description=f"Measure {summary}.")
+    _add_count(parser, "-p", "--tensors", 10, 20_000, "in the larger model; the other has a tenth")
+    _add_count(parser, "-s", "--seconds", 1, 6, "to be idle for, and to wait for")
+    _add_count(parser, "-n", "--iters", 1, 11, "timed turns of each contender")
+    _add_count(parser, "-w", "--warmup_iters", 0, 4, "untimed turns before them")
+    _add_shared(parser)
+    parser.set_defaults(run=_overhead)
 
 
 def _add_count(
@@ -147,6 +159,14 @@ def _kernel(arguments: argparse.Namespace) -> int:
 
     turns = {"rounds": arguments.iters, "warmup": arguments.warmup_iters}
     return _run(partial(kernel.run, size=arguments.size, **turns), arguments)
+
+
+def _overhead(arguments: argparse.Namespace) -> int:
+    from rondel.bench import overhead
+
+    sizes = {"counts": (arguments.tensors // 10, arguments.tensors), "seconds": arguments.seconds}
+    turns = {"rounds": arguments.iters, "warmup": arguments.warmup_iters}
+    return _run(partial(overhead.run, **sizes, **turns), arguments)
 
 
 def _run(benchmark: Callable[..., Outcome], arguments: argparse.Namespace) -> int:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 import rondel
 from rondel import _grouped
 from rondel._process_sets import global_process_set
-from rondel.torch._join import Trainer
+from rondel.torch._trainer import Trainer
 from rondel.torch.compression import _wire_of
 
 

@@ -19,9 +19,9 @@ class BackwardPass:
     After an exception autograd calls nothing, and drops its callbacks: that is how `running` knows.
     """
 
-    def __init__(self, at_end: Callable[[], None]) -> None:
+    def __init__(self, at_end: Callable[[], None], at_drop: Callable | None = None) -> None:
         callback = _AtEnd(at_end)
-        self._callback = weakref.ref(callback)
+        self._callback = weakref.ref(callback, at_drop)
         callback.queue()
 
     def running(self) -> bool:

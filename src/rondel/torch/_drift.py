@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import rondel
-from rondel import _handles
+from rondel import _core, _handles
 from rondel._process_sets import ProcessSet
+from rondel.torch._tensors import LIBRARY
 
 PERIOD = 100
 """Steps between checks, after those at 1, 2, 4 and so on."""
@@ -116,7 +117,7 @@ class _Comparison:
         self, items: Sequence[tuple[bool, str, Tensor]], step: int, name: str, ranks: ProcessSet
     ) -> None:
         self.labels, self.step = [item[:2] for item in items], step
-        sums = torch.stack([_checksum(tensor) for *_, tensor in items])
+        sums = _checksums([tensor for *_, tensor in items])
         sums = (sums ^ sums >> 32) & _BITS
         own = torch.stack([sums, sums ^ _BITS])
         self.handle = rondel.allreduce_async_(own, name=name, op=rondel.Max, process_set=ranks)
@@ -134,7 +135,15 @@ class _Comparison:
         return self._on_host if self._copied is None or self._copied.query() else None
 
 
-def _checksum(tensor: Tensor) -> Tensor:
+def _checksums(tensors: Sequence[Tensor]) -> Tensor:
+    if tensors[0].is_cuda:
+        return torch.stack(list(map(_checksum_on_gpu, tensors)))
+    dense = (LIBRARY.dense(tensor, False) for tensor in tensors)
+    sums = [_core.checksum(LIBRARY.address(tensor), tensor.nbytes) for tensor in dense]
+    return torch.tensor(sums, device="cpu")
+
+
+def _checksum_on_gpu(tensor: Tensor) -> Tensor:
     """Sums of its bit patterns, which wrap round, and so are the same in any order."""
     values = tensor.detach()
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values

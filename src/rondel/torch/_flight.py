@@ -73,7 +73,7 @@ class Slot:
         if gradient is None:
             return self.copy_of(None)
         fits = gradient.stride() == self.strides if self.strides else gradient.is_contiguous()
-        if fits and _are_plain([gradient], [(self.dtype, self.nbytes)]):
+        if fits and _are_plain([gradient], self.dtype, [self.nbytes]):
             return gradient
         return self.copy_of(gradient)
 
@@ -87,15 +87,16 @@ class Slot:
         return new.zero_() if gradient is None else new.copy_(gradient.detach())
 
 
-_FORM = operator.attrgetter("dtype", "nbytes")
+_DTYPE, _NBYTES = operator.attrgetter("dtype"), operator.attrgetter("nbytes")
 
 
-def _are_plain(gradients: Sequence[Any], forms: list[tuple[torch.dtype, int]]) -> bool:
+def _are_plain(gradients: Sequence[Any], dtype: torch.dtype, sizes: list[int]) -> bool:
     # With `map`, a model of many small tensors spends no time in the interpreter here.
     return (
-        list(map(_FORM, gradients)) == forms
+        list(map(_NBYTES, gradients)) == sizes
+        and set(map(_DTYPE, gradients)) == {dtype}
         and not any(map(Tensor.is_neg, gradients))
-        and not (forms[0][0].is_complex and any(map(Tensor.is_conj, gradients)))
+        and not (dtype.is_complex and any(map(Tensor.is_conj, gradients)))
         and not _autograd.share_storage(gradients)
     )
 
@@ -115,7 +116,7 @@ class Bucket:
         LIBRARY.dense(slots[0].parameter.new_empty(0), False)  # refuses a device out of reach
         self.gpu = slots[0].gpu
         self.parameters = [slot.parameter for slot in slots]
-        self._forms = [(slot.dtype, slot.nbytes) for slot in slots]
+        self._sizes = [slot.nbytes for slot in slots]
         self._row_major = not any(slot.strides for slot in slots)
 
     def travels_as_it_is(self, gradients: Sequence[Any]) -> bool:
@@ -124,7 +125,7 @@ class Bucket:
             dense = self._row_major and all(map(Tensor.is_contiguous, gradients))
         except (TypeError, RuntimeError):  # None, or a sparse gradient
             return False
-        return dense and _are_plain(gradients, self._forms)
+        return dense and _are_plain(gradients, self.slots[0].dtype, self._sizes)
 
     def recipe_for(self, dtype: torch.dtype) -> _core.Recipe:
         how = self.reduction

@@ -9,6 +9,29 @@ from torch.utils.hooks import RemovableHandle
 _owners: "weakref.WeakValueDictionary[int, Hooks]" = weakref.WeakValueDictionary()
 
 
+class Listener:
+    """The hook of all of an optimizer's parameters. It runs with cold caches, so it does little.
+
+    It passes a gradient to `attend`, unless it has been told that the next few can only be noted.
+    """
+
+    __slots__ = ("_attend", "_note", "_quiet")
+
+    def __init__(self, attend: Callable[[Tensor], None]) -> None:
+        self._attend = attend
+        self.only_note(0)
+
+    def only_note(self, count: int, note: Callable[[Tensor], object] = id) -> None:
+        self._note, self._quiet = note, count
+
+    def hear(self, parameter: Tensor) -> None:
+        if self._quiet > 0:
+            self._quiet -= 1
+            self._note(parameter)
+        else:
+            self._attend(parameter)
+
+
 class Hooks:
     """A parameter's gradient is reduced once, for the newest optimizer that has it.
 

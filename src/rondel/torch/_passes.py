@@ -18,7 +18,8 @@ class Pass:
 
     def __init__(self) -> None:
         self._reducers: list[weakref.ref[Reducer]] = []
-        self.running = _autograd.BackwardPass(partial(_end, self._reducers)).running
+        ends = partial(_end, self._reducers), partial(_wake, self._reducers)
+        self.running = _autograd.BackwardPass(*ends).running
 
     @classmethod
     def reaching(cls, reducer: "Reducer") -> "Pass":
@@ -29,7 +30,15 @@ class Pass:
         return cls._current
 
 
+def _wake(references: "list[weakref.ref[Reducer]]", _: object = None) -> None:
+    """However a pass ends, the next gradient begins another."""
+    for reference in references:
+        if (reducer := reference()) is not None:
+            reducer.listener.only_note(0)
+
+
 def _end(references: "list[weakref.ref[Reducer]]") -> None:
+    _wake(references)
     reducers = [reducer for reference in references if (reducer := reference()) is not None]
     # On another rank, the pass may have reached a part of the model that it did not reach here.
     fellows = {f for reducer in reducers for f in reducer.fellows if f.paused or not reducer.paused}

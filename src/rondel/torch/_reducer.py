@@ -1,12 +1,12 @@
 """Decides when an optimizer's gradients are reduced: at the end of `backward()`, or in `step()`."""
 
 import itertools
+import sys
 import threading
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,13 +17,14 @@ from rondel._process_sets import ProcessSet, ranks_of
 from rondel.torch import _autograd, _drift
 from rondel.torch._adoption import adopt
 from rondel.torch._attendance import Attendance
+from rondel.torch._census import Census
 from rondel.torch._flight import News, Reduction, Slot
-from rondel.torch._hooks import Hooks
-from rondel.torch._join import Trainer
+from rondel.torch._hooks import Hooks, Listener
 from rondel.torch._layout import Layout
 from rondel.torch._passes import Pass
 from rondel.torch._round import Round
 from rondel.torch._sums import Sums
+from rondel.torch._trainer import Trainer
 from rondel.torch.compression import _wire_of
 
 # Autograd runs the hooks of the CPU's parameters and of the GPU's on different threads.
@@ -70,18 +71,14 @@ class Reducer(Trainer):
         self._waits_in_step = settings.wait == "step"
         self._bucket_bytes = bucket_bytes or settings.bucket_bytes
         self._groups = groups
-        self._sparse: set[int] = set()
-        """The ids of the parameters whose gradients are expected to be sparse."""
+        self.listener = Listener(partial(_on_gradient, weakref.ref(self)))
+        self._hooks = Hooks(self.listener.hear, partial(_flush, weakref.ref(self)))
+        self._census = Census(self._hooks, names)
         if isinstance(optimizer, torch.optim.SparseAdam):
-            self._sparse = set(map(id, self.parameters()))
-
-        self._hooks = Hooks(
-            partial(_on_gradient, weakref.ref(self)), partial(_flush, weakref.ref(self))
-        )
+            self._census.expect_sparse(self.parameters())
         self.fellows: weakref.WeakSet[Reducer] = weakref.WeakSet()
         """The reducers of its model. A pass that reaches one is a pass for all."""
-        self._model: Sequence[Tensor] = ()
-        self._fingerprint: object = None
+        self._model: list[Tensor] = []
         self.layout = Layout(self.title, [], reduction, bucket_bytes)
         self._sums: Sums | None = None
 
@@ -107,16 +104,16 @@ class Reducer(Trainer):
             self.fellows = _by_model.setdefault(id(self._model[0]), self.fellows)
             self.fellows.add(self)
         tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-        self._expect_sparse(table.weight for table in tables if table.sparse)
+        self._census.expect_sparse(table.weight for table in tables if table.sparse)
         self.refresh()
 
     def on_gradient(self, parameter: Tensor) -> None:
         if self._pass is None or not self._pass.running():
             self._begin_pass()
-        if self._round is not None:
-            index = self._round.layout.index_of.get(id(parameter))
-            if index is not None:
-                self._round.arrive(index)
+        if self._round is None:
+            self.listener.only_note(sys.maxsize)
+        else:
+            self.listener.only_note(self._round.arrive(parameter), self._round.noted.append)
 
     def launch_after_pass(self) -> None:
         if self._round is not None and self._round.on_copies:
@@ -207,10 +204,10 @@ class Reducer(Trainer):
 
     def catch_up(self, source: int, has_stepped: bool) -> None:
         super().catch_up(source, has_stepped)
-        tally = cast(Any, self._optimizer())._tally
-        is_weighted = tally.samples is not None
+        assert self.tally is not None
+        is_weighted = self.tally.samples is not None
         if has_stepped:
-            tally.reset()
+            self.tally.reset()
         if (self._has_unsent or (is_weighted and self._passes)) and _world.rank() != source:
             warnings.warn(
                 f"Rondel: rank {_world.rank()} called join() in the middle of a step of "
@@ -220,9 +217,14 @@ class Reducer(Trainer):
                 stacklevel=1,
             )
         parameters = self.in_order([*self.parameters(), *self._model])
-        own = [id(p) in self._sparse for p in parameters], self._rounds, self._passes, self._reduced
+        own = (
+            [id(p) in self._census.sparse for p in parameters],
+            self._rounds,
+            self._passes,
+            self._reduced,
+        )
         sparse, self._rounds, self._passes, self._reduced = self.from_rank(source, own)
-        self._expect_sparse(itertools.compress(parameters, sparse))
+        self._census.expect_sparse(itertools.compress(parameters, sparse))
         self.refresh()
         slots = self.layout.slots
         own_order = self.layout.seen, self._seen and self._seen[0] is self.layout
@@ -276,7 +278,7 @@ class Reducer(Trainer):
             abandoned, self._round = self._round, None
             abandoned.discard()
             self._rounds += 1
-            self._expect_sparse(slot.parameter for slot in abandoned.sparse)
+            self._census.expect_sparse(slot.parameter for slot in abandoned.sparse)
 
     def _finish_round(self, own: News = News.EARLY) -> News:
         done, self._round = self._round, None
@@ -288,10 +290,8 @@ class Reducer(Trainer):
         self._reduced, self._local = True, None
         self.early_buckets = done.early_buckets
         self._drift.note_marks(done.marks)
-        self._attendance.after_reducing(
-            News.JOINED in news, (s.parameter for s in done.layout.slots)
-        )
-        self._expect_sparse(slot.parameter for slot in done.sparse)
+        self._attendance.after_reducing(News.JOINED in news, done.layout.parameters)
+        self._census.expect_sparse(slot.parameter for slot in done.sparse)
         if News.EARLY in news and News.IN_STEP in news:
             self._must_adopt = True
             if own is News.IN_STEP:
@@ -306,13 +306,8 @@ class Reducer(Trainer):
             self._sums.mark()
         self._results = [None if g is None else weakref.ref(g) for g in self._gradients()]
 
-    def _expect_sparse(self, parameters: Iterable[Tensor]) -> None:
-        if new := set(map(id, parameters)) - self._sparse:
-            self._sparse |= new
-            self._fingerprint = None
-
     def _gradients(self) -> list[Tensor | None]:
-        return [slot.parameter.grad for slot in self.layout.slots]
+        return [parameter.grad for parameter in self.layout.parameters]
 
     def _still_reduced(self) -> list[bool]:
         """For each gradient that there is, whether it is the tensor that was last reduced."""
@@ -364,25 +359,10 @@ class Reducer(Trainer):
 
     def refresh(self) -> None:
         """Follows parameters that were added, frozen, thawed, cast or moved."""
-        own = self.parameters()
-        ids = set(map(id, own))
-        spare = [p for p in self._model if id(p) not in ids]
-        parameters = own + spare
-        marks = len(own), [(id(p), p.requires_grad, p.data_ptr()) for p in parameters]
-        if (marks, self._hooks.changes) == self._fingerprint and not self._hooks.shares():
-            return
-        self._hooks.watch(own, spare)
-        self._fingerprint = marks, self._hooks.changes
         # A parameter that was frozen after a local pass still has that gradient to reduce.
         kept = self.layout.index_of if self._local is not None else {}
-        slots = [
-            Slot(self._names.get(id(p), f"parameter {index}"), p, id(p) in self._sparse)
-            for index, p in enumerate(self.in_order(parameters))
-            if self._hooks.owns(p) and (p.requires_grad or id(p) in kept)
-        ]
-        if any(not slot.parameter.requires_grad for slot in slots):
-            self._fingerprint = None
-        if _identity(slots) != _identity(self.layout.slots):
+        slots = self._census.take(self.parameters(), self._model, kept)
+        if slots is not None and _identity(slots) != _identity(self.layout.slots):
             self._results = []
             self._lay_out(slots)
             if self.reduction.op == _recipes.Sum:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -18,7 +19,7 @@ from rondel.torch._layout import Layout
 class Round:
     """Buckets leave in the same order on every rank, and the last one only when the pass is over.
 
-    While its bucket is in flight a parameter has no `grad`, since autograd would add into it. A
+    While autograd could add into a gradient that is in flight, its parameter has no `grad`. A
     round that outlives its pass works `on_copies` instead, and is void if the gradients change.
     """
 
@@ -29,6 +30,8 @@ class Round:
         self.on_copies = on_copies
         self.seen: dict[int, None] = {}
         """The slots that the pass has reached, in order."""
+        self.noted: list[Tensor] = []
+        """Parameters whose gradients have come, and have not been counted yet."""
         self.sparse: list[Slot] = []
         """Those that turned out to have sparse gradients."""
         self.early_buckets = 0
@@ -42,35 +45,44 @@ class Round:
         self._step = step
         self._missing = [len(bucket.slots) for bucket in layout.buckets]
         self._flights: list[Flight] = []
+        self._taken = 0
+        """How many flights have taken their gradients from the parameters."""
         self._writers: list[set[int]] = [set() for _ in layout.buckets]
         self._late = False
         self._copied: list[tuple[Tensor, Tensor | None, int]] = []
         """Parameters, with the gradients that were copied and their versions."""
 
-    def arrive(self, index: int) -> None:
-        """Autograd has just accumulated this slot's gradient.
+    def arrive(self, parameter: Tensor) -> int:
+        """Autograd has just accumulated its gradient. Returns how many more need only be `noted`.
 
         That gradient's own bucket leaves at the next arrival. Until then the user's hooks may want
         it, and autograd still holds the tensor that it came from.
         """
+        index = self.layout.index_of.get(id(parameter))
+        if index is None:
+            return 0
+        self.noted.append(parameter)
+        self._count_noted()
         number = self.layout.bucket_of[index]
         flights, missing = self._flights, self._missing
         if (gpu := self.layout.buckets[number].gpu) is not None:
             self._writers[number].add(_autograd.current_stream(gpu))
-        if index in self.seen:
-            self._late |= number < len(flights)
-        else:
-            self.seen[index] = None
-            missing[number] -= 1
         while not missing[len(flights)] and len(flights) not in (number, len(missing) - 1):
             self._launch(0)
             self.early_buckets += 1
+            if not self.on_copies:
+                self._take_gradients()
+        if self.layout.is_on_gpu:  # each gradient's stream is known only now
+            return 0
+        return sys.maxsize if len(flights) == len(missing) - 1 else missing[len(flights)]
 
     def launch_all_but_last(self) -> None:
+        self._count_noted()
         while len(self._flights) < len(self._missing) - 1:
             self._launch(0)
 
     def launch_rest(self, news: News, mark: int = 0) -> None:
+        self._count_noted()
         if any(p.grad is not g or _version(g) != version for p, g, version in self._copied):
             news |= News.STALE
         elif self._late:
@@ -84,19 +96,25 @@ class Round:
             news = self._wait()
         except RondelError:
             # What makes one bucket fail keeps all later ones from running.
-            for flight in () if self.on_copies else self._flights:
+            for flight in self._flights[: self._taken]:
                 for slot, own in zip(flight.bucket.slots, flight.unreduced(), strict=True):
                     slot.parameter.grad = _add(own, slot.parameter.grad)
             raise
+        except BaseException:
+            if not self.on_copies:  # they are still in flight
+                self._take_gradients()
+            raise
         if News.STALE in news:
             return news
-        for flight in self._flights if self.on_copies else ():
-            _take_gradients(flight)
         is_late = News.LATE_GRADIENT in news
+        if is_late:
+            self._take_gradients()
         late = [slot.parameter.grad for slot in self.layout.slots] if is_late else []
-        for flight in self._flights:
-            for parameter, result in zip(flight.bucket.parameters, flight.results(), strict=True):
-                parameter.grad = result
+        for number, flight in enumerate(self._flights):
+            results = flight.results()
+            if number < self._taken or results is not flight.unreduced():
+                for parameter, result in zip(flight.bucket.parameters, results, strict=True):
+                    parameter.grad = result
         if is_late and with_late:
             for slot, result, _ in self._reduce_late(late):
                 slot.parameter.grad = _add(slot.parameter.grad, result)
@@ -108,11 +126,31 @@ class Round:
 
     def discard(self) -> None:
         """Keeps the ranks in step after a pass that raised, whose gradients are of no use."""
+        self._take_gradients()
         for bucket in self.layout.buckets[len(self._flights) :]:
             nothing = [None] * len(bucket.slots)
             self._flights.append(Flight(self._group, bucket, nothing, self._step, News.EARLY))
         if News.LATE_GRADIENT in self._wait():
             self._reduce_late([None] * len(self.layout.slots))
+
+    def _count_noted(self) -> None:
+        seen, missing, bucket_of = self.seen, self._missing, self.layout.bucket_of
+        for index in map(self.layout.index_of.get, map(id, self.noted)):
+            if index in seen:
+                self._late |= bucket_of[index] < len(self._flights)
+            elif index is not None:
+                seen[index] = None
+                missing[bucket_of[index]] -= 1
+        self.noted.clear()
+
+    def _take_gradients(self) -> None:
+        for flight in self._flights[self._taken :]:
+            parameters = flight.bucket.parameters
+            for parameter in parameters:
+                parameter.grad = None
+            for place, gradient in flight.left_behind.items():
+                parameters[place].grad = gradient
+        self._taken = len(self._flights)
 
     def _wait(self) -> News:
         self.marks, news = divmod(
@@ -128,22 +166,12 @@ class Round:
         self._flights.append(Flight(self._group, bucket, gradients, *options))
         if self.on_copies:
             self._copied += zip(bucket.parameters, gradients, map(_version, gradients), strict=True)
-        else:
-            _take_gradients(self._flights[-1])
 
     def _reduce_late(self, late: Sequence[Tensor | None]) -> list[Late]:
         slots, reduction = self.layout.slots, self.layout.buckets[0].reduction
         results = reduce_late(self._process_set, self._title, slots, late, reduction, self._step)
         self.sparse = [result.slot for result in results if result.is_sparse]
         return results
-
-
-def _take_gradients(flight: Flight) -> None:
-    parameters = flight.bucket.parameters
-    for parameter in parameters:
-        parameter.grad = None
-    for place, gradient in flight.left_behind.items():
-        parameters[place].grad = gradient
 
 
 def _version(gradient: Tensor | None) -> int:

@@ -1,6 +1,7 @@
 """torch's tensors, as the collectives need them."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,15 @@ LIBRARY = Tensors()
 
 def parameters_of(optimizer: torch.optim.Optimizer | None) -> list[torch.Tensor]:
     """`None` stands for one that has been collected."""
-    return [p for group in optimizer.param_groups for p in group["params"]] if optimizer else []
+    groups = optimizer.param_groups if optimizer else ()
+    return list(itertools.chain.from_iterable(group["params"] for group in groups))
+
+
+def in_order_of(names: Iterable[int], parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Each once, in the order of the named ones' ids. An optimizer's may differ between ranks."""
+    places = {key: place for place, key in enumerate(names)}
+    distinct = {id(parameter): parameter for parameter in parameters}
+    return sorted(distinct.values(), key=lambda p: places.get(id(p), len(places)))
 
 
 def describe(name: str, dtype: torch.dtype, shape: Sequence[int]) -> str:

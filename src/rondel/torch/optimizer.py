@@ -206,6 +206,7 @@ def DistributedOptimizer(
     optimizer._tally = Tally(optimizer, sums=op == Sum)
     optimizer._step_hooks = (optimizer.register_step_post_hook(optimizer._tally.reset),)
     if (trainer := reducer or deltas) is not None:
+        trainer.tally = optimizer._tally
         _cores.advise()
         _reduce_before_unscaling()
         optimizer._step_hooks += (

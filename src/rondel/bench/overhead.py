@@ -1,0 +1,62 @@
+"""Measures what Rondel costs beside moving data: for each tensor, and while nothing happens."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from tabulate import tabulate
+
+import rondel.torch as hvd
+from rondel.bench.job import Job
+from rondel.bench.outcome import Outcome
+from rondel.bench.timing import time_in_turns
+
+
+def run(job: Job, *, counts: Sequence[int], seconds: int, rounds: int, warmup: int) -> Outcome:
+    job.say(job.describe())
+    # Each turn handles equally many tensors, so that neither count has shorter, luckier turns.
+    most = max(counts)
+    turns = {
+        f"{count} {name}": _training(job, count, most // count, name == "rondel")
+        for count in counts
+        for name in ("no_communication", "rondel")
+    }
+    times = time_in_turns(job, turns, rounds=rounds, warmup=warmup)
+    rows = [
+        {"tensors": count}
+        | {
+            name: 1e6 * times[f"{count} {name}"] / (most // count * count)
+            for name in ("no_communication", "rondel")
+        }
+        for count in counts
+    ]
+    job.say("# A step of SGD on tensors of 8 elements, in microseconds for each tensor.\n")
+    job.say(tabulate(rows, "keys", floatfmt=".1f"))
+
+    idle = _share_of_a_core(job, lambda: time.sleep(seconds))
+    waiting = _share_of_a_core(job, lambda: (time.sleep(seconds * (job.rank == 0)), hvd.barrier()))
+    job.say(f"\nAn idle rank uses {idle:.1%} of a core, and one that waits {waiting:.1%}.")
+    return Outcome({"unit": "us", "rows": rows, "idle": idle, "waiting": waiting}, None)
+
+
+def _training(job: Job, count: int, steps: int, is_distributed: bool) -> Callable[[], None]:
+    model = torch.nn.ParameterList(torch.randn(8, device=job.device.place) for _ in range(count))
+    parameters = list(model)
+    plain = torch.optim.SGD(parameters, lr=1e-6)
+    optimizer = hvd.distribute(model, plain) if is_distributed else plain
+
+    def train() -> None:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            torch.stack([parameter.sum() for parameter in parameters]).sum().backward()
+            optimizer.step()
+
+    return train
+
+
+def _share_of_a_core(job: Job, pause: Callable[[], object]) -> float:
+    """On the rank that uses most."""
+    hvd.barrier()
+    used, clock = time.process_time(), time.monotonic()
+    pause()
+    return max(job.comm.allgather((time.process_time() - used) / (time.monotonic() - clock)))

@@ -38,8 +38,6 @@ GPU_LAYOUTS := 1-auto 2-nccl 3-nccl 2-mpi 3-shm
 GPU_RANKS = $$($(GPU_BIN)/python -c 'import torch; print(max(2, torch.cuda.device_count()))')
 
 .PHONY: help setup build demo test test-all lint format bench wheel clean
-
-.PHONY: help setup build demo test lint format bench wheel clean
 .PHONY: stress sanitize sanitize-address sanitize-thread
 .PHONY: gpu-wheels setup-gpu test-gpu bench-gpu
 
@@ -57,7 +55,7 @@ demo: build ## Train the digits example on two ranks
 test: setup ## Run the tests; ARGS goes to pytest
 	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadgroup $(ARGS)
 
-test-all: ## The same, with the slow tests and at every layout of ranks
+test-all: $(VENV)/.gpt2 ## The same, with the slow tests and at every layout of ranks
 	$(MAKE) test ARGS="--thorough $(ARGS)"
 
 stress: build ## Check random collectives from several threads, for SECONDS
@@ -117,6 +115,10 @@ $(BIN)/pip:
 
 $(VENV)/.tools: requirements-dev.txt | $(BIN)/pip
 	$(LOCKED) $(PIP) install -r requirements-dev.txt
+	@touch $@
+
+$(VENV)/.gpt2: $(VENV)/.rondel
+	$(LOCKED) $(PIP) install --quiet transformers
 	@touch $@
 
 $(VENV)/.mpich: Makefile | $(BIN)/pip

@@ -5,10 +5,14 @@ these pass only if something ends it.
 """
 
 import re
+import time
 from pathlib import Path
 
 import pytest
+import torch
 from harness.peers import wait_until
+
+import rondel.torch as hvd
 
 PATHS = {
     "shm": {"env": {"RONDEL_TRANSPORT": "shm"}},
@@ -272,3 +276,53 @@ def test_data_loader_workers(program):
         """
     )
     assert (job.status, job.output.count("went on")) == (0, 2), job.output
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "fault",
+    ["raise KeyError", "sys.exit()", "os.kill(os.getpid(), 9)", "rondel.allgather_object(0)"],
+    ids=["exception", "exit", "kill", "deadlock"],
+)
+def test_a_fault_ends_the_job_within_five_seconds(program, fault, tmp_path):
+    job = program(
+        f"""
+        import os, pathlib, sys
+        import rondel
+
+        rondel.init()
+        rondel.barrier()
+        if rondel.rank() == 1:
+            pathlib.Path("fault").touch()
+            {fault}
+        rondel.barrier()
+        """
+    )
+    assert job.status != 0
+    assert time.time() - (tmp_path / "fault").stat().st_mtime < 5
+
+
+def test_a_save_that_is_killed_half_way_leaves_the_earlier_checkpoint(program, tmp_path):
+    source = """
+        import os, torch
+        import rondel.torch as hvd
+
+        model = torch.nn.Linear(50, 50)
+        optimizer = hvd.distribute(model, torch.optim.Adam(model.parameters()), shard=True)
+        for step in (1, 2):
+            model(torch.ones(50)).sum().backward()
+            optimizer.step()
+            hvd.save_checkpoint("saved", model, optimizer, (model.weight, optimizer.state_dict()))
+            if hvd.rank() == 1:
+                os.fsync = lambda file: (os.ftruncate(file, 99), os.kill(os.getpid(), 9))
+    """
+    assert program(source).status != 0
+    assert len(list(tmp_path.glob("saved/save-*"))) == 2
+    model = torch.nn.Linear(50, 50)
+    optimizer = torch.optim.Adam(model.parameters())
+    weight, saved = hvd.load_checkpoint(tmp_path / "saved", model, optimizer)
+    assert torch.equal(model.weight, weight)
+    assert saved["state"][0]["step"] == 1
+    torch.testing.assert_close(optimizer.state_dict()["state"], saved["state"], rtol=0, atol=0)
+    hvd.save_checkpoint(tmp_path / "saved", model, optimizer)
+    assert len(list(tmp_path.glob("saved/save-*"))) == 1

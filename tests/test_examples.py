@@ -44,3 +44,56 @@ def test_the_horovod_script_learns_with_no_edit(tmp_path):
     (accuracy,) = re.findall(r"epoch 15: ([\d.]+)% of 360", job.output)
     assert 95 <= float(accuracy) <= 100
     assert "Warning" not in job.output
+
+
+@pytest.mark.thorough
+def test_a_second_job_gives_the_same_bits(program):
+    source = """
+        import torch
+        import rondel.torch as hvd
+
+        hvd.init()
+        torch.manual_seed(hvd.rank())
+        model = torch.nn.Sequential(*(torch.nn.Linear(60, 60) for _ in range(4)))
+        optimizer = torch.optim.Adam(model.parameters())
+        hvd.distribute(model, optimizer, bucket_bytes=10_000)
+        for _ in range(5):
+            optimizer.zero_grad()
+            model(torch.randn(4, 60)).square().mean().backward()
+            optimizer.step()
+        if hvd.rank() == 0:
+            print(hash(tuple(torch.nn.utils.parameters_to_vector(model.parameters()).tolist())))
+    """
+    first, second = (program(source, ranks=3) for _ in range(2))
+    assert first.status == second.status == 0, first.output + second.output
+    assert first.output == second.output
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(900)
+def test_gpt2_has_one_processs_losses_across_a_resume_on_more_ranks(launch, tmp_path):
+    """It downloads the model."""
+    text = tmp_path / "text.txt"
+    lines = (f"Line {n} says {'more ' * (n % 7)}caf\u00e9.\r\n\r\n" for n in range(40))
+    text.write_bytes("".join(lines).encode("utf-8-sig"))
+
+    def losses(folder, steps, **options):
+        flags = (
+            "--text",
+            text,
+            "--checkpoint",
+            tmp_path / folder,
+            "--batch-size",
+            5,
+            "--steps",
+            steps,
+        )
+        job = launch(
+            [EXAMPLES / "finetune_gpt2.py", *flags, "--micro-batch", 2], timeout=280, **options
+        )
+        assert job.status == 0, job.output
+        return [float(loss) for loss in re.findall(r"(?m)^step +\d+ +loss ([\d.]+)", job.output)]
+
+    alone = losses("alone", 4, mpi=None)
+    assert len(alone) == 4 and alone[-1] < alone[0]
+    assert losses("job", 2, ranks=2) + losses("job", 4, ranks=3) == pytest.approx(alone, abs=1e-3)

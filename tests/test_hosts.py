@@ -60,3 +60,20 @@ def test_plain_mpirun_is_told_if_it_wastes_cores(cores, threads, advice):
     places = [_hosts.Place("a", "boot", frozenset(own), float("inf")) for own in cores]
     text = _hosts.advice_on_cores(places, 0, threads, available=16)
     assert advice in text if advice else not text
+
+
+@pytest.mark.parametrize(
+    ("files", "quota"),
+    [
+        ({}, math.inf),
+        ({"job/task/cpu.max": "max 100000"}, math.inf),
+        ({"job/task/cpu.max": "400000 100000", "job/cpu.max": "150000 100000"}, 1.5),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 0.5),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
+    ],
+)
+def test_the_quota_is_the_least_of_any_enclosing_cgroup(monkeypatch, files, quota):
+    lines = {f"/sys/fs/cgroup/{name}": line for name, line in files.items()}
+    lines["/proc/self/cgroup"] = "0::/job/task"
+    monkeypatch.setattr(_hosts, "_first_line", lambda path: lines.get(path, ""))
+    assert Place.here().quota == quota

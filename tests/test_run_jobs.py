@@ -262,3 +262,54 @@ def test_an_allocation_of_one_task_a_node_takes_any_number_of_ranks(mpi, tmp_pat
     assert [report["env"]["SLURM_CPUS_PER_TASK"] for report in found] == ["1"] * 3
     assert (tmp_path / "srun.log").read_text() == "CPUs for a task: all\n"
     assert not (tmp_path / "ssh.log").exists()
+
+
+@pytest.mark.thorough
+@each_mpi
+def test_root_in_a_container_with_a_small_dev_shm_and_no_ptrace_rights(mpi, tmp_path):
+    program = """
+        import os, numpy, rondel
+
+        rondel.init()
+        assert os.getuid() == 0
+        total = rondel.allreduce_(numpy.ones(80 << 20, numpy.uint8), op=rondel.Sum)
+        assert (total == 2).all()
+    """
+    small = "mount -t tmpfs -o size=64m tmpfs /dev/shm"
+    if shell.run(f"unshare -rm {small}", tmp_path).status:
+        pytest.skip("this machine cannot make mount namespaces")
+    start = "setpriv --bounding-set -sys_ptrace rondel run -np 2 python p.py"
+    script = f"RONDEL_TRANSPORT=shm unshare -rm sh -c '{small} && {start}'"
+    job = shell.run(script, tmp_path, mpi, files={"p.py": program})
+    assert job.status == 0, job.output
+
+
+@pytest.mark.thorough
+@each_mpi
+@pytest.mark.parametrize("name", ["INT", "TERM"])
+def test_a_signal_amid_collectives_leaves_no_process_file_or_segment(name, mpi, tmp_path):
+    program = """
+        import os, pathlib, numpy, rondel
+
+        rondel.init()
+        maps = pathlib.Path("/proc/self/maps").read_text()
+        pathlib.Path(f"{os.getpid()}.maps").write_text(maps)
+        rondel.barrier()
+        pathlib.Path("ready").touch()
+        while True:
+            rondel.allreduce(numpy.ones(100_000))
+    """
+    script = f"""
+        mkdir tmp
+        TMPDIR=$PWD/tmp env --default-signal=INT rondel run -np 2 python p.py &
+        until [ -e ready ]; do sleep 0.05; done
+        kill -{name} $!
+        wait $!
+    """
+    job = shell.run(script, tmp_path, mpi, files={"p.py": program}, timeout=30)
+    assert job.status == 128 + signal.Signals[f"SIG{name}"], job.output
+    records = list(tmp_path.glob("*.maps"))
+    assert [is_alive(record.stem) for record in records] == [False, False]
+    segments = re.findall(r"/dev/shm/\S+", "".join(record.read_text() for record in records))
+    assert not list(filter(os.path.exists, segments))
+    assert not list((tmp_path / "tmp").iterdir())

@@ -191,3 +191,19 @@ def test_a_program_that_a_rank_starts_cannot_take_its_place(program, mpi):
     assert job.status == 0, job.output
     assert "was started by a rank" in job.output
     assert "the child's status is 1" in job.output
+
+
+def test_local_ranks_are_distinct_though_mpi_splits_the_host(program):
+    job = program(
+        """
+        from mpi4py import MPI
+        import rondel
+
+        assert MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED).size == 1
+        rondel.init()
+        assert (rondel.local_rank(), rondel.local_size()) == (rondel.rank(), 2)
+        """,
+        mpi="mpich",
+        env={"MPIR_CVAR_NUM_CLIQUES": 2},
+    )
+    assert job.status == 0, job.output

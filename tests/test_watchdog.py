@@ -253,9 +253,12 @@ def test_a_shutdown_in_a_handler_still_takes_place(job_of):
     assert (job.status, job.output) == (0, "")
 
 
-@pytest.mark.parametrize("others", ["time.sleep(3600)", "rondel.barrier()"])
-def test_a_failing_exit_ends_the_job_with_its_status(job_of, others):
-    job = job_of(f"sys.exit(3) if rank == 1 else {others}")
+@pytest.mark.parametrize(
+    ("leave", "others"),
+    [("sys.exit", "rondel.barrier()"), ("exit", "time.sleep(3600)")],
+)
+def test_a_failing_exit_ends_the_job_with_its_status(job_of, leave, others):
+    job = job_of(f"{leave}(3) if rank == 1 else {others}")
     assert job.status == 3
     assert re.search("rank 1 .*exited with status 3 at program.py:8", job.output), job.output
 
@@ -319,3 +322,19 @@ def test_a_thread_that_only_waits_and_a_single_poll_are_no_stall(job_of):
     )
     assert job.status == 0, job.output
     assert "Error" not in job.output
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("transport", ["shm", "mpi"])
+def test_a_long_wait_in_a_call_takes_under_three_percent_of_a_core(job_of, transport):
+    job = job_of(
+        """
+        start, clock = time.process_time(), time.monotonic()
+        time.sleep(4 * (rank == 0))
+        rondel.allreduce(np.ones(1))
+        share = (time.process_time() - start) / (time.monotonic() - clock)
+        assert share < 0.03, share
+        """,
+        RONDEL_TRANSPORT=transport,
+    )
+    assert job.status == 0, job.output

@@ -42,17 +42,15 @@ class Hash {
   std::uint64_t state_ = 0;
 };
 
-// Of much memory, about as fast as it can be read: Fletcher's two sums, in several lanes. Each word
-// is folded first, since the sums would lose changes to its top bits.
+// Of much memory, about as fast as it can be read: Fletcher's two sums, in several lanes.
 inline std::uint64_t checksum(const std::byte* data, std::size_t bytes) {
-  constexpr std::size_t kLanes = 4, kStride = 8 * kLanes;
+  constexpr std::size_t kLanes = 8, kStride = 4 * kLanes;
   std::uint64_t sums[kLanes] = {}, sums_of_sums[kLanes] = {};
   for (; bytes >= kStride; data += kStride, bytes -= kStride) {
-    for (std::size_t lane = 0; lane < kLanes; ++lane) {
-      std::uint64_t word;
-      std::memcpy(&word, data + 8 * lane, 8);
-      sums_of_sums[lane] += sums[lane] += word ^ word >> 32;
-    }
+    std::uint32_t words[kLanes];
+    std::memcpy(words, data, kStride);
+    for (std::size_t lane = 0; lane < kLanes; ++lane)
+      sums_of_sums[lane] += sums[lane] += words[lane];
   }
   Hash hash(std::string_view(reinterpret_cast<const char*>(data), bytes));
   for (std::size_t lane = 0; lane < kLanes; ++lane)

@@ -199,7 +199,8 @@ std::string describe_deadlock(std::span<const Side> sides) {
       std::ranges::any_of(sides, [](const Side& side) { return side.call->step >= 0; });
   return "ranks wait for each other in different calls\n" + table(sides, title_and_tensor) +
          (in_backward
-              ? "Gradients wait until every rank has run backward() too, or has called step(). "
+              ? "Every rank must make the same calls: look for one that only some make. "
+                "Gradients wait until every rank has run backward() too, or has called step(). "
                 "Wrap a pass that only some ranks run in optimizer.no_sync(), or set "
                 "RONDEL_WAIT=step. If a rank has run out of data, let every rank call "
                 "join() after its loop."

@@ -1,10 +1,13 @@
 """Finds out with what status the program is ending, which Python tells no exit handler."""
 
+import builtins
 import dis
+import functools
 import os
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -49,10 +52,11 @@ def _line(frame: FrameType, number: int) -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{number}"
 
 
-def _exit(status: Any = None, /) -> Any:
+def _exit(plain: Callable, status: Any = None, /, *, code: Any = None) -> Any:
     global _last
+    status = code if status is None else status
     try:
-        _plain_exit(status)
+        plain(status)
     except SystemExit as error:
         if threading.current_thread() is threading.main_thread():
             frames = list(traceback.walk_stack(sys._getframe().f_back or sys._getframe()))
@@ -62,13 +66,12 @@ def _exit(status: Any = None, /) -> Any:
         raise
 
 
+@functools.cache
 def watch() -> None:
-    global _plain_exit
-    if _plain_exit is None:
-        _plain_exit, sys.exit = sys.exit, _exit
+    for module, name in (sys, "exit"), (builtins, "exit"), (builtins, "quit"):
+        if hasattr(module, name):
+            setattr(module, name, functools.partial(_exit, getattr(module, name)))
 
-
-_plain_exit: Any = None
 
 # `sys.exit(main())` looks the function up before `main` has called `init()`.
 if (_mpi.launched_size(os.environ) or ("", 1))[1] > 1:

@@ -1,10 +1,13 @@
 """Starts MPI through mpi4py, if a launcher started this process."""
 
 import atexit
+import contextlib
 import operator
 import os
+import re
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -108,6 +111,20 @@ def _load() -> ModuleType:
 def _finalize(mpi: ModuleType, pid: int) -> None:
     if os.getpid() == pid and not mpi.Is_finalized():
         mpi.Finalize()
+
+
+def unlink_segments() -> None:
+    """MPICH removes its shared memory only in MPI_Finalize, so a job that is ended would leave it.
+
+    Call it once the ranks have met: by then all of the host's have opened it, in MPI_Init.
+    """
+    for path in set(
+        re.findall(
+            r"(?m)/dev/shm/mpich_shm_\w+$", Path("/proc/self/maps").read_text(errors="replace")
+        )
+    ):
+        with contextlib.suppress(OSError):
+            os.unlink(path)
 
 
 def _wrong_launcher(mpi: ModuleType, launcher: str, ranks: int) -> RondelError:

@@ -49,6 +49,7 @@ class World:
         self.watchdog = None
         if mpi is not None and self.size > 1:
             self.watchdog = Watchdog(mpi, comm, self.engine, self.places, self.settings)
+            _mpi.unlink_segments()
         self._introduce_itself()
 
     def _agree_on_settings(self) -> Settings:

@@ -59,13 +59,14 @@ class OneProcess:
 class OneRank(OneProcess):
     distributed = True
 
-    def __init__(self, device):
+    def __init__(self, device, **options):
         super().__init__(device)
+        self.options = options
         self.ranks = [hvd.rank()]
         self.optimizers = []
 
     def wrap(self, model, optimizer, **options):
-        self.optimizers.append(hvd.distribute(model, optimizer, **options))
+        self.optimizers.append(hvd.distribute(model, optimizer, **self.options | options))
         return self.optimizers[-1]
 
     def no_sync(self, optimizer):
@@ -89,20 +90,24 @@ def sgd(parameters, **options):
     )
 
 
-def compare(train, device, tolerance=1e-11):
+def compare(train, device, tolerance=1e-11, shards=(False, True)):
     """`train(run)` returns a model, which must end alike on every rank and in one process.
 
-    With `tolerance=None`, each weight may differ by what torch allows for its type.
+    With `tolerance=None`, each weight may differ by what torch allows for its type. The ranks run
+    the loop once for each of `shards`.
     """
     __tracebackhide__ = True
     torch.manual_seed(0)
     expected = train(OneProcess(device)).state_dict()
-    # Each rank starts from weights of its own, until wrapping gives it those of rank 0.
-    torch.manual_seed(hvd.rank())
-    with contextlib.closing(OneRank(device)) as run, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        weights = train(run).state_dict()
-    peers.assert_same_bits(*weights.values())
-    limits = {} if tolerance is None else {"rtol": 0, "atol": tolerance}
-    torch.testing.assert_close(weights, expected, **limits)
-    assert not caught, [str(warning.message) for warning in caught]
+    for shard in shards:
+        # Each rank starts from weights of its own, until wrapping gives it those of rank 0.
+        torch.manual_seed(hvd.rank())
+        run = OneRank(device, shard=shard)
+        with contextlib.closing(run), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            weights = train(run).state_dict()
+        peers.assert_same_bits(*weights.values())
+        limits = {} if tolerance is None else {"rtol": 0, "atol": tolerance}
+        note = "With shard=True: {}".format if shard else None
+        torch.testing.assert_close(weights, expected, **limits, msg=note)
+        assert not caught, [str(warning.message) for warning in caught]

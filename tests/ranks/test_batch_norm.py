@@ -125,3 +125,18 @@ def test_torch_distributed_gets_rondels_ranks(rank, size):
         assert total == size * (size + 1) // 2
     finally:
         dist.destroy_process_group()
+
+
+def test_rank_0_alone_evaluates_between_steps(like_one_process):
+    def train(run):
+        model = normalized()
+        if run.distributed:
+            hvd.SyncBatchNorm.convert_sync_batchnorm(model)
+        optimizer = run.wrap(model, sgd(model.parameters()))
+        for step in range(2):
+            run.steps(model.train(), optimizer, [step])
+            if 0 in run.ranks:
+                run.loss(model.eval(), 10)
+        return model
+
+    like_one_process(train)

@@ -1,5 +1,6 @@
 """The Python samples of the pages about the interface. A page's samples share their names."""
 
+import os
 import re
 from pathlib import Path
 
@@ -12,7 +13,14 @@ from torch import nn
 import rondel.torch as hvd
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = "README.md", "docs/usage.md", "docs/training.md", "docs/ddp.md", "docs/timeline.md"
+PAGES = (
+    "README.md",
+    "docs/usage.md",
+    "docs/training.md",
+    "docs/ddp.md",
+    "docs/timeline.md",
+    "docs/sharding.md",
+)
 
 pytestmark = [
     pytest.mark.layouts("openmpi-2-shm"),
@@ -27,6 +35,7 @@ def test_the_samples_run(page, rank, tmp_path, monkeypatch):
     torch.manual_seed(rank)
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
     names = {
+        "os": os,
         "torch": torch,
         "hvd": hvd,
         "model": model,

@@ -1,6 +1,7 @@
 """Ranks that run out of data join, and the others go on."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -12,6 +13,11 @@ from torch import nn
 import rondel.torch as hvd
 
 pytestmark = [pytest.mark.layouts(*FEW), pytest.mark.several_ranks]
+
+
+@pytest.fixture
+def like_one_process(like_one_process):
+    return functools.partial(like_one_process, shards=[False])
 
 
 def test_ranks_that_have_joined_add_zeros(api, rank, size):

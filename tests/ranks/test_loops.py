@@ -121,7 +121,7 @@ def test_an_optimizer_that_runs_backward_itself(like_one_process):
             optimizer.step(lambda step=step: run.loss(model, step))
         return model
 
-    like_one_process(train)
+    like_one_process(train, shards=[False])
 
 
 def test_a_scale_factor_that_is_a_tensor(api):

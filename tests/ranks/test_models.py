@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from harness.layouts import FEW
+from harness.layouts import FEW, LOOPS
 from harness.training import FEATURES, STEPS, network, sgd
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -251,3 +251,19 @@ def test_different_models_name_the_first_parameter_that_differs(run, by, what, r
             hvd.DistributedOptimizer(optimizer, model.named_parameters())
             run.steps(model, optimizer, dtype=model[0].weight.dtype)
     assert hvd.allreduce(torch.tensor(rank), op=hvd.Max) == size - 1
+
+
+@pytest.mark.layouts(*LOOPS)
+def test_a_move_to_another_device_and_memory_format_after_wrapping(like_one_process, device):
+    def train(run):
+        model = nn.Conv2d(3, 3, 3, padding=1).double().cpu()
+        optimizer = run.wrap(model, sgd(model.parameters()))
+        model.to(device, memory_format=torch.channels_last)
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            run.loss(model, step, shape=(3, 5, 4)).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+            optimizer.step()
+        return model
+
+    like_one_process(train)

@@ -1,6 +1,9 @@
 """Loops from real training code, and random ones made of the same ingredients."""
 
+import contextlib
 import copy
+import functools
+import gc
 import io
 import random
 
@@ -147,6 +150,97 @@ def test_torch_compile(like_one_process):
     like_one_process(train)
 
 
+def test_a_contrastive_loss_over_gathered_features(like_one_process, size):
+    def train(run):
+        model = network()
+        optimizer = run.wrap(model, sgd(model.parameters()))
+        for step in range(STEPS):
+            left, right = map(model, run.batch(step))
+            if run.distributed:
+                left, right = hvd.allgather(left), hvd.allgather(right)
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(left @ right.T, torch.arange(len(left)))
+            (loss * (size if run.distributed else 1)).backward()
+            optimizer.step()
+        return model
+
+    like_one_process(train)
+
+
+def test_a_cast_that_swaps_the_parameters_contents(like_one_process, request):
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    request.addfinalizer(lambda: torch.__future__.set_swap_module_params_on_conversion(False))
+
+    def train(run):
+        model = network(dtype=torch.float32)
+        optimizer = run.wrap(model, sgd(model.parameters()))
+        model.double()
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            run.loss(model, step).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+            optimizer.step()
+        return model
+
+    like_one_process(train)
+
+
+def test_an_embedding_that_gains_rows(like_one_process):
+    def train(run):
+        model = nn.Embedding(5, FEATURES).double()
+        optimizer = run.wrap(model, sgd(model.parameters(), momentum=0))
+        for _ in range(2):
+            run.steps(lambda inputs: inputs * model.weight.mean(0), optimizer)
+            optimizer.zero_grad()
+            model.weight.data = torch.cat([model.weight.data, model.weight.data[:2] + 1])
+        return model
+
+    like_one_process(train)
+
+
+def test_ranks_collect_an_abandoned_optimizer_at_different_times(like_one_process, rank, request):
+    request.addfinalizer(gc.enable)
+    gc.disable()
+
+    def train(run):
+        model = network()
+        wrap = functools.partial(hvd.distribute, model) if run.distributed else lambda plain: plain
+        optimizer = wrap(sgd(model.parameters()))
+        optimizer.cycle = optimizer
+        run.steps(model, optimizer)
+        optimizer = run.wrap(model, sgd(model[4].parameters()))
+        for step in range(STEPS):
+            if (step, rank) == (1, 0):
+                gc.collect()
+            run.steps(model, optimizer, [step])
+        return model
+
+    like_one_process(train, shards=[False])
+
+
+def test_one_rank_looks_at_gradients_between_steps_of_declared_passes(like_one_process, rank):
+    def train(run):
+        model = network()
+        optimizer = run.wrap(model, sgd(model.parameters()), backward_passes_per_step=2)
+        for step in range(STEPS):
+            model.zero_grad()
+            for part in range(2):
+                run.loss(model, step + part).backward()
+            optimizer.step()
+            if rank == 0:
+                with run.no_sync(optimizer):
+                    run.loss(model, 9).backward()
+        return model
+
+    like_one_process(train)
+
+
+def test_a_lazy_layer_is_refused_by_name(run):
+    model = nn.Sequential(nn.LazyLinear(3))
+    with pytest.raises(ValueError, match=r"0\.weight is lazy.*forward pass"):
+        run.wrap(model, sgd(model.parameters()))
+
+
 class Branching(nn.Module):
     def __init__(self):
         super().__init__()
@@ -232,3 +326,59 @@ def test_a_random_loop(like_one_process, request, seed, size):
         return model
 
     like_one_process(train, tolerance=1e-8)
+
+
+def test_gradient_surgery_between_two_tasks(like_one_process):
+    def train(run):
+        model = network()
+        optimizer = run.wrap(model, sgd(model.parameters()))
+        for step in range(STEPS):
+            by_task = []
+            for task in range(2):
+                optimizer.zero_grad()
+                run.loss(model, 10 * task + step).backward()
+                by_task.append([parameter.grad.clone() for parameter in model.parameters()])
+            for parameter, a, b in zip(model.parameters(), *by_task, strict=True):
+                parameter.grad = a + b - (a * b).sum() / b.square().sum() * b
+            optimizer.step()
+        return model
+
+    like_one_process(train)
+
+
+def test_the_optimizer_trains_master_copies(like_one_process):
+    def train(run):
+        model = network()
+        masters = {p: p.detach().clone().requires_grad_() for p in model.parameters()}
+        optimizer = run.wrap(model, sgd(masters.values()))
+        for step in range(STEPS):
+            model.zero_grad()
+            run.loss(model, step).backward()
+            for parameter, master in masters.items():
+                master.grad = parameter.grad.clone()
+            nn.utils.clip_grad_norm_(masters.values(), 0.05)
+            optimizer.step()
+            for parameter, master in masters.items():
+                parameter.data.copy_(master)
+        return model
+
+    like_one_process(train)
+
+
+def test_each_parameter_steps_inside_backward(like_one_process):
+    def train(run):
+        model = network()
+        optimizers = {p: run.wrap(model, sgd([p])) for p in model.parameters()}
+
+        def step_now(parameter):
+            optimizers[parameter].step()
+            optimizers[parameter].zero_grad()
+
+        with contextlib.ExitStack() as hooks:
+            for parameter in model.parameters():
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(step_now))
+            for step in range(STEPS):
+                run.loss(model, step).backward()
+        return model
+
+    like_one_process(train)

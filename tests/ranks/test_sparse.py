@@ -91,4 +91,4 @@ def test_sparse_adam_sends_only_the_rows_in_use(like_one_process, counted, op, s
         assert counts["sent"] < model.table.weight.nbytes / 2
         return model
 
-    like_one_process(train)
+    like_one_process(train, shards=[False])

@@ -224,7 +224,7 @@ def test_lbfgs_with_a_line_search(like_one_process):
             optimizer.step(closure)
         return model
 
-    like_one_process(train, tolerance=1e-9)
+    like_one_process(train, tolerance=1e-9, shards=[False])
 
 
 def test_a_gan(like_one_process):

@@ -101,3 +101,15 @@ def test_skipping_backward_and_waiting_elsewhere_names_the_remedy(run, restart, 
         if rank != 0:
             run.loss(model, 10).backward()
         hvd.allreduce(torch.ones(1), name="metric")
+
+
+@pytest.mark.several_ranks
+@pytest.mark.layouts("openmpi-2-shm")
+def test_a_rank_that_runs_out_of_batches_and_does_not_join_is_named(run, restart, rank):
+    model = network()
+    optimizer = run.wrap(model, sgd(model.parameters()))
+    run.steps(model, optimizer, range(5))
+    if rank != 0:
+        with pytest.raises(hvd.PeerError, match=r"(?s)^rank 0 .*gradients.*\.py:\d+.*join\(\)"):
+            run.steps(model, optimizer, [5])
+    hvd.shutdown()

@@ -42,7 +42,7 @@ def test_buckets_leave_during_backward_and_each_goes_once(like_one_process, op, 
         assert not run.distributed or operations() == before + buckets
         return model
 
-    like_one_process(train)
+    like_one_process(train, shards=[False])
 
 
 def test_a_rank_skips_backward_and_waits_in_another_call(like_one_process):

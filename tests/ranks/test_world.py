@@ -1,15 +1,20 @@
 """Ranks and sizes, the paths that data takes, and starting again after `shutdown()`."""
 
+import math
+import os
 import socket
 
 import pytest
 import torch
 from harness import data, peers
 from harness.layouts import FEW
+from harness.training import network, sgd
 
 import rondel
 import rondel.torch as hvd
+from rondel import _hosts, _world
 from rondel._settings import ALGORITHMS
+from rondel.torch import _cores
 
 FORCED = ALGORITHMS[1:]
 LENGTH = 1 << 18
@@ -147,3 +152,36 @@ def test_the_transport_setting_ignores_case_and_space(restart, counted, setting,
         hvd.allreduce(torch.ones(LENGTH))
     assert counts[f"{used}_bytes"] >= 4 * LENGTH
     assert counts[f"{unused}_bytes"] == 0
+
+
+@pytest.mark.several_ranks
+@pytest.mark.layouts("openmpi-2-shm")
+def test_init_works_once_settings_that_differed_agree(restart, rank, size):
+    with pytest.raises(rondel.MismatchError, match="RONDEL_ALGORITHM"):
+        restart(RONDEL_ALGORITHM="ring" if rank else "tree")
+    restart(RONDEL_ALGORITHM="ring")
+    assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == size
+
+
+@pytest.mark.several_ranks
+@pytest.mark.layouts("openmpi-2-shm")
+def test_plain_mpirun_gets_one_warning_about_its_binding(run, monkeypatch, capsys, rank, size):
+    places = [_hosts.Place("a", "boot", frozenset({core}), math.inf) for core in range(size)]
+    with monkeypatch.context() as patch:
+        patch.setattr(_world.current(), "places", places)
+        patch.setattr(os, "sched_getaffinity", lambda pid: range(64))
+        patch.setenv("OMPI_COMM_WORLD_SIZE", str(size))
+        _cores.advise.cache_clear()
+        for model in network(), network():
+            run.wrap(model, sgd(model.parameters()))
+    assert capsys.readouterr().err.count("--bind-to none") == (rank == 0)
+
+
+@pytest.mark.layouts("mpich-h1h1h2-auto")
+@pytest.mark.parametrize("visible", [1, 8])
+def test_a_ranks_gpu_is_one_of_those_that_it_sees(monkeypatch, visible):
+    chosen = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    expected = torch.device("cuda", 0 if visible == 1 else hvd.local_rank())
+    assert [hvd.select_gpu()] == chosen == [expected]

@@ -34,7 +34,7 @@ def run(job: Job, *, counts: Sequence[int], seconds: int, rounds: int, warmup: i
     job.say(tabulate(rows, "keys", floatfmt=".1f"))
 
     idle = _share_of_a_core(job, lambda: time.sleep(seconds))
-    waiting = _share_of_a_core(job, lambda: (time.sleep(seconds * (job.rank == 0)), hvd.barrier()))
+    waiting = _share_of_a_core(job, lambda: time.sleep(seconds * (job.rank == 0)))
     job.say(f"\nAn idle rank uses {idle:.1%} of a core, and one that waits {waiting:.1%}.")
     return Outcome({"unit": "us", "rows": rows, "idle": idle, "waiting": waiting}, None)
 
@@ -59,4 +59,5 @@ def _share_of_a_core(job: Job, pause: Callable[[], object]) -> float:
     hvd.barrier()
     used, clock = time.process_time(), time.monotonic()
     pause()
+    hvd.barrier()
     return max(job.comm.allgather((time.process_time() - used) / (time.monotonic() - clock)))

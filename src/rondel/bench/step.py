@@ -1,7 +1,6 @@
 """Times a training step with no communication, with DDP and with Rondel."""
 
 import copy
-import inspect
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -9,18 +8,14 @@ from functools import partial
 import torch
 from tabulate import tabulate
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 import rondel.torch as hvd
-from rondel.bench import workloads
+from rondel.bench import trainers, workloads
 from rondel.bench.job import Job
 from rondel.bench.outcome import Outcome
 from rondel.bench.timing import time_in_turns
 from rondel.bench.workloads import Workload
 
-# A step costs the same at any rate. A low one keeps training from amplifying differences in
-# rounding until the replicas cannot be compared.
-_LEARNING_RATE = 1e-6
 # Rounding alone stays far below this gap; gradients that were never averaged give about 1.
 _LARGEST_GAP = 0.05
 
@@ -38,41 +33,42 @@ class Comparison:
     """What Rondel's optimizer says of itself."""
     host: dict[str, float] | None
     """On a GPU, the seconds that the host spends on a step, by contender."""
+    zero: float | None = None
+    zero_with_views: float | None = None
+    sharded: float | None = None
 
 
 def compare(
-    job: Job, workload: Workload, *, rounds: int, warmup: int, fused: bool = False
+    job: Job,
+    workload: Workload,
+    *,
+    rounds: int,
+    warmup: int,
+    fused: bool = False,
+    shard: bool = False,
 ) -> Comparison:
-    """Trains three copies of rank 0's model with AdamW, a step each in turns."""
+    """Trains copies of rank 0's model with AdamW, a step each in turns."""
     job.start_torch_distributed()
     place = job.device.place
     initial = workload.model.to(place)
     inputs, targets = workload.inputs.to(place), workload.targets.to(place)
     hvd.broadcast_parameters(initial.state_dict(), root_rank=0)
 
-    def adamw(model: nn.Module) -> torch.optim.Optimizer:
-        # fused=False would also turn off the default, which on some devices is a faster one.
-        return torch.optim.AdamW(model.parameters(), lr=_LEARNING_RATE, fused=fused or None)
-
-    def step(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        optimizer.zero_grad()
-        workload.loss(model(inputs), targets).backward()
-        optimizer.step()
-
-    alone, theirs, ours = (copy.deepcopy(initial) for _ in range(3))
-    optimizer = hvd.distribute(ours, adamw(ours))
+    names = trainers.WHOLE + (trainers.SHARDED if shard else ())
+    trained = {name: trainers.make(name, copy.deepcopy(initial), fused) for name in names}
     turns = {
-        "no_communication": partial(step, alone, adamw(alone)),
-        "ddp": partial(step, _ddp(theirs), adamw(theirs)),
-        "rondel": partial(step, ours, optimizer),
+        name: partial(trainers.step, *pair, inputs, targets, workload.loss)
+        for name, pair in trained.items()
     }
     seconds = time_in_turns(job, turns, rounds=rounds, warmup=warmup)
     host = None
     if place.type != "cpu":
         host = time_in_turns(job, turns, rounds=rounds, warmup=0, host_only=True)
-    path = optimizer.describe()
-    optimizer.close()
-    gaps = job.comm.allgather(_distance(ours, theirs) / _distance(initial, theirs))
+    ours, theirs = [trained[n] for n in ("rondel", "sharded") if n in trained], trained["ddp"][0]
+    path = ours[0][1].describe()
+    for _, optimizer in ours:
+        optimizer.close()
+    gaps = job.comm.allgather([_distance(m, theirs) / _distance(initial, theirs) for m, _ in ours])
     # Unlike Python's max, torch's never passes over a NaN.
     return Comparison(**seconds, gap=torch.tensor(gaps).max().item(), path=path, host=host)
 
@@ -82,7 +78,7 @@ def run(job: Job, *, names: Sequence[str], rounds: int, warmup: int, fused: bool
     job.say(
         f"# A time is for one step of {'fused ' if fused else ''}AdamW on the slowest rank: "
         f"the median of {rounds} turns, after {warmup} to warm up.\n"
-        f"# DDP runs on {job.device.backend}, with gradient_as_bucket_view=True.\n"
+        f"{trainers.LEGEND} They run on {job.device.backend}.\n"
         "# The gap is the distance from Rondel's final weights to DDP's, over the distance that "
         "DDP's moved."
     )
@@ -90,9 +86,12 @@ def run(job: Job, *, names: Sequence[str], rounds: int, warmup: int, fused: bool
     for name in names:
         torch.manual_seed(job.rank)
         workload = getattr(workloads, name)()
-        results[name] = compare(job, workload, rounds=rounds, warmup=warmup, fused=fused)
+        results[name] = compare(
+            job, workload, rounds=rounds, warmup=warmup, fused=fused, shard=True
+        )
         job.say(f"# {name}: {results[name].path}")
     job.say("\n" + _table(results))
+    job.say("\n" + _sharded_table(results))
     if hosts := {name: result.host for name, result in results.items() if result.host}:
         job.say("\nThe host's time for a step, until its work is queued:\n\n" + _host_table(hosts))
 
@@ -100,15 +99,6 @@ def run(job: Job, *, names: Sequence[str], rounds: int, warmup: int, fused: bool
     figures = {"rounds": rounds, "warmup": warmup, "fused": fused, "unit": "s", "rows": rows}
     apart = ", ".join(name for name, result in results.items() if not _agrees(result))
     return Outcome(figures, f"Rondel's weights differ from DDP's on {apart}" if apart else None)
-
-
-def _ddp(model: nn.Module) -> nn.Module:
-    # Rondel does not send buffers in each forward pass, so DDP need not either. Newer versions of
-    # torch have renamed the option.
-    known = inspect.signature(DistributedDataParallel).parameters
-    option = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
-    options: dict = {"gradient_as_bucket_view": True, option: False}
-    return DistributedDataParallel(model, **options)
 
 
 @torch.no_grad()
@@ -138,10 +128,21 @@ def _table(results: dict[str, Comparison]) -> str:
     return tabulate(body, headers, floatfmt=("", ".1f", ".1f", ".1f", ".3f", ".3f", ".1e"))
 
 
+def _sharded_table(results: dict[str, Comparison]) -> str:
+    headers = ["shard=True", "ZeRO\n(ms)", "with views\n(ms)", "Rondel\n(ms)", "Rondel /\nZeRO"]
+    headers += ["Rondel /\nwith views", "Rondel /\nno communication"]
+    body = []
+    for name, result in results.items():
+        zero, views, ours = (getattr(result, who) for who in trainers.SHARDED)
+        times = 1e3 * zero, 1e3 * views, 1e3 * ours
+        body.append([name, *times, ours / zero, ours / views, ours / result.no_communication])
+    return tabulate(body, headers, floatfmt=("", ".1f", ".1f", ".1f", ".3f", ".3f", ".3f"))
+
+
 def _host_table(hosts: dict[str, dict[str, float]]) -> str:
     headers = ["workload", "no communication\n(ms)", "DDP\n(ms)", "Rondel\n(ms)", "Rondel /\nDDP"]
     body = [
-        [name, *(1e3 * seconds for seconds in host.values()), host["rondel"] / host["ddp"]]
+        [name, *(1e3 * host[who] for who in trainers.WHOLE), host["rondel"] / host["ddp"]]
         for name, host in hosts.items()
     ]
     return tabulate(body, headers, floatfmt=".3f")

@@ -27,6 +27,7 @@ def register(commands: Any) -> None:
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
     _register_allreduce(benchmarks)
     _register_step(benchmarks)
+    _register_memory(benchmarks)
     _register_kernel(benchmarks)
     _register_overhead(benchmarks)
 
@@ -54,7 +55,7 @@ def _register_allreduce(benchmarks: Any) -> None:
 
 
 def _register_step(benchmarks: Any) -> None:
-    summary = "a training step, beside DDP and beside no communication"
+    summary = "a training step, sharded and not, beside DDP and beside no communication"
     parser = benchmarks.add_parser("step", help=summary, description=f"Time {summary}.")
     _add_count(parser, "-n", "--iters", 1, 15, "timed steps of each contender")
     _add_count(parser, "-w", "--warmup_iters", 0, 3, "untimed steps before them")
@@ -62,6 +63,15 @@ def _register_step(benchmarks: Any) -> None:
     parser.add_argument("--fused", action="store_true", help="use AdamW with fused=True")
     _add_shared(parser)
     parser.set_defaults(run=_step)
+
+
+def _register_memory(benchmarks: Any) -> None:
+    summary = "the peak memory of training, sharded and not, beside DDP's"
+    parser = benchmarks.add_parser("memory", help=summary, description=f"Measure {summary}.")
+    _add_count(parser, "-p", "--millions", 1, 100, "of parameters")
+    _add_count(parser, "-n", "--iters", 1, 3, "steps of each contender")
+    _add_shared(parser)
+    parser.set_defaults(run=_memory)
 
 
 def _register_kernel(benchmarks: Any) -> None:
@@ -152,6 +162,12 @@ def _step(arguments: argparse.Namespace) -> int:
         fused=arguments.fused,
     )
     return _run(benchmark, arguments)
+
+
+def _memory(arguments: argparse.Namespace) -> int:
+    from rondel.bench import memory
+
+    return _run(partial(memory.run, millions=arguments.millions, steps=arguments.iters), arguments)
 
 
 def _kernel(arguments: argparse.Namespace) -> int:

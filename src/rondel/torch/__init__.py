@@ -14,6 +14,7 @@ from rondel import (
     broadcast_object,
     describe,
 )
+from rondel.torch._checkpoint import load_checkpoint, save_checkpoint
 from rondel.torch._cuda import select_gpu
 from rondel.torch._process_group import init_process_group
 from rondel.torch._sampler import ShardSampler
@@ -147,6 +148,7 @@ __all__ = [
     "is_homogeneous",
     "is_initialized",
     "join",
+    "load_checkpoint",
     "local_rank",
     "local_size",
     "mpi_built",
@@ -161,6 +163,7 @@ __all__ = [
     "reducescatter_async",
     "remove_process_set",
     "rocm_built",
+    "save_checkpoint",
     "select_gpu",
     "send",
     "send_async",

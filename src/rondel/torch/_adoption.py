@@ -8,8 +8,8 @@ import torch
 from rondel import _collectives, _numpy, _world
 from rondel._process_sets import ProcessSet
 from rondel.torch import _sparse
+from rondel.torch._broadcast import broadcast_tensors
 from rondel.torch._flight import Slot
-from rondel.torch.functions import _broadcast_tensors
 
 _NONE, _DENSE = -1, 0  # or else a gradient's count of sparse dimensions
 
@@ -30,7 +30,7 @@ def adopt(name: str, slots: Sequence[Slot], offers: bool, process_set: ProcessSe
         elif form != needed:
             slot.parameter.grad = _sparse.nothing_like(slot.parameter, slot.dtype, needed)
     named = [(slot.name, slot.parameter.grad) for slot in slots if slot.parameter.grad is not None]
-    _broadcast_tensors(name, named, source, process_set, despite_join=True)
+    broadcast_tensors(name, named, source, process_set, despite_join=True)
 
 
 def _form(gradient: torch.Tensor | None) -> int:

@@ -3,10 +3,12 @@
 import inspect
 import traceback
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 # Older versions never call a hook that is added to the running node, and weights would go wrong.
 if torch.__version__ < "2.8.0a0":
@@ -93,6 +95,63 @@ def version(tensor: torch.Tensor) -> int:
 def runs_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     hooked = getattr(type(optimizer).step, "hooked", False)
     return hooked and "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def hooks_may_be_lost() -> bool:
+    """Whether a cast swaps a parameter's contents for new ones, which autograd has no hooks for."""
+    return torch.__future__.get_swap_module_params_on_conversion()
+
+
+def attach_hooks_again(parameter: Any) -> None:
+    if hooks_may_be_lost():
+        parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+
+
+def run_first(hook: RemovableHandle) -> RemovableHandle:
+    cast(Any, hook.hooks_dict_ref()).move_to_end(hook.id, last=False)
+    return hook
+
+
+def run_last(hook: RemovableHandle) -> None:
+    cast(Any, hook.hooks_dict_ref()).move_to_end(hook.id)
+
+
+SCALER_ATTRIBUTES = "grad_scale", "found_inf"
+"""What a `GradScaler` gives, for one step, to an optimizer that takes scaled gradients."""
+
+
+def takes_scaled_gradients(optimizer: torch.optim.Optimizer) -> bool:
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def take_scaled_gradients(optimizer: Any, takes: bool) -> None:
+    optimizer._step_supports_amp_scaling = takes
+
+
+def _is_hook_table(name: str) -> bool:
+    return name.startswith("_optimizer_") and name.endswith("_hooks")
+
+
+def plain_twin(
+    optimizer: torch.optim.Optimizer, plain: Any, groups: list[dict[str, Any]], state: Any
+) -> torch.optim.Optimizer:
+    """A shallow copy of that class, with no hooks, and without a scheduler's `step`."""
+    twin = object.__new__(plain)
+    vars(twin).update(
+        {name: OrderedDict() if _is_hook_table(name) else v for name, v in vars(optimizer).items()},
+        param_groups=groups,
+        state=state,
+    )
+    vars(twin).pop("step", None)
+    return twin
+
+
+def take_attributes(optimizer: torch.optim.Optimizer, twin: torch.optim.Optimizer) -> None:
+    """Those that the twin's step may have changed, such as a count."""
+    apart = "param_groups", "state", *SCALER_ATTRIBUTES
+    vars(optimizer).update(
+        {name: v for name, v in vars(twin).items() if not (name in apart or _is_hook_table(name))}
+    )
 
 
 def current_stream(ordinal: int) -> int:

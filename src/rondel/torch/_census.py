@@ -4,6 +4,7 @@ import operator
 from collections.abc import Container, Iterable, Mapping
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from rondel.torch._flight import Slot
 from rondel.torch._hooks import Hooks
@@ -35,6 +36,12 @@ class Census:
             known = set(ids[0])
             self._ids, self._spare = ids, [p for p in model if id(p) not in known]
             self._fingerprint = None
+            for parameter in filter(is_lazy, own + self._spare):
+                self._ids = None
+                raise ValueError(
+                    f"{self._names.get(id(parameter), 'a parameter')} is lazy, and has no shape "
+                    "yet: run one forward pass before you wrap the optimizer"
+                )
         parameters = own + self._spare
         marks = list(map(_TRAINS, parameters)), list(map(Tensor.data_ptr, parameters))
         if (marks, self._hooks.changes) == self._fingerprint and not self._hooks.shares():

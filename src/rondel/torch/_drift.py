@@ -86,7 +86,10 @@ class DriftCheck:
             )
         for on_gpu in (False, True):
             if chosen := [item for item in items if item[2].is_cuda == on_gpu]:
-                name = f"checksums of {self._title} at step {step + 1}"
+                name = (
+                    f"checksums of {self._title} at step {step + 1}, which must have the same "
+                    "parameters and groups on every rank"
+                )
                 comparison = _Comparison(chosen, step, name, self._process_set)
                 if on_gpu:
                     _handles.complete(comparison.handle)

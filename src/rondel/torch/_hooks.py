@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from rondel.torch import _autograd
+
 _owners: "weakref.WeakValueDictionary[int, Hooks]" = weakref.WeakValueDictionary()
 
 
@@ -74,6 +76,8 @@ class Hooks:
                     owner._release(key)
                 self._take(parameter)
         self._others = list(others.values())
+        for key in self._handles:
+            _autograd.attach_hooks_again(self._known[key])
 
     def owns(self, parameter: Tensor) -> bool:
         return id(parameter) in self._handles

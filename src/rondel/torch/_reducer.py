@@ -1,11 +1,12 @@
 """Decides when an optimizer's gradients are reduced: at the end of `backward()`, or in `step()`."""
 
+import gc
 import itertools
 import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -92,7 +93,7 @@ class Reducer(Trainer):
         self._results: list[weakref.ref[Tensor] | None] = []
         """By slot, the gradients that were last reduced."""
         self._seen: tuple[Layout, list[int]] | None = None
-        self._must_adopt = self._has_unsent = False
+        self._must_adopt = self._has_unsent = self._has_rivals = False
         self._attendance = Attendance(self.title, process_set)
         self.refresh()
 
@@ -103,6 +104,7 @@ class Reducer(Trainer):
             # Each member holds this parameter, so its id stays taken while the set lives.
             self.fellows = _by_model.setdefault(id(self._model[0]), self.fellows)
             self.fellows.add(self)
+            self._has_rivals = len(self.fellows) > 1
         tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         self._census.expect_sparse(table.weight for table in tables if table.sparse)
         self.refresh()
@@ -166,6 +168,7 @@ class Reducer(Trainer):
     def after_step(self) -> None:
         self.steps += 1
         self.start_over()
+        self._settle_owners()
         if self._sums is not None:
             self._sums.mark()
 
@@ -178,6 +181,15 @@ class Reducer(Trainer):
         if not (self._pass and self._pass.running()):
             self._discard_round()
         self.start_over()
+        self._settle_owners()
+        if _autograd.hooks_may_be_lost():
+            self.refresh()
+
+    def _settle_owners(self) -> None:
+        """An optimizer that this one replaces must not live on longer on some ranks."""
+        if self._has_rivals:
+            self._has_rivals = False
+            gc.collect()
 
     def before_join(self) -> None:
         """What this rank has accumulated goes into the others' next reduction."""
@@ -257,6 +269,8 @@ class Reducer(Trainer):
         self._discard_round()
         if self._reduced and any(self._still_reduced()):
             self._attendance.note_further_pass()
+        if self._local and all(reference() is None for reference, _ in self._local):
+            self._passes = 0  # the model's zero_grad() has cleared those passes
         self._passes += 1
         self._reduced = False
         if self._round is None and not self.paused and self._passes >= self.passes_per_step:
@@ -330,7 +344,7 @@ class Reducer(Trainer):
         count = len(self.layout.slots)
         places = np.arange(2 * count, count, -1)  # those not reached go last, and in reverse
         places[seen] = range(len(seen))
-        name, options = f"bucket order of {self.title}", (_recipes.Sum, 1.0, 1.0, self.process_set)
+        name, options = f"first step() of {self.title}", (_recipes.Sum, 1.0, 1.0, self.process_set)
         _collectives.allreduce(_numpy.LIBRARY, places, name, *options, "auto", True, True)
         self._lay_out(self.layout.slots, places.argsort(kind="stable").tolist())
 

@@ -12,10 +12,11 @@ import rondel
 from rondel import _world
 from rondel._groups import Membership
 from rondel._process_sets import ProcessSet, global_process_set, registered
+from rondel.torch._broadcast import broadcast_tensors
 from rondel.torch._drift import DriftCheck
 from rondel.torch._tensors import in_order_of, parameters_of
 from rondel.torch._weighted import Tally
-from rondel.torch.functions import _broadcast_tensors, broadcast_optimizer_state
+from rondel.torch.functions import broadcast_optimizer_state
 from rondel.torch.sync_batch_norm import _statistics_beside
 
 _Trainers = weakref.WeakValueDictionary[tuple[int, int], "Trainer"]
@@ -41,6 +42,7 @@ class Trainer:
         self.title = f"optimizer {self.number}"
         self.process_set = process_set
         self.steps = 0
+        self.is_sharded = False
         self._optimizer = weakref.ref(optimizer)
         self._names = names
         self._drift = DriftCheck(self.title, process_set)
@@ -86,7 +88,7 @@ class Trainer:
         optimizer, parameters = self._optimizer(), self.in_order(self.parameters())
         tensors = [*(parameters if has_stepped else ()), *_statistics_beside(parameters)]
         named = [(f"tensor {index}", tensor) for index, tensor in enumerate(tensors)]
-        _broadcast_tensors(f"{self.title} after join", named, source, self.process_set)
+        broadcast_tensors(f"{self.title} after join", named, source, self.process_set)
         if has_stepped and optimizer is not None:
             broadcast_optimizer_state(optimizer, source, process_set=self.process_set)
         scaler = self.scaler() if self.scaler else None

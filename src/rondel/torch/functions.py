@@ -1,25 +1,16 @@
 """Gives every rank the same weights, buffers or optimizer state."""
 
-import io
-import pickle
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import cloudpickle
 import torch
 
-from rondel import Average, Max, Min, _core, grouped_allreduce
+from rondel import Average, Max, Min, grouped_allreduce
 from rondel._objects import allgather_object, broadcast_object
-from rondel._process_sets import (
-    ProcessSet,
-    global_process_set,
-    group_of,
-    own_place,
-    place_in,
-    ranks_of,
-)
-from rondel.torch import _cuda
-from rondel.torch._tensors import LIBRARY, describe, parameters_of
+from rondel._process_sets import ProcessSet, global_process_set, own_place, place_in, ranks_of
+from rondel.torch import _outlines
+from rondel.torch._broadcast import broadcast_tensors, is_plain, without_repeats
+from rondel.torch._tensors import parameters_of
 
 __all__ = [
     "allgather_object",
@@ -28,8 +19,6 @@ __all__ = [
     "broadcast_parameters",
     "sync_buffers",
 ]
-
-Named = tuple[str, torch.Tensor]
 
 
 def broadcast_parameters(
@@ -60,7 +49,7 @@ def broadcast_parameters(
                 f"{name} is a {type(tensor).__name__}, and only tensors can be overwritten in "
                 "place. Leave it out, and send it with broadcast_object."
             )
-    _broadcast_tensors("parameters", named, root_rank, process_set)
+    broadcast_tensors("parameters", named, root_rank, process_set)
 
 
 def broadcast_optimizer_state(
@@ -73,21 +62,18 @@ def broadcast_optimizer_state(
 
     Nothing changes on the root. `model` is not needed; Horovod's scripts may pass it.
     """
+    shard_state = getattr(optimizer, "_shard_state", None)
+    if shard_state is not None and shard_state.shards.process_set is not None:
+        return shard_state.broadcast(optimizer, root_rank, process_set)
     is_root = place_in(process_set, root_rank, "root_rank") == own_place(process_set)
-    parameters = parameters_of(optimizer)
-    # The tensors go straight from and into their own memory, and only the rest is pickled.
-    tensors: list[torch.Tensor] = []
-    outline = _outline(optimizer.state_dict(), tensors) if is_root else None
-    outline = broadcast_object(outline, root_rank, "optimizer state", process_set)
-    if not is_root:
-        device = next((p for p in parameters if not p.is_cpu), parameters[0]).device
-        state = _from_outline(outline, tensors, device)
-    named = [(f"tensor {index}", tensor) for index, tensor in enumerate(tensors)]
-    _broadcast_tensors("optimizer state", named, root_rank, process_set)
+    sent = optimizer.state_dict() if is_root else None
+    state = _outlines.broadcast(sent, optimizer, root_rank, process_set)
     if is_root:
         return
 
-    _load_in_place(optimizer, state)
+    with _outlines.same_containers(optimizer):
+        optimizer.load_state_dict(state)
+    parameters = parameters_of(optimizer)
     # Loading casts state to its parameter's dtype, which would round a float32 master copy.
     for index, values in state.get("state", {}).items():
         if isinstance(index, int) and isinstance(values, dict):
@@ -107,8 +93,8 @@ def sync_buffers(model: torch.nn.Module, process_set: ProcessSet = global_proces
     floats: dict[bool, list[torch.Tensor]] = {False: [], True: []}
     others = []
     for name, buffer in model.named_buffers():
-        if buffer.is_floating_point() and _is_plain(buffer):
-            floats[buffer.is_cuda].append(_without_repeats(buffer.detach()))
+        if buffer.is_floating_point() and is_plain(buffer):
+            floats[buffer.is_cuda].append(without_repeats(buffer.detach()))
         else:
             others.append((name, buffer))
     for buffers in floats.values():
@@ -119,111 +105,4 @@ def sync_buffers(model: torch.nn.Module, process_set: ProcessSet = global_proces
         for index, buffer in enumerate(buffers):
             # The mean of equal values may round, and a constant must stay as it is.
             buffer.copy_(torch.where(least[index] == most[index], least[index], mean[index]))
-    _broadcast_tensors("buffers", others, ranks_of(process_set)[0], process_set)
-
-
-def _load_in_place(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
-    """torch loads into new containers. A program that kept a group, to set its learning rate later,
-    would then reach the optimizer on the root alone.
-    """
-    groups, by_parameter = optimizer.param_groups, optimizer.state
-    kept = list(groups)
-    optimizer.load_state_dict(state)
-    containers: list[dict] = [*kept, by_parameter]
-    loaded: list[dict] = [*map(dict, optimizer.param_groups), dict(optimizer.state)]
-    for old, new in zip(kept, loaded, strict=False):
-        new.update({key: _refilled(old.get(key), new[key]) for key in new if key != "params"})
-    for old, new in zip(containers, loaded, strict=True):
-        old.clear()
-        old.update(new)
-    optimizer.param_groups[:] = kept  # an inner optimizer may share the new list
-    optimizer.param_groups, optimizer.state = groups, by_parameter
-
-
-def _refilled(old: Any, new: Any) -> Any:
-    """An option that is a tensor, as a learning rate may be, stays the one that the program has."""
-    if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
-        return tuple(map(_refilled, old, new))
-    if torch.is_tensor(old) and torch.is_tensor(new) and old.shape == new.shape:
-        old.detach().copy_(new)
-        return old
-    return new
-
-
-def _outline(state: object, tensors: list[torch.Tensor]) -> bytes:
-    """Pickles `state` without its dense tensors, which are added to `tensors`."""
-
-    class Pickler(cloudpickle.Pickler):
-        def persistent_id(self, value: object) -> object:
-            if not isinstance(value, torch.Tensor) or not _is_plain(value):
-                return None
-            tensors.append(value)
-            # Fused optimizers need state in the memory format of its parameter.
-            strides = torch.empty_like(value, device="meta").stride()
-            return tuple(value.shape), strides, value.dtype, value.is_cpu
-
-    file = io.BytesIO()
-    Pickler(file).dump(state)
-    return file.getvalue()
-
-
-def _from_outline(outline: bytes, tensors: list[torch.Tensor], device: torch.device) -> Any:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, description: Any) -> torch.Tensor:
-            shape, strides, dtype, is_cpu = description
-            place = "cpu" if is_cpu else device
-            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=place))
-            return tensors[-1]
-
-    return Unpickler(io.BytesIO(outline)).load()
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_quantized
-
-
-def _broadcast_tensors(
-    name: str,
-    named: Sequence[Named],
-    root_rank: int,
-    process_set: ProcessSet,
-    despite_join: bool = False,
-) -> None:
-    """One operation for all on the host, whose signature lists every tensor so that errors can
-    name one, and another for all on the GPU.
-    """
-    group = group_of(process_set)
-    root = place_in(process_set, root_rank, "root_rank")
-    plain = [_without_repeats(tensor.detach()) for _, tensor in named if _is_plain(tensor)]
-    others = [tensor for _, tensor in named if not _is_plain(tensor)]
-    dense = [LIBRARY.dense(tensor, True) for tensor in plain]
-    _cuda.require_one_gpu(named)
-    entries = [
-        describe(label, tensor.dtype, tensor.shape) + (" on a GPU" if tensor.is_cuda else "")
-        for label, tensor in named
-    ]
-    recipe = _core.Recipe(_core.Kind.BROADCAST, root=root, despite_join=despite_join)
-
-    def spread(tensors: list[torch.Tensor], stream: _core.Stream | None) -> None:
-        manifest = _core.Manifest(entries, [tensor.nbytes for tensor in tensors])
-        addresses = list(map(LIBRARY.address, tensors))
-        group.start_many(recipe, name, manifest, addresses, tensors, stream=stream).wait(stream)
-
-    spread([tensor for tensor in dense if not tensor.is_cuda], None)
-    if on_gpu := [tensor for tensor in dense if tensor.is_cuda]:
-        spread(on_gpu, _cuda.stream_for(on_gpu))
-    received = broadcast_object(others, root_rank, name, process_set) if others else []
-    if root == own_place(process_set):
-        return
-    with torch.no_grad():
-        for tensor, value in zip([*plain, *others], [*dense, *received], strict=True):
-            if value is not tensor:
-                tensor.copy_(value)
-
-
-def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:
-    """A buffer made by `expand` holds each value once."""
-    for axis, (length, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
-        if stride == 0 and length > 1:
-            tensor = tensor.narrow(axis, 0, 1)
-    return tensor
+    broadcast_tensors("buffers", others, ranks_of(process_set)[0], process_set)

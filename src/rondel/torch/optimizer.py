@@ -3,11 +3,10 @@
 import contextlib
 import copyreg
 import functools
-import numbers
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,13 +16,15 @@ import rondel
 from rondel import _collectives, _world
 from rondel._process_sets import ProcessSet, global_process_set, registered
 from rondel._recipes import Adasum, Average, Sum
-from rondel.torch import _autograd, _cores, _options
+from rondel.torch import _autograd, _closures, _cores, _options, _outlines, _shardable
 from rondel.torch._adasum import Deltas
+from rondel.torch._broadcast import broadcast_tensors
 from rondel.torch._reducer import Reducer
-from rondel.torch._tensors import LIBRARY, parameters_of
+from rondel.torch._sharding import Sharding
+from rondel.torch._tensors import parameters_of
 from rondel.torch._weighted import Tally
 from rondel.torch.compression import Compression, Compressor
-from rondel.torch.functions import _broadcast_tensors, broadcast_optimizer_state
+from rondel.torch.functions import broadcast_optimizer_state
 
 __all__ = ["DistributedOptimizer", "distribute"]
 
@@ -35,6 +36,8 @@ class _Distributed(Optimizer):
     _reducer: Reducer | None = None
     """`None` when there is nobody to reduce with, and with Adasum."""
     _deltas: Deltas | None = None
+    _shard_state: Sharding | None = None
+    """`None` unless it is sharded over several ranks, or has master weights."""
     _step_hooks: tuple = ()
     _warns_as_horovod = True
     _was_synchronized = _skips_synchronize = False
@@ -99,7 +102,50 @@ class _Distributed(Optimizer):
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Reduces the gradients if need be, clips them, and returns their norm."""
         self._reduce()
-        return torch.nn.utils.clip_grad_norm_(parameters_of(self), max_norm, norm_type)
+        parameters = parameters_of(self)
+        if self._shard_state is None or not self._shard_state.shards.has_masters:
+            return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+        # The norm of scaled float16 gradients would overflow.
+        norms = [
+            torch.linalg.vector_norm(g, norm_type, dtype=torch.promote_types(g.dtype, torch.float))
+            for g in (p.grad for p in parameters if p.grad is not None)
+        ]
+        norm = torch.nn.utils.get_total_norm(norms, norm_type)
+        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+        return norm
+
+    def state_dict(self) -> dict[str, Any]:
+        """The plain optimizer's. If it is sharded, every rank must call this."""
+        if self._shard_state is None:
+            return super().state_dict()
+        return self._shard_state.state_dict(self)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._shard_state is not None and self._shard_state.is_closed:
+            self._unshard(state_dict)
+        elif self._shard_state is not None:
+            self._shard_state.load(self, state_dict)
+        else:
+            super().load_state_dict(state_dict)
+
+    def register_step_pre_hook(self, hook: Any) -> Any:
+        handle = super().register_step_pre_hook(hook)
+        if self._shard_state is not None:
+            _autograd.run_last(self._shard_state.last_before)
+        return handle
+
+    def _unshard(self, whole: dict[str, Any]) -> None:
+        """Master weights stay, since they need no other rank."""
+        assert self._shard_state is not None
+        shards = self._shard_state.shards
+        self._shard_state.remove(self)
+        self._shard_state = None
+        self.state.clear()
+        if shards.has_masters:
+            options = self._plain_class, shards.title, shards.names, None, True
+            self._shard_state = Sharding(self, *options)
+        with _outlines.same_containers(self):
+            self.load_state_dict(whole)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._was_synchronized = False
@@ -112,6 +158,8 @@ class _Distributed(Optimizer):
         super().add_param_group(param_group)
         if self._reducer is not None:
             self._reducer.refresh()
+        if self._shard_state is not None:
+            self._shard_state.shards.refresh(self)
 
     def close(self) -> None:
         """Removes Rondel's hooks. The optimizer then works on this rank's own gradients."""
@@ -121,9 +169,17 @@ class _Distributed(Optimizer):
             if trainer is not None:
                 trainer.close()
         self._reducer, self._deltas, self._step_hooks = None, None, ()
+        if self._shard_state is not None and self._shard_state.shards.process_set is not None:
+            self._shard_state.is_closed = True
+            if (whole := self._shard_state.whole_if_at_hand(self)) is not None:
+                self._unshard(whole)
 
     def describe(self) -> str:
-        """One line on the buckets, and on how many of them overlapped the last backward pass."""
+        """One line on the buckets, how many overlapped the last backward pass, and the shard."""
+        shard = "" if self._shard_state is None else f"; {self._shard_state.shards.describe()}"
+        return self._describe_reduction() + shard
+
+    def _describe_reduction(self) -> str:
         if self._deltas is not None:
             return "gradients are not reduced: the ranks' steps are combined by Adasum"
         if self._reducer is None:
@@ -139,7 +195,11 @@ class _Distributed(Optimizer):
     def __reduce_ex__(self, protocol: Any) -> tuple:
         """A copy, or a pickle, is the plain optimizer."""
         rebuild = copyreg._reconstructor  # type: ignore[attr-defined]
-        return rebuild, (self._plain_class, object, None), self.__getstate__()
+        source: Optimizer = self
+        if self._shard_state is not None:
+            source = _autograd.plain_twin(self, self._plain_class, self.param_groups, {})
+            source.load_state_dict(self.state_dict())
+        return rebuild, (self._plain_class, object, None), source.__getstate__()
 
 
 def DistributedOptimizer(
@@ -156,6 +216,8 @@ def DistributedOptimizer(
     *,
     bucket_bytes: int | None = None,
     algorithm: str | None = None,
+    shard: bool = False,
+    master_weights: bool = False,
 ) -> Any:
     """Makes `backward()` average this optimizer's gradients over the ranks, and returns it.
 
@@ -169,6 +231,8 @@ def DistributedOptimizer(
     process_set                on a rank outside it, the optimizer works alone
     bucket_bytes               by default an eighth of the model, from 1 MiB to 25 MiB
     algorithm                  by default RONDEL_ALGORITHM
+    shard                      each rank keeps the state of its part, and updates only that
+    master_weights             16-bit parameters are updated through float32 copies
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")
@@ -186,6 +250,17 @@ def DistributedOptimizer(
     reduction = _options.reduction(op, predivide, algorithm, compression, sparse_as_dense)
     membership = registered(process_set)
     _collectives.refuse_adasum(op, process_set)
+    plain: Any = getattr(optimizer, "_plain_class", type(optimizer))
+    if shard or master_weights:
+        if op == Adasum:
+            raise ValueError(
+                "with op=Adasum each rank takes a whole step of its own on the model's weights, "
+                "so it cannot have shard=True or master_weights=True"
+            )
+        _shardable.require(optimizer, plain, shard)
+    # One that is wrapped again starts from its whole state.
+    earlier = getattr(optimizer, "_shard_state", None)
+    whole = earlier and (earlier.whole_if_at_hand(optimizer) or optimizer.state_dict())
 
     reducer = deltas = None
     if membership.group is not None and len(membership.ranks) > 1:
@@ -195,9 +270,13 @@ def DistributedOptimizer(
             options = reduction, passes, bucket_bytes, grouping, process_set
             reducer = Reducer(optimizer, names, *options)
     if isinstance(optimizer, _Distributed):
+        if earlier is not None:
+            earlier.remove(optimizer)
+            optimizer._shard_state = None
+            optimizer.state.clear()
         optimizer.close()
     else:
-        optimizer.__class__ = _distributed_class(cast(Any, type(optimizer)))
+        optimizer.__class__ = _distributed_class(plain)
     assert isinstance(optimizer, _Distributed)
     optimizer.backward_passes_per_step, optimizer.gradient_predivide_factor = passes, predivide
     optimizer.op, optimizer.sparse_as_dense = op, sparse_as_dense
@@ -211,8 +290,21 @@ def DistributedOptimizer(
         _reduce_before_unscaling()
         optimizer._step_hooks += (
             optimizer.register_step_pre_hook(_before_step),
-            optimizer.register_step_post_hook(lambda *_: trainer.after_step()),
+            optimizer.register_step_post_hook(
+                torch.compiler.disable(lambda *_: trainer.after_step())
+            ),
         )
+    is_sharded = shard and reducer is not None
+    if is_sharded or master_weights:
+        _reduce_before_unscaling()
+        title = reducer.title if reducer else "optimizer"
+        over = process_set if is_sharded else None
+        optimizer._shard_state = Sharding(optimizer, plain, title, names, over, master_weights)
+    if reducer is not None:
+        reducer.is_sharded = is_sharded
+    if whole:
+        with _outlines.same_containers(optimizer):
+            optimizer.load_state_dict(whole)
     return optimizer
 
 
@@ -239,7 +331,7 @@ def distribute(model: torch.nn.Module, optimizer: Optimizer, **options: Any) -> 
         return optimizer
     first = process_set.ranks[0]
     try:
-        _broadcast_tensors("model", list(tensors.values()), first, process_set)
+        broadcast_tensors("model", list(tensors.values()), first, process_set)
         broadcast_optimizer_state(optimizer, first, process_set=process_set)
     except BaseException:
         optimizer.close()
@@ -269,6 +361,8 @@ def _reduce_before_unscaling() -> None:
                 optimizer._reduce()
                 if optimizer._deltas is not None:
                     optimizer._deltas.share_overflow()
+                if method.__name__ == "unscale_":
+                    _refuse_to_unscale_halves(optimizer)
             return method(scaler, optimizer, *args, **kwargs)
 
         return wrapped
@@ -277,6 +371,17 @@ def _reduce_before_unscaling() -> None:
         setattr(torch.amp.GradScaler, name, reducing_first(getattr(torch.amp.GradScaler, name)))
 
 
+def _refuse_to_unscale_halves(optimizer: _Distributed) -> None:
+    has_masters = optimizer._shard_state is not None and optimizer._shard_state.shards.has_masters
+    if has_masters and any(p.dtype is torch.float16 for p in parameters_of(optimizer)):
+        raise ValueError(
+            "float16 gradients would lose their small values if unscaled. Leave unscale_ out, as "
+            "the step unscales their float32 copies, and clip with "
+            "optimizer.clip_grad_norm_(max_norm * scaler.get_scale())."
+        )
+
+
+@torch.compiler.disable
 def _before_step(
     optimizer: Any, args: tuple, kwargs: dict[str, Any]
 ) -> tuple[tuple, dict[str, Any]] | None:
@@ -291,35 +396,9 @@ def _before_step(
             "so what was written into them since must be the same on every rank.",
             stacklevel=3,
         )
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure):
+    closure = _closures.closure_in(args, kwargs)
+    if closure is None:
         reducer.before_step()
-    elif not isinstance(closure, _Closure):  # a step that calls its base class's comes twice
-        closure = _Closure(closure, reducer)
-        if len(args) > 1:
-            return (args[0], closure, *args[2:]), kwargs
-        return args, {**kwargs, "closure": closure}
+    elif not isinstance(closure, _closures.Reducing):  # a step that calls its base's comes twice
+        return _closures.with_closure(args, kwargs, _closures.Reducing(closure, reducer))
     return None
-
-
-class _Closure:
-    """Reduces after each call, and averages the loss, so that a line search decides alike."""
-
-    def __init__(self, closure: Callable, reducer: Reducer) -> None:
-        self._closure, self._reducer = closure, reducer
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        loss = self._closure(*args, **kwargs)
-        self._reducer.before_step()
-        if not isinstance(loss, Tensor | numbers.Real):
-            return loss
-        own = loss if isinstance(loss, Tensor) else torch.tensor(loss, dtype=torch.float64)
-        name = f"loss of {self._reducer.title}"
-        op = Sum if self._reducer.reduction.op == Sum else Average
-        options = op, 1.0, 1.0, self._reducer.process_set, None
-        shared = _collectives.allreduce(LIBRARY, own.detach(), name, *options, False, True)
-        if not isinstance(loss, Tensor):
-            return shared.item()
-        result = loss.clone()  # keeps the graph, for an optimizer that calls backward() itself
-        result.data.copy_(shared)
-        return result

@@ -144,7 +144,9 @@ def _statistics(input: Tensor, process_set: ProcessSet) -> tuple[Tensor, Tensor,
         variance, mean = (part.double() for part in own)
         moments = torch.cat([mean.new_ones(1), mean, variance + mean * mean])
         sums = moments * (input.numel() // channels)
-    _total(sums, "batch norm statistics", process_set)
+    # So an evaluation on one rank cannot pair with the others' training.
+    how = "" if torch.is_grad_enabled() else " under no_grad, but without model.eval()"
+    _total(sums, f"batch norm statistics{how}", process_set)
     mean, square = (sums[1:] / sums[0].clamp(min=1)).view(2, channels)
     return sums[0], mean, (square - mean * mean).clamp(min=0)
 

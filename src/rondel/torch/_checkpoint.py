@@ -1,0 +1,234 @@
+"""Saves a model and its optimizer so that no rank needs more than its own part of the state.
+
+    folder/checkpoint.json        the format's version, and which save is the latest whole one
+    folder/save-ID/common.pt      the model, the optimizer's groups, `extra`, and who has which rows
+    folder/save-ID/rank-N.pt      the optimizer's state of that rank's pieces
+
+A save counts from the moment at which checkpoint.json is replaced.
+"""
+
+import copy
+import functools
+import json
+import os
+import pickle
+import re
+import shutil
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+import rondel
+from rondel._process_sets import global_process_set, own_place, ranks_of
+from rondel.torch._pieces import Piece, assemble, whole_of
+from rondel.torch._shard_state import ShardState, folded, numbered, unfolded
+from rondel.torch._tensors import in_order_of
+
+_VERSION = 1
+_INDEX, _COMMON = "checkpoint.json", "common.pt"
+_SAVE = re.compile("save-[0-9a-f]{32}")
+
+
+def save_checkpoint(
+    folder: str | os.PathLike, model: nn.Module, optimizer: Optimizer, extra: Any = None
+) -> None:
+    """Every rank calls it, with a folder that all can reach. It replaces the checkpoint there.
+
+    The model and `extra`, such as the step and a scheduler's state, are those of the first rank.
+    """
+    ranks, state = _Ranks(optimizer, "save_checkpoint()"), _shard_state(optimizer)
+    is_sharded = state is not None and state.shards.process_set is not None
+    save = Path(folder) / ranks.gather(f"save-{uuid.uuid4().hex}")[0]
+    if state is not None:
+        state.require_alike()
+
+    def write() -> None:
+        if not (is_sharded or ranks.is_first):
+            return
+        own = state.local(optimizer) if state else folded(optimizer.state_dict())
+        parameters = numbered(optimizer, own)
+        save.mkdir(parents=True, exist_ok=True)
+        # Ranks may list their parameters in different orders, so files go by that of the names.
+        ordered = in_order_of(state.shards.names if state else (), parameters.values())
+        number_of = {id(parameter): number for number, parameter in parameters.items()}
+        numbers = [number_of[id(parameter)] for parameter in ordered]
+        _store(save / f"rank-{ranks.place}.pt", [own["state"].get(n, {}) for n in numbers])
+        if not ranks.is_first:
+            return
+        owners = [state.shards.owners_of(p) if state else {0: whole_of(p.shape)} for p in ordered]
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        shared = {key: value for key, value in own["state"].items() if key not in parameters}
+        common = {
+            "model": model.state_dict(),
+            "optimizer": own | {"state": shared},
+            "numbers": numbers,
+            "names": [names.get(id(parameter)) for parameter in ordered],
+            "shapes": [list(parameter.shape) for parameter in ordered],
+            "rows": [{rank: list(piece) for rank, piece in its.items()} for its in owners],
+            "extra": extra,
+        }
+        _store(save / _COMMON, common)
+
+    def commit() -> None:
+        if not ranks.is_first:
+            return
+        for place in range(ranks.count if is_sharded else 1):
+            if not (save / f"rank-{place}.pt").exists():
+                raise OSError(f"it cannot see rank-{place}.pt: use a folder that all hosts share")
+        index = json.dumps({"version": _VERSION, "save": save.name}).encode()
+        _write(save / _INDEX, lambda file: file.write(index))
+        _sync(save)
+        os.replace(save / _INDEX, save.parent / _INDEX)
+
+    for action in (write, commit):
+        if problem := ranks.attempt(action):
+            shutil.rmtree(save, ignore_errors=True)
+            raise rondel.RondelError(f"cannot save to {folder}, which is as it was: {problem}")
+    if problem := ranks.attempt(lambda: _remove_all_but(save) if ranks.is_first else None):
+        raise rondel.RondelError(f"the save to {folder} may not be on the disk yet: {problem}")
+
+
+def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: Optimizer) -> Any:
+    """Every rank calls it. Returns the `extra` of the save, which may have had any number of ranks.
+
+    The optimizer may be sharded, or not, or a plain one in a process that has not called `init()`.
+    """
+    ranks, state = _Ranks(optimizer, "load_checkpoint()"), _shard_state(optimizer)
+    index = Path(folder) / _INDEX
+    if not any(ranks.gather(index.exists())):
+        raise FileNotFoundError(f"there is no checkpoint in {folder}: it has no {_INDEX}")
+    found: dict[str, Any] = {}
+
+    def read() -> None:
+        save = _latest(index)
+        found.update(_read(save / _COMMON))
+        _require_fit(model.state_dict(), found["model"])
+        of_rank = functools.cache(lambda rank: _read(save / f"rank-{rank}.pt"))
+        parameters = numbered(optimizer, found["optimizer"])
+        number_of = {id(parameter): number for number, parameter in parameters.items()}
+        by_name = dict(model.named_parameters())
+        if state is not None:
+            state.shards.refresh(optimizer)
+        listed = (found[key] for key in ("numbers", "names", "shapes", "rows"))
+        for place, (number, name, shape, rows) in enumerate(zip(*listed, strict=True)):
+            parameter = by_name.get(name, parameters[number])
+            if id(parameter) not in number_of or list(parameter.shape) != shape:
+                raise ValueError(f"the optimizer lacks {name or 'a parameter'}, of shape {shape}")
+            wanted = state.shards.piece_of(parameter) if state else whole_of(shape)
+            if wanted is not None:
+                pieces = {rank: Piece(*bounds) for rank, bounds in rows.items()}
+                parts = [
+                    (p, of_rank(rank)[place]) for rank, p in pieces.items() if p.overlap(wanted)
+                ]
+                own = assemble(parts, wanted, parameter)
+                # The files are mapped, and a later save removes them.
+                found["optimizer"]["state"][number_of[id(parameter)]] = copy.deepcopy(own)
+
+    if problem := ranks.attempt(read):
+        raise rondel.RondelError(f"cannot load {folder}, and nothing has changed: {problem}")
+    model.load_state_dict(found["model"])
+    if state is None:
+        optimizer.load_state_dict(unfolded(found["optimizer"]))
+    else:
+        state.load(optimizer, found["optimizer"], is_local=True)
+    return copy.deepcopy(found["extra"])
+
+
+class _Ranks:
+    """Those that train with an optimizer. One that is not distributed has only this process."""
+
+    def __init__(self, optimizer: Optimizer, call: str) -> None:
+        self._name = f"{call}, which every rank must call"
+        self._process_set = getattr(optimizer, "process_set", global_process_set)
+        is_alone = not (rondel.is_initialized() and self._process_set.included())
+        self._ranks = [] if is_alone else ranks_of(self._process_set)
+        self.place = 0 if is_alone else own_place(self._process_set)
+        self.count, self.is_first = max(len(self._ranks), 1), self.place == 0
+
+    def gather(self, value: Any) -> list[Any]:
+        if self.count == 1:
+            return [value]
+        return rondel.allgather_object(value, self._name, self._process_set)
+
+    def attempt(self, action: Callable[[], object]) -> str | None:
+        """Every rank gets the first rank's problem, if any has one."""
+        problem = None
+        try:
+            action()
+        except Exception as error:
+            problem = f"{type(error).__name__}: {error}"
+        for place, text in enumerate(self.gather(problem)):
+            if text:
+                return f"on rank {self._ranks[place]}, {text}" if self.count > 1 else text
+        return None
+
+
+def _shard_state(optimizer: Optimizer) -> ShardState | None:
+    return getattr(optimizer, "_shard_state", None)
+
+
+def _latest(index: Path) -> Path:
+    facts = json.loads(index.read_text())
+    if facts["version"] != _VERSION:
+        raise ValueError(
+            f"it has format version {facts['version']}, but this Rondel reads only {_VERSION}"
+        )
+    if not _SAVE.fullmatch(facts["save"]):
+        raise ValueError(f"{_INDEX} names {facts['save']!r}, which is no save")
+    return index.parent / facts["save"]
+
+
+def _require_fit(own: dict[str, Any], saved: dict[str, Any]) -> None:
+    """`load_state_dict` would say so only after it had changed the rest."""
+    for name in own | saved:
+        if name not in own or name not in saved:
+            raise ValueError(f"only the {'model' if name in own else 'checkpoint'} has {name}")
+        if torch.is_tensor(own[name]) and not nn.parameter.is_lazy(own[name]):
+            here, there = list(own[name].shape), list(saved[name].shape)
+            if here != there:
+                raise ValueError(f"{name} has the shape {here}, but {there} in the checkpoint")
+
+
+def _read(path: Path) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        others = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+        raise ValueError(
+            f"{path.name} may hold only tensors, numbers, strings, lists and dicts, not {others}. "
+            "Convert those, or allow them with torch.serialization.add_safe_globals"
+        ) from None
+    except RuntimeError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+
+
+def _store(path: Path, value: object) -> None:
+    _write(path, functools.partial(torch.save, value))
+    _read(path)  # what would be refused later must not replace a good checkpoint
+
+
+def _write(path: Path, write: Callable[[BinaryIO], object]) -> None:
+    with path.open("wb") as file:
+        write(file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove_all_but(save: Path) -> None:
+    _sync(save.parent)
+    for other in save.parent.iterdir():
+        if other != save and _SAVE.fullmatch(other.name):
+            shutil.rmtree(other, ignore_errors=True)

@@ -3,7 +3,7 @@
     mpirun -n 2 python examples/digits.py [--device cuda]
 
 It is an ordinary PyTorch loop. The numbered comments mark what makes it data-parallel.
-It needs scikit-learn and tqdm, which the `examples` extra brings.
+It needs scikit-learn, which the `examples` extra brings.
 """
 
 import argparse

@@ -32,12 +32,12 @@ Schedule broadcast(const Topology& topology, std::uint64_t count, int root, int 
 }
 
 int cheapest_fanout(const Topology& topology, std::uint64_t bytes) {
-  const Network network = assumed_network(topology);
-  const double chunk = std::min(double(bytes), network.chunk_bytes);
+  const Wire wire = kAssumedNetwork.slowest(topology);
+  const double chunk = std::min(double(bytes), kChunkBytes);
   const auto seconds = [&](int fanout) {
-    const double hop = network.latency + fanout * chunk * network.per_byte;
+    const double hop = wire.latency + fanout * chunk * wire.per_byte;
     return depth(topology.size() - 1, fanout) * hop +
-           fanout * (double(bytes) - chunk) * network.per_byte;
+           fanout * (double(bytes) - chunk) * wire.per_byte;
   };
   return seconds(2) < seconds(1) ? 2 : 1;
 }

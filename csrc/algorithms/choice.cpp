@@ -5,21 +5,15 @@
 
 namespace rondel {
 
-Network assumed_network(const Topology& topology) {
-  constexpr Network kSharedMemory{1e-6, 1 / 5e9, 128 << 10};
-  constexpr Network kEthernet{25e-6, 1 / 1.25e9, 128 << 10};
-  return topology.host_count() == 1 ? kSharedMemory : kEthernet;
-}
-
 std::span<const Allreduce* const> allreduces() {
-  static constexpr std::array kAll{&kRing, &kTree, &kDoubling};  // the first wins a tie
+  static constexpr std::array kAll{&kRing, &kTree, &kDoubling, &kDirect, &kHierarchical};
   return kAll;
 }
 
 const Allreduce& cheapest_allreduce(const Topology& topology, std::uint64_t bytes) {
-  const Network network = assumed_network(topology);
+  // The first wins a tie.
   return **std::ranges::min_element(allreduces(), {}, [&](const Allreduce* algorithm) {
-    return algorithm->seconds(topology, network, double(bytes));
+    return algorithm->seconds(topology, kAssumedNetwork, double(bytes));
   });
 }
 

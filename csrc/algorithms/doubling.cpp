@@ -19,7 +19,7 @@ Schedule schedule(const Topology& topology, std::uint64_t count) {
   // How many ranks the aligned run of `width` players round this one stands for.
   const auto weight = [&](int player, int width) {
     const int first = player & ~(width - 1);
-    return position(first + width) - position(first);
+    return topology.weight(position(first), position(first + width) - position(first));
   };
   const int last = std::countr_zero(unsigned(players)) + 1;
   const bool paired = me < 2 * pairs;
@@ -31,7 +31,9 @@ Schedule schedule(const Topology& topology, std::uint64_t count) {
     return doubling;
   }
   const int player = paired ? me / 2 : me - pairs;
-  if (paired) doubling.steps.push_back({0, Action::Reduce, partner, 0, 1, 1});
+  if (paired)
+    doubling.steps.push_back(
+        {0, Action::Reduce, partner, 0, topology.weight(me, 1), topology.weight(me + 1, 1)});
   for (int width = 1, round = pairs > 0; width < players; width *= 2, ++round) {
     const int other = player ^ width, peer = topology.rank_at(position(other));
     doubling.steps.push_back({round, Action::Send, peer, 0});
@@ -43,13 +45,14 @@ Schedule schedule(const Topology& topology, std::uint64_t count) {
 }
 
 double seconds(const Topology& topology, const Network& network, double bytes) {
+  const Wire wire = network.slowest(topology);
   const unsigned n = topology.size();
   const int rounds = int(std::bit_width(n)) + (std::has_single_bit(n) ? -1 : 1);
   // Every rank of a host uses its link at once, and each adds all of the data, not a share.
   const double sharing = topology.host_count() > 1 ? topology.fullest_host_size() : 1;
   // For two ranks of one host that is no more than the ring's second copy.
   const double adding = n == 2 && topology.host_count() == 1 ? 1 : 1.05;
-  return rounds * (network.latency + sharing * adding * bytes * network.per_byte);
+  return rounds * (wire.latency + sharing * adding * bytes * wire.per_byte);
 }
 
 }  // namespace

@@ -16,7 +16,8 @@ Schedule schedule(const Topology& topology, std::uint64_t count) {
     const int out = (me - round + 2 * n) % n, in = (out + n - 1) % n;
     ring.steps.push_back({round, Action::Send, next, out});
     if (round < n - 1) {
-      ring.steps.push_back({round, Action::Reduce, previous, in, 1, round + 1});
+      ring.steps.push_back({round, Action::Reduce, previous, in, topology.weight(me, 1),
+                            topology.weight(me - round - 1, round + 1)});
     } else {
       ring.steps.push_back({round, Action::Receive, previous, in});
     }
@@ -26,8 +27,9 @@ Schedule schedule(const Topology& topology, std::uint64_t count) {
 }
 
 double seconds(const Topology& topology, const Network& network, double bytes) {
+  const Wire wire = network.slowest(topology);
   const double n = topology.size();
-  return 2 * (n - 1) * (network.latency + bytes / n * network.per_byte);
+  return 2 * (n - 1) * (wire.latency + bytes / n * wire.per_byte);
 }
 
 }  // namespace

@@ -34,6 +34,25 @@ class Topology {
   // Positions wrap round, in both directions.
   int rank_at(int position) const { return ranks_[(position % size() + size()) % size()]; }
 
+  // How many ranks' contributions a run of positions starts with.
+  int weight(int first, int count) const {
+    if (weights_before_.empty()) return count;
+    first = (first % size() + size()) % size();
+    const int end = first + count, wraps = end > size();
+    return wraps * weights_before_.back() + weights_before_[end - wraps * size()] -
+           weights_before_[first];
+  }
+
+  // A topology in which each host is one rank, which weighs as much as all of its own.
+  Topology of_hosts() const {
+    std::vector<int> numbers(host_count());
+    std::iota(numbers.begin(), numbers.end(), 0);
+    Topology hosts(host_of(rank_), std::move(numbers));
+    hosts.weights_before_ = host_starts_;
+    return hosts;
+  }
+
+  int rank_on(int host, int local_rank) const { return ranks_[host_starts_[host] + local_rank]; }
   int host_count() const { return int(host_starts_.size()) - 1; }
   int host_of(int rank) const { return hosts_[rank]; }
   int host_size(int host) const { return host_starts_[host + 1] - host_starts_[host]; }
@@ -45,6 +64,7 @@ class Topology {
  private:
   int rank_;
   std::vector<int> hosts_, ranks_, positions_, host_starts_;
+  std::vector<int> weights_before_;  // by position; empty if each weighs 1
   int fullest_ = 0;
 };
 

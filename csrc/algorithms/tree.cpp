@@ -34,12 +34,6 @@ std::vector<int> children(int node, int n) {
   return found;
 }
 
-// A subtree is a run of consecutive nodes.
-int subtree_size(int node, int n) {
-  const int bit = 1 << height(node);
-  return std::min(node + bit, n) - (node - bit + 1);
-}
-
 Schedule schedule(const Topology& topology, std::uint64_t count) {
   const int n = topology.size(), me = topology.position(), last = 2 * levels(n) - 1;
   Schedule trees{consecutive(split(count, 2, kGrain)), {}};
@@ -49,9 +43,14 @@ Schedule schedule(const Topology& topology, std::uint64_t count) {
       return topology.rank_at(mirrored ? n - 1 - node : node + shifted);
     };
     const int node = mirrored ? n - 1 - me : (me - shifted + n) % n;
-    int held = 1;
+    // A subtree is a run of consecutive nodes.
+    const auto subtree_weight = [&](int top) {
+      const int bit = 1 << height(top), first = top - bit + 1, end = std::min(top + bit, n);
+      return topology.weight(mirrored ? n - end : first + shifted, end - first);
+    };
+    int held = topology.weight(me, 1);
     for (const int child : children(node, n)) {
-      const int incoming = subtree_size(child, n);
+      const int incoming = subtree_weight(child);
       trees.steps.push_back({height(child), Action::Reduce, rank(child), tree, held, incoming});
       trees.steps.push_back({last - height(child), Action::Send, rank(child), tree});
       held += incoming;
@@ -66,10 +65,11 @@ Schedule schedule(const Topology& topology, std::uint64_t count) {
 }
 
 double seconds(const Topology& topology, const Network& network, double bytes) {
-  const double hop = network.latency + std::min(bytes / 2, network.chunk_bytes) * network.per_byte;
+  const Wire wire = network.slowest(topology);
+  const double hop = wire.latency + std::min(bytes / 2, kChunkBytes) * wire.per_byte;
   // A host with several ranks has up to twice as many tree edges that leave it.
   const double crossings = topology.host_count() > 1 && topology.fullest_host_size() > 1 ? 2 : 1;
-  return 2 * levels(topology.size()) * hop + crossings * 2 * bytes * network.per_byte;
+  return 2 * levels(topology.size()) * hop + crossings * 2 * bytes * wire.per_byte;
 }
 
 }  // namespace

@@ -12,14 +12,6 @@ Abandoned& abandoned() {
   return *list;
 }
 
-// A thread that Python did not start, such as autograd's, works for one that is counted already.
-void count_this_thread() {
-  thread_local const std::unique_ptr<Callers::Member> member =
-      nb::cast<bool>(nb::module_::import_("rondel._stacks").attr("is_pythons_thread")())
-          ? std::make_unique<Callers::Member>()
-          : nullptr;
-}
-
 void release_finished() {
   // Dropping an object can run any Python code, so the list must be whole by then.
   Abandoned old = std::exchange(abandoned(), {});
@@ -34,6 +26,13 @@ void release_finished() {
 }
 
 }  // namespace
+
+void count_this_thread() {
+  thread_local const std::unique_ptr<Callers::Member> member =
+      nb::cast<bool>(nb::module_::import_("rondel._stacks").attr("is_pythons_thread")())
+          ? std::make_unique<Callers::Member>()
+          : nullptr;
+}
 
 Handle::Handle(std::shared_ptr<Engine> engine, std::shared_ptr<Operation> operation,
                nb::object owners)
@@ -50,6 +49,8 @@ Handle::~Handle() {
 void Handle::wait(const Stream* stream) {
   constexpr auto kBetweenSignalChecks = std::chrono::milliseconds(50);
   count_this_thread();
+  if (engine_->is_traced())
+    operation_->awaited_since.store(Clock::now(), std::memory_order_relaxed);
   operation_->awaited.store(true, std::memory_order_relaxed);
   for (const Callers::Blocked blocked; !operation_->is_done();) {
     {

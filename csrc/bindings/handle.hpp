@@ -7,6 +7,9 @@
 
 namespace rondel {
 
+// As one that makes calls. One that Python did not start, such as autograd's, works for another.
+void count_this_thread();
+
 class Handle {
  public:
   Handle(std::shared_ptr<Engine> engine, std::shared_ptr<Operation> operation, nb::object owners);

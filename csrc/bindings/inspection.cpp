@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "algorithms/algorithms.hpp"
+#include "algorithms/simulation.hpp"
 #include "bindings/bindings.hpp"
 #include "bindings/stream.hpp"
 #include "device/cpu.hpp"
@@ -54,6 +55,15 @@ void bind_inspection(nb::module_& module) {
 
   module.def("cheapest_allreduce", [](std::vector<int> hosts, std::uint64_t bytes) {
     return cheapest_allreduce(Topology(0, std::move(hosts)), bytes).name;
+  });
+
+  using Costs = std::tuple<double, double, double>;
+  module.def("simulate", [](int algorithm, const std::vector<int>& hosts, Costs within,
+                            Costs across, std::uint64_t bytes) {
+    const Network network{std::make_from_tuple<Wire>(within), std::make_from_tuple<Wire>(across)};
+    if (std::size_t(algorithm) >= allreduces().size() || hosts.size() > 1 << 16)
+      throw nb::value_error("no such job can be simulated");
+    return simulate(*allreduces()[algorithm], hosts, network, bytes);
   });
 
   module.def(

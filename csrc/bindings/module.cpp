@@ -30,6 +30,7 @@ NB_MODULE(_core, module) {
   module.def("skip_frames_in", &rondel::skip_frames_in);
   rondel::bind_gpu(module);
   rondel::bind_engine(module);
+  rondel::bind_shortcut(module);
   rondel::bind_watchdog(module);
   rondel::bind_inspection(module);
 }

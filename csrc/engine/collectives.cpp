@@ -6,31 +6,11 @@
 #include "device/dispatch.hpp"
 #include "engine/adasum.hpp"
 #include "engine/join.hpp"
+#include "engine/opening.hpp"
 #include "engine/vendor_allreduce.hpp"
 
 namespace rondel {
 namespace {
-
-// The conversions on either side of a reduction.
-Kernel to_wire(const Recipe& recipe) {
-  return {.from = recipe.scalar, .to = recipe.wire, .factor = recipe.prescale};
-}
-
-Kernel from_wire(const Recipe& recipe, int ranks) {
-  return {.from = recipe.wire,
-          .to = recipe.scalar,
-          .divisor = recipe.divides ? ranks : 1,
-          .factor = recipe.postscale};
-}
-
-Combination combination_of(const Recipe& recipe, const Context& context) {
-  return {recipe.wire, recipe.verb, context.topology.size()};
-}
-
-// The size of a reduction's buffer, as it travels.
-std::uint64_t wire_bytes(const Recipe& recipe, const Buffer& buffer) {
-  return buffer.bytes() / size_of(recipe.scalar) * size_of(recipe.wire);
-}
 
 bool prefers_vendor(const Path& path, Vendor::Kind kind, const Combination& combination = {}) {
   return path.vendor_is_faster && vendor_is_faithful(combination) &&
@@ -235,68 +215,13 @@ Routine move_on_gpu(Operation& operation, const Context& context) {
   operation.result = operation.access->finish();
 }
 
-Range words_as_bytes(const Exchange& exchange, std::size_t bytes) {
-  return {reinterpret_cast<std::byte*>(exchange.words().data()), bytes};
-}
-
-// Fills in the exchange. Returns whether that is the whole operation, as it is for a little data in
-// host memory. Data on a GPU never rides along, since the host would have to wait for it.
-bool open_exchange(const Operation& operation, const Context& context) {
-  const Call& call = operation.call;
-  const Recipe& recipe = call.recipe;
-  Exchange& exchange = context.exchange;
-  Device& cpu = context.host.device;
-  if (recipe.kind == Kind::Allreduce) {
-    const std::size_t words = operation.flags.size(), bytes = wire_bytes(recipe, operation.input);
-    const bool doubles = recipe.algorithm == Recipe::kAuto ||
-                         (recipe.algorithm >= 0 && allreduces()[recipe.algorithm] == &kDoubling);
-    const bool rides = !call.on_gpu && doubles && recipe.reduction != Reduction::Adasum &&
-                       exchange.fits(words, bytes);
-    exchange.open(call.signature(), words, rides ? bytes : 0, combination_of(recipe, context));
-    std::ranges::copy(operation.flags, exchange.words().begin());
-    if (rides) cpu.run(to_wire(recipe), exchange.payload(), operation.input.all());
-    return rides;
-  }
-  if (recipe.spreads()) {
-    // A small broadcast is the OR of the root's words with everyone else's zeros.
-    const std::size_t bytes = operation.output.bytes(), words = (bytes + 7) / 8;
-    const bool rides = !call.on_gpu && exchange.fits(words, 0);
-    exchange.open(call.signature(), rides ? words : 0);
-    if (rides && context.topology.rank() == recipe.root) {
-      cpu.copy(words_as_bytes(exchange, bytes), operation.input.all());
-    }
-    return rides;
-  }
-  const bool gathers = recipe.kind == Kind::Allgather;
-  exchange.open(call.signature(), gathers ? context.topology.size() : 0);
-  if (gathers) exchange.words()[context.topology.rank()] = call.shape[0];
-  return !call.shares_count();
-}
-
-void read_exchange(Operation& operation, const Context& context, bool is_whole) {
-  const Recipe& recipe = operation.call.recipe;
-  const Exchange& exchange = context.exchange;
-  Device& cpu = context.host.device;
-  if (recipe.kind == Kind::Allreduce) {
-    std::ranges::copy(exchange.words(), operation.flags.begin());
-    if (!is_whole) return;
-    ++context.counters.allreduces[kDoubling.name];
-    cpu.run(from_wire(recipe, context.topology.size()), operation.output.all(), exchange.payload());
-  } else if (recipe.spreads() && is_whole) {
-    const bool is_root = context.topology.rank() == recipe.root;  // what it sends may be read-only
-    cpu.copy(operation.output.all(),
-             is_root ? operation.input.all() : words_as_bytes(exchange, operation.output.bytes()));
-  } else if (recipe.kind == Kind::Allgather) {
-    operation.rows.assign(exchange.words().begin(), exchange.words().end());
-  }
-}
-
 }  // namespace
 
 Routine perform(Operation& operation, const Context& context) {
   if (operation.is_proxy && !operation.call.on_gpu) fill_with_zeros(operation, context.host.device);
   if (context.is_traced) operation.offered = Clock::now();
-  const bool is_whole = open_exchange(operation, context);
+  const bool is_whole = rides(operation, context) || !operation.call.shares_count();
+  if (!std::exchange(operation.is_offered, false)) open_exchange(operation, context);
   co_await context.exchange;
   if (!context.exchange.agreed()) co_return;
   operation.is_running = true;

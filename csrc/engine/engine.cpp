@@ -55,6 +55,12 @@ void Engine::submit(std::shared_ptr<Group> group, std::shared_ptr<Operation> ope
   wake_progress_thread();
 }
 
+bool Engine::try_at_once(Group& group, Operation& operation) {
+  if (!may_spin_ || unfinished_ > 0) return false;
+  const std::unique_lock lock(drive_mutex_, std::try_to_lock);
+  return lock && !failure_ && !commons_.trace.is_on && group.try_at_once(operation);
+}
+
 bool Engine::wait(const Operation& operation, Clock::duration limit) {
   ++waiters_;
   drive_until([&] { return operation.is_done(); }, kWaiterSpin, limit);
@@ -220,7 +226,7 @@ bool Engine::is_broken() {
 
 std::vector<Span> Engine::trace(bool on) {
   return exclusively([&] {
-    commons_.trace.is_on = on;
+    is_traced_ = commons_.trace.is_on = on;
     return std::exchange(commons_.trace.spans, {});
   });
 }

@@ -24,6 +24,9 @@ class Engine {
 
   // With `then_waits`, the caller promises to go straight on to `wait`.
   void submit(std::shared_ptr<Group> group, std::shared_ptr<Operation> operation, bool then_waits);
+  // Runs an operation whose data rides on its signature, if nothing else is in flight and the other
+  // ranks are about as far. If this returns false, the caller must submit it, and soon.
+  bool try_at_once(Group& group, Operation& operation);
   // Drives until the operation is done, for at most about `limit`. Returns whether it is.
   bool wait(const Operation& operation, Clock::duration limit);
 
@@ -38,6 +41,7 @@ class Engine {
   std::map<std::string, std::uint64_t> statistics();
   // Turns tracing on or off, and returns what was traced since the last call.
   std::vector<Span> trace(bool on);
+  bool is_traced() const { return is_traced_.load(std::memory_order_relaxed); }
 
  private:
   template <class Condition>
@@ -70,6 +74,7 @@ class Engine {
   // All sequentially consistent: a thread writes one and then reads another, to decide who drives.
   std::atomic<bool> has_mail_ = false, stopping_ = false;
   std::atomic<int> unfinished_ = 0, waiters_ = 0;
+  std::atomic<bool> is_traced_ = false;             // a hint for callers, so relaxed
   std::atomic<Clock::time_point> last_progress_{};  // only paces waits, so relaxed
 
   std::mutex park_mutex_;

@@ -34,7 +34,9 @@ void Executor::start(Schedule schedule, const Buffer& input, const Buffer& outpu
   const std::size_t chunk = transport_.pace().chunk_bytes;
   const auto add = [&](const Step& step, int previous, bool reads_input) {
     const std::uint64_t slices = (blocks_[step.block].count * item_bytes_ + chunk - 1) / chunk;
-    stages_.push_back({step, previous, reads_input, slices});
+    const bool follows_send = previous != kNone && stages_[previous].step.action == Action::Send;
+    const int last_write = follows_send ? stages_[previous].last_write : previous;
+    stages_.push_back({step, previous, last_write, reads_input, slices});
     ticks_ = std::max(ticks_, step.round + slices);
   };
 
@@ -90,13 +92,13 @@ void Executor::open_ticks() {
 
 // A send needs the slice's last write. A write also needs every send since then to have let go.
 bool Executor::is_ready(const Task& task) const {
-  const bool writes = stages_[task.stage].step.action != Action::Send;
-  for (int index = stages_[task.stage].previous; index != kNone; index = stages_[index].previous) {
-    const Stage& earlier = stages_[index];
-    if (earlier.step.action != Action::Send) return earlier.finished > task.slice;
-    if (writes && earlier.finished <= task.slice) return false;
+  const Stage& stage = stages_[task.stage];
+  if (stage.step.action != Action::Send) {
+    for (int send = stage.previous; send != stage.last_write; send = stages_[send].previous) {
+      if (stages_[send].finished <= task.slice) return false;
+    }
   }
-  return true;
+  return stage.last_write == kNone || stages_[stage.last_write].finished > task.slice;
 }
 
 Range Executor::range(const Task& task, bool input) const {

@@ -39,9 +39,10 @@ class Executor final : public Activity {
  private:
   static constexpr int kNone = -1;
 
-  struct Stage {   // a step, and how far it has got
-    Step step;     // with no peer, a copy from the input to the output
-    int previous;  // the last stage before it on the same block
+  struct Stage {     // a step, and how far it has got
+    Step step;       // with no peer, a copy from the input to the output
+    int previous;    // the last stage before it on the same block
+    int last_write;  // and the last of those that is no send
     bool reads_input;
     std::uint64_t slices;
     std::uint64_t finished = 0;

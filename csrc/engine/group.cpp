@@ -3,9 +3,11 @@
 #include <numeric>
 
 #include "algorithms/algorithms.hpp"
+#include "device/instructions.hpp"
 #include "engine/callers.hpp"
 #include "engine/join.hpp"
 #include "engine/negotiation.hpp"
+#include "engine/opening.hpp"
 
 namespace rondel {
 namespace {
@@ -38,7 +40,30 @@ Group::Group(Topology topology, Roster roster, Wiring wiring, Commons& commons)
                commons.counters,
                commons.trace.is_on} {}
 
+bool Group::try_at_once(Operation& operation) {
+  constexpr int kLooks = 400;  // some 20 us, for which the caller keeps the GIL
+  if (!pending_.empty() || turn_ || is_reserved_ || is_closed_ || transport_.needs_polling() ||
+      !rides(operation, context_))
+    return false;
+  operation.call.number = counts_.calls++;
+  open_exchange(operation, context_);
+  for (int looks = 0; looks < kLooks; ++looks, relax()) {
+    if (exchange_.advance() != Progress::Done) continue;
+    if (!exchange_.agreed()) break;
+    read_exchange(operation, context_, true);
+    ++commons_.counters.operations;
+    ++sequence_;
+    return true;
+  }
+  is_reserved_ = operation.is_offered = true;
+  return false;
+}
+
 void Group::accept(std::shared_ptr<Operation> operation) {
+  if (operation->is_offered) {
+    is_reserved_ = false;
+    return pending_.push_front(std::move(operation));
+  }
   Call& call = operation->call;
   if (commons_.trace.is_on || call.recipe.kind == Kind::Join) operation->accepted = Clock::now();
   if (!call.name && call.shares_count()) call.number = counts_.calls++;
@@ -58,7 +83,7 @@ void Group::accept(std::shared_ptr<Operation> operation) {
 
 bool Group::advance() {
   if (!turn_) {
-    if (pending_.empty()) return false;
+    if (pending_.empty() || is_reserved_) return false;
     auto next = std::ranges::find(pending_, false, &Operation::deferred);
     if (next == pending_.end()) {
       if (Clock::now() < retry_at_) return false;
@@ -74,7 +99,7 @@ bool Group::advance() {
 }
 
 Clock::duration Group::patience(Clock::duration idle) const {
-  if (pending_.empty()) return Clock::duration::max();
+  if (pending_.empty() || is_reserved_) return Clock::duration::max();
   if (!turn_) return retry_at_ - Clock::now();
   // Only shared memory rings the bell.
   if (!transport_.needs_polling() && !turn_is_vendors_ && !gpus_.is_used())
@@ -142,7 +167,8 @@ void Group::retire(std::shared_ptr<Operation> operation) {
   if (commons_.trace.is_on && operation->agreed != Clock::time_point()) {
     commons_.trace.spans.push_back({operation->call, roster_.id, sequence_, operation->is_proxy,
                                     operation->accepted, operation->offered, operation->agreed,
-                                    Clock::now()});
+                                    Clock::now(),
+                                    operation->awaited_since.load(std::memory_order_relaxed)});
   }
   const Kind kind = operation->call.recipe.kind;
   commons_.finished.push_back(std::move(operation));

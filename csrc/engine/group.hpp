@@ -38,6 +38,8 @@ class Group {
   // For an idle group: lets MPI send what it has queued, and looks for NCCL's errors.
   void poke();
 
+  // If it gives up with the operation offered, the group stands still until that is accepted.
+  bool try_at_once(Operation& operation);
   void accept(std::shared_ptr<Operation> operation);
   // Whether it got anywhere.
   bool advance();
@@ -67,7 +69,7 @@ class Group {
   std::deque<std::shared_ptr<Operation>> pending_;
   Counts counts_;
   std::uint64_t sequence_ = 0;
-  bool is_closed_ = false;
+  bool is_closed_ = false, is_reserved_ = false;
   std::optional<Routine> turn_;
   bool turn_is_vendors_ = false;
 

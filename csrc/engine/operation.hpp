@@ -44,9 +44,11 @@ struct Operation {
   std::atomic<bool> polled = false;    // likewise, a thread has asked whether it is over
   std::optional<double> wanted_since;  // when the watchdog first saw either, by its clock
   double wanted_until = 0;             // and when it last did
-  bool is_running = false;             // the ranks have agreed on it
-  bool is_cut_short = false;           // it failed while running, so MPI may still use its memory
-  bool deferred = false;               // some rank did not have it when ranks last compared
+  std::atomic<Clock::time_point> awaited_since{};  // only while a trace is taken
+  bool is_offered = false;    // its exchange was opened before it was submitted
+  bool is_running = false;    // the ranks have agreed on it
+  bool is_cut_short = false;  // it failed while running, so MPI may still use its memory
+  bool deferred = false;      // some rank did not have it when ranks last compared
 
   bool is_done() const { return done.load(std::memory_order_acquire); }
   // Whether it is done, and no work that is queued on a GPU can still use its memory.

@@ -12,6 +12,7 @@ struct Span {
   bool is_proxy;
   // It was made, offered to the others for the last time, agreed on, and done.
   Clock::time_point accepted, offered, agreed, finished;
+  Clock::time_point awaited;  // when a thread blocked on it, if one did before it was done
 };
 
 struct Trace {

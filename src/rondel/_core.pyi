@@ -1,7 +1,8 @@
 """The native core. Memory is passed by address, and `owners` keep it alive while it is in use."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 BELL_BYTES: int
 
@@ -131,6 +132,19 @@ class Group:
         For an allgather they are in the order of their owners, who have `shares` bytes each.
         """
 
+class Shortcut:
+    """One kind of blocking call, on tensors of exactly these types: see rondel.torch._shortcuts."""
+
+    def __init__(
+        self,
+        in_place: bool,
+        types: tuple[type, ...],
+        exchange: object,
+        plan: Callable[[Any, Any, Any], Recipe | None],
+        empty_like: Callable[[Any], Any],
+    ) -> None: ...
+    def run(self, group: Group, tensor: object, option: object, algorithm: object) -> Any: ...
+
 class Engine:
     def __init__(self, bells: SharedMemory, own_bell: int, may_spin: bool, /) -> None: ...
     def add_group(
@@ -192,6 +206,16 @@ def skip_frames_in(folder: str, /) -> None: ...
 def instruction_sets() -> list[str]: ...
 def allreduce_algorithms() -> list[str]: ...
 def cheapest_allreduce(hosts: Sequence[int], bytes: int, /) -> str: ...
+def simulate(
+    algorithm: int,
+    hosts: Sequence[int],
+    within: tuple[float, float, float],
+    across: tuple[float, float, float],
+    bytes: int,
+    /,
+) -> float:
+    """Seconds. A kind of link is its latency, the gap between messages, and the time of a byte."""
+
 def schedules(
     name: str, hosts: Sequence[int], counts: Sequence[int], root: int = 0
 ) -> list[tuple[bytes, bytes]]:

@@ -29,6 +29,8 @@ class Span(NamedTuple):
     offered: int
     agreed: int
     finished: int
+    awaited: int
+    """When a thread blocked on it. Zero if none did before it had finished."""
 
 
 class TraceFile:
@@ -90,6 +92,8 @@ class TraceFile:
         details |= {"bytes": span.bytes}
         if span.step >= 0:
             details |= {"step": span.step + 1}
+        if span.awaited:
+            details |= {"blocked_us": (span.finished - span.awaited) // 1000}
         if span.is_proxy:
             details |= {"joined": True}
         kind = span.kind.replace(" ", "_")

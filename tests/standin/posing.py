@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import torch
 
+from rondel.torch import _shortcuts
 from standin import calls
 
 state = SimpleNamespace(gpu=0, stream=None, recorded=None)
@@ -28,6 +29,10 @@ def install():
         if state.recorded is not None:
             state.recorded.append((tensor.data_ptr(), stream.cuda_stream))
 
+    for name in "allreduce allreduce_ broadcast broadcast_ allgather alltoall reducescatter".split(
+        " "
+    ):
+        setattr(_shortcuts, name, lambda *_: None)  # they would see through the pose
     torch.Tensor.get_device = ordinal
     torch.Tensor.is_cuda = property(lambda tensor: ordinal(tensor) >= 0)
     torch.Tensor.record_stream = record_stream

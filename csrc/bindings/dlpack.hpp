@@ -1,0 +1,59 @@
+// Looks at a tensor through DLPack's table of C functions, version 1, with no Python in between.
+#pragma once
+
+#include "bindings/bindings.hpp"
+
+namespace rondel::dlpack {
+
+struct DataType {
+  std::uint8_t code, bits;
+  std::uint16_t lanes;
+  bool operator==(const DataType&) const = default;
+};
+
+struct Tensor {
+  std::byte* data;
+  std::int32_t device_type, device_id, rank;
+  DataType dtype;
+  const std::int64_t *shape, *strides;
+  std::uint64_t byte_offset;
+
+  std::byte* start() const { return data + byte_offset; }
+  bool is_on_cpu() const { return device_type == 1; }
+  bool is_contiguous() const {
+    std::int64_t expected = 1;
+    for (int axis = rank - 1; axis >= 0 && strides; expected *= shape[axis--]) {
+      if (shape[axis] != 1 && strides[axis] != expected) return false;
+    }
+    return true;
+  }
+};
+
+class Reader {
+ public:
+  // Of a class's `__dlpack_c_exchange_api__`. With anything else, it reads no tensor.
+  explicit Reader(nb::handle capsule) {
+    constexpr char kName[] = "dlpack_exchange_api";
+    if (!PyCapsule_IsValid(capsule.ptr(), kName)) return;
+    const auto* table = static_cast<const Table*>(PyCapsule_GetPointer(capsule.ptr(), kName));
+    if (table->major == 1) view_ = table->view;
+  }
+
+  // The view lasts until Python code runs.
+  bool read(nb::handle tensor, Tensor& view) const {
+    if (view_ && view_(tensor.ptr(), &view) == 0) return true;
+    PyErr_Clear();
+    return false;
+  }
+
+ private:
+  using View = int (*)(void* object, Tensor* view);
+  struct Table {
+    std::uint32_t major, minor;
+    void *older, *allocate, *export_owned, *import_owned;
+    View view;
+  };
+  View view_ = nullptr;
+};
+
+}  // namespace rondel::dlpack

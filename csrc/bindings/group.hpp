@@ -1,0 +1,111 @@
+// Python's hold on a group, through which it starts operations. All of it needs the GIL.
+#pragma once
+
+#include <numeric>
+
+#include "bindings/call_site.hpp"
+#include "bindings/handle.hpp"
+
+namespace rondel {
+
+using Name = std::optional<std::string>;
+using Numbers = std::vector<std::uint64_t>;
+
+struct GroupRef {
+  Handle submit(std::shared_ptr<Operation> operation, nb::object owners, bool wait,
+                const Stream* stream) const {
+    operation->call.site = call_site();
+    if (stream) {
+      operation->call.on_gpu = true;
+      operation->access = stream->access;
+      operation->input_ready = stream->access->gpu.mark(stream->stream);
+    }
+    Handle handle(engine, operation, std::move(owners));
+    engine->submit(group, std::move(operation), wait);
+    if (wait) handle.wait(stream);
+    return handle;
+  }
+
+  Handle start(const Recipe& recipe, Name name, Numbers shape, Address input, Address output,
+               nb::object owners, bool wait, const Stream* stream) const {
+    return submit(describe(recipe, std::move(name), std::move(shape), input, output),
+                  std::move(owners), wait, stream);
+  }
+
+  Handle leave(std::string how) const {
+    auto operation = describe(Recipe::make(Kind::Leave, {}), {}, {0}, 0, 0);
+    operation->call.site = std::make_shared<std::string>(std::move(how));
+    Handle handle(engine, operation, nb::none());
+    engine->submit(group, std::move(operation), false);
+    return handle;
+  }
+
+  Handle start_alltoall(const Recipe& recipe, Name name, Numbers shape, Address input,
+                        Address output, nb::object owners, bool wait, const Stream* stream,
+                        Numbers splits) const {
+    if (std::ssize(splits) != group->topology().size() ||
+        std::reduce(splits.begin(), splits.end()) != shape.at(0)) {
+      throw nb::value_error("the splits are not those of this tensor and process set");
+    }
+    auto operation = describe(recipe, std::move(name), std::move(shape), input, output);
+    operation->splits = std::move(splits);
+    return submit(std::move(operation), std::move(owners), wait, stream);
+  }
+
+  std::shared_ptr<Operation> describe(const Recipe& recipe, Name name, Numbers shape, Address input,
+                                      Address output) const {
+    auto operation = std::make_shared<Operation>();
+    Call& call = operation->call;
+    call.recipe = recipe;
+    call.name = std::move(name);
+    call.shape = std::move(shape);
+    operation->input = Buffer(at(input), call.bytes());
+    operation->output = Buffer(at(output), output_bytes(call));
+    return operation;
+  }
+
+  Handle start_many(const Recipe& recipe, Name name, const Shared<Manifest>& manifest,
+                    const std::vector<Address>& addresses, nb::object owners, std::int64_t step,
+                    nb::bytes flags, const Stream* stream, Numbers shares) const {
+    const Numbers& bytes = manifest.pointer->bytes;
+    if (addresses.size() != bytes.size()) throw nb::value_error("the manifest lists other tensors");
+    auto operation = std::make_shared<Operation>();
+    for (std::size_t i = 0; i < bytes.size(); ++i) {
+      operation->input.append({at(addresses[i]), bytes[i]});
+    }
+    operation->output = operation->input;
+    if (recipe.kind == Kind::Allgather &&
+        (std::ssize(shares) != group->topology().size() ||
+         std::reduce(shares.begin(), shares.end()) != operation->input.bytes())) {
+      throw nb::value_error("the shares are not those of these tensors and this process set");
+    }
+    operation->splits = std::move(shares);
+    operation->flags.resize((flags.size() + 7) / 8);
+    std::copy_n(flags.c_str(), flags.size(), reinterpret_cast<char*>(operation->flags.data()));
+    Call& call = operation->call;
+    call.recipe = recipe;
+    call.name = std::move(name);
+    call.shape = {operation->input.bytes() / recipe.item_bytes};
+    call.manifest = manifest.pointer;
+    call.step = step;
+    call.flag_words = operation->flags.size();
+    return submit(std::move(operation), std::move(owners), false, stream);
+  }
+
+  std::uint64_t output_bytes(const Call& call) const {
+    const std::uint64_t ranks = group->topology().size(), rank = group->topology().rank();
+    switch (call.recipe.kind) {
+      case Kind::Allgather:
+        return ranks * call.bytes();
+      case Kind::ReduceScatter:
+        return (call.shape.at(0) / ranks + (rank < call.shape[0] % ranks)) * call.row_bytes();
+      default:
+        return call.bytes();
+    }
+  }
+
+  std::shared_ptr<Engine> engine;  // first, so that it outlives the group
+  std::shared_ptr<Group> group;
+};
+
+}  // namespace rondel

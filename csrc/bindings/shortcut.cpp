@@ -1,0 +1,136 @@
+// The blocking, unnamed collectives on a plain tensor in host memory, from Python's object to the
+// engine in one native call. A small one takes less time than reading a tensor from Python would.
+#include <nanobind/stl/vector.h>
+
+#include <numeric>
+
+#include "bindings/call_site.hpp"
+#include "bindings/dlpack.hpp"
+#include "bindings/group.hpp"
+
+namespace rondel {
+namespace {
+
+class Shortcut {
+ public:
+  // `plan(tensor, option, algorithm)` gives the recipe for such calls, or None.
+  Shortcut(bool in_place, nb::tuple types, nb::handle exchange, nb::object plan,
+           nb::object empty_like)
+      : in_place_(in_place),
+        types_(std::move(types)),
+        reader_(exchange),
+        plan_(std::move(plan)),
+        empty_like_(std::move(empty_like)) {}
+
+  // Returns None, with nothing done, for a call that must take the general way.
+  nb::object operator()(const GroupRef& ref, nb::handle tensor, nb::handle option,
+                        nb::handle algorithm) {
+    dlpack::Tensor view;
+    if (!is_plain(tensor, view)) return nb::none();
+    const std::optional<Recipe> recipe = recipe_for(tensor, view.dtype, option, algorithm);
+    const std::uint64_t ranks = ref.group->topology().size();
+    if (!recipe || std::uint64_t(recipe->root) >= ranks) return nb::none();
+    const bool keeps_shape = recipe->kind == Kind::Allreduce || recipe->kind == Kind::Broadcast;
+    if (!keeps_shape && (view.rank == 0 || view.shape[0] == 0)) return nb::none();
+    if (recipe->kind == Kind::Alltoall && view.shape[0] % ranks != 0) return nb::none();
+
+    // Another thread, or a finalizer, may come here before this call is over.
+    std::shared_ptr<Operation> operation =
+        spare_ ? std::move(spare_) : std::make_shared<Operation>();
+    Call& call = operation->call;
+    call.recipe = *recipe;
+    call.shape.assign(view.shape, view.shape + view.rank);
+    if (call.bytes() == 0 || !view.data) return nb::none();
+    operation->input = operation->output = Buffer(view.start(), call.bytes());
+    nb::object result = nb::borrow(tensor);
+    if (!in_place_) {
+      const std::uint64_t bytes = ref.output_bytes(call);
+      result =
+          keeps_shape ? empty_like_(tensor) : with_rows(tensor, call, bytes / call.row_bytes());
+      operation->output = Buffer(address_of(result), bytes);
+      prefer_huge_pages(address_of(result), bytes);
+    }
+    if (recipe->kind == Kind::Alltoall) operation->splits.assign(ranks, call.shape[0] / ranks);
+
+    count_this_thread();
+    if (keeps_shape && ref.engine->try_at_once(*ref.group, *operation)) {
+      spare_ = std::move(operation);
+      return result;
+    }
+    Handle handle = ref.submit(operation, nb::make_tuple(tensor, result), true, nullptr);
+    if (operation->spill) {
+      result = with_rows(tensor, call, std::reduce(operation->rows.begin(), operation->rows.end()));
+      handle.copy_result(address_of(result));
+    }
+    return result;
+  }
+
+ private:
+  struct Known {
+    dlpack::DataType dtype;
+    nb::object option, algorithm;
+    std::optional<Recipe> recipe;
+  };
+
+  bool is_plain(nb::handle tensor, dlpack::Tensor& view) const {
+    const auto is_its_type = [&](nb::handle type) { return tensor.type().is(type); };
+    if (std::none_of(types_.begin(), types_.end(), is_its_type)) return false;
+    if (!reader_.read(tensor, view) || !view.is_on_cpu() || !view.is_contiguous()) return false;
+    if (!in_place_ && tensor.attr(requires_grad_).is(Py_True)) return false;
+    return tensor.attr(is_neg_)().is(Py_False);
+  }
+
+  // By identity, so only for options that cannot change.
+  std::optional<Recipe> recipe_for(nb::handle tensor, dlpack::DataType dtype, nb::handle option,
+                                   nb::handle algorithm) {
+    constexpr std::size_t kMostKnown = 32;
+    for (const Known& known : known_) {
+      if (known.dtype == dtype && option.is(known.option) && algorithm.is(known.algorithm))
+        return known.recipe;
+    }
+    if (!(option.is_none() || PyLong_Check(option.ptr()))) return std::nullopt;
+    const nb::object planned = plan_(tensor, option, algorithm);
+    const auto recipe = planned.is_none() ? std::nullopt : std::optional(nb::cast<Recipe>(planned));
+    if (known_.size() == kMostKnown) known_.clear();
+    known_.push_back({dtype, nb::borrow(option), nb::borrow(algorithm), recipe});
+    return recipe;
+  }
+
+  nb::object with_rows(nb::handle like, const Call& call, std::uint64_t rows) const {
+    std::vector<std::uint64_t> shape = call.shape;
+    shape[0] = rows;
+    return like.attr(new_empty_)(shape);
+  }
+
+  std::byte* address_of(nb::handle tensor) const {
+    dlpack::Tensor view;
+    if (!reader_.read(tensor, view)) throw nb::value_error("a new tensor has no memory");
+    return view.start();
+  }
+
+  static nb::object interned(const char* name) {
+    return nb::steal(PyUnicode_InternFromString(name));
+  }
+
+  const bool in_place_;
+  const nb::tuple types_;
+  const dlpack::Reader reader_;
+  const nb::object plan_, empty_like_;
+  const nb::object is_neg_ = interned("is_neg"), requires_grad_ = interned("requires_grad"),
+                   new_empty_ = interned("new_empty");
+  std::vector<Known> known_;
+  std::shared_ptr<Operation> spare_;  // the engine has never held it
+};
+
+}  // namespace
+
+void bind_shortcut(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Shortcut>(module, "Shortcut")
+      .def(nb::init<bool, nb::tuple, nb::handle, nb::object, nb::object>(), "in_place"_a, "types"_a,
+           "exchange"_a.none(), "plan"_a, "empty_like"_a)
+      .def("run", &Shortcut::operator(), "group"_a, "tensor"_a.none(), "option"_a.none(),
+           "algorithm"_a.none());
+}
+
+}  // namespace rondel

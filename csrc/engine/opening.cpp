@@ -1,0 +1,70 @@
+#include "engine/opening.hpp"
+
+#include "algorithms/algorithms.hpp"
+
+namespace rondel {
+namespace {
+
+Range words_as_bytes(const Exchange& exchange, std::size_t bytes) {
+  return {reinterpret_cast<std::byte*>(exchange.words().data()), bytes};
+}
+
+// A small broadcast is the OR of the root's words with everyone else's zeros.
+std::size_t words_of_broadcast(const Operation& operation) {
+  return (operation.output.bytes() + 7) / 8;
+}
+
+}  // namespace
+
+bool rides(const Operation& operation, const Context& context) {
+  const Recipe& recipe = operation.call.recipe;
+  if (operation.call.on_gpu) return false;
+  if (recipe.spreads()) return context.exchange.fits(words_of_broadcast(operation), 0);
+  const bool doubles = recipe.algorithm == Recipe::kAuto ||
+                       (recipe.algorithm >= 0 && allreduces()[recipe.algorithm] == &kDoubling);
+  return recipe.kind == Kind::Allreduce && doubles && recipe.reduction != Reduction::Adasum &&
+         context.exchange.fits(operation.flags.size(), wire_bytes(recipe, operation.input));
+}
+
+void open_exchange(const Operation& operation, const Context& context) {
+  const Call& call = operation.call;
+  const Recipe& recipe = call.recipe;
+  const bool has_data = rides(operation, context);
+  Exchange& exchange = context.exchange;
+  Device& cpu = context.host.device;
+  if (recipe.kind == Kind::Allreduce) {
+    const std::size_t bytes = has_data ? wire_bytes(recipe, operation.input) : 0;
+    exchange.open(call.signature(), operation.flags.size(), bytes, combination_of(recipe, context));
+    std::ranges::copy(operation.flags, exchange.words().begin());
+    if (has_data) cpu.run(to_wire(recipe), exchange.payload(), operation.input.all());
+  } else if (recipe.spreads()) {
+    exchange.open(call.signature(), has_data ? words_of_broadcast(operation) : 0);
+    if (has_data && context.topology.rank() == recipe.root) {
+      cpu.copy(words_as_bytes(exchange, operation.output.bytes()), operation.input.all());
+    }
+  } else {
+    const bool gathers = recipe.kind == Kind::Allgather;
+    exchange.open(call.signature(), gathers ? context.topology.size() : 0);
+    if (gathers) exchange.words()[context.topology.rank()] = call.shape[0];
+  }
+}
+
+void read_exchange(Operation& operation, const Context& context, bool is_whole) {
+  const Recipe& recipe = operation.call.recipe;
+  const Exchange& exchange = context.exchange;
+  Device& cpu = context.host.device;
+  if (recipe.kind == Kind::Allreduce) {
+    std::ranges::copy(exchange.words(), operation.flags.begin());
+    if (!is_whole) return;
+    ++context.counters.allreduces[kDoubling.name];
+    cpu.run(from_wire(recipe, context.topology.size()), operation.output.all(), exchange.payload());
+  } else if (recipe.spreads() && is_whole) {
+    const bool is_root = context.topology.rank() == recipe.root;  // what it sends may be read-only
+    cpu.copy(operation.output.all(),
+             is_root ? operation.input.all() : words_as_bytes(exchange, operation.output.bytes()));
+  } else if (recipe.kind == Kind::Allgather) {
+    operation.rows.assign(exchange.words().begin(), exchange.words().end());
+  }
+}
+
+}  // namespace rondel

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 import rondel
-from rondel.cli import bench, doctor, run
+from rondel.cli import bench, doctor, report, run
 from rondel.cli.parser import Parser
 
 
@@ -21,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     launcher = run.register(commands)
     doctor.register(commands)
     bench.register(commands)
+    report.register(commands)
     words, command = list(sys.argv[1:] if argv is None else argv), list[str]()
     if words[:1] == ["run"]:
         words[1:], command = run.split(launcher, words[1:])

@@ -1,0 +1,150 @@
+"""What the figures mean, what to try, and what they cannot show."""
+
+from collections.abc import Iterator
+
+from rondel.report.analysis import Report
+from rondel.report.blame import LEAST_COST
+from rondel.report.words import counted, duration, listed, printable, rate, share, title
+
+_WORTH_A_LOOK = 0.1
+"""Of the job's time."""
+
+
+def headline(report: Report) -> str:
+    mean = report.mean
+    whole = "A step takes" if report.steps else "The trace lasts"
+    return (
+        f"{whole} {duration(mean.whole)}, and a rank is blocked on communication for "
+        f"{share(mean.exposed, mean.whole)} of it. {_verdict(report)}"
+    )
+
+
+def advice(report: Report) -> list[str]:
+    """The costliest first."""
+    found = [*_late_ranks(report), *_gradients(report), *_other_calls(report)]
+    if found:
+        return [text for _, text in sorted(found, reverse=True)]
+    if report.mean.exposed > _WORTH_A_LOOK * report.mean.whole:
+        return ["No one cause stands out. The tables show how the blocked time is spread."]
+    return [
+        "Little time is spent blocked on communication. If the job is slow, profile its compute "
+        "and its data loading, as with torch.profiler."
+    ]
+
+
+def notes(report: Report) -> Iterator[str]:
+    if report.steps:
+        names = [f"{n} (set {within})" if within else n for within, n in report.optimizers]
+        yield (
+            f"Steps are those of {listed('optimizer', names)}. The "
+            f"{report.left_out:.1%} of calls outside whole steps, as at the start, are left out."
+        )
+    else:
+        yield (
+            "The trace has no whole optimizer step, which takes the gradient buckets of two "
+            "steps in a row. The figures are for all of it."
+        )
+    if report.absent:
+        yield f"It has no calls of {listed('rank', report.absent)}, which may also have been late."
+    if report.is_cut_short:
+        yield "The file breaks off, as when a job is killed. It was read up to there."
+    yield (
+        "Over NCCL a call ends once it is queued on the GPU, so these are only times of queueing, "
+        "and the bandwidths mean nothing. A trace does not say whether NCCL was used."
+    )
+
+
+def _verdict(report: Report) -> str:
+    if report.blame.stragglers:
+        return f"The others wait for {listed('rank', report.blame.stragglers)}."
+    if not report.blame.caused:
+        return "There are no ranks to compare."
+    return "No rank stands out as a straggler."
+
+
+def _each(report: Report, seconds: float) -> str:
+    if report.steps:
+        return f"{duration(seconds / len(report.steps))} a step"
+    return f"{duration(seconds)} in all"
+
+
+def _late_ranks(report: Report) -> Iterator[tuple[float, str]]:
+    blame, mean = report.blame, report.mean
+    total = sum(blame.caused.values())
+    waiting = mean.waiting * max(len(report.steps), 1)
+    if blame.stragglers:
+        cost = sum(blame.caused[rank] for rank in blame.stragglers)
+        hosts = {report.hosts[rank] for rank in blame.stragglers}
+        where = f", on {printable(min(hosts), 40)}," if len(hosts) == 1 and all(hosts) else ""
+        text = (
+            f"Waiting for {listed('rank', blame.stragglers)}{where} costs each of the others "
+            f"{_each(report, cost)}. Look there for larger batches, slower data loading, logging "
+            "that the others skip, or cores shared with another process."
+        )
+        yield cost, text
+    elif (delay := blame.longest) and (
+        blame.caused[delay.rank] >= max(0.75 * total, 2.5 * LEAST_COST * report.seconds)
+    ):
+        text = (
+            f"Most of the waiting was for rank {delay.rank}, but it was late too seldom to tell "
+            f"from chance. The longest wait was {duration(delay.seconds)}, at "
+            f"{title(delay.label)}. See what it does before that call, such as saving or "
+            "evaluating, or trace more steps."
+        )
+        yield total, text
+    elif blame.caused and waiting > _WORTH_A_LOOK * report.seconds:
+        if total >= waiting / 2:
+            cause = (
+                "The ranks take turns at being late. Even out their batches, as by grouping "
+                "samples of like length, and give each rank cores of its own."
+            )
+        elif report.absent:
+            cause = "The ranks in the trace do not explain it. Start the timeline on all ranks."
+        else:
+            cause = (
+                "Most of it comes after every rank has made the call, which points to latency or "
+                "to too few cores. Make fewer, larger calls, and give each rank cores of its own."
+            )
+        yield waiting, f"Waiting costs {_each(report, waiting)}. {cause}"
+
+
+def _gradients(report: Report) -> Iterator[tuple[float, str]]:
+    buckets = report.buckets
+    exposed = sum(each.repeats * each.seconds * (1 - each.hidden) for each in buckets)
+    if len(report.hosts) == 1:
+        return
+    if report.reductions > 1:
+        text = (
+            f"The gradients are reduced {report.reductions} times a step. Set "
+            "backward_passes_per_step, or wrap all passes but the last in optimizer.no_sync()."
+        )
+        yield exposed, text
+    if exposed <= _WORTH_A_LOOK * report.seconds:
+        return
+    moved = sum(each.repeats * each.bytes for each in buckets)
+    seconds = sum(each.repeats * each.seconds for each in buckets)
+    hidden = 1 - exposed / seconds
+    text = f"Gradients travel at {rate(moved / seconds)}, and {hidden:.0%} of that is hidden. "
+    if max(each.label.bucket or 0 for each in buckets) <= 2:
+        text += "With so few buckets little can leave during backward: lower bucket_bytes. "
+    text += (
+        "Send less with compression=hvd.Compression.fp16, or less often with larger batches or "
+        "backward_passes_per_step. To test the links, run rondel bench allreduce."
+    )
+    yield exposed, text
+
+
+def _other_calls(report: Report) -> Iterator[tuple[float, str]]:
+    # A call at which the ranks happen to meet is not the cause of their waiting.
+    late = sum(report.blame.caused.values())
+    cost = sum(each.blocked for each in report.others)
+    if len(report.hosts) == 1 or cost - late <= _WORTH_A_LOOK * report.seconds:
+        return
+    worst = report.others[0]
+    text = f"{title(worst.label)} blocks a rank for {_each(report, worst.blocked)}"
+    if worst.label.optimizer is not None:
+        remedy = "That is the price of shard=True, which only pays if memory is short."
+    else:
+        text += f", over {counted(worst.repeats, 'call')}"
+        remedy = "Make it less often, group small calls, or use its _async form and wait later."
+    yield cost - late, f"The call {text}. {remedy}"

@@ -1,0 +1,146 @@
+"""All the figures of a report, in seconds."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from rondel.report.blame import Blame, blame
+from rondel.report.runs import runs
+from rondel.report.steps import Activity, Optimizer, Parts, Roles, Windows, windows
+from rondel.report.trace import SECOND, Integers, Trace
+from rondel.report.traffic import Traffic, traffic
+
+
+class Step(NamedTuple):
+    """The mean over the ranks that took it."""
+
+    number: int
+    parts: Parts
+
+
+class Lane(NamedTuple):
+    """One rank's course through a step, in seconds since the trace began."""
+
+    start: float
+    backward_end: float
+    end: float
+    blocked: list[tuple[float, float]]
+    transfers: list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Report:
+    """It covers the whole steps of a trace or, if there are none, all of it."""
+
+    hosts: dict[int, str]
+    steps: list[Step]
+    mean: Parts
+    """Of a step, or of the whole trace."""
+    ranks: dict[int, Parts]
+    """The same for each rank that made calls."""
+    seconds: float
+    buckets: list[Traffic]
+    others: list[Traffic]
+    blame: Blame
+    optimizers: list[Optimizer]
+    """Those whose steps these are. Any other's calls count in the step in which they fall."""
+    reductions: int
+    """Of the same gradients, in most steps."""
+    typical: int | None
+    """The step of median length, which `lanes` shows by rank."""
+    lanes: dict[int, Lane]
+    absent: list[int]
+    """Ranks that have no calls in the trace."""
+    left_out: float
+    """The share of the calls that lie outside whole steps."""
+    is_cut_short: bool
+
+
+def analyse(trace: Trace) -> Report:
+    calls, roles = trace.calls, Roles(trace.labels)
+    calls = calls[np.lexsort((calls.sequence, calls.finished, calls.rank))]
+    rows = {
+        int(calls.rank[first]): slice(first, first + count)
+        for first, count in zip(*runs(calls.rank), strict=True)
+    }
+    activities = {rank: Activity(calls[own]) for rank, own in rows.items()}
+    stepping = {rank: found for rank, own in rows.items() if (found := windows(calls[own], roles))}
+
+    whole = np.array([calls.made.min()]), np.array([calls.finished.max()])
+    edges = {rank: (own.start, own.end) for rank, own in stepping.items()}
+    parts = {
+        rank: activities[rank].parts(*own)
+        for rank, own in (edges or dict.fromkeys(rows, whole)).items()
+    }
+    steps, step_ends = _across_ranks(stepping, parts)
+
+    hidden, is_covered = np.zeros(len(calls), np.int64), np.ones(len(calls), bool)
+    begins = min(int(starts[0]) for starts, _ in edges.values()) if edges else 0
+    for rank, own in rows.items():
+        agreed, finished = calls.agreed[own], calls.finished[own]
+        hidden[own] = finished - agreed - activities[rank].blocked.within(agreed, finished)
+        if rank in edges:
+            is_covered[own] = (finished > edges[rank][0][0]) & (finished <= edges[rank][1][-1])
+        elif edges:
+            is_covered[own] = (finished > begins) & (finished <= step_ends[-1])
+    if not is_covered.any():  # only if the steps took no time
+        is_covered[:] = True
+    calls, hidden = calls[is_covered], hidden[is_covered]
+
+    mean = _parts(np.concatenate(list(parts.values())).mean(0))
+    seconds = mean.whole * max(len(steps), 1)
+    moved = traffic(calls, hidden, trace.labels, len(rows))
+    typical = sorted(steps, key=lambda step: step.parts.whole)[len(steps) // 2] if steps else None
+    reductions = [own.reductions for own in stepping.values()]
+    return Report(
+        hosts=trace.hosts,
+        steps=steps,
+        mean=mean,
+        ranks={rank: _parts(own.mean(0)) for rank, own in parts.items()},
+        seconds=seconds,
+        buckets=[each for each in moved if each.label.bucket is not None],
+        others=[each for each in moved if each.label.bucket is None],
+        blame=blame(calls, trace.labels, step_ends, seconds),
+        optimizers=sorted({own.optimizer for own in stepping.values()}),
+        reductions=int(np.median(np.concatenate(reductions))) if reductions else 0,
+        typical=typical.number if typical else None,
+        lanes={
+            rank: _lane(own, activities[rank], typical.number)
+            for rank, own in stepping.items()
+            if typical and typical.number in own.number
+        },
+        absent=[rank for rank in trace.hosts if rank not in rows],
+        left_out=1 - float(is_covered.mean()),
+        is_cut_short=trace.is_cut_short,
+    )
+
+
+def _across_ranks(
+    stepping: dict[int, Windows], parts: dict[int, Integers]
+) -> tuple[list[Step], Integers]:
+    """The steps, and the moments at which they had ended on all ranks."""
+    if not stepping:
+        return [], np.zeros(0, np.int64)
+    numbers = np.concatenate([own.number for own in stepping.values()])
+    order = np.argsort(numbers, kind="stable")
+    firsts, counts = runs(numbers[order])
+    totals = np.add.reduceat(np.concatenate([parts[rank] for rank in stepping])[order], firsts)
+    ends = np.concatenate([own.end for own in stepping.values()])[order]
+    means = map(_parts, totals / counts[:, None])
+    steps = list(map(Step, numbers[order][firsts].tolist(), means))
+    return steps, np.sort(np.maximum.reduceat(ends, firsts))
+
+
+def _parts(microseconds: np.ndarray) -> Parts:
+    return Parts(*(microseconds / SECOND).tolist())
+
+
+def _lane(own: Windows, activity: Activity, number: int) -> Lane:
+    index = np.argmax(own.number == number)
+    start, backward_end, end = (int(x[index]) for x in (own.start, own.backward_end, own.end))
+    blocked, transfers = (
+        [(since / SECOND, until / SECOND) for since, until in intervals.between(start, end)]
+        for intervals in (activity.blocked, activity.transfers)
+    )
+    return Lane(start / SECOND, backward_end / SECOND, end / SECOND, blocked, transfers)

@@ -1,0 +1,120 @@
+"""Which ranks the others wait for.
+
+Each call is charged to the rank that made it last, at the mean time for which the others were
+blocked on it before then. Some rank is always last, so that alone makes no straggler. It must also
+be the costliest in more steps than chance explains, and the stragglers' cost must matter.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from rondel.report.runs import runs
+from rondel.report.trace import SECOND, Calls, Integers, Label
+
+LEAST_COST = 0.02
+"""Of the job's time."""
+_OVER_FAIR_SHARE = 1.5
+_CHANCE = 0.05
+"""Of blaming any rank of a job whose ranks are all alike, at most."""
+
+
+class Delay(NamedTuple):
+    rank: int
+    label: Label
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Blame:
+    caused: dict[int, float]
+    """By rank, the seconds for which each of the others waited for it."""
+    last: dict[int, float]
+    """By rank, the share of its calls that it made last."""
+    stragglers: list[int]
+    """The worst first."""
+    longest: Delay | None
+
+
+def blame(calls: Calls, labels: Sequence[Label], step_ends: Integers, seconds: float) -> Blame:
+    """`calls` span that many `seconds`. Without `step_ends`, each call counts as a step."""
+    calls = _comparable(calls, labels)
+    if not len(calls):
+        return Blame({}, {}, [], None)
+    firsts, sizes = runs(calls.group, calls.sequence)
+    last = calls[firsts + sizes - 1]
+    waits = np.minimum(np.repeat(last.made, sizes), calls.finished) - calls.blocked
+    costs = np.add.reduceat(waits.clip(0), firsts) / (sizes - 1) / SECOND
+    is_alone_last = last.made > calls.made[firsts + sizes - 2]
+
+    taken = np.bincount(calls.rank)
+    caused = np.bincount(last.rank, costs, len(taken))
+    times_last = np.bincount(last.rank, is_alone_last, len(taken))
+    fair = np.bincount(calls.rank, np.repeat(costs / sizes, sizes))
+    ranks = np.flatnonzero(taken).tolist()
+
+    # The calls of one step are late together, so they are one piece of evidence.
+    trials = np.searchsorted(step_ends, last.made) if len(step_ends) else np.arange(len(last))
+    groups, winners = _costliest(last, trials, costs)
+    wins, contests = np.bincount(winners, minlength=len(taken)), np.zeros((2, len(taken)))
+    for group, count in zip(*np.unique(groups, return_counts=True), strict=True):
+        members = np.unique(calls.rank[calls.group == group])
+        contests[:, members] += [[count], [count / len(members)]]
+    suspects = [
+        rank
+        for rank in ranks
+        if caused[rank] >= _OVER_FAIR_SHARE * fair[rank]
+        and _chance(int(wins[rank]), *contests[:, rank]) * len(ranks) <= _CHANCE
+    ]
+    if caused[suspects].sum() < max(costs.sum() / 2, LEAST_COST * seconds):
+        suspects = []
+
+    worst = costs.argmax()
+    longest = Delay(int(last.rank[worst]), labels[last.label[worst]], float(costs[worst]))
+    return Blame(
+        {rank: float(caused[rank]) for rank in ranks},
+        {rank: float(times_last[rank] / taken[rank]) for rank in ranks},
+        sorted(suspects, key=lambda rank: -caused[rank]),
+        longest if longest.seconds else None,
+    )
+
+
+def _comparable(calls: Calls, labels: Sequence[Label]) -> Calls:
+    """Those that several ranks made, by call and then by time.
+
+    At the edges of a trace some ranks' rows are missing, and with them perhaps the last.
+    """
+    calls = calls[np.lexsort((calls.made, calls.sequence, calls.group))]
+    firsts, sizes = runs(calls.group, calls.sequence)
+    members = np.zeros(calls.group.max() + 1, np.int64)
+    np.maximum.at(members, calls.group[firsts], sizes)
+    is_join = np.array([label.kind == "join" for label in labels])
+    is_complete = np.repeat(sizes, sizes) == members[calls.group]
+    calls = calls[is_complete & (calls.joined == 0) & ~is_join[calls.label]]
+    _, sizes = runs(calls.group, calls.sequence)
+    return calls[np.repeat(sizes, sizes) > 1]
+
+
+def _costliest(last: Calls, trials: Integers, costs: np.ndarray) -> tuple[Integers, Integers]:
+    """For each process set and trial in which a rank waited: that set, and who cost the most."""
+    order = np.flatnonzero(costs)
+    order = order[np.lexsort((last.rank[order], trials[order], last.group[order]))]
+    firsts, _ = runs(last.group[order], trials[order], last.rank[order])
+    totals, order = np.add.reduceat(costs[order], firsts), order[firsts]
+    order = order[np.lexsort((-totals, trials[order], last.group[order]))]
+    order = order[runs(last.group[order], trials[order])[0]]
+    return last.group[order], last.rank[order]
+
+
+def _chance(wins: int, trials: float, expected: float) -> float:
+    """Chernoff's bound on the chance of that many wins or more."""
+    if wins <= expected:
+        return 1.0
+    losses = trials - wins
+    surprise = wins * math.log(wins / expected)
+    if losses:
+        surprise += losses * math.log(losses / (trials - expected))
+    return math.exp(-surprise)

@@ -1,0 +1,65 @@
+"""Figures and names as they are shown."""
+
+from collections.abc import Sequence
+
+from rondel.report.trace import Label
+
+_MOST_LISTED = 8
+
+
+def printable(text: str, longest: int | None = None) -> str:
+    """With escapes for whatever could steer a terminal, and without its middle if it is long."""
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    if longest is None or len(text) <= longest:
+        return text
+    kept = (longest - 3) // 2
+    return f"{text[:kept]}...{text[-kept:]}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:,.{2 if seconds < 100 else 0}f} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.0f} us"
+
+
+def size(count: float) -> str:
+    for unit, shift in ("GiB", 30), ("MiB", 20), ("KiB", 10):
+        if count >= 1 << shift:
+            return f"{count / (1 << shift):.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def rate(bandwidth: float | None) -> str:
+    if bandwidth is None:
+        return "-"
+    return f"{bandwidth / 1e9:.2f} GB/s" if bandwidth >= 1e9 else f"{bandwidth / 1e6:.1f} MB/s"
+
+
+def share(part: float, whole: float) -> str:
+    return f"{part / whole:.0%}" if whole else "-"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(noun: str, numbers: Sequence[object]) -> str:
+    """As "rank 3", or "ranks 1, 2 and 5"."""
+    names = [str(number) for number in numbers[:_MOST_LISTED]]
+    if len(numbers) > _MOST_LISTED:
+        names.append(f"{len(numbers) - _MOST_LISTED} more")
+    if len(names) == 1:
+        return f"{noun} {names[0]}"
+    return f"{noun}s {', '.join(names[:-1])} and {names[-1]}"
+
+
+def title(label: Label) -> str:
+    if label.bucket is not None:
+        text = f"optimizer {label.optimizer}, bucket {label.bucket}"
+    elif label.name:
+        text = f'{printable(label.kind, 16)} "{printable(label.name, 36)}"'
+    else:
+        text = printable(label.kind, 16) + (f" at {printable(label.line, 36)}" * bool(label.line))
+    # A message's name has its ranks, and its process set is one that the program never sees.
+    is_in_set = label.process_set and label.kind != "send and recv"
+    return f"{text} (set {label.process_set})" if is_in_set else text

@@ -1,20 +1,18 @@
 // The blocking, unnamed collectives on a plain tensor in host memory, from Python's object to the
 // engine in one native call. A small one takes less time than reading a tensor from Python would.
-#include <nanobind/stl/vector.h>
-
-#include <numeric>
-
-#include "bindings/call_site.hpp"
 #include "bindings/dlpack.hpp"
 #include "bindings/group.hpp"
+#include "bindings/native_function.hpp"
 
 namespace rondel {
 namespace {
 
+nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
+
 class Shortcut {
  public:
   // `plan(tensor, option, algorithm)` gives the recipe for such calls, or None.
-  Shortcut(bool in_place, nb::tuple types, nb::handle exchange, nb::object plan,
+  Shortcut(bool in_place, nb::list types, nb::handle exchange, nb::object plan,
            nb::object empty_like)
       : in_place_(in_place),
         types_(std::move(types)),
@@ -73,8 +71,9 @@ class Shortcut {
   };
 
   bool is_plain(nb::handle tensor, dlpack::Tensor& view) const {
-    const auto is_its_type = [&](nb::handle type) { return tensor.type().is(type); };
-    if (std::none_of(types_.begin(), types_.end(), is_its_type)) return false;
+    bool is_known = false;
+    for (const nb::handle type : types_) is_known |= tensor.type().is(type);
+    if (!is_known) return false;
     if (!reader_.read(tensor, view) || !view.is_on_cpu() || !view.is_contiguous()) return false;
     if (!in_place_ && tensor.attr(requires_grad_).is(Py_True)) return false;
     return tensor.attr(is_neg_)().is(Py_False);
@@ -97,9 +96,10 @@ class Shortcut {
   }
 
   nb::object with_rows(nb::handle like, const Call& call, std::uint64_t rows) const {
-    std::vector<std::uint64_t> shape = call.shape;
-    shape[0] = rows;
-    return like.attr(new_empty_)(shape);
+    if (rows == call.shape[0]) return empty_like_(like);
+    nb::list shape;
+    for (const std::uint64_t length : call.shape) shape.append(shape.size() == 0 ? rows : length);
+    return like.attr(new_empty_)(*shape);
   }
 
   std::byte* address_of(nb::handle tensor) const {
@@ -108,12 +108,8 @@ class Shortcut {
     return view.start();
   }
 
-  static nb::object interned(const char* name) {
-    return nb::steal(PyUnicode_InternFromString(name));
-  }
-
   const bool in_place_;
-  const nb::tuple types_;
+  const nb::list types_;
   const dlpack::Reader reader_;
   const nb::object plan_, empty_like_;
   const nb::object is_neg_ = interned("is_neg"), requires_grad_ = interned("requires_grad"),
@@ -122,15 +118,55 @@ class Shortcut {
   std::shared_ptr<Operation> spare_;  // the engine has never held it
 };
 
+// Takes the calls that pass only a tensor, an option and an algorithm, while there is a world.
+struct Front {
+  nb::object operator()(Arguments arguments) const {
+    const auto& [positional, keywords] = arguments;
+    if (positional.empty() || positional.size() > 1u + option_is_second) return nb::none();
+    nb::handle option = positional.size() == 2 ? positional[1] : Py_None, algorithm = Py_None;
+    for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); ++i) {
+      const nb::handle name = PyTuple_GET_ITEM(keywords, i),
+                       value = positional.data()[positional.size() + i];
+      if (name.is(option_name) && positional.size() == 1) {
+        option = value;
+      } else if (name.is(algorithm_name)) {
+        algorithm = value;
+      } else {
+        return nb::none();
+      }
+    }
+    const nb::object world = nb::borrow(PyDict_GetItem(worlds.ptr(), active.ptr()));
+    if (!world || world.is_none()) return nb::none();
+    const nb::object ref = world.attr(group);
+    const nb::object how = algorithm.is_none() ? nb::object(world.attr(settings).attr(setting))
+                                               : nb::borrow(algorithm);
+    return (*shortcut)(*nb::inst_ptr<GroupRef>(ref), positional[0], option, how);
+  }
+
+  std::shared_ptr<Shortcut> shortcut;
+  nb::dict worlds;
+  nb::object option_name, algorithm_name;
+  bool option_is_second;
+  nb::object active = interned("active"), group = interned("group"),
+             settings = interned("settings"), setting = interned("algorithm");
+};
+
 }  // namespace
 
 void bind_shortcut(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Shortcut>(module, "Shortcut")
-      .def(nb::init<bool, nb::tuple, nb::handle, nb::object, nb::object>(), "in_place"_a, "types"_a,
+      .def(nb::init<bool, nb::list, nb::handle, nb::object, nb::object>(), "in_place"_a, "types"_a,
            "exchange"_a.none(), "plan"_a, "empty_like"_a)
-      .def("run", &Shortcut::operator(), "group"_a, "tensor"_a.none(), "option"_a.none(),
-           "algorithm"_a.none());
+      .def(
+          "before",
+          [](const Shortcut& self, nb::object general, nb::dict worlds, nb::object option,
+             nb::object algorithm, bool option_is_second) {
+            return native_function(Front{std::make_shared<Shortcut>(self), worlds, option,
+                                         algorithm, option_is_second},
+                                   general);
+          },
+          "general"_a, "worlds"_a, "option"_a.none(), "algorithm"_a.none(), "option_is_second"_a);
 }
 
 }  // namespace rondel

@@ -3,10 +3,12 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cmath>
 #include <future>
 
 #include "bindings/bindings.hpp"
 #include "engine/messages.hpp"
+#include "engine/negotiation.hpp"
 #include "watchdog/reminder.hpp"
 
 namespace rondel {
@@ -91,6 +93,31 @@ nb::bytes sample_control_message(bool is_report) {
   return nb::bytes(bytes.data(), bytes.size());
 }
 
+// What one rank works out when the ranks of a job wait in different calls, or else all for the
+// last.
+std::string rehearse_a_wait(int ranks, bool calls_differ) {
+  std::vector<Report> reports;
+  const std::vector<std::string> hostnames(ranks, "host");
+  Inquiry inquiry(0, hostnames, {1, INFINITY, INFINITY});
+  for (int rank = 0; rank < ranks; ++rank) {
+    Call call{};
+    call.recipe = Recipe::make(Kind::Allreduce, {"float32", 4});
+    call.name = calls_differ ? "loss " + std::to_string(rank) : "loss";
+    Status::Queue queue{0, 0, {}, {call.key()}, false, false, {{call, 60, true, false}}};
+    const bool waits = calls_differ || rank + 1 < ranks;
+    reports.push_back({rank, true, {}, {{call, true}}});
+    inquiry.take({Letter::Topic::Answer,
+                  rank,
+                  false,
+                  Cause::Failure,
+                  "",
+                  {true, waits, {waits ? queue : Status::Queue{}}}});
+  }
+  const Verdict verdict = resolve(reports, 0);
+  const std::string warning = inquiry.conclude(0).warning;
+  return verdict.failed.empty() ? warning : verdict.failed[0].second.what();
+}
+
 }  // namespace
 
 void bind_watchdog(nb::module_& module) {
@@ -128,6 +155,7 @@ void bind_watchdog(nb::module_& module) {
       .def(nb::init<double, std::string, int>())
       .def("cancel", &Reminder::cancel);
 
+  module.def("rehearse_a_wait", &rehearse_a_wait);
   module.def("sample_control_message", &sample_control_message);
   module.def("read_control_message", [](bool is_report, nb::bytes message, int ranks) {
     const std::string text = read_control_message(is_report, message, ranks);

@@ -118,7 +118,7 @@ Status::Queue Group::status(double now, bool whole) {
   constexpr std::size_t kMostWaits = 16;
   constexpr double kLongestPause = 5;  // between the polls of a program that is waiting
   Status::Queue queue{roster_.id, sequence_, {}, {}, false, false, {}};
-  if (whole && roster_.id != 0 && !pending_.empty()) queue.ranks = roster_.ranks;
+  if (whole && roster_.id != 0 && roster_.ranks.size() == 2) queue.ranks = roster_.ranks;
   for (const std::shared_ptr<Operation>& operation : pending_) {
     const Call& call = operation->call;
     if (whole) queue.keys.push_back(call.key());

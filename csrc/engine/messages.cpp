@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdio>
 #include <functional>
+#include <map>
 
 namespace rondel {
 namespace {
@@ -60,11 +61,12 @@ std::string table(std::span<const Side> sides, const Describe& describe) {
     std::vector<int> ranks;
   };
   std::vector<Row> rows;
+  std::map<std::array<std::string, 3>, std::size_t> places;
   for (const Side& side : sides) {
     const std::array<std::string, 3> cells{"", describe(*side.call) + side.note, site(*side.call)};
-    auto row = std::ranges::find(rows, cells, &Row::cells);
-    if (row == rows.end()) row = rows.insert(row, {cells, {}});
-    row->ranks.push_back(side.rank);
+    const auto [place, is_new] = places.try_emplace(cells, rows.size());
+    if (is_new) rows.push_back({cells, {}});
+    rows[place->second].ranks.push_back(side.rank);
   }
   const std::size_t hidden = rows.size() - std::min(rows.size(), kMostRows);
   rows.resize(rows.size() - hidden);
@@ -197,8 +199,12 @@ std::string describe_mismatch(std::span<const Side> sides) {
 std::string describe_deadlock(std::span<const Side> sides) {
   const bool in_backward =
       std::ranges::any_of(sides, [](const Side& side) { return side.call->step >= 0; });
+  const bool is_told = std::ranges::any_of(sides, [](const Side& side) {
+    return side.call->name.value_or("").ends_with("which every rank must call");
+  });
   return "ranks wait for each other in different calls\n" + table(sides, title_and_tensor) +
-         (in_backward
+         (is_told ? "Make that call on every rank, even if only one uses its result."
+          : in_backward
               ? "Every rank must make the same calls: look for one that only some make. "
                 "Gradients wait until every rank has run backward() too, or has called step(). "
                 "Wrap a pass that only some ranks run in optimizer.no_sync(), or set "

@@ -10,8 +10,8 @@ namespace {
 
 constexpr std::size_t kAbsent = ~std::size_t(0);
 
-// The calls that are meant for each other: by rank, the place of each among that rank's entries.
-using Match = std::vector<std::size_t>;
+// The calls that are meant for each other: their ranks in order, each with the place of its entry.
+using Match = std::vector<std::pair<std::size_t, std::size_t>>;
 
 // In order of first appearance. A rank's second call with some key meets the others' second.
 std::vector<Match> match(std::span<const Report> reports) {
@@ -22,8 +22,8 @@ std::vector<Match> match(std::span<const Report> reports) {
     for (std::size_t entry = 0; entry < reports[rank].entries.size(); ++entry) {
       const std::uint64_t key = reports[rank].entries[entry].call.key();
       const auto [place, is_new] = places.try_emplace({key, seen[key]++}, matches.size());
-      if (is_new) matches.emplace_back(reports.size(), kAbsent);
-      matches[place->second][rank] = entry;
+      if (is_new) matches.emplace_back();
+      matches[place->second].emplace_back(rank, entry);
     }
   }
   return matches;
@@ -84,23 +84,41 @@ Verdict resolve(std::span<const Report> reports, int own) {
   Verdict verdict;
   bool anything_settled = false;
   std::vector<std::size_t> last;
+  const auto count_of = [&](const auto& calls) {
+    return reports.size() - std::ranges::count(calls, nullptr);
+  };
+  const std::size_t leaving = count_of(leaves);
+  std::size_t joining = 0;
+  for (std::size_t rank = 0; rank < reports.size(); ++rank) joining += joins[rank] && !leaves[rank];
   for (const Match& places : match(reports)) {
+    // Ranks may all have different calls, so most must be settled without a pass over the ranks.
     std::vector<Side> present, joined, gone;
+    std::size_t mine = kAbsent, absent_leaving = leaving, absent_joining = joining;
+    for (const auto& [rank, entry] : places) {
+      present.push_back({reports[rank].rank, &reports[rank].entries[entry].call});
+      if (int(rank) == own) mine = entry;
+      absent_leaving -= leaves[rank] != nullptr;
+      absent_joining -= joins[rank] && !leaves[rank];
+    }
+    const Call& call = mine == kAbsent ? *present[0].call : reports[own].entries[mine].call;
+    if (call.recipe.comes_last()) absent_joining = 0;  // those ranks can still make it
+    if (absent_leaving == 0 && present.size() + absent_joining < reports.size())
+      continue;  // it may yet come
+    anything_settled = true;
+    if (absent_leaving > 0 && mine == kAbsent) {
+      ++verdict.calls_missed;
+      continue;
+    }
+    auto next = places.begin();
     for (std::size_t rank = 0; rank < reports.size(); ++rank) {
-      if (places[rank] != kAbsent) {
-        present.push_back({reports[rank].rank, &reports[rank].entries[places[rank]].call});
+      if (next != places.end() && next->first == rank) {
+        ++next;
       } else if (leaves[rank]) {
         gone.push_back({reports[rank].rank, leaves[rank]});
-      } else if (joins[rank]) {
+      } else if (joins[rank] && absent_joining > 0) {
         joined.push_back({reports[rank].rank, joins[rank]});
       }
     }
-    const std::size_t mine = places[own];
-    const Call& call = mine == kAbsent ? *present[0].call : reports[own].entries[mine].call;
-    if (call.recipe.comes_last()) joined.clear();  // those ranks can still make it
-    if (gone.empty() && present.size() + joined.size() < reports.size())
-      continue;  // it may yet come
-    anything_settled = true;
 
     std::optional<Error> error = obstacle(present, joined, gone, call);
     if (mine == kAbsent) {

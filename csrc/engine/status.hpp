@@ -16,7 +16,7 @@ struct Status {
   struct Queue {
     std::uint64_t group;
     std::uint64_t sequence;  // how many of the group's operations have finished here
-    std::vector<int> ranks;  // empty for the world
+    std::vector<int> ranks;  // only of a pair, whose other end may not have opened it
     std::vector<std::uint64_t> keys;
     bool has_joined = false, has_left = false;
     std::vector<Wait> waits;

@@ -22,7 +22,8 @@ std::size_t exchange_capacity(const Topology& topology) {
 }
 
 std::size_t HostTransport::channel_bytes(const Topology& topology) {
-  return ShmLink::memory_bytes(topology.local_size(), chunk_bytes(topology));
+  const int ranks = topology.local_size();
+  return ShmLink::memory_bytes(ranks) + Slots::memory_bytes(ranks, chunk_bytes(topology));
 }
 
 HostTransport::HostTransport(const Topology& topology, Wiring wiring, Bell* bells, Device& cpu,
@@ -42,9 +43,12 @@ Link& HostTransport::link(int peer) {
   if (wiring_.channels && topology_.is_local(peer)) {
     const ShmLink::Ends ends{topology_.local_rank_of(topology_.rank()),
                              topology_.local_rank_of(peer), topology_.local_size()};
-    link =
-        std::make_unique<ShmLink>(wiring_.channels->data() + wiring_.offset, pace_.chunk_bytes,
-                                  ends, bells_[wiring_.bells[ends.peer]], cpu_, traffic_.shm_bytes);
+    std::byte* const memory = wiring_.channels->data() + wiring_.offset;
+    if (!slots_)
+      slots_.emplace(memory + ShmLink::memory_bytes(ends.ranks), pace_.chunk_bytes, ends.own,
+                     ends.ranks);
+    link = std::make_unique<ShmLink>(memory, *slots_, ends, bells_[wiring_.bells[ends.peer]], cpu_,
+                                     traffic_.shm_bytes);
   } else {
     link = std::make_unique<MpiLink>(*wiring_.mpi, wiring_.comm, wiring_.comm_ranks[peer], cpu_,
                                      traffic_.mpi_bytes);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "algorithms/topology.hpp"
@@ -9,6 +10,7 @@
 #include "transport/bell.hpp"
 #include "transport/mpi_vendor.hpp"
 #include "transport/shared_memory.hpp"
+#include "transport/slots.hpp"
 #include "transport/transport.hpp"
 
 namespace rondel {
@@ -54,6 +56,7 @@ class HostTransport final : public Transport {
   Traffic& traffic_;
   Pace pace_;
   MpiVendor vendor_;
+  std::optional<Slots> slots_;
   std::vector<std::unique_ptr<Link>> links_;  // made at first use
 };
 

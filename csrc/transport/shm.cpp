@@ -3,72 +3,73 @@
 namespace rondel {
 namespace {
 
-constexpr std::uint64_t kSlots = 4;
-constexpr std::size_t kHeader = 128;  // two cache lines, since processors fetch them in pairs
-
-std::size_t channel_bytes(std::size_t slot_bytes) {
-  return kHeader + kSlots * (kHeader + slot_bytes);
-}
+constexpr std::uint64_t kNotes = Slots::kPerLink;
+constexpr Slots::Number kNoSlot = ~Slots::Number(0);
 
 }  // namespace
 
+// Each has two cache lines, since processors fetch them in pairs.
+struct alignas(128) ShmLink::Note {
+  std::atomic<std::uint64_t> number;  // of its message, from 1
+  Slots::Number slot;
+  // A tiny message needs no slot, and so costs one miss, not two.
+  alignas(16) std::byte tiny[48];
+};
+
 struct ShmLink::Channel {
-  std::atomic<std::uint64_t> read;  // messages that the receiver is done with; the slots follow
+  std::atomic<std::uint64_t> read;  // messages that the receiver is done with
+  Slots::Number returned[kNotes];   // for each of the last of those
+  Note notes[kNotes];
 };
 
-struct ShmLink::Slot {
-  std::atomic<std::uint64_t> number;  // of the message that it holds, from 1
-  std::uint64_t bytes;
-
-  // A tiny message shares the cache line of its number, and so costs one miss, not two.
-  std::byte* data() {
-    return reinterpret_cast<std::byte*>(this) +
-           (sizeof(Slot) + bytes <= 64 ? sizeof(Slot) : kHeader);
-  }
-};
-
-std::size_t ShmLink::memory_bytes(int ranks, std::size_t slot_bytes) {
-  return std::size_t(ranks) * ranks * channel_bytes(slot_bytes);
+std::size_t ShmLink::memory_bytes(int ranks) {
+  constexpr std::size_t kPage = 4096;
+  return (std::size_t(ranks) * ranks * sizeof(Channel) + kPage - 1) / kPage * kPage;
 }
 
-ShmLink::ShmLink(std::byte* memory, std::size_t slot_bytes, Ends ends, Bell& peer_bell, Device& cpu,
+ShmLink::ShmLink(std::byte* memory, Slots& slots, Ends ends, Bell& peer_bell, Device& cpu,
                  std::uint64_t& bytes_sent)
-    : slot_bytes_(slot_bytes),
-      out_(*reinterpret_cast<Channel*>(memory + (ends.own * ends.ranks + ends.peer) *
-                                                    channel_bytes(slot_bytes))),
-      in_(*reinterpret_cast<Channel*>(memory + (ends.peer * ends.ranks + ends.own) *
-                                                   channel_bytes(slot_bytes))),
+    : out_(reinterpret_cast<Channel*>(memory)[ends.own * ends.ranks + ends.peer]),
+      in_(reinterpret_cast<Channel*>(memory)[ends.peer * ends.ranks + ends.own]),
+      slots_(slots),
       peer_bell_(peer_bell),
       cpu_(cpu),
       bytes_sent_(bytes_sent) {}
 
-ShmLink::Slot& ShmLink::slot(Channel& channel, std::uint64_t message) const {
-  std::byte* first = reinterpret_cast<std::byte*>(&channel) + kHeader;
-  return *reinterpret_cast<Slot*>(first + message % kSlots * (kHeader + slot_bytes_));
+bool ShmLink::has_room() {
+  if (sent_ - known_read_ < kNotes) return true;
+  const std::uint64_t read =
+      out_.read.load(std::memory_order_acquire);  // pairs with finish_receive
+  for (; known_read_ < read; ++known_read_) {
+    const Slots::Number slot = out_.returned[known_read_ % kNotes];
+    if (slot != kNoSlot) slots_.put_back(slot);
+  }
+  return sent_ - known_read_ < kNotes;
 }
 
 bool ShmLink::start_send(Range data) {
-  if (sent_ - known_read_ == kSlots) {
-    known_read_ = out_.read.load(std::memory_order_acquire);  // pairs with finish_receive
-    if (sent_ - known_read_ == kSlots) return false;
-  }
-  Slot& free = slot(out_, sent_);
-  free.bytes = data.bytes();
-  cpu_.copy({free.data(), data.bytes()}, data);
-  free.number.store(++sent_, std::memory_order_release);  // pairs with arrived
+  if (!has_room()) return false;
+  Note& note = out_.notes[sent_ % kNotes];
+  const Slots::Number slot = data.bytes() <= sizeof(note.tiny) ? kNoSlot : slots_.take();
+  cpu_.copy({slot == kNoSlot ? note.tiny : slots_.data(slot), data.bytes()}, data);
+  note.slot = slot;
+  note.number.store(++sent_, std::memory_order_release);  // pairs with arrived
   peer_bell_.ring();
   bytes_sent_ += data.bytes();
   return true;
 }
 
 std::byte* ShmLink::arrived() {
-  Slot& next = slot(in_, received_);
+  Note& note = in_.notes[received_ % kNotes];
   // Pairs with start_send.
-  return next.number.load(std::memory_order_acquire) == received_ + 1 ? next.data() : nullptr;
+  if (note.number.load(std::memory_order_acquire) != received_ + 1) return nullptr;
+  return note.slot == kNoSlot ? note.tiny : slots_.data(note.slot);
 }
 
 void ShmLink::finish_receive() {
-  in_.read.store(++received_, std::memory_order_release);  // pairs with start_send
+  const Slots::Number slot = in_.notes[received_ % kNotes].slot;
+  in_.returned[received_ % kNotes] = slot == kNoSlot ? kNoSlot : slots_.trade(slot);
+  in_.read.store(++received_, std::memory_order_release);  // pairs with has_room
   peer_bell_.ring();
 }
 

@@ -1,24 +1,25 @@
-// Links within a host. Each direction is a channel of a few slots, small enough to stay in cache.
-// The sender copies a chunk in, and the receiver adds straight out of it.
+// Links within a host. The sender copies a chunk into a slot, which is small enough to stay in
+// cache, and the receiver adds straight out of it. Each direction has a channel of notes on slots.
 #pragma once
 
 #include <atomic>
 
 #include "device/device.hpp"
 #include "transport/bell.hpp"
+#include "transport/slots.hpp"
 #include "transport/transport.hpp"
 
 namespace rondel {
 
 class ShmLink final : public Link {
  public:
-  // The memory that the channels between all pairs of `ranks` need.
-  static std::size_t memory_bytes(int ranks, std::size_t slot_bytes);
+  // The memory that the channels between all pairs of `ranks` need, in whole pages.
+  static std::size_t memory_bytes(int ranks);
 
   struct Ends {
     int own, peer, ranks;  // local ranks, and their number
   };
-  ShmLink(std::byte* memory, std::size_t slot_bytes, Ends ends, Bell& peer_bell, Device& cpu,
+  ShmLink(std::byte* memory, Slots& slots, Ends ends, Bell& peer_bell, Device& cpu,
           std::uint64_t& bytes_sent);
 
   bool start_send(Range data) override;
@@ -28,13 +29,13 @@ class ShmLink final : public Link {
   void finish_receive() override;
 
  private:
+  struct Note;
   struct Channel;
-  struct Slot;
-  Slot& slot(Channel& channel, std::uint64_t message) const;
+  bool has_room();
 
-  std::size_t slot_bytes_;
   Channel& out_;
   Channel& in_;
+  Slots& slots_;
   Bell& peer_bell_;
   Device& cpu_;
   std::uint64_t& bytes_sent_;

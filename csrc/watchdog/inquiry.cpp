@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -99,20 +100,24 @@ std::optional<Error> Inquiry::find_deadlock(std::span<const Edge> edges) {
   std::vector<Side> sides;
   std::set<std::uint64_t> groups;
   Hash mark;
+  std::map<std::uint64_t, std::string> texts;
+  const auto members_of = [&](const Edge& edge) -> const std::string& {
+    std::string& text = texts[edge.queue->group];
+    return text.empty() ? text = rank_list(*edge.members) : text;
+  };
   for (const Edge* edge : stuck) {
     groups.insert(edge->queue->group);
     if (sides.empty() || sides.back().rank != edge->rank) {
       const bool is_in_a_set =
           edge->queue->group != 0 && edge->wait->call.recipe.kind != Kind::Transfer;
-      sides.push_back({edge->rank, &edge->wait->call,
-                       is_in_a_set ? " among " + rank_list(edge->queue->ranks) : ""});
+      sides.push_back(
+          {edge->rank, &edge->wait->call, is_in_a_set ? " among " + members_of(*edge) : ""});
     }
     mark.add(Hash(edge->rank, edge->queue->group, edge->queue->sequence, edge->wait->call.key())
                  .value());
   }
   if (std::exchange(suspected_, mark.value()) != mark.value() || stuck.empty()) return std::nullopt;
-  const std::size_t members =
-      stuck[0]->queue->group == 0 ? statuses_.size() : stuck[0]->queue->ranks.size();
+  const std::size_t members = stuck[0]->members->size();
   if (groups.size() == 1 && sides.size() == members) return std::nullopt;  // the group sees to it
   return Error(describe_deadlock(sides), Cause::Mismatch);
 }
@@ -145,7 +150,7 @@ std::string Inquiry::with_hosts(const std::vector<int>& ranks) const {
   constexpr std::size_t kMostHosts = 4;
   std::vector<std::string> hosts;
   for (const int rank : ranks) {
-    if (std::ranges::find(hosts, hostnames_[rank]) == hosts.end())
+    if (hosts.size() <= kMostHosts && std::ranges::find(hosts, hostnames_[rank]) == hosts.end())
       hosts.push_back(hostnames_[rank]);
   }
   std::string text = rank_list(ranks) + " on " + hosts[0];

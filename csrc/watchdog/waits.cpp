@@ -1,11 +1,16 @@
 #include "watchdog/waits.hpp"
 
 #include <algorithm>
-#include <numeric>
+#include <map>
+#include <tuple>
 #include <utility>
 
 namespace rondel {
 namespace {
+
+// Looking at a call takes a pass over its group. Ranks that wait in more different calls than this
+// have a mistake that the group finds by itself.
+constexpr int kMostCallsInAGroup = 64;
 
 bool lacks(const Status& status, const Status::Queue& waiting, const Call& call,
            std::uint64_t key) {
@@ -18,21 +23,50 @@ bool lacks(const Status& status, const Status::Queue& waiting, const Call& call,
   return std::ranges::find(queue->keys, key) == queue->keys.end();
 }
 
+// A set's ranks are those that have a queue for it.
+std::map<std::uint64_t, Ranks> members_of(std::span<const Status> statuses) {
+  std::map<std::uint64_t, std::vector<int>> found;
+  for (int rank = 0; rank < std::ssize(statuses); ++rank) {
+    found[0].push_back(rank);
+    for (const Status::Queue& queue : statuses[rank].queues) {
+      if (queue.group == 0) continue;
+      std::vector<int>& ranks = found[queue.group];
+      ranks.push_back(rank);
+      ranks.insert(ranks.end(), queue.ranks.begin(), queue.ranks.end());
+    }
+  }
+  std::map<std::uint64_t, Ranks> members;
+  for (auto& [group, ranks] : found) {
+    std::ranges::sort(ranks);
+    ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+    members[group] = std::make_shared<const std::vector<int>>(std::move(ranks));
+  }
+  return members;
+}
+
 }  // namespace
 
 std::vector<Edge> edges_of(std::span<const Status> statuses) {
-  std::vector<int> world(statuses.size());
-  std::iota(world.begin(), world.end(), 0);
+  const Ranks nobody = std::make_shared<const std::vector<int>>();
+  const std::map<std::uint64_t, Ranks> members = members_of(statuses);
+  std::map<std::tuple<std::uint64_t, std::uint64_t, std::uint64_t>, Ranks> known;
+  std::map<std::uint64_t, int> calls;
   std::vector<Edge> edges;
-  for (const int rank : world) {
+  for (int rank = 0; rank < std::ssize(statuses); ++rank) {
     for (const Status::Queue& queue : statuses[rank].queues) {
       for (const Status::Wait& wait : queue.waits) {
-        Edge& edge = edges.emplace_back(Edge{rank, &queue, &wait, {}});
+        Edge& edge = edges.emplace_back(Edge{rank, &queue, &wait, members.at(queue.group), nobody});
         if (wait.is_running) continue;
         const std::uint64_t key = wait.call.key();
-        for (const int other : queue.group == 0 ? world : queue.ranks) {
-          if (lacks(statuses[other], queue, wait.call, key)) edge.missing.push_back(other);
+        const auto [entry, is_new] = known.try_emplace({queue.group, queue.sequence, key}, nobody);
+        if (is_new && ++calls[queue.group] <= kMostCallsInAGroup) {
+          std::vector<int> missing;
+          for (const int other : *edge.members) {
+            if (lacks(statuses[other], queue, wait.call, key)) missing.push_back(other);
+          }
+          entry->second = std::make_shared<const std::vector<int>>(std::move(missing));
         }
+        edge.missing = entry->second;
       }
     }
   }
@@ -41,22 +75,38 @@ std::vector<Edge> edges_of(std::span<const Status> statuses) {
 
 std::vector<const Edge*> deadlocked(std::span<const Status> statuses, std::span<const Edge> edges,
                                     double grace) {
+  struct Need {  // of the ranks that wait in one call
+    std::size_t dead = 0;
+    std::vector<int> waiting;
+  };
   std::vector<const Edge*> blocked;
   std::vector<bool> is_dead(statuses.size());
+  std::map<const std::vector<int>*, Need> needs;
+  std::vector<int> living;
   for (const Edge& edge : edges) {
     if (!edge.wait->blocks || !statuses[edge.rank].is_stuck) continue;
     blocked.push_back(&edge);
     is_dead[edge.rank] = true;
+    needs[edge.missing.get()].waiting.push_back(edge.rank);
+    if (!(edge.wait->seconds >= grace)) living.push_back(edge.rank);
+  }
+  std::vector<std::vector<Need*>> needed_by(statuses.size());
+  for (auto& [missing, need] : needs) {
+    for (const int rank : *missing) {
+      if (is_dead[rank]) needed_by[rank].push_back(&need);
+      need.dead += is_dead[rank];
+    }
+    if (need.dead == 0) living.insert(living.end(), need.waiting.begin(), need.waiting.end());
   }
   // A rank lives if any one of its threads may get through.
-  for (bool changed = true; std::exchange(changed, false);) {
-    for (const Edge* edge : blocked) {
-      const bool is_hopeless =
-          edge->wait->seconds >= grace &&
-          std::ranges::any_of(edge->missing, [&](int rank) { return is_dead[rank]; });
-      if (is_hopeless || !is_dead[edge->rank]) continue;
-      is_dead[edge->rank] = false;
-      changed = true;
+  while (!living.empty()) {
+    const int rank = living.back();
+    living.pop_back();
+    if (!is_dead[rank]) continue;
+    is_dead[rank] = false;
+    for (Need* need : needed_by[rank]) {
+      if (--need->dead == 0)
+        living.insert(living.end(), need->waiting.begin(), need->waiting.end());
     }
   }
   std::erase_if(blocked, [&](const Edge* edge) { return !is_dead[edge->rank]; });
@@ -64,22 +114,26 @@ std::vector<const Edge*> deadlocked(std::span<const Status> statuses, std::span<
 }
 
 std::vector<int> culprits(const Edge& edge, std::span<const Edge> edges, int ranks) {
-  std::vector<bool> is_reached(ranks), waits(ranks);
-  for (const int rank : edge.missing) is_reached[rank] = true;
-  for (bool changed = true; std::exchange(changed, false);) {
-    for (const Edge& next : edges) {
-      if (!is_reached[next.rank] || !next.wait->blocks) continue;
-      for (const int rank : next.missing) {
-        changed |= !is_reached[rank];
-        is_reached[rank] = waits[next.rank] = true;
-      }
+  std::vector<std::vector<const std::vector<int>*>> needs(ranks);
+  for (const Edge& next : edges) {
+    if (next.wait->blocks && !next.missing->empty()) needs[next.rank].push_back(next.missing.get());
+  }
+  std::vector<bool> is_reached(ranks);
+  std::map<const std::vector<int>*, bool> is_followed;
+  for (std::vector open{edge.missing.get()}; !open.empty();) {
+    const std::vector<int>* missing = open.back();
+    open.pop_back();
+    if (std::exchange(is_followed[missing], true)) continue;
+    for (const int rank : *missing) {
+      if (!is_reached[rank]) open.insert(open.end(), needs[rank].begin(), needs[rank].end());
+      is_reached[rank] = true;
     }
   }
   std::vector<int> ends;
   for (int rank = 0; rank < ranks; ++rank) {
-    if (is_reached[rank] && !waits[rank]) ends.push_back(rank);
+    if (is_reached[rank] && needs[rank].empty()) ends.push_back(rank);
   }
-  return ends.empty() ? edge.missing : ends;
+  return ends.empty() ? *edge.missing : ends;
 }
 
 }  // namespace rondel

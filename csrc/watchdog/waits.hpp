@@ -7,11 +7,15 @@
 
 namespace rondel {
 
+// Waits in one call share theirs, so that nothing grows with the square of the job.
+using Ranks = std::shared_ptr<const std::vector<int>>;
+
 struct Edge {
   int rank;
   const Status::Queue* queue;
   const Status::Wait* wait;
-  std::vector<int> missing;  // the ranks that have not made its call
+  Ranks members;  // of its group
+  Ranks missing;  // the ranks that have not made its call
 };
 
 std::vector<Edge> edges_of(std::span<const Status> statuses);

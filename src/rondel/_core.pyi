@@ -138,12 +138,20 @@ class Shortcut:
     def __init__(
         self,
         in_place: bool,
-        types: tuple[type, ...],
+        types: list[type],
         exchange: object,
         plan: Callable[[Any, Any, Any], Recipe | None],
         empty_like: Callable[[Any], Any],
     ) -> None: ...
-    def run(self, group: Group, tensor: object, option: object, algorithm: object) -> Any: ...
+    def before(
+        self,
+        general: Callable,
+        worlds: dict[str, Any],
+        option: str | None,
+        algorithm: str | None,
+        option_is_second: bool,
+    ) -> Callable:
+        """A function that tries this first, in `worlds["active"]`, and knows these two keywords."""
 
 class Engine:
     def __init__(self, bells: SharedMemory, own_bell: int, may_spin: bool, /) -> None: ...
@@ -195,6 +203,7 @@ class Reminder:
     def __init__(self, seconds: float, text: str, exit_status: int, /) -> None: ...
     def cancel(self) -> None: ...
 
+def rehearse_a_wait(ranks: int, calls_differ: bool, /) -> str: ...
 def sample_control_message(is_report: bool, /) -> bytes: ...
 def read_control_message(is_report: bool, message: bytes, ranks: int, /) -> bytes: ...
 def checksum(address: int, bytes: int, /) -> int: ...

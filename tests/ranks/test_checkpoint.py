@@ -33,7 +33,7 @@ def trained(run, width=16, **options):
     return model, optimizer
 
 
-@pytest.mark.parametrize("target", ["sharded", "whole", "fewer", "plain"])
+@pytest.mark.parametrize("target", ["sharded", "whole", "fewer", "plain", "closed"])
 @pytest.mark.parametrize("shard", [True, False])
 def test_it_loads_in_any_form(run, folder, counted, added, rank, shard, target):
     model, optimizer = trained(run, 200, shard=shard)
@@ -47,6 +47,8 @@ def test_it_loads_in_any_form(run, folder, counted, added, rank, shard, target):
     if target != "plain":
         ranks = added([0, 1] if target == "fewer" else range(hvd.size()))
         run.wrap(other, loaded, shard=target != "whole", process_set=ranks)
+    if target == "closed":
+        loaded.close()
     assert hvd.load_checkpoint(folder, other, loaded) == {"step": 4}
     torch.testing.assert_close(other.state_dict(), weights, rtol=0, atol=0)
     torch.testing.assert_close(loaded.state_dict()["state"], state["state"], rtol=0, atol=0)
@@ -93,10 +95,14 @@ def test_a_save_that_fails_leaves_the_earlier_one(run, folder, rank, monkeypatch
     assert sorted(folder.rglob("*")) == before
 
 
-@pytest.mark.parametrize("fault", ["truncated", "newer", "path", "other_model", "none"])
+@pytest.mark.parametrize(
+    "fault", ["truncated", "newer", "path", "other_model", "other_kind", "none"]
+)
 def test_a_load_that_fails_names_the_cause_and_changes_nothing(run, folder, rank, fault):
     hvd.save_checkpoint(folder, *trained(run, shard=True))
     model, optimizer = trained(run, 17 if fault == "other_model" else 16, shard=True)
+    if fault == "other_kind":
+        optimizer = run.wrap(model, optim.SGD(model.parameters()), shard=True)
     index = folder / "checkpoint.json"
     if rank == 0 and fault == "truncated":
         os.truncate(next(folder.glob("*/rank-1.pt")), 500)
@@ -112,6 +118,7 @@ def test_a_load_that_fails_names_the_cause_and_changes_nothing(run, folder, rank
         "newer": "version 2",
         "path": "no save",
         "other_model": r"0.weight has the shape \[17, 6\], but \[16, 6\]",
+        "other_kind": "of Adam, not of SGD",
         "none": "no checkpoint in",
     }[fault]
     with pytest.raises(FileNotFoundError if fault == "none" else hvd.RondelError, match=text):

@@ -146,3 +146,18 @@ def test_float16_with_a_scaler_an_overflow_and_clipping(run, shard, fused, rank,
             reference.step(step, tiny * 1e-7 / norm)
     assert scaler.get_scale() == 2.0**31
     reference.check(model, optimizer, tolerance=2e-6)
+
+
+def test_an_optimizer_that_assigns_new_data(run, shard):
+    class Descent(optim.Optimizer):
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.data = parameter.data - parameter.grad / 1024
+
+    model = nn.ParameterList([torch.ones(4, dtype=torch.bfloat16)])
+    optimizer = run.wrap(model, Descent(model.parameters(), {}), shard=shard, master_weights=True)
+    for _ in range(32):
+        optimizer.zero_grad()
+        model[0].sum().backward()
+        optimizer.step()
+    assert model[0].tolist() == [31 / 32] * 4

@@ -134,9 +134,13 @@ def test_a_broadcast_in_mid_training_keeps_the_state_and_spreads_the_rate(run, r
     go_on_alike(run, model, optimizer, twin, plain)
 
 
-def test_a_load_on_one_rank_alone_is_refused_before_anything_changes(run, rank):
-    model, optimizer, twin, plain = pair(run)
+@pytest.mark.parametrize("kind", [optim.Adam, optim.Adagrad])
+def test_a_load_on_one_rank_alone_is_refused_before_anything_changes(run, rank, kind):
+    model, optimizer, twin, plain = pair(run, kind)
     saved = optimizer.state_dict()
+    if kind is optim.Adagrad:  # it has state from the start
+        optimizer = hvd.DistributedOptimizer(kind(model.parameters()), shard=True)
+        run.optimizers.append(optimizer)
     if rank == 1:
         optimizer.load_state_dict(saved)
     for call in (
@@ -182,6 +186,35 @@ def test_the_way_back_to_a_whole_optimizer(run, how):
     go_on_alike(run, model, optimizer, twin, plain)
 
 
+def test_a_state_dict_stays_as_it_was_taken_and_a_lone_load_survives_wrapping_again(run, rank):
+    model, optimizer, twin, plain = pair(run)
+    saved = optimizer.state_dict()
+    run.steps(model, optimizer)
+    assert_alike(saved, plain.state_dict())
+    if rank == 0:
+        model.load_state_dict(twin.state_dict())
+        optimizer.load_state_dict(saved)
+    go_on_alike(run, model, run.wrap(model, optimizer, shard=True), twin, plain)
+
+
+def test_a_parameter_that_is_replaced_with_its_state_or_transposed(like_one_process):
+    def train(run):
+        model = network()
+        optimizer = run.wrap(model, optim.Adam(model.parameters()))
+        run.steps(model, optimizer)
+        old, model[2].weight = model[2].weight, nn.Parameter(model[2].weight.detach() / 2)
+        optimizer.param_groups[0]["params"][2] = model[2].weight
+        optimizer.state[model[2].weight] = optimizer.state.pop(old, {})
+        run.steps(model, optimizer)
+        optimizer.zero_grad()
+        optimizer.state.pop(model[0].weight, None)
+        model[0].weight.data = model[0].weight.data.T.contiguous()
+        run.steps(lambda inputs: model[1:](inputs @ model[0].weight), optimizer)
+        return model
+
+    like_one_process(train)
+
+
 def test_hooks_see_whole_gradients_before_the_step_and_whole_weights_after(like_one_process):
     def train(run):
         model, average = network(), network().requires_grad_(False)
@@ -224,7 +257,9 @@ class Lion(optim.Optimizer):
                 peers = group["params"] if self.together else [p]
                 update = p.grad / sum(each.grad.norm() for each in peers)
                 self.state[p] = {"history": [*self.state[p].get("history", []), update]}
-                p -= group["lr"] * sum(self.state[p]["history"]) / (self.count + group["count"])
+                p.data = p.data - group["lr"] * sum(self.state[p]["history"]) / (
+                    self.count + group["count"]
+                )
 
 
 def test_an_optimizer_of_the_users_own(run):
@@ -245,7 +280,29 @@ class Wrapper(optim.SGD):
         self.base = optim.Adam(self.param_groups)
 
 
+class Clipping(optim.Adagrad):
+    def step(self):
+        nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.01)
+        super().step()
+
+
+class ByLayer(optim.SGD):
+    def step(self, closure=None):
+        for depth, parameter in enumerate(self.param_groups[0]["params"]):
+            parameter.data = parameter.data - 0.9**depth * parameter.grad
+
+
+class Clearing(optim.SGD):
+    def step(self, closure=None):
+        super().step(closure)
+        self.zero_grad(set_to_none=False)
+
+
 REFUSED = {
+    "gradients of others": Clipping,
+    "place in its group": ByLayer,
+    "clears the gradients": Clearing,
+    "must not share memory": lambda parameters: sgd([p := next(parameters), nn.Parameter(p.T)]),
     "one vector": optim.LBFGS,
     "depends on the gradients of others": lambda parameters: Lion(parameters, together=True),
     "before it calls the closure": Sharpness,
@@ -258,7 +315,7 @@ def test_what_cannot_be_sharded_says_why_and_is_left_as_it_was(run, reason):
     model = network()
     optimizer, weights = REFUSED[reason](model.parameters()), copy.deepcopy(model.state_dict())
     seed = torch.get_rng_state()
-    with pytest.raises(ValueError, match=f"shard=True: .*{reason}"):
+    with pytest.raises(ValueError, match=f"shard=True.*{reason}"):
         run.wrap(model, optimizer, shard=True)
     assert not hasattr(optimizer, "synchronize")
     assert torch.equal(torch.get_rng_state(), seed)

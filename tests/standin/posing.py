@@ -29,10 +29,7 @@ def install():
         if state.recorded is not None:
             state.recorded.append((tensor.data_ptr(), stream.cuda_stream))
 
-    for name in "allreduce allreduce_ broadcast broadcast_ allgather alltoall reducescatter".split(
-        " "
-    ):
-        setattr(_shortcuts, name, lambda *_: None)  # they would see through the pose
+    _shortcuts.TYPES.clear()  # native code would see through the pose
     torch.Tensor.get_device = ordinal
     torch.Tensor.is_cuda = property(lambda tensor: ordinal(tensor) >= 0)
     torch.Tensor.record_stream = record_stream

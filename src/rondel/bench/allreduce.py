@@ -1,9 +1,7 @@
 """Times and checks allreduce: Rondel's algorithms, and MPI's and Gloo's, or NCCL's."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -37,12 +35,9 @@ def run(
         measured = _measure(job, case, contenders, rounds=rounds, warmup=warmup, checks=checks)
         job.say("\n".join(map(table.line, measured)))
         rows += measured
-    if ratios := table.ratios(rows):
-        job.say(ratios)
-
-    figures = {"rounds": rounds, "warmup": warmup, "rows": [_record(row) for row in rows]}
-    culprits = dict.fromkeys(row.contender for row in rows if _is_wrong(row))
-    return Outcome(figures, f"wrong results from {', '.join(culprits)}" if culprits else None)
+    return table.conclude(
+        job, rows, {"collective": "allreduce", "rounds": rounds, "warmup": warmup}
+    )
 
 
 def _measure(
@@ -55,6 +50,7 @@ def _measure(
     checks: int,
 ) -> list[Row]:
     operands = Operands(case, job.rank, job.size, job.device.place)
+    bus_factor = 2 * (job.size - 1) / job.size
     able = {name: each for name, each in contenders.items() if each.supports(case)}
 
     def figures(calls: dict[str, list[Call]], results: Sequence[torch.Tensor]) -> dict:
@@ -64,7 +60,7 @@ def _measure(
         for name, bound in calls.items():
             wrong = sum(_count_wrong(operands, bound, results) for _ in range(checks))
             total = job.comm.allreduce(wrong) if checks else None
-            found[name] = Figures.of(case.size, job.size, seconds[name] / operands.calls, total)
+            found[name] = Figures.of(case.size, bus_factor, seconds[name] / operands.calls, total)
         return found
 
     pairs = list(zip(operands.inputs, operands.outputs, strict=True))
@@ -93,12 +89,3 @@ def _count_wrong(operands: Operands, calls: Sequence[Call], results: Sequence[to
         pairs = zip(returned, results, strict=True)
         results = [new if isinstance(new, torch.Tensor) else given for new, given in pairs]
     return sum(operands.count_wrong(call, result) for call, result in enumerate(results))
-
-
-def _is_wrong(row: Row) -> bool:
-    return any(figures and figures.wrong for figures in (row.out_of_place, row.in_place))
-
-
-def _record(row: Row) -> dict[str, Any]:
-    record = asdict(row)
-    return {"size": row.case.size, **record.pop("case"), **record}

@@ -61,6 +61,7 @@ class Job:
             "mpi": self._library,
             "ranks": self.size,
             "hosts": len(set(self._hosts)),
+            "placement": [list(dict.fromkeys(self._hosts)).index(host) for host in self._hosts],
             "device": str(self.device.place) + (self.device.note and f" ({self.device.note})"),
             "cores_of_rank_0": len(self._cores),
             "threads_of_rank_0": torch.get_num_threads(),

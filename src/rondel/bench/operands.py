@@ -17,11 +17,15 @@ MOST_CALLS = 16
 _BYTES_OF_A_TURN = 256 * 1024
 
 
+def calls_in_a_turn(case: Case) -> int:
+    return min(max(_BYTES_OF_A_TURN // case.size, 1), MOST_CALLS)
+
+
 class Operands:
     """A turn reduces each of `inputs` once: into its fellow in `outputs`, or in place."""
 
     def __init__(self, case: Case, rank: int, size: int, device: torch.device) -> None:
-        self.calls = min(max(_BYTES_OF_A_TURN // case.size, 1), MOST_CALLS)
+        self.calls = calls_in_a_turn(case)
         dtype = getattr(torch, DATATYPES[case.datatype][0])
         total = self.calls * case.count
         period = min(total, _PERIOD)

@@ -1,4 +1,4 @@
-"""Which allreduces to time, in nccl-tests' words."""
+"""Which collectives to time, in nccl-tests' words."""
 
 import re
 from collections.abc import Sequence
@@ -17,6 +17,15 @@ DATATYPES = {
     "float": ("float32", 4),
     "double": ("float64", 8),
 }
+COLLECTIVES = (
+    "allreduce",
+    "broadcast",
+    "allgather",
+    "reducescatter",
+    "alltoall",
+    "sendrecv",
+    "barrier",
+)
 OPS = ("sum", "prod", "max", "min", "avg")
 # Few MPI libraries take a GPU's memory, and none can be asked whether it does.
 PEERS_BY_DEVICE = {"cpu": ("mpi", "gloo"), "cuda": ("nccl",)}
@@ -27,7 +36,7 @@ _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 
 @dataclass(frozen=True)
 class Case:
-    """One allreduce of `count` elements."""
+    """One call on `count` elements."""
 
     count: int
     datatype: str

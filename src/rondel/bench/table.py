@@ -1,10 +1,13 @@
-"""The allreduce benchmark's output: nccl-tests' columns, then ratios to the alternatives."""
+"""A collective's benchmark's output: nccl-tests' columns, then ratios to the alternatives."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from tabulate import tabulate
 
+from rondel.bench.job import Job
+from rondel.bench.outcome import Outcome
 from rondel.bench.sweep import PEERS, Case
 
 
@@ -18,11 +21,12 @@ class Figures:
     wrong: int | None
 
     @classmethod
-    def of(cls, size: int, ranks: int, seconds: float, wrong: int | None) -> "Figures":
+    def of(cls, size: int, bus_factor: float, seconds: float, wrong: int | None) -> "Figures":
+        """`bus_factor` is the part of the size that each rank must send. So busbw can be compared
+        with a link's speed, whatever the number of ranks.
+        """
         algbw = size / seconds / 1e9
-        # The best allreduce sends 2(n-1)/n of the buffer from each rank, so busbw can be compared
-        # with a link's speed whatever the number of ranks.
-        return cls(seconds * 1e6, algbw, algbw * 2 * (ranks - 1) / ranks, wrong)
+        return cls(seconds * 1e6, algbw, algbw * bus_factor, wrong)
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,11 @@ def heading() -> str:
 def line(row: Row) -> str:
     case = row.case
     cells = (*_cells(row.out_of_place), *_cells(row.in_place))
-    name = row.contender if row.in_place else f"{row.contender} (lacks {case.datatype} {case.op})"
+    name = (
+        row.contender
+        if row.in_place or row.out_of_place
+        else f"{row.contender} (lacks {case.datatype} {case.op})"
+    )
     return _COLUMNS.format(case.size, case.count, case.datatype, case.op, -1, *cells, name)
 
 
@@ -75,6 +83,23 @@ def ratios(rows: Sequence[Row]) -> str:
     table = tabulate(body, headers, floatfmt=".3f", missingval="N/A")
     lines = ["", "Rondel's time over the alternative's; below 1, Rondel is faster.", ""]
     return "\n".join(f"# {text}".rstrip() for text in lines + table.splitlines())
+
+
+def conclude(job: Job, rows: Sequence[Row], facts: dict[str, Any]) -> Outcome:
+    if text := ratios(rows):
+        job.say(text)
+    culprits = dict.fromkeys(row.contender for row in rows if _is_wrong(row))
+    failure = f"wrong results from {', '.join(culprits)}" if culprits else None
+    return Outcome(facts | {"rows": [_record(row) for row in rows]}, failure)
+
+
+def _is_wrong(row: Row) -> bool:
+    return any(figures and figures.wrong for figures in (row.out_of_place, row.in_place))
+
+
+def _record(row: Row) -> dict[str, Any]:
+    record = asdict(row)
+    return {"size": row.case.size, **record.pop("case"), **record}
 
 
 def _cells(figures: Figures | None) -> tuple[str, ...]:

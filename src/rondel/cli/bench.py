@@ -25,17 +25,19 @@ def register(commands: Any) -> None:
         "Start it with a launcher: mpirun -n 2 rondel bench allreduce",
     )
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
-    _register_allreduce(benchmarks)
+    for collective in sweep.COLLECTIVES:
+        _register_collective(benchmarks, collective)
     _register_step(benchmarks)
     _register_memory(benchmarks)
     _register_kernel(benchmarks)
     _register_overhead(benchmarks)
 
 
-def _register_allreduce(benchmarks: Any) -> None:
-    summary = "each allreduce algorithm, beside MPI's and Gloo's, or on a GPU NCCL's"
+def _register_collective(benchmarks: Any, collective: str) -> None:
+    what = "each allreduce algorithm" if collective == "allreduce" else collective
+    summary = f"{what}, beside MPI's and Gloo's, or on a GPU NCCL's"
     parser = benchmarks.add_parser(
-        "allreduce", help=summary, description=f"Time {summary}, with nccl-tests' flags."
+        collective, help=summary, description=f"Time {summary}, with nccl-tests' flags."
     )
     flag = parser.add_argument
     size = {"type": _size, "metavar": "SIZE"}
@@ -45,13 +47,16 @@ def _register_allreduce(benchmarks: Any) -> None:
     _add_count(parser, "-n", "--iters", 1, 20, "timed turns of each contender")
     _add_count(parser, "-w", "--warmup_iters", 0, 5, "untimed turns before them")
     _add_count(parser, "-c", "--check", 0, 1, "untimed turns whose results are checked")
-    _add_names(parser, ("-d", "--datatype"), tuple(sweep.DATATYPES), "float")
-    _add_names(parser, ("-o", "--op"), sweep.OPS, "sum")
+    is_allreduce = collective == "allreduce"
+    datatypes, ops = (tuple(sweep.DATATYPES), sweep.OPS) if is_allreduce else (("float",), ("sum",))
+    _add_names(parser, ("-d", "--datatype"), datatypes, "float")
+    _add_names(parser, ("-o", "--op"), ops, "sum")
     for names in ("-g", "--ngpus"), ("-t", "--nthreads"):
         flag(*names, type=int, choices=[1], help="for each rank; start more ranks for more")
-    _add_names(parser, ("--contenders",), (*ALGORITHMS, *sweep.PEERS), "all")
+    ours = ALGORITHMS if is_allreduce else ("auto",)
+    _add_names(parser, ("--contenders",), (*ours, *sweep.PEERS), "all")
     _add_shared(parser)
-    parser.set_defaults(run=partial(_allreduce, parser))
+    parser.set_defaults(run=partial(_collective, parser, collective, ours))
 
 
 def _register_step(benchmarks: Any) -> None:
@@ -125,24 +130,31 @@ def _size(text: str) -> int:
         raise argparse.ArgumentTypeError(error) from None
 
 
-def _allreduce(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+def _collective(
+    parser: argparse.ArgumentParser,
+    collective: str,
+    ours: tuple[str, ...],
+    arguments: argparse.Namespace,
+) -> int:
     if arguments.minbytes > arguments.maxbytes:
         parser.error(
             f"the smallest size (-b, {arguments.minbytes} bytes) is above "
             f"the largest (-e, {arguments.maxbytes} bytes)"
         )
-    everyone = (*ALGORITHMS, *sweep.PEERS_BY_DEVICE[arguments.device])
-    names = (
-        everyone if arguments.contenders == (*ALGORITHMS, *sweep.PEERS) else arguments.contenders
-    )
+    everyone = (*ours, *sweep.PEERS_BY_DEVICE[arguments.device])
+    names = everyone if arguments.contenders == (*ours, *sweep.PEERS) else arguments.contenders
     if unable := [name for name in names if name not in everyone]:
         parser.error(f"{unable[0]} does not run with --device {arguments.device}")
-    from rondel.bench import allreduce
+    from rondel.bench import allreduce, movement
 
     sizes = sweep.sizes(arguments.minbytes, arguments.maxbytes, arguments.stepfactor)
     benchmark = partial(
-        allreduce.run,
-        cases=sweep.cases(sizes, arguments.datatype, arguments.op),
+        allreduce.run
+        if collective == "allreduce"
+        else partial(movement.run, collective=collective),
+        cases=sweep.cases(
+            sizes[:1] if collective == "barrier" else sizes, arguments.datatype, arguments.op
+        ),
         names=names,
         rounds=arguments.iters,
         warmup=arguments.warmup_iters,

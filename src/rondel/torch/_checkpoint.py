@@ -66,6 +66,7 @@ def save_checkpoint(
         common = {
             "model": model.state_dict(),
             "optimizer": own | {"state": shared},
+            "kind": type(optimizer).__name__,
             "numbers": numbers,
             "names": [names.get(id(parameter)) for parameter in ordered],
             "shapes": [list(parameter.shape) for parameter in ordered],
@@ -100,6 +101,8 @@ def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: Opti
     """
     ranks, state = _Ranks(optimizer, "load_checkpoint()"), _shard_state(optimizer)
     index = Path(folder) / _INDEX
+    if getattr(state, "is_closed", False):
+        state = None  # it takes a whole state, to go on alone
     if not any(ranks.gather(index.exists())):
         raise FileNotFoundError(f"there is no checkpoint in {folder}: it has no {_INDEX}")
     found: dict[str, Any] = {}
@@ -108,9 +111,13 @@ def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: Opti
         save = _latest(index)
         found.update(_read(save / _COMMON))
         _require_fit(model.state_dict(), found["model"])
+        if found["kind"] not in (kind.__name__ for kind in type(optimizer).__mro__):
+            raise ValueError(f"it is of {found['kind']}, not of {type(optimizer).__name__}")
         of_rank = functools.cache(lambda rank: _read(save / f"rank-{rank}.pt"))
         parameters = numbered(optimizer, found["optimizer"])
         number_of = {id(parameter): number for number, parameter in parameters.items()}
+        groups = enumerate(found["optimizer"]["param_groups"])
+        group_of = {number: index for index, group in groups for number in group["params"]}
         by_name = dict(model.named_parameters())
         if state is not None:
             state.shards.refresh(optimizer)
@@ -119,6 +126,8 @@ def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: Opti
             parameter = by_name.get(name, parameters[number])
             if id(parameter) not in number_of or list(parameter.shape) != shape:
                 raise ValueError(f"the optimizer lacks {name or 'a parameter'}, of shape {shape}")
+            if group_of[number] != group_of[number_of[id(parameter)]]:
+                raise ValueError(f"{name} was in group {group_of[number]}, and is now in another")
             wanted = state.shards.piece_of(parameter) if state else whole_of(shape)
             if wanted is not None:
                 pieces = {rank: Piece(*bounds) for rank, bounds in rows.items()}

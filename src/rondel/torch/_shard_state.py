@@ -1,7 +1,9 @@
 """Turns the state of a rank's pieces into the plain optimizer's format, and back."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import copy
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -67,7 +69,8 @@ class ShardState:
         self._whole: dict[Any, Any] | None = None
         """What was loaded, on the CPU and until the next step, in case this rank broadcasts it."""
         states = self._own_parts(optimizer, plain.state_dict(optimizer))
-        self._has_loaded = any(optimizer.state.values())
+        self._loaded = _mark(optimizer.state)
+        """Of what was loaded since the last step. Ranks that have loaded alike have the same."""
         for parameter in parameters_of(optimizer):
             optimizer.state.pop(parameter, None)
         self._install(optimizer, states)
@@ -87,6 +90,7 @@ class ShardState:
         def cut_down(_: Optimizer, given: StateDict) -> StateDict:
             parameters = numbered(optimizer, given := folded(given))
             own = given["state"] if is_local else self._own_numbered(parameters, given)
+            self._loaded = 1 if is_local else _mark(given["state"]) or 1
             states.update({parameters[n]: state for n, state in own.items() if n in parameters})
             return unfolded(given | {"state": own})
 
@@ -97,31 +101,27 @@ class ShardState:
             ),
         ):
             self._plain.load_state_dict(optimizer, state_dict)
-        self._has_loaded = True
         if is_local:
             self._whole = None
 
     def before_step(self) -> None:
         self.require_alike()
-        self._whole, self._has_loaded = None, False
+        self._whole, self._loaded = None, 0
 
     def require_alike(self) -> None:
         """The weights would be the same on all ranks, so nothing else would show this mistake."""
         if (process_set := self.shards.process_set) is None:
             return
-        name, own = f"step of sharded {self.shards.title}", np.array([self._has_loaded], np.int32)
-        if (
-            rondel.allreduce_(own, name=name, op=rondel.Sum, process_set=process_set)[0]
-            % self.shards.ranks
-        ):
-            self._refuse_loads(rondel.allgather_object(self._has_loaded, name, process_set))
+        name, own = f"step of sharded {self.shards.title}", np.array([self._loaded, -self._loaded])
+        if rondel.allreduce_(own, name=name, op=rondel.Max, process_set=process_set).sum():
+            self._refuse_loads(rondel.allgather_object(self._loaded, name, process_set))
 
     def broadcast(self, optimizer: Optimizer, root_rank: int, process_set: ProcessSet) -> None:
         assert self.shards.process_set is not None
         if ranks_of(process_set) != ranks_of(self.shards.process_set):
             raise ValueError("pass the process set that the optimizer is sharded over")
         root = place_in(process_set, root_rank, "root_rank")
-        own = self._whole is not None, self._has_loaded
+        own = self._whole is not None, self._loaded
         are_whole, have_loaded = zip(
             *rondel.allgather_object(own, "optimizer state", process_set), strict=True
         )
@@ -135,18 +135,31 @@ class ShardState:
             with _outlines.same_containers(optimizer):
                 kept = {} if are_whole[root] else {"state": local["state"]}
                 self.load(optimizer, state_dict | kept, is_local=not are_whole[root])
-        self._whole, self._has_loaded = None, False
+        self._whole, self._loaded = None, 0
 
     def whole_if_at_hand(self, optimizer: Optimizer) -> StateDict | None:
         if self._whole is None:
             return None
         return unfolded(self.local(optimizer) | {"state": self._whole})
 
+    def whole(self, optimizer: Optimizer) -> StateDict:
+        """Every rank calls it. One that has loaded a state alone keeps it, for a later broadcast."""
+        if (process_set := self.shards.process_set) is None:
+            return self.state_dict(optimizer)
+        own = self.whole_if_at_hand(optimizer)
+        loads = rondel.allgather_object(own is not None, "wrapping again", process_set)
+        if not any(loads):
+            return self.state_dict(optimizer)
+        if not loads[0]:
+            self._refuse_loads(loads)
+        return own or self.local(optimizer) | {"state": {}}
+
     def _refuse_loads(self, have_loaded: Any) -> None:
         assert self.shards.process_set is not None
         ranks = zip(ranks_of(self.shards.process_set), have_loaded, strict=True)
+        usual = 0 if 0 in have_loaded else have_loaded[-1]
         raise rondel.MismatchError(
-            f"only {_core.rank_list([rank for rank, has in ranks if has])} loaded a state into "
+            f"only {_core.rank_list([rank for rank, has in ranks if has != usual])} loaded that state into "
             f"sharded {self.shards.title}. Load it on every rank, or call "
             "broadcast_optimizer_state with the rank that has it as the root."
         )
@@ -166,15 +179,20 @@ class ShardState:
         shards, parameters = self.shards, numbered(optimizer, own)
         if shards.process_set is None:
             return own
+        if not rondel.is_initialized():
+            raise rondel.RondelError(
+                f"{shards.title} is sharded, so take its state_dict() before shutdown()"
+            )
         number_of = {id(parameter): number for number, parameter in parameters.items()}
         ordered = in_order_of(shards.names, parameters.values())
-        own_states = [own["state"].get(number_of[id(p)]) for p in ordered]
+        # Copies, or later steps would change this rank's part of the result and not the rest.
+        own_states = copy.deepcopy([own["state"].get(number_of[id(p)]) for p in ordered])
         tensors: list[list[Tensor]] = [[] for _ in range(shards.ranks)]
         outline = _outlines.outline(own_states, tensors[shards.place])
         # Whichever rank's error is printed first, it shows this name.
         name = f"state_dict() of sharded {shards.title}, which every rank must call"
         with _advising():
-            answers = rondel.allgather_object((outline, self._has_loaded), name, shards.process_set)
+            answers = rondel.allgather_object((outline, self._loaded), name, shards.process_set)
         outlines, have_loaded = zip(*answers, strict=True)
         if len(set(have_loaded)) > 1:
             self._refuse_loads(have_loaded)
@@ -227,6 +245,12 @@ class ShardState:
                     self.shards.masters[parameter] = value.to(parameter.device)
                 elif torch.is_tensor(value) and value.is_floating_point() and key != "step":
                     loaded[key] = value.to(loaded[key].device, torch.float32)
+
+
+def _mark(states: Mapping[Any, Any]) -> int:
+    """Tells states apart by their counts of steps. It is 0 for none, and for Adagrad's first."""
+    steps = [float(s.get("step", 1)) for s in states.values() if isinstance(s, dict) and s]
+    return 2 + zlib.crc32(repr(sorted(steps)).encode()) if any(steps) else 0
 
 
 def _on_cpu(state: State) -> State:

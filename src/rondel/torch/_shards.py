@@ -23,7 +23,7 @@ from rondel.torch._tensors import in_order_of, parameters_of
 
 HALVES = torch.float16, torch.bfloat16
 _LISTS = "params", "param_names"
-_NBYTES = operator.attrgetter("nbytes")
+_NBYTES, _SHAPE = operator.attrgetter("nbytes"), operator.attrgetter("shape")
 
 
 class Shards:
@@ -46,7 +46,7 @@ class Shards:
         self._plain = plain
         self.skips_by_itself = _autograd.takes_scaled_gradients(optimizer)
         self._owners: dict[int, tuple[Tensor, _placement.Owners]] = {}
-        self._sizes: dict[int, int] = {}
+        self._shapes: dict[int, torch.Size] = {}
         # Frozen parameters are shared out on their own, since they may never have any state.
         self._loads = {trains: [0] * self.ranks for trains in (True, False)}
         self._running: tuple[Optimizer, list[tuple[Tensor, Tensor]]] | None = None
@@ -56,14 +56,21 @@ class Shards:
     def refresh(self, optimizer: Optimizer) -> None:
         """Finds owners for new parameters. The others keep theirs, so no state ever moves."""
         parameters = parameters_of(optimizer)
-        sizes = dict(zip(map(id, parameters), map(Tensor.numel, parameters), strict=True))
-        earlier, self._sizes = self._sizes, sizes
-        if sizes == earlier:
+        shapes = dict(zip(map(id, parameters), map(_SHAPE, parameters), strict=True))
+        if shapes == self._shapes:
             return
-        for key, (parameter, _) in list(self._owners.items()):
-            if sizes.get(key) != earlier[key]:  # it has gone, or been given more rows
-                del self._owners[key]
-                self.masters.pop(parameter, None)
+        _shardable.require_apart(parameters, self.names)
+        earlier, self._shapes = self._shapes, shapes
+        # A parameter that takes another's place may have been given its state.
+        heirs = [p for p in parameters if id(p) not in earlier]
+        for key, (parameter, owners) in list(self._owners.items()):
+            if shapes.get(key) == earlier[key]:
+                continue
+            del self._owners[key]
+            self.masters.pop(parameter, None)
+            if key not in shapes and heirs and heirs[0].shape == earlier[key]:
+                self._owners[id(heirs[0])] = heirs[0], owners
+            del heirs[: key not in shapes]
         new = [p for p in in_order_of(self.names, parameters) if id(p) not in self._owners]
         may_cut = _shardable.works_by_element(self._plain)
         for trains, loads in self._loads.items():
@@ -128,7 +135,7 @@ class Shards:
                 optimizer.state[parameter] = state
             if self.is_mastered(parameter):
                 self._own_part(parameter, parameter).copy_(stand_in)
-                stand_in.grad = None
+                self.masters[parameter] = stand_in.detach()  # the step may have assigned its data
         if self.process_set is not None:
             self._gather(self._trained(), self.process_set)
 

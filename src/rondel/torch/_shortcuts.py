@@ -1,22 +1,32 @@
 """The native way of the usual blocking call: unnamed, among all ranks, on a plain CPU tensor.
 
-Each takes a group, the tensor, an op or a root, and an algorithm. It returns the result, or `None`
-for a call that must go the general way. With a torch that lacks DLPack's C table, all must.
+Any other call goes on to the Python function, as all do with a torch that lacks DLPack's C table.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from rondel import _core, _recipes
+from rondel import _core, _recipes, _world
 from rondel._core import Kind
 from rondel._recipes import Average, Sum
 from rondel.torch._tensors import LIBRARY
 
+Function = TypeVar("Function", bound=Callable)
 
-def _shortcut(kind: Kind, in_place: bool = False) -> Callable[..., Tensor | None]:
+TYPES: list[type] = [Tensor, torch.nn.Parameter]
+"""A subclass may mean something else by its memory."""
+_KEYWORDS = {
+    Kind.ALLREDUCE: ("op", "algorithm"),
+    Kind.REDUCESCATTER: ("op", None),
+    Kind.BROADCAST: ("root_rank", None),
+}
+
+
+def shortcut(kind: Kind, in_place: bool = False) -> Callable[[Function], Function]:
     def plan(tensor: Tensor, option: Any, algorithm: Any) -> _core.Recipe | None:
         if tensor.is_complex():  # DLPack does not say whether it is conjugated
             return None
@@ -25,17 +35,17 @@ def _shortcut(kind: Kind, in_place: bool = False) -> Callable[..., Tensor | None
         if kind is Kind.BROADCAST:
             is_rank = option is not None and 0 <= option < 2**31
             return _recipes.movement(kind, LIBRARY, tensor.dtype, int(option)) if is_rank else None
-        if kind is Kind.REDUCESCATTER and option not in (Average, Sum):
-            return None
         op = Average if option is None else option
-        return _recipes.reduction(kind, LIBRARY, tensor.dtype, op, 1.0, 1.0, algorithm, "")
+        if kind is Kind.REDUCESCATTER and op not in (Average, Sum):
+            return None
+        how = algorithm if kind is Kind.ALLREDUCE else "auto"
+        return _recipes.reduction(kind, LIBRARY, tensor.dtype, op, 1.0, 1.0, how, "")
 
-    exchange = getattr(Tensor, "__dlpack_c_exchange_api__", None)
-    types = Tensor, torch.nn.Parameter
-    return _core.Shortcut(in_place, types, exchange, plan, torch.empty_like).run
+    def wrap(general: Function) -> Function:
+        exchange = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+        shortcut = _core.Shortcut(in_place, TYPES, exchange, plan, torch.empty_like)
+        keywords = _KEYWORDS.get(kind, (None, None))
+        native = shortcut.before(general, vars(_world), *keywords, kind is Kind.BROADCAST)
+        return cast(Function, functools.update_wrapper(native, general))
 
-
-allreduce, allreduce_ = _shortcut(Kind.ALLREDUCE), _shortcut(Kind.ALLREDUCE, in_place=True)
-broadcast, broadcast_ = _shortcut(Kind.BROADCAST), _shortcut(Kind.BROADCAST, in_place=True)
-allgather, alltoall = _shortcut(Kind.ALLGATHER), _shortcut(Kind.ALLTOALL)
-reducescatter = _shortcut(Kind.REDUCESCATTER)
+    return wrap

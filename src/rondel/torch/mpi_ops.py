@@ -15,7 +15,6 @@ from rondel import (
     Product,
     Sum,
     _collectives,
-    _world,
     add_process_set,
     alltoall_async,
     barrier,
@@ -55,9 +54,11 @@ from rondel import (
     stop_timeline,
     synchronize,
 )
+from rondel._core import Kind
 from rondel._recipes import op_of
-from rondel.torch import _differentiable, _shortcuts, _sparse
+from rondel.torch import _differentiable, _sparse
 from rondel.torch._join import join
+from rondel.torch._shortcuts import shortcut
 from rondel.torch._tensors import LIBRARY
 from rondel.torch.compression import Compression, Compressor
 
@@ -129,13 +130,7 @@ __all__ = [
 ]
 
 
-def _try(shortcut: Callable, tensor: torch.Tensor, option: Any, process_set: ProcessSet) -> Any:
-    """The allreduces have this written out, since one more call would cost them a tenth."""
-    if (world := _world.active) and process_set is global_process_set:
-        return shortcut(world.group, tensor, option, "auto")
-    return None
-
-
+@shortcut(Kind.ALLREDUCE)
 def allreduce(
     tensor: torch.Tensor,
     average: bool | None = None,
@@ -153,23 +148,13 @@ def allreduce(
     Each rank's values are multiplied by `prescale_factor` first, and the result by
     `postscale_factor`. Every rank gets the same bits.
     """
-    world = _world.active
-    if (
-        world
-        and average is name is None
-        and compression is Compression.none
-        and prescale_factor == 1 == postscale_factor
-        and process_set is global_process_set
-    ):
-        how = world.settings.algorithm if algorithm is None else algorithm
-        if (result := _shortcuts.allreduce(world.group, tensor, op, how)) is not None:
-            return result
     options = op_of(average, op), prescale_factor, postscale_factor, process_set, algorithm
     return _differentiable.compressed(
         _differentiable.allreduce, compression, tensor, name, *options
     )
 
 
+@shortcut(Kind.ALLREDUCE, in_place=True)
 def allreduce_(
     tensor: torch.Tensor,
     average: bool | None = None,
@@ -182,16 +167,6 @@ def allreduce_(
     algorithm: str | None = None,
 ) -> torch.Tensor:
     """`allreduce` in place. Returns `tensor`."""
-    world = _world.active
-    if (
-        world
-        and average is name is None
-        and prescale_factor == 1 == postscale_factor
-        and process_set is global_process_set
-    ):
-        how = world.settings.algorithm if algorithm is None else algorithm
-        if _shortcuts.allreduce_(world.group, tensor, op, how) is not None:
-            return tensor
     op = op_of(average, op)
     return _collectives.allreduce(
         LIBRARY,
@@ -261,17 +236,13 @@ def allreduce_async_(
     )
 
 
+@shortcut(Kind.ALLGATHER)
 def allgather(
     tensor: torch.Tensor,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
     """Returns all ranks' tensors joined along the first dimension, whose length may differ."""
-    if (
-        name is None
-        and (result := _try(_shortcuts.allgather, tensor, None, process_set)) is not None
-    ):
-        return result
     return _differentiable.allgather(tensor, name, process_set)
 
 
@@ -284,6 +255,7 @@ def allgather_async(
     return _collectives.allgather(LIBRARY, tensor, name, process_set, wait=False)
 
 
+@shortcut(Kind.BROADCAST)
 def broadcast(
     tensor: torch.Tensor,
     root_rank: int,
@@ -291,14 +263,10 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
     """Returns the root's tensor. Every rank must pass the same shape and dtype."""
-    if (
-        name is None
-        and (result := _try(_shortcuts.broadcast, tensor, root_rank, process_set)) is not None
-    ):
-        return result
     return _differentiable.broadcast(tensor, root_rank, name, process_set)
 
 
+@shortcut(Kind.BROADCAST, in_place=True)
 def broadcast_(
     tensor: torch.Tensor,
     root_rank: int,
@@ -306,11 +274,6 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
     """`broadcast` in place. Returns `tensor`."""
-    if (
-        name is None
-        and (result := _try(_shortcuts.broadcast_, tensor, root_rank, process_set)) is not None
-    ):
-        return result
     return _collectives.broadcast(
         LIBRARY, tensor, root_rank, name, process_set, in_place=True, wait=True
     )
@@ -340,6 +303,7 @@ def broadcast_async_(
     )
 
 
+@shortcut(Kind.REDUCESCATTER)
 def reducescatter(
     tensor: torch.Tensor,
     name: str | None = None,
@@ -353,13 +317,6 @@ def reducescatter(
 
     If the rows do not divide evenly, the first ranks get one more.
     """
-    is_usual = (
-        name is None
-        and compression is Compression.none
-        and prescale_factor == 1 == postscale_factor
-    )
-    if is_usual and (result := _try(_shortcuts.reducescatter, tensor, op, process_set)) is not None:
-        return result
     options = op, prescale_factor, postscale_factor, process_set
     return _differentiable.compressed(
         _differentiable.reducescatter, compression, tensor, name, *options
@@ -380,6 +337,7 @@ def reducescatter_async(
     )
 
 
+@shortcut(Kind.ALLTOALL)
 def alltoall(
     tensor: torch.Tensor,
     splits: Any = None,
@@ -390,11 +348,6 @@ def alltoall(
 
     If `splits` is given, it returns a pair: the rows, and how many came from each rank.
     """
-    if (
-        name is splits is None
-        and (result := _try(_shortcuts.alltoall, tensor, None, process_set)) is not None
-    ):
-        return result
     pair = _differentiable.alltoall(tensor, splits, name, process_set)
     return pair[0] if splits is None else pair
 

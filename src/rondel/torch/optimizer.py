@@ -198,7 +198,14 @@ class _Distributed(Optimizer):
         source: Optimizer = self
         if self._shard_state is not None:
             source = _autograd.plain_twin(self, self._plain_class, self.param_groups, {})
-            source.load_state_dict(self.state_dict())
+            source.load_state_dict(whole := self.state_dict())
+            if "master_weights" in whole:
+                warnings.warn(
+                    "Rondel: a copy of this optimizer has no master weights, and 16-bit state. "
+                    "Use state_dict() to keep them.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
         return rebuild, (self._plain_class, object, None), source.__getstate__()
 
 
@@ -258,9 +265,10 @@ def DistributedOptimizer(
                 "so it cannot have shard=True or master_weights=True"
             )
         _shardable.require(optimizer, plain, shard)
+        _shardable.require_apart(parameters_of(optimizer), names)
     # One that is wrapped again starts from its whole state.
     earlier = getattr(optimizer, "_shard_state", None)
-    whole = earlier and (earlier.whole_if_at_hand(optimizer) or optimizer.state_dict())
+    whole = earlier and earlier.whole(optimizer)
 
     reducer = deltas = None
     if membership.group is not None and len(membership.ranks) > 1:

@@ -80,10 +80,8 @@ format: $(VENV)/.tools ## Format the Python and the C++
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
-bench: build ## Time allreduce and a training step on two ranks, beside the alternatives
-	$(MPIRUN) $(BIN)/rondel bench allreduce -b 4 -e 256M -f 4
-	$(MPIRUN) $(BIN)/rondel bench step -n 20
-	$(MPIRUN) $(BIN)/python examples/synthetic_benchmark.py
+bench: build $(VENV)/.gpt2 ## Measure the docs' figures again, or only the sections in ARGS
+	$(BIN)/python scripts/update_figures.py $(ARGS)
 
 gpu-wheels: | $(BIN)/pip ## Fetch all but torch that the next two need, for a machine with no network
 	$(PIP) download --only-binary :all: --dest $(WHEELS) $(ARGS) \

@@ -47,7 +47,7 @@ def plan(draw, sets, thread, turn):
             draw.choice([0, 1, 3, 300, 5000, 70_001]),
             draw.choice(DTYPES),
             draw.choice([rondel.Sum, rondel.Min, rondel.Max]),
-            draw.choice(["auto", "ring", "tree", "doubling", "vendor"]),
+            draw.choice(["auto", "ring", "tree", "doubling", "direct", "hierarchical", "vendor"]),
             draw.choice(FAULTS) if members.size() > 1 else None,
             draw.randrange(members.size()),
         )

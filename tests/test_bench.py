@@ -6,10 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from harness import shell
 
 import rondel
 from rondel._settings import ALGORITHMS
-from rondel.bench import sweep, timing, workloads
+from rondel.bench import model, sweep, timing, workloads
 from rondel.bench.device import Device
 from rondel.bench.operands import Operands
 from rondel.cli import main
@@ -142,6 +143,9 @@ def test_help_and_version_import_neither_torch_nor_mpi(launch, flags, expected):
         ("allreduce --iters 0", "at least 1, got '0'"),
         ("allreduce -d complex", "got 'complex'"),
         ("allreduce --contenders ring,star", "got 'star'"),
+        ("sweep -np 2,x", "got 'x'"),
+        ("model --network 10,25", "three numbers"),
+        ("model -np 8,5000", "at most 4096"),
         ("step --workloads deep", "wide,transformer,many, got 'deep'"),
     ],
 )
@@ -250,7 +254,9 @@ def test_step_compares_times_and_weights(launch, tmp_path):
     assert job.status == 0, job.output
     assert "fused AdamW" in job.output
     (record,) = json.loads(file.read_text())["rows"]
-    (row,) = [line.split() for line in job.output.splitlines() if line.startswith("many")]
+    row, sharded = [line.split() for line in job.output.splitlines() if line.startswith("many")]
+    others = record["zero"], record["zero_with_views"], record["no_communication"]
+    assert sharded[4:] == [f"{record['sharded'] / seconds:.3f}" for seconds in others]
     alone, ddp, ours = record["no_communication"], record["ddp"], record["rondel"]
     assert row[1:4] == [f"{1e3 * seconds:.1f}" for seconds in (alone, ddp, ours)]
     assert row[4:6] == [f"{ours / ddp:.3f}", f"{ours / alone:.3f}"]
@@ -259,7 +265,7 @@ def test_step_compares_times_and_weights(launch, tmp_path):
 
 def test_step_fails_when_gradients_are_not_averaged(launch, tmp_path):
     code = """
-def distribute(model, optimizer):
+def distribute(model, optimizer, shard):
     optimizer.describe = optimizer.close = str
     return optimizer
 
@@ -269,3 +275,82 @@ hvd.distribute = distribute
     assert job.status == 1, job.output
     assert "DIFFER" in job.output
     assert job.output.count("Rondel's weights differ from DDP's on many") == 1
+
+
+def test_every_other_collective_is_checked_against_each_peer(program):
+    source = """
+        import rondel.torch as hvd
+        from rondel.bench import movement, sweep
+        from rondel.bench.job import Job
+
+        options = {"names": ["auto", "mpi", "gloo"], "rounds": 1, "warmup": 0, "checks": 1}
+        options["cases"] = sweep.cases([4, 100_000], ["float"], ["sum"])
+        with Job() as job:
+            for name in sweep.COLLECTIVES[1:]:
+                assert movement.run(job, collective=name, **options).failure is None
+            hvd.alltoall = lambda tensor: tensor
+            outcome = movement.run(job, collective="alltoall", **options)
+            assert outcome.failure == "wrong results from auto"
+    """
+    job = program(source, ranks=3)
+    assert job.status == 0, job.output
+    assert len(rows_of(job.output)) == 7 * 2 * 3
+
+
+def test_a_sweep_launches_its_jobs_and_fills_one_folder(tmp_path, capsys):
+    flags = "--benchmarks allgather -b 4K -e 64K -f 16 -n 1 -w 0 --contenders auto,mpi"
+    job = shell.run(f"rondel bench sweep --out 'a b' -np 2 {flags}", tmp_path)
+    assert job.status == 0, job.output
+    assert "1/1" in job.output
+    folder = tmp_path / "a b"
+    names = [f"allgather-2.{kind}" for kind in ("json", "log", "svg")]
+    assert sorted(path.name for path in folder.iterdir()) == [*names, "machine.json"]
+    rows = json.loads((folder / names[0]).read_text())["rows"]
+    assert [(row["size"], row["contender"]) for row in rows] == [
+        (size, name) for size in (4096, 65536) for name in ("auto", "mpi")
+    ]
+    assert "Rondel, auto" in (folder / names[2]).read_text()
+    assert main(["bench", "sweep", "--out", str(folder)]) == 1
+    assert "is not empty" in capsys.readouterr().err
+
+    failing = ["--out", str(tmp_path / "c"), "-np", "2,3", "--run-flags=--no-such-flag"]
+    assert main(["bench", "sweep", *failing, "--benchmarks", "step"]) == 1
+    assert "step on 3 ranks ended with status 2: see" in capsys.readouterr().err
+
+
+@pytest.mark.thorough
+def test_memory_and_overhead_give_their_figures(launch, tmp_path):
+    file = tmp_path / "figures.json"
+    job = launch([*BENCH, "memory", "-p", 25, "--json", file])
+    assert job.status == 0, job.output
+    peaks = {
+        row["contender"]: row["bytes_a_parameter"] for row in json.loads(file.read_text())["rows"]
+    }
+    assert peaks["no_communication"] >= 15.5 > peaks["sharded"] >= 11.5, "what Adam must hold"
+    job = launch([*BENCH, "overhead", "-p", 100, "-s", 1, *BRIEFLY, "--json", file])
+    assert job.status == 0, job.output
+    assert [row["tensors"] for row in json.loads(file.read_text())["rows"]] == [10, 100]
+
+
+def test_the_simulation_of_a_ring_and_of_hosts_equals_their_formulas():
+    network, size = model.Network(8, 100, 1), 2**20
+    sending = 2 * 7 * (size / 8 / 1e9 + 40e-6)
+    assert network.seconds("ring", range(8), size) == pytest.approx(14 * 100e-6 + sending)
+    two_hosts = [network.seconds(name, [0, 0, 1, 1], 10**9) for name in ("ring", "hierarchical")]
+    assert two_hosts == pytest.approx([1.5, 1], rel=1e-3)
+
+
+def test_the_model_plots_its_winners_and_gives_its_error(tmp_path, capsys):
+    files = ["--plot", str(tmp_path / "model.svg"), "--json", str(tmp_path / "model.json")]
+    assert main(["bench", "model", "-np", "8,128", "--network", "10,25,1", *files]) == 0
+    assert "Simulated, not measured" in (tmp_path / "model.svg").read_text()
+    rows = json.loads((tmp_path / "model.json").read_text())["simulated"]
+    winners = [min(row["seconds"], key=row["seconds"].get) for row in rows if row["ranks"] == 128]
+    assert list(dict.fromkeys(winners)) == ["doubling", "tree", "ring"]
+
+    row = {"contender": "ring", "size": 10**9, "in_place": {"time_us": 1.25e6}}
+    (tmp_path / "job.json").write_text(json.dumps({"placement": [0, 1], "rows": [row]}))
+    for name, status, text in ("job.json", 0, "-20%"), ("model.json", 1, "needs results of"):
+        flags = ["--network", "8,0,1", "--measured", str(tmp_path / name)]
+        assert main(["bench", "model", *flags]) == status
+        assert text in "".join(capsys.readouterr())

@@ -94,3 +94,9 @@ def test_one_line_names_the_variables_that_have_no_effect(program):
     variables = {"HOROVOD_CYCLE_TIME": 5, "HOROVOD_AUTOTUNE": 1, "HOROVOD_FUSION_THRESHOLD": 9}
     job = program("import rondel; rondel.init()", env=variables)
     assert job.output == "Rondel: these have no effect: HOROVOD_AUTOTUNE, HOROVOD_CYCLE_TIME\n"
+
+
+def test_the_hierarchical_flag_chooses_that_algorithm_unless_another_is_named():
+    flag = {"HOROVOD_HIERARCHICAL_ALLREDUCE": "1"}
+    assert Settings.read(flag).algorithm == "hierarchical"
+    assert Settings.read(flag | {"RONDEL_ALGORITHM": "tree"}).algorithm == "tree"

@@ -5,7 +5,7 @@ A value is the set of ranks that it holds a contribution from, as the bits of an
 
 import math
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +24,7 @@ class Outcome:
     values: list  # by rank and block: (contributions, a number for the order of their additions)
     rounds: int
     sent: list  # elements, by rank
-    crossings: set  # pairs of ranks that talk
+    crossings: Counter  # elements, by the pair of ranks
 
 
 def simulate(name, hosts, counts, root=0):
@@ -42,7 +42,7 @@ def simulate(name, hosts, counts, root=0):
         [None if source == NOWHERE else (1 << rank, rank) for _, source, _ in own]
         for rank, own in enumerate(blocks)
     ]
-    sent, crossings = [0] * len(hosts), set()
+    sent, crossings = [0] * len(hosts), Counter()
     for number in sorted(rounds):
         # No round can deadlock: each send has its data beforehand, and its receive in the same
         # round, in the same order on both ends of the link.
@@ -52,7 +52,7 @@ def simulate(name, hosts, counts, root=0):
                 assert peer != rank and values[rank][block] is not None
                 links[rank, peer].append((block, values[rank][block]))
                 sent[rank] += blocks[rank][block][0]
-                crossings.add((rank, peer))
+                crossings[rank, peer] += blocks[rank][block][0]
         for rank, action, peer, block, own, incoming in rounds[number]:
             if action == SEND:
                 continue
@@ -135,6 +135,37 @@ def test_doubling(size):
     assert sum(outcome.sent) == 10 * (2**levels * levels + 2 * extra)
 
 
+@pytest.mark.parametrize("size", [*SIZES[:16], 33, 64, 257])
+def test_direct(size):
+    outcome = allreduce("direct", [0] * size, 128 * size)
+    assert outcome.rounds == (2 if size > 1 else 0)
+    assert outcome.sent == [2 * 128 * (size - 1)] * size
+
+
+@pytest.mark.parametrize("size", [*SIZES, 200])
+def test_hierarchical_on_unequal_hosts_sends_a_rings_bytes_between_them(size):
+    hosts = scattered(size, size)
+    count, many = max(hosts) + 1, 2**30
+    outcome = allreduce("hierarchical", hosts, many)
+    assert outcome.rounds <= 2 * count
+    assert sum(outcome.sent) == 2 * many * (size - 1)
+    for host in range(count):
+        across = sum(n for (a, b), n in outcome.crossings.items() if hosts[a] == host != hosts[b])
+        assert across == pytest.approx(2 * many * (count - 1) / count, rel=1e-3)
+
+
+@pytest.mark.parametrize(("hosts", "count", "rounds"), [(128, 64, 9), (100, 2**20, 16)])
+def test_hierarchical_doubles_or_takes_a_tree_between_many_hosts(hosts, count, rounds):
+    places = [host for host in range(hosts) for _ in range(1 + host % 3)]
+    assert allreduce("hierarchical", places, count).rounds == rounds
+
+
+def test_a_ranks_plans_and_messages_grow_no_faster_than_the_job():
+    assert _core.rehearse_planning([rank // 8 for rank in range(4096)]) <= 4 * 4096
+    assert _core.rehearse_a_wait(4096, False).startswith("Rondel: rank 4095 on host is late")
+    assert _core.rehearse_a_wait(4096, True).count("\n") == 8
+
+
 @pytest.mark.parametrize("name", _core.allreduce_algorithms())
 @pytest.mark.parametrize("count", [0, 1, 63, 1000, 2**33 + 5])
 def test_allreduce_of_any_length_on_any_hosts(name, count):
@@ -189,7 +220,8 @@ def test_reducescatter(size):
         (list(range(64)), 16 << 10, "doubling"),
         (list(range(512)), 4 << 20, "tree"),
         (list(range(8)), 256 << 20, "ring"),
-        ([0] * 8, 64 << 20, "ring"),
+        ([0] * 8, 64 << 20, "direct"),
+        ([0, 0, 1, 1, 1], 16 << 20, "hierarchical"),
     ],
 )
 def test_auto_takes_each_algorithm_where_it_wins(hosts, size, best):

@@ -15,7 +15,7 @@ struct Wire {
   double latency, gap, per_byte;
 };
 
-constexpr double kChunkBytes = 128 << 10;
+constexpr double kChunkBytes = 60 << 10;
 
 struct Network {
   Wire within, across;  // hosts; the ranks of one share its link to the others

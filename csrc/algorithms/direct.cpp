@@ -24,8 +24,9 @@ Schedule schedule(const Topology& topology, std::uint64_t count) {
 double seconds(const Topology& topology, const Network& network, double bytes) {
   const double n = topology.size(), local = topology.fullest_host_size();
   const Wire wire = network.slowest(topology);
-  // Each rank of a host sends two blocks to every rank elsewhere, all through one link.
-  const double blocks = topology.host_count() == 1 ? n - 1 : local * (n - local);
+  // Each rank of a host sends two blocks to every rank elsewhere, all through one link. That
+  // is slowed when several hosts send to it at once.
+  const double blocks = topology.host_count() == 1 ? n - 1 : 1.25 * local * (n - local);
   return 2 * (wire.latency + (n - 2) * wire.gap + blocks * bytes / n * wire.per_byte);
 }
 

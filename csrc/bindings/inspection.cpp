@@ -37,6 +37,16 @@ Schedule schedule_of(std::string_view name, const Topology& topology,
   throw nb::value_error("unknown schedule");
 }
 
+// From 0, in order of appearance.
+bool are_numbered(const std::vector<int>& hosts) {
+  int count = 0;
+  for (const int host : hosts) {
+    if (host < 0 || host > count) return false;
+    count += host == count;
+  }
+  return count > 0;
+}
+
 template <class T>
 nb::bytes raw(const std::vector<T>& items) {
   return nb::bytes(items.data(), items.size() * sizeof(T));
@@ -57,12 +67,25 @@ void bind_inspection(nb::module_& module) {
     return cheapest_allreduce(Topology(0, std::move(hosts)), bytes).name;
   });
 
+  // Returns the most steps that any algorithm has for one rank.
+  module.def("rehearse_planning", [](std::vector<int> hosts) {
+    const Topology topology(0, std::move(hosts));
+    std::size_t most = 0;
+    for (const Allreduce* algorithm : allreduces()) {
+      algorithm->seconds(topology, kAssumedNetwork, 1 << 30);
+      most = std::max(most, algorithm->schedule(topology, 1 << 28).steps.size());
+    }
+    return most;
+  });
+
   using Costs = std::tuple<double, double, double>;
   module.def("simulate", [](int algorithm, const std::vector<int>& hosts, Costs within,
                             Costs across, std::uint64_t bytes) {
     const Network network{std::make_from_tuple<Wire>(within), std::make_from_tuple<Wire>(across)};
-    if (std::size_t(algorithm) >= allreduces().size() || hosts.size() > 1 << 16)
+    if (std::size_t(algorithm) >= allreduces().size() || hosts.size() > 1 << 16 ||
+        !are_numbered(hosts))
       throw nb::value_error("no such job can be simulated");
+    const nb::gil_scoped_release released;
     return simulate(*allreduces()[algorithm], hosts, network, bytes);
   });
 

@@ -11,7 +11,9 @@ namespace {
 // A rank has a channel to every other on its host, so slots shrink as the host fills up.
 std::size_t chunk_bytes(const Topology& topology) {
   const std::size_t share = (512 << 10) / std::bit_ceil(unsigned(topology.fullest_host_size()));
-  return std::max(std::clamp<std::size_t>(share, 32 << 10, 128 << 10), exchange_capacity(topology));
+  // Over TCP, MPI sends up to 64 KiB at once. More would first ask leave, and wait behind the data.
+  const std::size_t most = topology.host_count() == 1 ? 128 << 10 : 60 << 10;
+  return std::max(std::clamp<std::size_t>(share, 32 << 10, most), exchange_capacity(topology));
 }
 
 }  // namespace
@@ -33,7 +35,7 @@ HostTransport::HostTransport(const Topology& topology, Wiring wiring, Bell* bell
       bells_(bells),
       cpu_(cpu),
       traffic_(traffic),
-      pace_{chunk_bytes(topology), topology.host_count() == 1 ? 2 : 4},
+      pace_{chunk_bytes(topology), topology.host_count() == 1 ? 2 : 8},
       vendor_(wiring_.mpi.get(), wiring_.comm),
       links_(topology.size()) {}
 

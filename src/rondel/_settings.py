@@ -19,7 +19,7 @@ _WITHOUT_EFFECT = """
     AUTOTUNE_LOG AUTOTUNE_STEPS_PER_SAMPLE AUTOTUNE_WARMUP_SAMPLES BATCH_D2D_MEMCOPIES
     CACHE_CAPACITY CONTROLLER CPU_OPERATIONS CYCLE_TIME DISABLE_GROUP_FUSION DISABLE_NVTX_RANGES
     ENABLE_ASYNC_COMPLETION ENABLE_XLA_OPS GLOO_IFACE GLOO_TIMEOUT_SECONDS HIERARCHICAL_ALLGATHER
-    HIERARCHICAL_ALLREDUCE LOG_HIDE_TIME MPI_THREADS_DISABLE NUM_NCCL_STREAMS THREAD_AFFINITY
+    LOG_HIDE_TIME MPI_THREADS_DISABLE NUM_NCCL_STREAMS THREAD_AFFINITY
     TORUS_ALLREDUCE
 """
 
@@ -52,12 +52,14 @@ class Settings:
         unchecked = _choice(environment, "HOROVOD_STALL_CHECK_DISABLE", _NO + _YES) in _YES
         warning = _seconds(given, "HOROVOD_STALL_CHECK_TIME_SECONDS", cls.stall_warning)
         timeout = _seconds(given, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", cls.timeout)
+        by_host = _choice(environment, "HOROVOD_HIERARCHICAL_ALLREDUCE", _NO + _YES) in _YES
+        horovods = {"RONDEL_ALGORITHM": "hierarchical"} if by_host else {}
         return cls(
             stall_warning=_seconds(
                 given, "RONDEL_STALL_WARNING", math.inf if unchecked else warning
             ),
             timeout=_seconds(given, "RONDEL_TIMEOUT", math.inf if unchecked else timeout),
-            algorithm=_choice(environment, "RONDEL_ALGORITHM", ALGORITHMS),
+            algorithm=_choice(horovods | given, "RONDEL_ALGORITHM", ALGORITHMS),
             transport=_choice(environment, "RONDEL_TRANSPORT", TRANSPORTS),
             wait=_choice(environment, "RONDEL_WAIT", ("backward", "step")),
             bucket_bytes=_bytes(environment, "HOROVOD_FUSION_THRESHOLD"),

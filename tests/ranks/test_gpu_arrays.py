@@ -71,7 +71,7 @@ def test_every_type_and_reduction(cupy, read, algorithm, rank, size):
             data.assert_reduced(read(result), inputs, op, str(dtype))
 
 
-@pytest.mark.parametrize("algorithm", ["ring", "tree", "doubling"])
+@pytest.mark.parametrize("algorithm", ["ring", "tree", "doubling", "direct", "hierarchical"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=data.name_of)
 def test_rondels_own_algorithms_give_the_bits_of_the_cpu(cupy, read, algorithm, dtype, rank):
     values = data.sample(rank, LENGTH, dtype).numpy()

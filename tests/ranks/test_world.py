@@ -91,7 +91,7 @@ def test_auto_suits_the_algorithm_to_the_size(counted):
         hvd.allreduce(torch.ones(1))
     with counted() as large:
         hvd.allreduce(torch.ones(1 << 21))
-    assert (small["doubling"], large["ring"]) == (1, 1)
+    assert (small["doubling"], large["direct"]) == (1, 1)
 
 
 def test_a_second_init_changes_nothing(api, rank):

@@ -1,12 +1,17 @@
-"""Measures what Rondel costs beside moving data: for each tensor, and while nothing happens."""
+"""What Rondel costs beside moving data: for each tensor, when idle, and for a trace."""
 
+import statistics
+import tempfile
+import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from tabulate import tabulate
 
 import rondel.torch as hvd
+from rondel.bench import trainers, workloads
 from rondel.bench.job import Job
 from rondel.bench.outcome import Outcome
 from rondel.bench.timing import time_in_turns
@@ -36,7 +41,37 @@ def run(job: Job, *, counts: Sequence[int], seconds: int, rounds: int, warmup: i
     idle = _share_of_a_core(job, lambda: time.sleep(seconds))
     waiting = _share_of_a_core(job, lambda: time.sleep(seconds * (job.rank == 0)))
     job.say(f"\nAn idle rank uses {idle:.1%} of a core, and one that waits {waiting:.1%}.")
-    return Outcome({"unit": "us", "rows": rows, "idle": idle, "waiting": waiting}, None)
+
+    traced, thread = _tracing(job, rounds)
+    job.say(
+        f"With a timeline, a step of `many` takes {traced:.3f} times as long. The timeline's "
+        f"thread runs for {thread:.2%} of it."
+    )
+    shares = {"idle": idle, "waiting": waiting, "traced": traced, "timeline_thread": thread}
+    return Outcome({"unit": "us", "rows": rows, **shares}, None)
+
+
+def _tracing(job: Job, rounds: int) -> tuple[float, float]:
+    """The ratio of the times is as noisy as the machine. The thread's share of time is not."""
+    work, place = workloads.many(), job.device.place
+    pair = trainers.make("rondel", work.model.to(place), fused=False)
+    turn = {
+        "step": partial(
+            trainers.step, *pair, work.inputs.to(place), work.targets.to(place), work.loss
+        )
+    }
+    ratios, traced = [], 0.0
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(rounds):
+            plain = time_in_turns(job, turn, rounds=5, warmup=1)["step"]
+            start = time.monotonic()
+            hvd.start_timeline(f"{folder}/trace.json")
+            ratios.append(time_in_turns(job, turn, rounds=5, warmup=1)["step"] / plain)
+            hvd.stop_timeline()
+            traced += time.monotonic() - start
+    (thread,) = (each for each in threading.enumerate() if each.name == "timeline")
+    used = time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0))
+    return statistics.median(ratios), max(job.comm.allgather(used / traced))
 
 
 def _training(job: Job, count: int, steps: int, is_distributed: bool) -> Callable[[], None]:

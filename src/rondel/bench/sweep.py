@@ -56,6 +56,11 @@ def parse_size(text: str) -> int:
     return size
 
 
+def size_text(size: int) -> str:
+    unit = max((unit for unit in _UNITS if size >= _UNITS[unit]), key=_UNITS.__getitem__)
+    return f"{size / _UNITS[unit]:.4g} {unit and unit + 'i'}B"
+
+
 def sizes(smallest: int, largest: int, factor: int) -> list[int]:
     found = []
     while smallest <= largest:

@@ -11,10 +11,17 @@ from typing import Any
 from rondel._settings import ALGORITHMS
 from rondel.bench import sweep
 from rondel.bench.outcome import BenchError, Outcome
-from rondel.cli.parser import at_least, some_of, speaks_for_job
+from rondel.cli import bench_alone
+from rondel.cli.parser import (
+    DEFAULT,
+    add_count,
+    add_names,
+    add_sizes,
+    size_in_bytes,
+    speaks_for_job,
+)
 
 _WORKLOADS = ("wide", "transformer", "many")
-_DEFAULT = " (default: %(default)s)"
 
 
 def register(commands: Any) -> None:
@@ -22,7 +29,8 @@ def register(commands: Any) -> None:
         "bench",
         help="time Rondel beside its alternatives",
         description="Time Rondel beside its alternatives, in turns within one job. "
-        "Start it with a launcher: mpirun -n 2 rondel bench allreduce",
+        "Start one with a launcher, as in `rondel run -np 2 rondel bench allreduce`, "
+        "or let `rondel bench sweep` launch them all.",
     )
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
     for collective in sweep.COLLECTIVES:
@@ -31,6 +39,7 @@ def register(commands: Any) -> None:
     _register_memory(benchmarks)
     _register_kernel(benchmarks)
     _register_overhead(benchmarks)
+    bench_alone.register(benchmarks)
 
 
 def _register_collective(benchmarks: Any, collective: str) -> None:
@@ -40,21 +49,18 @@ def _register_collective(benchmarks: Any, collective: str) -> None:
         collective, help=summary, description=f"Time {summary}, with nccl-tests' flags."
     )
     flag = parser.add_argument
-    size = {"type": _size, "metavar": "SIZE"}
-    flag("-b", "--minbytes", **size, default="4", help="smallest size, with K, M or G" + _DEFAULT)
-    flag("-e", "--maxbytes", **size, default="64M", help="largest size" + _DEFAULT)
-    _add_count(parser, "-f", "--stepfactor", 2, 4, "factor from one size to the next")
-    _add_count(parser, "-n", "--iters", 1, 20, "timed turns of each contender")
-    _add_count(parser, "-w", "--warmup_iters", 0, 5, "untimed turns before them")
-    _add_count(parser, "-c", "--check", 0, 1, "untimed turns whose results are checked")
+    add_sizes(parser)
+    add_count(parser, "-n", "--iters", 1, 20, "timed turns of each contender")
+    add_count(parser, "-w", "--warmup_iters", 0, 5, "untimed turns before them")
+    add_count(parser, "-c", "--check", 0, 1, "untimed turns whose results are checked")
     is_allreduce = collective == "allreduce"
     datatypes, ops = (tuple(sweep.DATATYPES), sweep.OPS) if is_allreduce else (("float",), ("sum",))
-    _add_names(parser, ("-d", "--datatype"), datatypes, "float")
-    _add_names(parser, ("-o", "--op"), ops, "sum")
+    add_names(parser, ("-d", "--datatype"), datatypes, "float")
+    add_names(parser, ("-o", "--op"), ops, "sum")
     for names in ("-g", "--ngpus"), ("-t", "--nthreads"):
         flag(*names, type=int, choices=[1], help="for each rank; start more ranks for more")
     ours = ALGORITHMS if is_allreduce else ("auto",)
-    _add_names(parser, ("--contenders",), (*ours, *sweep.PEERS), "all")
+    add_names(parser, ("--contenders",), (*ours, *sweep.PEERS), "all")
     _add_shared(parser)
     parser.set_defaults(run=partial(_collective, parser, collective, ours))
 
@@ -62,9 +68,9 @@ def _register_collective(benchmarks: Any, collective: str) -> None:
 def _register_step(benchmarks: Any) -> None:
     summary = "a training step, sharded and not, beside DDP and beside no communication"
     parser = benchmarks.add_parser("step", help=summary, description=f"Time {summary}.")
-    _add_count(parser, "-n", "--iters", 1, 15, "timed steps of each contender")
-    _add_count(parser, "-w", "--warmup_iters", 0, 3, "untimed steps before them")
-    _add_names(parser, ("--workloads",), _WORKLOADS, "all")
+    add_count(parser, "-n", "--iters", 1, 15, "timed steps of each contender")
+    add_count(parser, "-w", "--warmup_iters", 0, 3, "untimed steps before them")
+    add_names(parser, ("--workloads",), _WORKLOADS, "all")
     parser.add_argument("--fused", action="store_true", help="use AdamW with fused=True")
     _add_shared(parser)
     parser.set_defaults(run=_step)
@@ -73,8 +79,8 @@ def _register_step(benchmarks: Any) -> None:
 def _register_memory(benchmarks: Any) -> None:
     summary = "the peak memory of training, sharded and not, beside DDP's"
     parser = benchmarks.add_parser("memory", help=summary, description=f"Measure {summary}.")
-    _add_count(parser, "-p", "--millions", 1, 100, "of parameters")
-    _add_count(parser, "-n", "--iters", 1, 3, "steps of each contender")
+    add_count(parser, "-p", "--millions", 1, 100, "of parameters")
+    add_count(parser, "-n", "--iters", 1, 3, "steps of each contender")
     _add_shared(parser)
     parser.set_defaults(run=_memory)
 
@@ -82,52 +88,28 @@ def _register_memory(benchmarks: Any) -> None:
 def _register_kernel(benchmarks: Any) -> None:
     summary = "the kernel that adds two buffers, beside a plain copy"
     parser = benchmarks.add_parser("kernel", help=summary, description=f"Time {summary}.")
-    parser.add_argument("--size", type=_size, default="1G", help="of each buffer" + _DEFAULT)
-    _add_count(parser, "-n", "--iters", 1, 20, "timed turns of each contender")
-    _add_count(parser, "-w", "--warmup_iters", 0, 5, "untimed turns before them")
+    parser.add_argument("--size", type=size_in_bytes, default="1G", help="of each buffer" + DEFAULT)
+    add_count(parser, "-n", "--iters", 1, 20, "timed turns of each contender")
+    add_count(parser, "-w", "--warmup_iters", 0, 5, "untimed turns before them")
     _add_shared(parser)
     parser.set_defaults(run=_kernel)
 
 
 def _register_overhead(benchmarks: Any) -> None:
-    summary = "the cost of each parameter tensor, and of being idle"
+    summary = "the cost of each parameter tensor, of being idle, and of a timeline"
     parser = benchmarks.add_parser("overhead", help=summary, description=f"Measure {summary}.")
-    _add_count(parser, "-p", "--tensors", 10, 20_000, "in the larger model; the other has a tenth")
-    _add_count(parser, "-s", "--seconds", 1, 6, "to be idle for, and to wait for")
-    _add_count(parser, "-n", "--iters", 1, 11, "timed turns of each contender")
-    _add_count(parser, "-w", "--warmup_iters", 0, 4, "untimed turns before them")
+    add_count(parser, "-p", "--tensors", 10, 20_000, "in the larger model; the other has a tenth")
+    add_count(parser, "-s", "--seconds", 1, 6, "to be idle for, and to wait for")
+    add_count(parser, "-n", "--iters", 1, 11, "timed turns of each contender")
+    add_count(parser, "-w", "--warmup_iters", 0, 4, "untimed turns before them")
     _add_shared(parser)
     parser.set_defaults(run=_overhead)
 
 
-def _add_count(
-    parser: argparse.ArgumentParser, short: str, long: str, least: int, default: int, meaning: str
-) -> None:
-    parser.add_argument(
-        short, long, type=at_least(least), default=default, metavar="N", help=meaning + _DEFAULT
-    )
-
-
-def _add_names(
-    parser: argparse.ArgumentParser, flags: tuple[str, ...], known: tuple[str, ...], default: str
-) -> None:
-    meaning = f"all, or a comma-separated list from: {', '.join(known)}"
-    parser.add_argument(
-        *flags, type=some_of(*known), default=default, metavar="NAMES", help=meaning + _DEFAULT
-    )
-
-
 def _add_shared(parser: argparse.ArgumentParser) -> None:
     devices = tuple(sweep.PEERS_BY_DEVICE)
-    parser.add_argument("--device", choices=devices, default="cpu", help="of the data" + _DEFAULT)
+    parser.add_argument("--device", choices=devices, default="cpu", help="of the data" + DEFAULT)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
-
-
-def _size(text: str) -> int:
-    try:
-        return sweep.parse_size(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(error) from None
 
 
 def _collective(

@@ -6,6 +6,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from rondel.bench import sweep
+
+DEFAULT = " (default: %(default)s)"
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
 
 
@@ -55,3 +58,36 @@ def some_of(*known: str) -> Callable[[str], tuple[str, ...]]:
         return names
 
     return parse
+
+
+def add_count(
+    parser: argparse.ArgumentParser, short: str, long: str, least: int, default: int, meaning: str
+) -> None:
+    parser.add_argument(
+        short, long, type=at_least(least), default=default, metavar="N", help=meaning + DEFAULT
+    )
+
+
+def add_names(
+    parser: argparse.ArgumentParser, flags: tuple[str, ...], known: tuple[str, ...], default: str
+) -> None:
+    meaning = f"all, or a comma-separated list from: {', '.join(known)}"
+    parser.add_argument(
+        *flags, type=some_of(*known), default=default, metavar="NAMES", help=meaning + DEFAULT
+    )
+
+
+def size_in_bytes(text: str) -> int:
+    try:
+        return sweep.parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None
+
+
+def add_sizes(parser: argparse.ArgumentParser) -> None:
+    size: dict[str, Any] = {"type": size_in_bytes, "metavar": "SIZE"}
+    parser.add_argument(
+        "-b", "--minbytes", **size, default="4", help="smallest size, with K, M or G" + DEFAULT
+    )
+    parser.add_argument("-e", "--maxbytes", **size, default="64M", help="largest size" + DEFAULT)
+    add_count(parser, "-f", "--stepfactor", 2, 4, "factor from one size to the next")

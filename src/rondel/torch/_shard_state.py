@@ -143,7 +143,7 @@ class ShardState:
         return unfolded(self.local(optimizer) | {"state": self._whole})
 
     def whole(self, optimizer: Optimizer) -> StateDict:
-        """Every rank calls it. One that has loaded a state alone keeps it, for a later broadcast."""
+        """Every rank calls it. One that has loaded a state alone keeps that, to broadcast."""
         if (process_set := self.shards.process_set) is None:
             return self.state_dict(optimizer)
         own = self.whole_if_at_hand(optimizer)
@@ -158,9 +158,9 @@ class ShardState:
         assert self.shards.process_set is not None
         ranks = zip(ranks_of(self.shards.process_set), have_loaded, strict=True)
         usual = 0 if 0 in have_loaded else have_loaded[-1]
+        odd = _core.rank_list([rank for rank, has in ranks if has != usual])
         raise rondel.MismatchError(
-            f"only {_core.rank_list([rank for rank, has in ranks if has != usual])} loaded that state into "
-            f"sharded {self.shards.title}. Load it on every rank, or call "
+            f"only {odd} loaded that state into sharded {self.shards.title}. Load it on every rank, or call "
             "broadcast_optimizer_state with the rank that has it as the root."
         )
 

@@ -1,0 +1,237 @@
+"""Measures the figures of the docs again, and writes them between their markers.
+
+Usage: update_figures.py [SECTION...]. All sections take about 20 minutes on a quiet machine, and
+those on links need what tests/testnet needs. Logs and results stay in build/bench.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from rondel.bench import plots, suite
+from rondel.bench.sweep import size_text
+from rondel.report import analyse, read
+
+ROOT = Path(__file__).resolve().parents[1]
+WORK, IMAGES = ROOT / "build/bench", ROOT / "docs/images"
+PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+ALGORITHMS = "ring", "tree", "doubling", "direct", "hierarchical"
+LAYOUTS = (2, 1), (2, 2), (4, 1)
+# What is left of 1 Gbit/s after the headers of Ethernet, IP and TCP, and a small call's time.
+TESTNET = "0.956,100,1"
+
+TRACED = """
+import torch, rondel.torch as hvd
+from rondel.bench import trainers, workloads
+torch.set_flush_denormal(True)
+work = workloads.transformer()
+pair = trainers.make("rondel", work.model, False)
+for _ in range(10):
+    trainers.step(*pair, work.inputs, work.targets, work.loss)
+"""
+
+
+def run(name: str, *command: object, hosts: int = 0, **variables: str) -> str:
+    print(name, flush=True)
+    network = [ROOT / "tests/testnet", "run", hosts, "1gbit"] if hosts else []
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    words = list(map(str, ["timeout", 900, *network, *command]))
+    with (WORK / f"{name}.log").open("w") as log:
+        environment = os.environ | {"PATH": path} | variables
+        subprocess.run(words, stdout=log, stderr=log, env=environment, cwd=WORK, check=True)
+    return (WORK / f"{name}.log").read_text()
+
+
+def bench(name: str, flags: str, hosts: int = 0, each: int = 2) -> dict[str, Any]:
+    ranks = max(hosts, 1) * each
+    places = ["-H", ",".join(f"h{n + 1}:{each}" for n in range(hosts))] if hosts else []
+    # Open MPI cannot see that the hosts share this machine's cores.
+    yields = {"OMPI_MCA_mpi_yield_when_idle": "1"} if ranks > (os.cpu_count() or 1) else {}
+    command = "rondel", "run", "-np", ranks, *places, "rondel", "bench", *flags.split()
+    run(name, *command, "--json", f"{name}.json", hosts=hosts, OMP_NUM_THREADS="1", **yields)
+    return json.loads((WORK / f"{name}.json").read_text())
+
+
+def put(name: str, text: str) -> None:
+    pattern = rf"(?s)(<!-- figure {name} -->\n).*?(<!-- end -->)"
+    (page,) = (page for page in PAGES if re.search(pattern, page.read_text()))
+    page.write_text(
+        re.sub(pattern, lambda match: f"{match[1]}{text}\n{match[2]}", page.read_text())
+    )
+
+
+def table(name: str, headers: list[str], rows: list[list[Any]]) -> None:
+    aligned = ["left", *["right"] * (len(headers) - 1)]
+    put(name, tabulate(rows, headers, "pipe", disable_numparse=True, colalign=aligned))
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+
+
+def over(one: float, *others: float) -> str:
+    return f"{one / min(others):.2f}"
+
+
+def spread(ratios: list[float]) -> str:
+    return f"{min(ratios):.2f} to {max(ratios):.2f}"
+
+
+def over_best(times: dict[str, dict[int, float]], size: int) -> str:
+    return over(times["auto"][size], *(times[name][size] for name in ALGORITHMS))
+
+
+def allreduce() -> None:
+    everyone = ",".join(["auto", *ALGORITHMS, "mpi", "gloo"])
+    parts = [
+        bench("small", f"allreduce -b 4 -e 1K -f 256 -n 100 --contenders {everyone}"),
+        bench("middle", f"allreduce -b 32K -e 1M -f 32 -n 100 --contenders {everyone}"),
+        bench("large", f"allreduce -b 16M -e 256M -f 16 -n 11 -w 2 --contenders {everyone}"),
+    ]
+    rows = [row for part in parts for row in part["rows"]]
+    times = plots.times_of({"rows": rows})
+    ours, mpi, gloo = (times[name] for name in ("auto", "mpi", "gloo"))
+    apart = {(row["contender"], row["size"]): row["out_of_place"]["time_us"] for row in rows}
+    headers = ["Size", "Rondel (µs)", "Open MPI (µs)", "Gloo (µs)", "/ Open MPI", "/ Gloo"]
+    body = []
+    for s, own in ours.items():
+        cells = *map(number, (own, mpi[s], gloo[s])), over(own, mpi[s]), f"{own / gloo[s]:.3f}"
+        out_of_place = over(apart["auto", s], apart["mpi", s])
+        body.append([size_text(s), *cells, over_best(times, s), out_of_place])
+    table("allreduce", [*headers, "/ best forced", "Out of place / Open MPI"], body)
+    shown = [row for row in rows if row["contender"] in ("auto", "mpi", "gloo")]
+    plots.save(plots.collective(parts[0] | {"rows": shown}), IMAGES / "allreduce.svg")
+    small, large = ([ours[s] / mpi[s] for s in ours if (s > 1024) == big] for big in (False, True))
+    put(
+        "headline-allreduce",
+        f"- Allreduce / Open MPI: {spread(small)} at 4 B and 1 KiB, and {spread(large)} from 32 KiB "
+        "to 256 MiB.",
+    )
+    facts = suite.machine()
+    put(
+        "machine",
+        f"{facts['cpus']} CPUs of an {facts['processor']}, torch {parts[0]['torch']} and "
+        f"{parts[0]['mpi']}, with one thread a rank.",
+    )
+
+
+def collectives() -> None:
+    rows = []
+    for name in "broadcast", "allgather", "reducescatter", "alltoall":
+        times = plots.times_of(
+            bench(name, f"{name} -b 32K -e 16M -f 8 -n 50 --contenders auto,mpi")
+        )
+        rows.append([name, *(over(time, times["mpi"][s]) for s, time in times["auto"].items())])
+    table("collectives", ["Rondel / Open MPI", *map(size_text, times["auto"])], rows)
+
+
+def step() -> None:
+    rows = bench("step", "step -n 21 -w 4")["rows"]
+
+    def body(ours: str, *others: str) -> list[list[str]]:
+        return [
+            [f"`{row['workload']}`", *(number(1e3 * row[who]) for who in (*others, ours))]
+            + [over(row[ours], row[who]) for who in others]
+            for row in rows
+        ]
+
+    alone = "no_communication"
+    headers = ["Workload", "No communication", "DDP", "Rondel", "/ no communication", "/ DDP"]
+    table("step", headers, body("rondel", alone, "ddp"))
+    headers = ["Workload", "ZeRO", "With views", "Sharded", "/ no communication", "/ ZeRO"]
+    sharded = [[r[0], *r[2:]] for r in body("sharded", alone, "zero", "zero_with_views")]
+    table("sharded", [*headers, "/ with views"], sharded)
+    whole, cut = ([row[who] / row["ddp"] for row in rows] for who in ("rondel", "sharded"))
+    put("headline-step", f"- Training step / DDP: {spread(whole)}, and sharded {spread(cut)}.")
+
+
+def memory() -> None:
+    rows = bench("memory", "memory", each=4)["rows"]
+    headers = ["No communication", "DDP", "Rondel", "ZeRO", "With views", "Sharded"]
+    table("memory", headers, [[number(row["bytes_a_parameter"]) for row in rows]])
+
+
+def overhead() -> None:
+    found = bench("overhead", "overhead")
+    rows = []
+    for row in found["rows"]:
+        times = map(number, (row["rondel"], row["no_communication"]))
+        rows.append([f"A step with {row['tensors']:,} tensors, in µs a tensor", *times])
+    rows += [
+        ["An idle rank, of a core", f"{found['idle']:.1%}", ""],
+        ["A rank that waits, of a core", f"{found['waiting']:.1%}", ""],
+        ["A step of `many` with a timeline / without", f"{found['traced']:.3f}", ""],
+        ["The timeline's own thread, of that step", f"{found['timeline_thread']:.2%}", ""],
+    ]
+    table("overhead", ["", "Rondel", "No communication"], rows)
+
+
+def links() -> None:
+    rows, everyone = [], ",".join(["auto", *ALGORITHMS, "mpi", "gloo"])
+    for hosts, each in (*LAYOUTS, (1, 4)):
+        flags = f"allreduce -b 64K -e 16M -f 16 -n 5 -w 1 -c 0 --contenders {everyone}"
+        times = plots.times_of(bench(f"links-{hosts}x{each}", flags, hosts, each))
+        for size, ours in times["auto"].items():
+            peers = times["mpi"][size], times["gloo"][size]
+            cells = *(number(t / 1e3) for t in (ours, *peers)), over(ours, *peers)
+            layout = f"{hosts} \N{MULTIPLICATION SIGN} {each}"
+            rows.append([layout, size_text(size), *cells, over_best(times, size)])
+    headers = ["Hosts and ranks", "Size", "Rondel (ms)", "Open MPI (ms)", "Gloo (ms)"]
+    table("links", [*headers, "/ the better", "/ best forced"], rows)
+
+    files = [f"links-{hosts}x{each}.json" for hosts, each in LAYOUTS]
+    flags = f"model --network {TESTNET} --json errors.json --measured"
+    run("errors", "rondel", "bench", *flags.split(), *files)
+    errors = json.loads((WORK / "errors.json").read_text())["errors"]
+    body = [[size_text(e["size"]), f"{e['median']:+.0%}", f"{e['worst']:+.0%}"] for e in errors]
+    table("errors", ["Size", "Median error", "Worst"], body)
+
+
+def overlap() -> None:
+    (row,) = bench("slow-step", "step --workloads transformer -n 7 -w 2", 2, 1)["rows"]
+    command = "rondel", "run", "-np", 2, "-H", "h1,h2", "--timeline-filename", "trace.json"
+    run("traced", *command, sys.executable, "-c", TRACED, hosts=2, OMP_NUM_THREADS="1")
+    parts = analyse(read(WORK / "trace.json")).mean
+    assert parts is not None
+    times = row["no_communication"], row["ddp"], row["rondel"], row["sharded"]
+    cells = [number(1e3 * t) for t in (*times, parts.hidden, parts.exposed)]
+    headers = ["No communication", "DDP", "Rondel", "Sharded", "Hidden", "Exposed", "Rondel / DDP"]
+    table("overlap", headers, [[*cells, over(row["rondel"], row["ddp"])]])
+
+
+def model() -> None:
+    run("model", "rondel", "bench", "model", "--plot", IMAGES / "model.svg", "--json", "model.json")
+    work = json.loads((WORK / "model.json").read_text())["own_work"][3::3]
+    rows = [[f"{row.pop('ranks'):,}", *(f"{1e3 * t:.2f}" for t in row.values())] for row in work]
+    table("own-work", ["Ranks", "Planning", "One rank is late", "All calls differ"], rows)
+
+
+def gpt2() -> None:
+    example = sys.executable, ROOT / "examples/finetune_gpt2.py"
+    for folder in "gpt2-checkpoint", "alone":
+        shutil.rmtree(WORK / folder, ignore_errors=True)
+    job = run("gpt2-2", "rondel", "run", "-np", 2, *example, "--steps", 6)
+    job += run("gpt2-3", "rondel", "run", "-np", 3, *example, "--steps", 12)
+    alone = run("gpt2-1", *example, "--steps", 12, "--checkpoint", "alone")
+    curves = (re.findall(r"step +\d+ +loss ([\d.]+)", log) for log in (alone, job))
+    rows = [[step, *losses] for step, losses in enumerate(zip(*curves, strict=True), 1)]
+    table("gpt2", ["Step", "One process", "2 ranks, and 3 from step 7"], rows)
+
+
+SECTIONS = allreduce, collectives, step, memory, overhead, links, overlap, model, gpt2
+
+if __name__ == "__main__":
+    known = {section.__name__: section for section in SECTIONS}
+    if unknown := set(sys.argv[1:]) - set(known):
+        sys.exit(f"there is no section {unknown.pop()!r}: choose from {', '.join(known)}")
+    for folder in WORK, IMAGES:
+        folder.mkdir(parents=True, exist_ok=True)
+    for chosen in sys.argv[1:] or known:
+        known[chosen]()

@@ -111,8 +111,8 @@ def allreduce() -> None:
     small, large = ([ours[s] / mpi[s] for s in ours if (s > 1024) == big] for big in (False, True))
     put(
         "headline-allreduce",
-        f"- Allreduce / Open MPI: {spread(small)} at 4 B and 1 KiB, and {spread(large)} from 32 KiB "
-        "to 256 MiB.",
+        f"- Allreduce in place / Open MPI: {spread(small)} at 4 B and 1 KiB, and {spread(large)} "
+        "from 32 KiB to 256 MiB.",
     )
     facts = suite.machine()
     put(
@@ -126,7 +126,7 @@ def collectives() -> None:
     rows = []
     for name in "broadcast", "allgather", "reducescatter", "alltoall":
         times = plots.times_of(
-            bench(name, f"{name} -b 32K -e 16M -f 8 -n 50 --contenders auto,mpi")
+            bench(name, f"{name} -b 32K -e 128M -f 8 -n 25 --contenders auto,mpi")
         )
         rows.append([name, *(over(time, times["mpi"][s]) for s, time in times["auto"].items())])
     table("collectives", ["Rondel / Open MPI", *map(size_text, times["auto"])], rows)
@@ -168,7 +168,7 @@ def overhead() -> None:
         ["An idle rank, of a core", f"{found['idle']:.1%}", ""],
         ["A rank that waits, of a core", f"{found['waiting']:.1%}", ""],
         ["A step of `many` with a timeline / without", f"{found['traced']:.3f}", ""],
-        ["The timeline's own thread, of that step", f"{found['timeline_thread']:.2%}", ""],
+        ["The timeline's own CPU time, of that step", f"{found['timeline_thread']:.2%}", ""],
     ]
     table("overhead", ["", "Rondel", "No communication"], rows)
 
@@ -176,7 +176,7 @@ def overhead() -> None:
 def links() -> None:
     rows, everyone = [], ",".join(["auto", *ALGORITHMS, "mpi", "gloo"])
     for hosts, each in (*LAYOUTS, (1, 4)):
-        flags = f"allreduce -b 64K -e 16M -f 16 -n 5 -w 1 -c 0 --contenders {everyone}"
+        flags = f"allreduce -b 64K -e 16M -f 16 -n 5 -w 1 --contenders {everyone}"
         times = plots.times_of(bench(f"links-{hosts}x{each}", flags, hosts, each))
         for size, ours in times["auto"].items():
             peers = times["mpi"][size], times["gloo"][size]

@@ -1,5 +1,6 @@
 """The `rondel` command and its benchmarks: what they print and check, never how fast they are."""
 
+import functools
 import json
 import re
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ from harness import shell
 
 import rondel
 from rondel._settings import ALGORITHMS
-from rondel.bench import model, sweep, timing, workloads
+from rondel.bench import model, operands, sweep, timing, workloads
 from rondel.bench.device import Device
 from rondel.bench.operands import Operands
 from rondel.cli import main
@@ -62,7 +63,11 @@ def test_a_sweep_stops_at_the_largest_size_and_repeats_no_count():
     ("op", "combine"),
     [("sum", torch.add), ("prod", torch.mul), ("min", torch.minimum), ("max", torch.maximum)],
 )
-def test_the_expected_result_is_exact_and_needs_every_rank(size, datatype, op, combine):
+def test_the_expected_result_is_exact_and_needs_every_rank(
+    size, datatype, op, combine, monkeypatch
+):
+    # Each rank works out all contributions, and here all ranks are in one process.
+    monkeypatch.setattr(operands, "_contribution", functools.cache(operands._contribution))
     case = sweep.Case(256, datatype, op)
     ranks = [Operands(case, rank, size, CPU.place) for rank in range(size)]
 
@@ -144,6 +149,7 @@ def test_help_and_version_import_neither_torch_nor_mpi(launch, flags, expected):
         ("allreduce -d complex", "got 'complex'"),
         ("allreduce --contenders ring,star", "got 'star'"),
         ("sweep -np 2,x", "got 'x'"),
+        ("sweep --contenders auto,nccl", "nccl does not run"),
         ("model --network 10,25", "three numbers"),
         ("model -np 8,5000", "at most 4096"),
         ("step --workloads deep", "wide,transformer,many, got 'deep'"),
@@ -162,6 +168,7 @@ def test_a_bad_flag_is_reported_once_for_the_job(launch, mpi):
     assert job.output.count("got 'xor'") == 1
 
 
+@pytest.mark.thorough
 def test_an_unwritable_json_file_is_reported_once_before_any_measuring(launch, tmp_path):
     job = launch([*BENCH, "allreduce", "--json", tmp_path / "missing" / "figures.json"])
     assert job.status == 1, job.output
@@ -204,6 +211,7 @@ def test_allreduce_prints_nccl_tests_columns_and_ratios(launch, tmp_path):
     assert f"# 262144 float sum ring {ratios}" in lines
 
 
+@pytest.mark.thorough
 def test_allreduce_checks_every_type_and_op_and_shows_what_a_peer_lacks(launch):
     flags = ["-b", "32K", "-e", "32K", "-d", "all", "-o", "all", "--contenders", "auto,mpi,gloo"]
     job = launch([*BENCH, "allreduce", *flags, *BRIEFLY])
@@ -235,6 +243,7 @@ hvd.allreduce, hvd.allreduce_ = spoiling(hvd.allreduce, 3), spoiling(hvd.allredu
     assert job.output.count("error: wrong results from tree\n") == 1
 
 
+@pytest.mark.thorough
 def test_allreduce_runs_across_hosts_and_says_when_nothing_was_checked(launch):
     flags = ["-b", "256K", "-e", "256K", "-c", "0", "--contenders", "auto,gloo", *BRIEFLY]
     job = launch([*BENCH, "allreduce", *flags], hosts=["h1", "h2"])
@@ -250,7 +259,7 @@ def test_allreduce_runs_across_hosts_and_says_when_nothing_was_checked(launch):
 def test_step_compares_times_and_weights(launch, tmp_path):
     file = tmp_path / "figures.json"
     flags = ["--workloads", "many", "--fused", "-n", "2", "-w", "1", "--json", file]
-    job = launch([*BENCH, "step", *flags], ranks=3)
+    job = launch([*BENCH, "step", *flags])
     assert job.status == 0, job.output
     assert "fused AdamW" in job.output
     (record,) = json.loads(file.read_text())["rows"]
@@ -263,6 +272,7 @@ def test_step_compares_times_and_weights(launch, tmp_path):
     assert row[7] == "agree"
 
 
+@pytest.mark.thorough
 def test_step_fails_when_gradients_are_not_averaged(launch, tmp_path):
     code = """
 def distribute(model, optimizer, shard):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import rondel
 from rondel import _core
 from rondel._settings import Settings
-from rondel.cli import bench
+from rondel.cli import parser
 
 QUICK = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 TEXT = st.text(max_size=30) | st.text("0123456789.-+eEkKmMgGiBsh _\t\r²٣", max_size=25)
@@ -49,7 +49,7 @@ def test_times(text, seconds):
 @given(TEXT)
 def test_a_size_is_read_or_quoted(text):
     try:
-        size = bench._size(text)
+        size = parser.size_in_bytes(text)
     except argparse.ArgumentTypeError as error:
         assert repr(text) in str(error)
     else:

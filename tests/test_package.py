@@ -169,7 +169,7 @@ def test_the_wheel_holds_the_package_and_nothing_else(wheel):
     assert f"{information}licenses/LICENSE" in names
     expected = {str(path.relative_to(ROOT / "src")) for path in ROOT.glob("src/rondel/**/*.py")}
     core = f"rondel/_core{sysconfig.get_config_var('EXT_SUFFIX')}"
-    expected |= {core, "rondel/_core.pyi", "rondel/py.typed"}
+    expected |= {core, "rondel/_core.pyi", "rondel/py.typed", "rondel/report/page.html"}
     assert {name for name in names if not name.startswith(information)} == expected
 
 

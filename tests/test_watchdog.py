@@ -173,6 +173,23 @@ def test_waiting_and_idle_ranks_leave_their_cores_and_outlast_a_timeout_at_the_e
     assert [float(share) < 0.25 for share in job.output.split()] == [True] * 3, "none spins"
 
 
+@pytest.mark.thorough
+def test_a_late_rank_is_named_though_others_poll_many_different_calls(job_of):
+    job = job_of(
+        """
+        time.sleep(3600 * (rank == 9))
+        handles = [rondel.allreduce_async(np.ones(1), name=f"{rank} {n}") for n in range(16)]
+        for _ in range(2 * (9 - rank)):  # the last to be looked at waits longest
+            time.sleep(0.05)
+        while not any([rondel.poll(handle) for handle in handles]):
+            time.sleep(0.02)
+        """,
+        ranks=10,
+        RONDEL_TIMEOUT=3,
+    )
+    assert re.search(rf"StallError: ranks [\d, -]*9 on {HOST} are late", job.output), job.output
+
+
 def test_no_answer_is_lost_when_they_come_from_this_host_and_another_at_once(job_of):
     job = job_of(
         """

@@ -25,6 +25,7 @@ const Allreduce& between(const Topology& hosts, const Network& network, double b
 
 Schedule schedule(const Topology& topology, std::uint64_t count) {
   const Topology hosts = topology.of_hosts();
+  // A schedule knows no dtype, so it chooses as for float32.
   const Allreduce& algorithm = between(hosts, kAssumedNetwork, 4.0 * double(count));
   const int lanes = topology.fullest_host_size(), host = hosts.rank(), me = topology.rank();
   const auto carrier = [&](int on, int lane) {

@@ -9,7 +9,7 @@ namespace {
 struct Function {
   PyObject base;
   vectorcallfunc call;
-  PyObject *attributes, *general;
+  PyObject *attributes, *weak_references, *general;
   std::function<nb::object(Arguments)>* usual;
 };
 
@@ -30,6 +30,7 @@ PyObject* call(PyObject* object, PyObject* const* values, std::size_t count, PyO
 PyTypeObject* function_type() {
   static PyMemberDef members[] = {
       {"__vectorcalloffset__", T_PYSSIZET, offsetof(Function, call), READONLY, nullptr},
+      {"__weaklistoffset__", T_PYSSIZET, offsetof(Function, weak_references), READONLY, nullptr},
       {"__dictoffset__", T_PYSSIZET, offsetof(Function, attributes), READONLY, nullptr},
       {}};
   static PyGetSetDef properties[] = {

@@ -55,7 +55,8 @@ class Shortcut {
       spare_ = std::move(operation);
       return result;
     }
-    Handle handle = ref.submit(operation, nb::make_tuple(tensor, result), true, nullptr);
+    Handle handle(ref.engine, operation, submit(ref, operation, tensor, result));
+    handle.wait(nullptr);
     if (operation->spill) {
       result = with_rows(tensor, call, std::reduce(operation->rows.begin(), operation->rows.end()));
       handle.copy_result(address_of(result));
@@ -70,16 +71,33 @@ class Shortcut {
     std::optional<Recipe> recipe;
   };
 
+  // The group may be standing still for this operation, so no finalizer must run, and nothing must
+  // be left to throw. Returns the owners of its memory.
+  static nb::object submit(const GroupRef& ref, std::shared_ptr<Operation> operation,
+                           nb::handle tensor, nb::handle result) {
+    const bool collects = PyGC_Disable();
+    nb::object owners;
+    try {
+      owners = nb::make_tuple(tensor, result);
+      operation->call.site = call_site();
+    } catch (const std::exception& error) {
+      ref.engine->give_up(Error(error.what()));
+    }
+    ref.engine->submit(ref.group, std::move(operation), true);
+    if (collects) PyGC_Enable();
+    return owners;
+  }
+
   bool is_plain(nb::handle tensor, dlpack::Tensor& view) const {
     bool is_known = false;
     for (const nb::handle type : types_) is_known |= tensor.type().is(type);
     if (!is_known) return false;
-    if (!reader_.read(tensor, view) || !view.is_on_cpu() || !view.is_contiguous()) return false;
     if (!in_place_ && tensor.attr(requires_grad_).is(Py_True)) return false;
-    return tensor.attr(is_neg_)().is(Py_False);
+    if (tensor.attr(is_neg_)().is(Py_True)) return false;
+    return reader_.read(tensor, view) && view.is_on_cpu() && view.is_contiguous();
   }
 
-  // By identity, so only for options that cannot change.
+  // By identity, so only for options that cannot change. A call that has to ask Python is declined.
   std::optional<Recipe> recipe_for(nb::handle tensor, dlpack::DataType dtype, nb::handle option,
                                    nb::handle algorithm) {
     constexpr std::size_t kMostKnown = 32;
@@ -92,7 +110,7 @@ class Shortcut {
     const auto recipe = planned.is_none() ? std::nullopt : std::optional(nb::cast<Recipe>(planned));
     if (known_.size() == kMostKnown) known_.clear();
     known_.push_back({dtype, nb::borrow(option), nb::borrow(algorithm), recipe});
-    return recipe;
+    return std::nullopt;
   }
 
   nb::object with_rows(nb::handle like, const Call& call, std::uint64_t rows) const {

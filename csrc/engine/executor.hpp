@@ -6,8 +6,8 @@
 //
 // Tasks open tick by tick, a window of ticks at a time, and then go as soon as their data allow.
 // Both ends of a link list its messages in the same order, so messages need no tags. A task waits
-// only for tasks of earlier ticks, or for a send of its own tick, so the oldest tick can always
-// finish.
+// only for tasks of earlier ticks, or for a send or an earlier reduction of its own tick, so the
+// oldest tick can always finish.
 #pragma once
 
 #include "algorithms/schedule.hpp"

@@ -8,9 +8,10 @@
 namespace rondel {
 namespace {
 
-// Looking at a call takes a pass over its group. Ranks that wait in more different calls than this
-// have a mistake that the group finds by itself.
-constexpr int kMostCallsInAGroup = 64;
+// Listing all who lack a call takes a pass over its group. Beyond so many different calls, a few
+// must do: any of them is enough for a deadlock, and those that wait for nothing come first.
+constexpr int kCallsListedInFull = 64;
+constexpr std::size_t kFew = 8;
 
 bool lacks(const Status& status, const Status::Queue& waiting, const Call& call,
            std::uint64_t key) {
@@ -50,7 +51,7 @@ std::vector<Edge> edges_of(std::span<const Status> statuses) {
   const Ranks nobody = std::make_shared<const std::vector<int>>();
   const std::map<std::uint64_t, Ranks> members = members_of(statuses);
   std::map<std::tuple<std::uint64_t, std::uint64_t, std::uint64_t>, Ranks> known;
-  std::map<std::uint64_t, int> calls;
+  std::map<std::uint64_t, std::pair<int, std::vector<int>>> groups;
   std::vector<Edge> edges;
   for (int rank = 0; rank < std::ssize(statuses); ++rank) {
     for (const Status::Queue& queue : statuses[rank].queues) {
@@ -59,11 +60,19 @@ std::vector<Edge> edges_of(std::span<const Status> statuses) {
         if (wait.is_running) continue;
         const std::uint64_t key = wait.call.key();
         const auto [entry, is_new] = known.try_emplace({queue.group, queue.sequence, key}, nobody);
-        if (is_new && ++calls[queue.group] <= kMostCallsInAGroup) {
-          std::vector<int> missing;
-          for (const int other : *edge.members) {
-            if (lacks(statuses[other], queue, wait.call, key)) missing.push_back(other);
+        if (is_new) {
+          auto& [calls, candidates] = groups[queue.group];
+          if (calls++ == 0) {
+            candidates = *edge.members;
+            std::ranges::stable_partition(
+                candidates, [&](int other) { return statuses[other].longest_wait() == 0; });
           }
+          std::vector<int> missing;
+          for (const int other : candidates) {
+            if (lacks(statuses[other], queue, wait.call, key)) missing.push_back(other);
+            if (calls > kCallsListedInFull && missing.size() == kFew) break;
+          }
+          std::ranges::sort(missing);
           entry->second = std::make_shared<const std::vector<int>>(std::move(missing));
         }
         edge.missing = entry->second;

@@ -186,6 +186,7 @@ def reducescatter(
 def scatter_recipe(
     library: Library, source: Array, op: int, prescale: float, postscale: float, wire: str
 ) -> _core.Recipe:
+    op = _recipes.op_of(None, op)
     if op in list(_recipes.ReduceOp) and op not in (_recipes.Average, _recipes.Sum):
         raise RondelError(f"reducescatter takes Sum or Average, not {_recipes.ReduceOp(op).name}")
     if not source.shape:

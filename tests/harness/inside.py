@@ -1,6 +1,7 @@
 """The pytest plugin inside each rank: it keeps ranks in step and writes down their results."""
 
 import faulthandler
+import gc
 import json
 import signal
 from pathlib import Path
@@ -27,6 +28,7 @@ class Rank:
     def pytest_collection_modifyitems(self, items):
         by_name = {item.nodeid: item for item in items}
         items[:] = [by_name[case] for case in json.loads((self.folder / "cases.json").read_text())]
+        gc.freeze()  # or each collection would take a second, for torch's and pytest's objects
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item):

@@ -143,11 +143,10 @@ def test_a_load_on_one_rank_alone_is_refused_before_anything_changes(run, rank, 
         run.optimizers.append(optimizer)
     if rank == 1:
         optimizer.load_state_dict(saved)
-    for call in (
-        lambda: run.steps(model, optimizer),
-        optimizer.state_dict,
-        lambda: hvd.broadcast_optimizer_state(optimizer, 0),
-    ):
+    calls = [lambda: run.steps(model, optimizer), optimizer.state_dict]
+    if kind is optim.Adam:  # rank 0 has stepped, so it no longer has a whole state to give
+        calls.append(lambda: hvd.broadcast_optimizer_state(optimizer, 0))
+    for call in calls:
         with pytest.raises(hvd.MismatchError, match=r"only rank 1 loaded.*broadcast_optimizer"):
             call()
     hvd.broadcast_optimizer_state(optimizer, 1)

@@ -4,6 +4,7 @@ import inspect
 import pickle
 import random
 import time
+import weakref
 
 import pytest
 import torch
@@ -43,6 +44,7 @@ def test_ranks_may_take_different_ways_and_come_at_different_times(name, rank, s
 
 
 def test_tensors_whose_memory_is_not_their_values(rank, size):
+    hvd.allreduce(torch.ones(1), op=hvd.Min)  # the first of a kind goes the general way
     negated = torch.tensor([1j * (rank + 1)]).conj().imag
     assert negated.is_neg()
     assert hvd.allreduce(negated, op=hvd.Min).item() == -size
@@ -63,6 +65,7 @@ def test_a_small_mismatch_names_the_users_line_and_leaves_the_tensor(rank, size)
 
 def test_they_pass_for_functions():
     assert pickle.loads(pickle.dumps(hvd.allreduce_)) is hvd.allreduce_
+    assert weakref.ref(hvd.allreduce)() is hvd.allreduce
     assert inspect.isroutine(hvd.allgather) and "first dimension" in hvd.allgather.__doc__
     with pytest.raises(TypeError, match="root_rank"):
         hvd.broadcast(torch.ones(1))

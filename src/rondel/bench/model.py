@@ -60,6 +60,8 @@ def errors(network: Network, measured: Iterable[dict[str, Any]]) -> list[dict[st
             for size, time in by_size.items() if name in _core.allreduce_algorithms() else ():
                 simulated = 1e6 * network.seconds(name, results["placement"], size)
                 found.setdefault(size, []).append(simulated / time - 1)
+    if not found:
+        raise ValueError("they have no time of a forced algorithm, such as ring")
     return [
         {"size": size, "median": statistics.median(each), "worst": max(each, key=abs)}
         for size, each in sorted(found.items())

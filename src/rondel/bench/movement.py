@@ -141,14 +141,15 @@ def _mpi(job: Job, collective: str, input: Tensor, output: Tensor) -> Callable[[
         (MPI.buffer.fromaddress(t.data_ptr(), t.nbytes), MPI.FLOAT) for t in (input, output)
     )
     ahead, behind = (job.rank + 1) % job.size, (job.rank - 1) % job.size
-    return {
+    calls: dict[str, Callable[[], Any]] = {
         "broadcast": partial(job.comm.Bcast, sent, 0),
         "allgather": partial(job.comm.Allgather, sent, received),
         "reducescatter": partial(job.comm.Reduce_scatter_block, sent, received, MPI.SUM),
         "alltoall": partial(job.comm.Alltoall, sent, received),
         "sendrecv": partial(job.comm.Sendrecv, sent, ahead, 0, received, behind),
         "barrier": job.comm.Barrier,
-    }[collective]
+    }
+    return calls[collective]
 
 
 def _torch(job: Job, collective: str, input: Tensor, output: Tensor) -> Callable[[], Any]:

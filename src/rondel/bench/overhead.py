@@ -1,6 +1,5 @@
 """What Rondel costs beside moving data: for each tensor, when idle, and for a trace."""
 
-import statistics
 import tempfile
 import threading
 import time
@@ -45,33 +44,38 @@ def run(job: Job, *, counts: Sequence[int], seconds: int, rounds: int, warmup: i
     traced, thread = _tracing(job, rounds)
     job.say(
         f"With a timeline, a step of `many` takes {traced:.3f} times as long. The timeline's "
-        f"thread runs for {thread:.2%} of it."
+        f"own work takes {thread:.2%} of it."
     )
     shares = {"idle": idle, "waiting": waiting, "traced": traced, "timeline_thread": thread}
     return Outcome({"unit": "us", "rows": rows, **shares}, None)
 
 
 def _tracing(job: Job, rounds: int) -> tuple[float, float]:
-    """The ratio of the times is as noisy as the machine. The thread's share of time is not."""
+    """The ratio of the times, which is as noisy as the machine, and the share of the time that the
+    timeline's own work took on a CPU, which is not.
+    """
     work, place = workloads.many(), job.device.place
     pair = trainers.make("rondel", work.model.to(place), fused=False)
-    turn = {
-        "step": partial(
-            trainers.step, *pair, work.inputs.to(place), work.targets.to(place), work.loss
-        )
-    }
-    ratios, traced = [], 0.0
+    step = partial(trainers.step, *pair, work.inputs.to(place), work.targets.to(place), work.loss)
+
+    def steps() -> None:
+        for _ in range(2 * rounds):
+            step()
+
+    steps()
+    turn = {"steps": steps}
+    seconds, stopping = {False: 0.0, True: 0.0}, 0.0
     with tempfile.TemporaryDirectory() as folder:
-        for _ in range(rounds):
-            plain = time_in_turns(job, turn, rounds=5, warmup=1)["step"]
-            start = time.monotonic()
-            hvd.start_timeline(f"{folder}/trace.json")
-            ratios.append(time_in_turns(job, turn, rounds=5, warmup=1)["step"] / plain)
+        for is_traced in [False, True, True, False] * -(-rounds // 4):
+            if is_traced:
+                hvd.start_timeline(f"{folder}/trace.json")
+            seconds[is_traced] += time_in_turns(job, turn, rounds=1, warmup=0)["steps"]
+            stopping -= time.thread_time()
             hvd.stop_timeline()
-            traced += time.monotonic() - start
+            stopping += time.thread_time()
     (thread,) = (each for each in threading.enumerate() if each.name == "timeline")
-    used = time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0))
-    return statistics.median(ratios), max(job.comm.allgather(used / traced))
+    used = stopping + time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0))
+    return seconds[True] / seconds[False], max(job.comm.allgather(used / seconds[True]))
 
 
 def _training(job: Job, count: int, steps: int, is_distributed: bool) -> Callable[[], None]:

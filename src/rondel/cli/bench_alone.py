@@ -94,6 +94,9 @@ def _sweep(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> No
     peers = [
         name for name in sweep.PEERS_BY_DEVICE[arguments.device] if name in arguments.contenders
     ]
+    unable = [name for name in sweep.PEERS if name in arguments.contenders and name not in peers]
+    if unable and arguments.contenders != (*ALGORITHMS, *sweep.PEERS):
+        parser.error(f"{unable[0]} does not run with --device {arguments.device}")
     sizes = "-b", arguments.minbytes, "-e", arguments.maxbytes, "-f", arguments.stepfactor
     flags = {}
     for name in arguments.benchmarks:
@@ -124,7 +127,7 @@ def _model(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> No
         try:
             measured = [json.loads(path.read_bytes()) for path in arguments.measured]
             figures = {"errors": model.errors(networks[0], measured)}
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
+        except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError) as error:
             raise BenchError(
                 f"--measured needs results of rondel bench allreduce: {error!r}"
             ) from None

@@ -188,8 +188,9 @@ class Reducer(Trainer):
     def _settle_owners(self) -> None:
         """An optimizer that this one replaces must not live on longer on some ranks."""
         if self._has_rivals:
-            self._has_rivals = False
             gc.collect()
+            for fellow in [self, *self.fellows]:
+                fellow._has_rivals = False
 
     def before_join(self) -> None:
         """What this rank has accumulated goes into the others' next reduction."""

@@ -160,8 +160,8 @@ class ShardState:
         usual = 0 if 0 in have_loaded else have_loaded[-1]
         odd = _core.rank_list([rank for rank, has in ranks if has != usual])
         raise rondel.MismatchError(
-            f"only {odd} loaded that state into sharded {self.shards.title}. Load it on every rank, or call "
-            "broadcast_optimizer_state with the rank that has it as the root."
+            f"only {odd} loaded that state into sharded {self.shards.title}. Load it on every "
+            "rank, or call broadcast_optimizer_state with the rank that has it as the root."
         )
 
     def _saved(self, optimizer: Optimizer, then: Callable[[StateDict], StateDict]) -> StateDict:

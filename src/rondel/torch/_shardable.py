@@ -111,7 +111,7 @@ class _Rehearsal:
                     probe.state.update(optim.Adagrad([tensor]).state)
             before = [tensor.detach().clone() for tensor in weights]
 
-            def closure(before: list[Tensor] = before) -> Tensor:
+            def closure(before: list[Tensor] = before) -> Any:
                 self.closure_was_enough &= all(map(torch.equal, before, weights))
                 return loss
 

@@ -26,8 +26,9 @@ class Sharding(ShardState):
         super().__init__(optimizer, shards, plain)
         self.is_closed = False
         # The program's own hooks see whole gradients before the step, and whole weights after it.
-        self.last_before = optimizer.register_step_pre_hook(self._begin_step)
-        self._first_after = _autograd.run_first(optimizer.register_step_post_hook(self._end_step))
+        begin, end = map(torch.compiler.disable, (self._begin_step, self._end_step))
+        self.last_before = optimizer.register_step_pre_hook(begin)
+        self._first_after = _autograd.run_first(optimizer.register_step_post_hook(end))
         if has_masters:  # float16 gradients must stay scaled until they are float32
             _autograd.take_scaled_gradients(optimizer, True)
 
@@ -37,7 +38,6 @@ class Sharding(ShardState):
         self._first_after.remove()
         _autograd.take_scaled_gradients(optimizer, self.shards.skips_by_itself)
 
-    @torch.compiler.disable
     def _begin_step(self, optimizer: Any, args: tuple, kwargs: dict) -> _closures.Arguments:
         if self.is_closed:
             raise RuntimeError(
@@ -51,6 +51,5 @@ class Sharding(ShardState):
         self.before_step()
         return (self.shards.begin_step(optimizer), *args[1:]), kwargs
 
-    @torch.compiler.disable
     def _end_step(self, optimizer: Optimizer, *_: object) -> None:
         self.shards.end_step(optimizer)

@@ -44,8 +44,8 @@ def shortcut(kind: Kind, in_place: bool = False) -> Callable[[Function], Functio
     def wrap(general: Function) -> Function:
         exchange = getattr(Tensor, "__dlpack_c_exchange_api__", None)
         shortcut = _core.Shortcut(in_place, TYPES, exchange, plan, torch.empty_like)
-        keywords = _KEYWORDS.get(kind, (None, None))
-        native = shortcut.before(general, vars(_world), *keywords, kind is Kind.BROADCAST)
+        option, algorithm = _KEYWORDS.get(kind, (None, None))
+        native = shortcut.before(general, vars(_world), option, algorithm, kind is Kind.BROADCAST)
         return cast(Function, functools.update_wrapper(native, general))
 
     return wrap

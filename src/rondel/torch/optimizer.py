@@ -297,7 +297,7 @@ def DistributedOptimizer(
         _cores.advise()
         _reduce_before_unscaling()
         optimizer._step_hooks += (
-            optimizer.register_step_pre_hook(_before_step),
+            optimizer.register_step_pre_hook(torch.compiler.disable(_before_step)),
             optimizer.register_step_post_hook(
                 torch.compiler.disable(lambda *_: trainer.after_step())
             ),
@@ -389,7 +389,6 @@ def _refuse_to_unscale_halves(optimizer: _Distributed) -> None:
         )
 
 
-@torch.compiler.disable
 def _before_step(
     optimizer: Any, args: tuple, kwargs: dict[str, Any]
 ) -> tuple[tuple, dict[str, Any]] | None:
@@ -402,7 +401,7 @@ def _before_step(
             "optimizer.step() called without optimizer.skip_synchronize() after "
             "optimizer.synchronize(). Horovod would reduce the gradients again; Rondel does not, "
             "so what was written into them since must be the same on every rank.",
-            stacklevel=3,
+            stacklevel=4,
         )
     closure = _closures.closure_in(args, kwargs)
     if closure is None:

@@ -1,5 +1,7 @@
 """What Rondel costs beside moving data: for each tensor, when idle, and for a trace."""
 
+import operator
+import statistics
 import tempfile
 import threading
 import time
@@ -59,23 +61,25 @@ def _tracing(job: Job, rounds: int) -> tuple[float, float]:
     step = partial(trainers.step, *pair, work.inputs.to(place), work.targets.to(place), work.loss)
 
     def steps() -> None:
-        for _ in range(2 * rounds):
+        for _ in range(5):  # the timeline's thread wakes several times in these
             step()
 
     steps()
     turn = {"steps": steps}
-    seconds, stopping = {False: 0.0, True: 0.0}, 0.0
+    seconds: dict[bool, list[float]] = {False: [], True: []}
+    stopping = 0.0
     with tempfile.TemporaryDirectory() as folder:
-        for is_traced in [False, True, True, False] * -(-rounds // 4):
+        for is_traced in [False, True, True, False] * rounds:
             if is_traced:
                 hvd.start_timeline(f"{folder}/trace.json")
-            seconds[is_traced] += time_in_turns(job, turn, rounds=1, warmup=0)["steps"]
+            seconds[is_traced].append(time_in_turns(job, turn, rounds=1, warmup=0)["steps"])
             stopping -= time.thread_time()
             hvd.stop_timeline()
             stopping += time.thread_time()
     (thread,) = (each for each in threading.enumerate() if each.name == "timeline")
     used = stopping + time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0))
-    return seconds[True] / seconds[False], max(job.comm.allgather(used / seconds[True]))
+    ratio = statistics.median(map(operator.truediv, seconds[True], seconds[False]))
+    return ratio, max(job.comm.allgather(used / sum(seconds[True])))
 
 
 def _training(job: Job, count: int, steps: int, is_distributed: bool) -> Callable[[], None]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 
-MOST_TENSORS = 4096
-"""Each has a byte among the flags that ride on its bucket's signature."""
+MOST_TENSORS = 512
+"""So that their objects stay in cache through the several looks that a launch takes at each."""
 
 
 def default_bucket_bytes(total_bytes: int) -> int:

@@ -1,11 +1,8 @@
 """Makes an optimizer data-parallel."""
 
-import contextlib
-import copyreg
 import functools
 import warnings
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,13 +10,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import rondel
-from rondel import _collectives, _world
+from rondel import _collectives
 from rondel._process_sets import ProcessSet, global_process_set, registered
 from rondel._recipes import Adasum, Average, Sum
 from rondel.torch import _autograd, _closures, _cores, _options, _outlines, _shardable
 from rondel.torch._adasum import Deltas
 from rondel.torch._broadcast import broadcast_tensors
+from rondel.torch._methods import Distributed
 from rondel.torch._reducer import Reducer
+from rondel.torch._scaler import reduce_before_unscaling
 from rondel.torch._sharding import Sharding
 from rondel.torch._tensors import parameters_of
 from rondel.torch._weighted import Tally
@@ -27,186 +26,6 @@ from rondel.torch.compression import Compression, Compressor
 from rondel.torch.functions import broadcast_optimizer_state
 
 __all__ = ["DistributedOptimizer", "distribute"]
-
-
-class _Distributed(Optimizer):
-    """The methods that an optimizer gains. Its `step` is left alone, and reduces in a hook."""
-
-    _plain_class: type
-    _reducer: Reducer | None = None
-    """`None` when there is nobody to reduce with, and with Adasum."""
-    _deltas: Deltas | None = None
-    _shard_state: Sharding | None = None
-    """`None` unless it is sharded over several ranks, or has master weights."""
-    _step_hooks: tuple = ()
-    _warns_as_horovod = True
-    _was_synchronized = _skips_synchronize = False
-
-    backward_passes_per_step: int
-    op: int
-    gradient_predivide_factor: float
-    sparse_as_dense: bool
-    process_set: ProcessSet
-    _names: dict[int, str]
-    _tally: Tally
-
-    @property
-    def _parameter_names(self) -> dict[Tensor, str]:
-        """Programs written for Horovod read this."""
-        return {
-            parameter: self._names.get(id(parameter), f"allreduce.noname.{group}.{index}")
-            for group, options in enumerate(self.param_groups)
-            for index, parameter in enumerate(options["params"])
-        }
-
-    def synchronize(self) -> None:
-        """Reduces the gradients now, unless `backward()` has done so already."""
-        self._reduce()
-        self._was_synchronized = True
-
-    def _reduce(self) -> None:
-        if self._reducer is not None:
-            self._reducer.synchronize()
-
-    @contextlib.contextmanager
-    def skip_synchronize(self) -> Iterator[None]:
-        """Silences Horovod's warning. With it or without, `step()` never reduces twice."""
-        if self._deltas is not None:
-            raise AssertionError(
-                "with op=Adasum the step itself communicates, and cannot skip that"
-            )
-        self._skips_synchronize = True
-        try:
-            yield
-        finally:
-            self._skips_synchronize = False
-
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Backward passes in this block only accumulate. The next reduction includes them."""
-        reducer = self._reducer
-        if reducer is not None:
-            reducer.paused += 1
-        try:
-            yield
-        finally:
-            if reducer is not None:
-                reducer.paused -= 1
-
-    def set_backward_passes_per_step(self, passes: int) -> None:
-        _options.require_count("backward_passes_per_step", passes)
-        self.backward_passes_per_step = passes
-        if self._reducer is not None:
-            self._reducer.passes_per_step = passes
-
-    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
-        """Reduces the gradients if need be, clips them, and returns their norm."""
-        self._reduce()
-        parameters = parameters_of(self)
-        if self._shard_state is None or not self._shard_state.shards.has_masters:
-            return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
-        # The norm of scaled float16 gradients would overflow.
-        norms = [
-            torch.linalg.vector_norm(g, norm_type, dtype=torch.promote_types(g.dtype, torch.float))
-            for g in (p.grad for p in parameters if p.grad is not None)
-        ]
-        norm = torch.nn.utils.get_total_norm(norms, norm_type)
-        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
-        return norm
-
-    def state_dict(self) -> dict[str, Any]:
-        """The plain optimizer's. If it is sharded, every rank must call this."""
-        if self._shard_state is None:
-            return super().state_dict()
-        return self._shard_state.state_dict(self)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._shard_state is not None and self._shard_state.is_closed:
-            self._unshard(state_dict)
-        elif self._shard_state is not None:
-            self._shard_state.load(self, state_dict)
-        else:
-            super().load_state_dict(state_dict)
-
-    def register_step_pre_hook(self, hook: Any) -> Any:
-        handle = super().register_step_pre_hook(hook)
-        if self._shard_state is not None:
-            _autograd.run_last(self._shard_state.last_before)
-        return handle
-
-    def _unshard(self, whole: dict[str, Any]) -> None:
-        """Master weights stay, since they need no other rank."""
-        assert self._shard_state is not None
-        shards = self._shard_state.shards
-        self._shard_state.remove(self)
-        self._shard_state = None
-        self.state.clear()
-        if shards.has_masters:
-            options = self._plain_class, shards.title, shards.names, None, True
-            self._shard_state = Sharding(self, *options)
-        with _outlines.same_containers(self):
-            self.load_state_dict(whole)
-
-    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        self._was_synchronized = False
-        self._tally.reset()
-        if self._reducer is not None:
-            self._reducer.before_zero_grad()
-        super().zero_grad(*args, **kwargs)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        if self._reducer is not None:
-            self._reducer.refresh()
-        if self._shard_state is not None:
-            self._shard_state.shards.refresh(self)
-
-    def close(self) -> None:
-        """Removes Rondel's hooks. The optimizer then works on this rank's own gradients."""
-        for hook in self._step_hooks:
-            hook.remove()
-        for trainer in (self._reducer, self._deltas, self._tally):
-            if trainer is not None:
-                trainer.close()
-        self._reducer, self._deltas, self._step_hooks = None, None, ()
-        if self._shard_state is not None and self._shard_state.shards.process_set is not None:
-            self._shard_state.is_closed = True
-            if (whole := self._shard_state.whole_if_at_hand(self)) is not None:
-                self._unshard(whole)
-
-    def describe(self) -> str:
-        """One line on the buckets, how many overlapped the last backward pass, and the shard."""
-        shard = "" if self._shard_state is None else f"; {self._shard_state.shards.describe()}"
-        return self._describe_reduction() + shard
-
-    def _describe_reduction(self) -> str:
-        if self._deltas is not None:
-            return "gradients are not reduced: the ranks' steps are combined by Adasum"
-        if self._reducer is None:
-            return "gradients are not reduced: this rank trains alone"
-        layout = self._reducer.layout
-        megabytes = sum(slot.nbytes for slot in layout.slots) / 1e6
-        how = "on copies" if _world.known().settings.wait == "step" else "in place"
-        return (
-            f"{len(layout.slots)} gradients ({megabytes:.1f} MB) in {len(layout.buckets)} buckets, "
-            f"reduced {how}; {self._reducer.early_buckets} overlapped the last backward pass"
-        )
-
-    def __reduce_ex__(self, protocol: Any) -> tuple:
-        """A copy, or a pickle, is the plain optimizer."""
-        rebuild = copyreg._reconstructor  # type: ignore[attr-defined]
-        source: Optimizer = self
-        if self._shard_state is not None:
-            source = _autograd.plain_twin(self, self._plain_class, self.param_groups, {})
-            source.load_state_dict(whole := self.state_dict())
-            if "master_weights" in whole:
-                warnings.warn(
-                    "Rondel: a copy of this optimizer has no master weights, and 16-bit state. "
-                    "Use state_dict() to keep them.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-        return rebuild, (self._plain_class, object, None), source.__getstate__()
 
 
 def DistributedOptimizer(
@@ -277,7 +96,7 @@ def DistributedOptimizer(
         else:
             options = reduction, passes, bucket_bytes, grouping, process_set
             reducer = Reducer(optimizer, names, *options)
-    if isinstance(optimizer, _Distributed):
+    if isinstance(optimizer, Distributed):
         if earlier is not None:
             earlier.remove(optimizer)
             optimizer._shard_state = None
@@ -285,7 +104,7 @@ def DistributedOptimizer(
         optimizer.close()
     else:
         optimizer.__class__ = _distributed_class(plain)
-    assert isinstance(optimizer, _Distributed)
+    assert isinstance(optimizer, Distributed)
     optimizer.backward_passes_per_step, optimizer.gradient_predivide_factor = passes, predivide
     optimizer.op, optimizer.sparse_as_dense = op, sparse_as_dense
     optimizer.process_set, optimizer._names = process_set, names
@@ -295,7 +114,7 @@ def DistributedOptimizer(
     if (trainer := reducer or deltas) is not None:
         trainer.tally = optimizer._tally
         _cores.advise()
-        _reduce_before_unscaling()
+        reduce_before_unscaling()
         optimizer._step_hooks += (
             optimizer.register_step_pre_hook(torch.compiler.disable(_before_step)),
             optimizer.register_step_post_hook(
@@ -304,7 +123,7 @@ def DistributedOptimizer(
         )
     is_sharded = shard and reducer is not None
     if is_sharded or master_weights:
-        _reduce_before_unscaling()
+        reduce_before_unscaling()
         title = reducer.title if reducer else "optimizer"
         over = process_set if is_sharded else None
         optimizer._shard_state = Sharding(optimizer, plain, title, names, over, master_weights)
@@ -350,43 +169,7 @@ def distribute(model: torch.nn.Module, optimizer: Optimizer, **options: Any) -> 
 @functools.cache
 def _distributed_class(plain: type) -> type:
     # The name stays, since programs and profilers go by it.
-    return type(plain.__name__, (_Distributed, plain), {"_plain_class": plain})
-
-
-@functools.cache
-def _reduce_before_unscaling() -> None:
-    """A `GradScaler` that looked at local gradients would skip a step on some ranks only.
-
-    It looks before `step()` is called, and has no hook, so its two methods are wrapped.
-    """
-
-    def reducing_first(method: Callable) -> Callable:
-        @functools.wraps(method)
-        def wrapped(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if isinstance(optimizer, _Distributed) and scaler.is_enabled():
-                if (trainer := optimizer._reducer or optimizer._deltas) is not None:
-                    trainer.scaler = weakref.ref(scaler)
-                optimizer._reduce()
-                if optimizer._deltas is not None:
-                    optimizer._deltas.share_overflow()
-                if method.__name__ == "unscale_":
-                    _refuse_to_unscale_halves(optimizer)
-            return method(scaler, optimizer, *args, **kwargs)
-
-        return wrapped
-
-    for name in ("unscale_", "step"):
-        setattr(torch.amp.GradScaler, name, reducing_first(getattr(torch.amp.GradScaler, name)))
-
-
-def _refuse_to_unscale_halves(optimizer: _Distributed) -> None:
-    has_masters = optimizer._shard_state is not None and optimizer._shard_state.shards.has_masters
-    if has_masters and any(p.dtype is torch.float16 for p in parameters_of(optimizer)):
-        raise ValueError(
-            "float16 gradients would lose their small values if unscaled. Leave unscale_ out, as "
-            "the step unscales their float32 copies, and clip with "
-            "optimizer.clip_grad_norm_(max_norm * scaler.get_scale())."
-        )
+    return type(plain.__name__, (Distributed, plain), {"_plain_class": plain})
 
 
 def _before_step(

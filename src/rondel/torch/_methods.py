@@ -1,0 +1,200 @@
+"""The methods that an optimizer gains when it is wrapped."""
+
+import contextlib
+import copyreg
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from rondel import _world
+from rondel._process_sets import ProcessSet
+from rondel.torch import _autograd, _options, _outlines
+from rondel.torch._adasum import Deltas
+from rondel.torch._reducer import Reducer
+from rondel.torch._sharding import Sharding
+from rondel.torch._tensors import parameters_of
+from rondel.torch._weighted import Tally
+
+
+class Distributed(Optimizer):
+    """Its `step` is left alone, and reduces in a hook."""
+
+    _plain_class: type
+    _reducer: Reducer | None = None
+    """`None` when there is nobody to reduce with, and with Adasum."""
+    _deltas: Deltas | None = None
+    _shard_state: Sharding | None = None
+    """`None` unless it is sharded over several ranks, or has master weights."""
+    _step_hooks: tuple = ()
+    _warns_as_horovod = True
+    _was_synchronized = _skips_synchronize = False
+
+    backward_passes_per_step: int
+    op: int
+    gradient_predivide_factor: float
+    sparse_as_dense: bool
+    process_set: ProcessSet
+    _names: dict[int, str]
+    _tally: Tally
+
+    @property
+    def _parameter_names(self) -> dict[Tensor, str]:
+        """Programs written for Horovod read this."""
+        return {
+            parameter: self._names.get(id(parameter), f"allreduce.noname.{group}.{index}")
+            for group, options in enumerate(self.param_groups)
+            for index, parameter in enumerate(options["params"])
+        }
+
+    def synchronize(self) -> None:
+        """Reduces the gradients now, unless `backward()` has done so already."""
+        self._reduce()
+        self._was_synchronized = True
+
+    def _reduce(self) -> None:
+        if self._reducer is not None:
+            self._reducer.synchronize()
+
+    @contextlib.contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        """Silences Horovod's warning. With it or without, `step()` never reduces twice."""
+        if self._deltas is not None:
+            raise AssertionError(
+                "with op=Adasum the step itself communicates, and cannot skip that"
+            )
+        self._skips_synchronize = True
+        try:
+            yield
+        finally:
+            self._skips_synchronize = False
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes in this block only accumulate. The next reduction includes them."""
+        reducer = self._reducer
+        if reducer is not None:
+            reducer.paused += 1
+        try:
+            yield
+        finally:
+            if reducer is not None:
+                reducer.paused -= 1
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        _options.require_count("backward_passes_per_step", passes)
+        self.backward_passes_per_step = passes
+        if self._reducer is not None:
+            self._reducer.passes_per_step = passes
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Reduces the gradients if need be, clips them, and returns their norm."""
+        self._reduce()
+        parameters = parameters_of(self)
+        if self._shard_state is None or not self._shard_state.shards.has_masters:
+            return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+        # The norm of scaled float16 gradients would overflow.
+        norms = [
+            torch.linalg.vector_norm(g, norm_type, dtype=torch.promote_types(g.dtype, torch.float))
+            for g in (p.grad for p in parameters if p.grad is not None)
+        ]
+        norm = torch.nn.utils.get_total_norm(norms, norm_type)
+        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+        return norm
+
+    def state_dict(self) -> dict[str, Any]:
+        """The plain optimizer's. If it is sharded, every rank must call this."""
+        if self._shard_state is None:
+            return super().state_dict()
+        return self._shard_state.state_dict(self)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._shard_state is not None and self._shard_state.is_closed:
+            self._unshard(state_dict)
+        elif self._shard_state is not None:
+            self._shard_state.load(self, state_dict)
+        else:
+            super().load_state_dict(state_dict)
+
+    def register_step_pre_hook(self, hook: Any) -> Any:
+        handle = super().register_step_pre_hook(hook)
+        if self._shard_state is not None:
+            _autograd.run_last(self._shard_state.last_before)
+        return handle
+
+    def _unshard(self, whole: dict[str, Any]) -> None:
+        """Master weights stay, since they need no other rank."""
+        assert self._shard_state is not None
+        shards = self._shard_state.shards
+        self._shard_state.remove(self)
+        self._shard_state = None
+        self.state.clear()
+        if shards.has_masters:
+            options = self._plain_class, shards.title, shards.names, None, True
+            self._shard_state = Sharding(self, *options)
+        with _outlines.same_containers(self):
+            self.load_state_dict(whole)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self._was_synchronized = False
+        self._tally.reset()
+        if self._reducer is not None:
+            self._reducer.before_zero_grad()
+        super().zero_grad(*args, **kwargs)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if self._reducer is not None:
+            self._reducer.refresh()
+        if self._shard_state is not None:
+            self._shard_state.shards.refresh(self)
+
+    def close(self) -> None:
+        """Removes Rondel's hooks. The optimizer then works on this rank's own gradients."""
+        for hook in self._step_hooks:
+            hook.remove()
+        for trainer in (self._reducer, self._deltas, self._tally):
+            if trainer is not None:
+                trainer.close()
+        self._reducer, self._deltas, self._step_hooks = None, None, ()
+        if self._shard_state is not None and self._shard_state.shards.process_set is not None:
+            self._shard_state.is_closed = True
+            if (whole := self._shard_state.whole_if_at_hand(self)) is not None:
+                self._unshard(whole)
+
+    def describe(self) -> str:
+        """One line on the buckets, how many overlapped the last backward pass, and the shard."""
+        shard = "" if self._shard_state is None else f"; {self._shard_state.shards.describe()}"
+        return self._describe_reduction() + shard
+
+    def _describe_reduction(self) -> str:
+        if self._deltas is not None:
+            return "gradients are not reduced: the ranks' steps are combined by Adasum"
+        if self._reducer is None:
+            return "gradients are not reduced: this rank trains alone"
+        layout = self._reducer.layout
+        megabytes = sum(slot.nbytes for slot in layout.slots) / 1e6
+        how = "on copies" if _world.known().settings.wait == "step" else "in place"
+        return (
+            f"{len(layout.slots)} gradients ({megabytes:.1f} MB) in {len(layout.buckets)} buckets, "
+            f"reduced {how}; {self._reducer.early_buckets} overlapped the last backward pass"
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        """A copy, or a pickle, is the plain optimizer."""
+        rebuild = copyreg._reconstructor  # type: ignore[attr-defined]
+        source: Optimizer = self
+        if self._shard_state is not None:
+            source = _autograd.plain_twin(self, self._plain_class, self.param_groups, {})
+            source.load_state_dict(whole := self.state_dict())
+            if "master_weights" in whole:
+                warnings.warn(
+                    "Rondel: a copy of this optimizer has no master weights, and 16-bit state. "
+                    "Use state_dict() to keep them.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        return rebuild, (self._plain_class, object, None), source.__getstate__()

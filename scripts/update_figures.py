@@ -1,6 +1,6 @@
 """Measures the figures of the docs again, and writes them between their markers.
 
-Usage: update_figures.py [SECTION...]. All sections take about 20 minutes on a quiet machine, and
+Usage: update_figures.py [SECTION...]. All sections take about 30 minutes on a quiet machine, and
 those on links need what tests/testnet needs. Logs and results stay in build/bench.
 """
 

@@ -214,6 +214,20 @@ def test_a_parameter_that_is_replaced_with_its_state_or_transposed(like_one_proc
     like_one_process(train)
 
 
+def test_a_parameter_that_is_viewed_in_another_shape(like_one_process):
+    def train(run):
+        model = nn.ParameterList([torch.randn(5, 12, dtype=torch.float64)])
+        optimizer = run.wrap(model, sgd(model.parameters(), momentum=0))
+        for shape in (5, 12), (12, 5):
+            optimizer.zero_grad()
+            model[0].data = model[0].data.view(shape)
+            run.backward(lambda rank: (model[0] - rank).square().sum())
+            optimizer.step()
+        return model
+
+    like_one_process(train)
+
+
 def test_hooks_see_whole_gradients_before_the_step_and_whole_weights_after(like_one_process):
     def train(run):
         model, average = network(), network().requires_grad_(False)

@@ -61,6 +61,7 @@ class Shards:
             return
         _shardable.require_apart(parameters, self.names)
         earlier, self._shapes = self._shapes, shapes
+        self._gathering = None  # a parameter may get new owners and keep its memory
         # A parameter that takes another's place may have been given its state.
         heirs = [p for p in parameters if id(p) not in earlier]
         for key, (parameter, owners) in list(self._owners.items()):

@@ -33,7 +33,11 @@ LIBRARY = """
 
     for name in ("tensorflow", "tensorflow.keras", "keras", "mxnet", "spark.torch", "ray"):
         assert "is not supported" in refusal(f"import horovod.{name}")
-    assert "no elastic training" in refusal("import horovod.torch.elastic")
+    from horovod.common.elastic import ObjectState
+    from horovod.torch.elastic.state import TorchState
+
+    assert TorchState is sys.modules["rondel.torch"].elastic.TorchState
+    assert issubclass(TorchState, ObjectState)
     assert "is not supported" in refusal("from horovod import tensorflow")
     assert "No module named 'horovod.torch.nothing'" in refusal("import horovod.torch.nothing")
 

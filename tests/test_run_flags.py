@@ -230,8 +230,14 @@ def test_as_horovod_keeps_the_users_path_and_timing(dry, monkeypatch):
         ("-np 1 --autotune-gaussian-process-noise 2 true", "from 0 to 1"),
         ("-np 1 --autotune --no-autotune true", "not allowed with"),
         ("-np 1 --gloo --mpi true", "not allowed with"),
-        ("-np 2 --min-num-proc 1 true", "elastic training yet. Leave out --min-np"),
-        ("-np 2 --blacklist-cooldown-range 1 9 --host-discovery-script s true", "elastic"),
+        ("-np 2 --min-num-proc 3 true", "2 is not from 3 to any"),
+        ("-np 2 --min-np 1 --max-np 1 true", "2 is not from 1 to 1"),
+        ("-np 2 --min-np 1 --blacklist-cooldown-range 9 1 true", "1 <= LOW <= HIGH"),
+        ("-np 2 --min-np 1 --elastic-timeout nan true", "seconds above 0"),
+        ("-np 2 --min-np 1 -H a:1 true", "slots for 1"),
+        ("-np 2 -H a:2 --host-discovery-script s true", "not both"),
+        ("-np 2 --state-dir= true", "must name a folder"),
+        ("-np 2 --min-np 1 --mpi-args=--map-by=node true", "leave mapping and output alone"),
     ],
 )
 def test_bad_usage_exits_with_2_and_names_the_cause(flags, cause, dry):

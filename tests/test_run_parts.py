@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rondel import _hosts
-from rondel.launch import command, cores, interfaces, lines, messages, rank
+from rondel import _hosts, _messages
+from rondel._messages import Message
+from rondel.launch import command, cores, interfaces, lines, rank
 from rondel.launch.lines import Splitter, Text
-from rondel.launch.messages import Message
 from rondel.launch.mpirun import MPICH, OPEN_MPI, Mpirun
 from rondel.launch.output import Output, Tagger
 
@@ -45,7 +45,7 @@ def test_lines_and_messages_survive_any_tearing(tag, seed):
         message = Message(who, "part", random.randbytes(20))
         expected[who] = [message, *(Text(who, text + b"\n") for text in texts)]
         # The message comes in the middle of a line, as after print(..., end="").
-        written = texts[0] + messages.encode("token", message) + b"\n" + b"\n".join(texts[1:])
+        written = texts[0] + _messages.encode("token", message) + b"\n" + b"\n".join(texts[1:])
         pending[who] = list(cut(written + b"\n", random))
     stream = b""
     while waiting := [who for who in pending if pending[who]]:
@@ -71,7 +71,7 @@ def test_mpiruns_own_lines_have_no_rank():
 
 def test_a_prompt_is_shown_after_a_moment_but_half_a_message_never():
     taking = splitter()
-    half = messages.encode("token", Message(1, "part", b"data"))[:-3]
+    half = _messages.encode("token", Message(1, "part", b"data"))[:-3]
     assert not taking.feed(b"[1,1]<stdout>:" + half + b"[1,0]<stdout>:name? ", 10)
     assert not taking.overdue(10 + lines.PATIENCE / 2)
     assert taking.overdue(10 + lines.PATIENCE) == [(0, b"name? ")]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from rondel import _core, _exits
+from rondel import _core, _exits, _supervision, _world
 from rondel._errors import PeerError
 from rondel._watchdog import Watchdog
 
@@ -64,6 +64,7 @@ class Failures:
             number, line = ending.status, ending.line
             how = f"exited with status {number} at {line}"
             _flush()
+            _supervision.tell("bug")
             reminder = _core.Reminder(
                 _GRACE, f"Rondel: {self._rank} {how}, so the job ends.\n", number
             )
@@ -74,6 +75,7 @@ class Failures:
 
     def _on_exception(self, *exception: Any) -> None:
         if self.others_wait():
+            _supervision.tell_failure(exception[1], _world.is_broken())
             # A rank that only fails for want of another passes on that one's status.
             cause = isinstance(exception[1], PeerError) and _EXITED.search(str(exception[1]))
             self.end_job(lambda: self._earlier_hook(*exception), int(cause[1]) if cause else 1)

@@ -152,6 +152,11 @@ def known() -> World:
     return world
 
 
+def is_broken() -> bool:
+    """Whether every further call would fail."""
+    return active is not None and active.engine.is_broken()
+
+
 def is_initialized() -> bool:
     return (active or forked) is not None
 

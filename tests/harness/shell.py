@@ -10,14 +10,18 @@ from harness import launcher
 
 MPIS = ("openmpi", "mpich")
 
-# Like the real one, it starts from a bare environment. Each host also hides the folder $PRIVATE.
+# Like the real one, it starts from a bare environment. Each host also hides the folder $PRIVATE,
+# and sees $DISK.HOST as $DISK. One with a file HOST.down refuses.
 _SSH = """#!/bin/bash
 echo "$*" >>{folder}/ssh.log
 while [[ $1 == -* ]]; do shift; done
 [[ $1 != silent ]] || exec sleep 20
 [[ -e /run/netns/$1 ]] || {{ echo "ssh: Could not resolve hostname $1" >&2; exit 255; }}
+[[ ! -e {folder}/$1.down ]] || {{ echo "ssh: connect to host $1: No route to host" >&2; exit 255; }}
+[[ -z $DISK ]] || mkdir -p "$DISK.$1"
 exec env -i PATH=/usr/bin:/bin HOME="$HOME" {testnet} on "$1" \\
-  "${{PRIVATE:+mount -t tmpfs none $PRIVATE; }}cd; ${{*:2}}"
+  "${{PRIVATE:+mount -t tmpfs none $PRIVATE; }}${{DISK:+mount --bind $DISK.$1 $DISK; }}" \\
+  "cd; ${{*:2}}"
 """
 
 # What MPI's launchers need of srun: it starts their daemon on each node that they name.

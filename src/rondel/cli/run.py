@@ -8,22 +8,14 @@ from functools import partial
 from typing import Any
 
 import rondel
-from rondel.cli import hosts
+from rondel.cli import elastic, hosts
 from rondel.cli.parser import at_least
 from rondel.launch import arguments
+from rondel.launch.elastic.rules import Rules
 from rondel.launch.request import Request
 from rondel.launch.tuning import OPTIONS
 
 _UNUSED = ("--gloo", "--jsrun", "--disable-cache")
-_ELASTIC = {
-    ("--min-np", "--min-num-proc"): 1,
-    ("--max-np", "--max-num-proc"): 1,
-    ("--slots-per-host",): 1,
-    ("--elastic-timeout",): 1,
-    ("--reset-limit",): 1,
-    ("--blacklist-cooldown-range",): 2,
-    ("--host-discovery-script",): 1,
-}
 
 
 def register(commands: Any) -> argparse.ArgumentParser:
@@ -45,6 +37,7 @@ def register(commands: Any) -> argparse.ArgumentParser:
     switch("-cb", "--check-build", help="list what this installation can use")
     flag("-v", "--version", action="version", version=f"rondel {rondel.__version__}")
     hosts.add_flags(parser)
+    elastic.add_flags(parser)
     _add_tuning(parser)
 
     group = parser.add_argument_group("accepted, with no effect")
@@ -52,8 +45,6 @@ def register(commands: Any) -> argparse.ArgumentParser:
     for name in ("--mpi", "--gloo", "--jsrun"):
         controller.add_argument(name, action="store_true")
     group.add_argument("--disable-cache", action="store_true")
-    for names, count in _ELASTIC.items():
-        flag(*names, dest=names[0], nargs=count, help=argparse.SUPPRESS)
     parser.set_defaults(run=partial(_run, parser))
     return parser
 
@@ -113,13 +104,17 @@ def _run(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> int:
         print(_build())
         return 0
     from rondel.launch import foreground, plan
+    from rondel.launch.elastic.supervisor import Supervisor
 
     try:
-        planned = plan.make(_request(flags), supervised=not flags.dry_run)
+        request = _request(flags, rules := elastic.rules(flags))
+        supervisor = Supervisor(request, rules) if rules.is_elastic else None
         if flags.dry_run:
-            print(planned)
+            print(supervisor.first_plan() if supervisor else plan.make(request, supervised=False))
             return 0
-        return foreground.run(planned)
+        if supervisor is not None:
+            return foreground.supervise(supervisor)
+        return foreground.run(plan.make(request))
     except ValueError as error:
         parser.exit(2, f"rondel run: error: {error}\n")
     except (rondel.RondelError, OSError) as error:
@@ -129,9 +124,8 @@ def _run(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> int:
         return 130
 
 
-def _request(flags: argparse.Namespace) -> Request:
+def _request(flags: argparse.Namespace, rules: Rules) -> Request:
     given = vars(flags)
-    arguments.refuse_elastic([names[0] for names in _ELASTIC if given[names[0]]])
     if not flags.command or not flags.command[0]:
         raise ValueError("say what to run, as in: rondel run -np 4 python train.py")
     unused = [name for name in _UNUSED if given[name[2:].replace("-", "_")]]
@@ -143,7 +137,7 @@ def _request(flags: argparse.Namespace) -> Request:
         variables = file.variables | variables
         unused += [f"{key!r} in {flags.config_file}" for key in file.unused]
     request = hosts.request(flags)
-    arguments.say_unused(unused)
+    arguments.say_unused(unused + rules.unused())
     return dataclasses.replace(
         request,
         command=flags.command,

@@ -6,14 +6,6 @@ import sys
 from collections.abc import Iterable, Sequence
 
 
-def refuse_elastic(given: Sequence[str]) -> None:
-    if given:
-        raise ValueError(
-            f"Rondel does not support elastic training yet. Leave out {', '.join(given)}, and "
-            "name a fixed set of hosts"
-        )
-
-
 def say_unused(given: Sequence[str]) -> None:
     if given:
         verb = "has" if len(given) == 1 else "have"

@@ -13,7 +13,7 @@ import rondel
 from rondel.launch import driver, findings, mpirun, slurm, survey
 from rondel.launch.findings import Finding
 from rondel.launch.hosts import Host
-from rondel.launch.output import Output
+from rondel.launch.output import Kept
 from rondel.launch.request import Request
 
 _ELEMENTS = 1 << 18
@@ -26,17 +26,6 @@ class _Trial(NamedTuple):
     path: str
     is_right: bool
     seconds: float
-
-
-class _Kept(Output):
-    """Keeps the job's output, which is of interest only if it fails."""
-
-    def __init__(self) -> None:
-        super().__init__(0, None, False)
-        self.data = b""
-
-    def show(self, stream: str, data: bytes) -> None:
-        self.data += data
 
 
 def examine(request: Request) -> Iterator[Finding]:
@@ -66,7 +55,7 @@ def _try_a_job(request: Request, own: survey.Survey) -> Iterator[Finding]:
         ranks=sum(host.slots for host in hosts),
         hosts=hosts,
     )
-    kept = _Kept()
+    kept = Kept()
     try:
         limit = (request.start_timeout or 30) + _SECONDS
         trials: list[_Trial] = driver.call(request, _trial, (), {}, kept, limit)

@@ -60,6 +60,8 @@ def settings(request: Request, environment: Mapping[str, str], python: str) -> d
         defaults["RONDEL_WAIT"] = "step"
         folders = [_ALIAS, environment.get("PYTHONPATH")]
         chosen["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    if request.heartbeat:  # a crash then shows where it was
+        defaults["PYTHONFAULTHANDLER"] = "1"
     if "SLURM_STEP_ID" in environment:  # or srun would wait for the CPUs of the step that we are in
         defaults["SLURM_OVERLAP"] = "1"
     kept = {name: environment[name] for name in HIDDEN if name in environment}

@@ -5,7 +5,10 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from collections.abc import Callable
 
+from rondel.launch.elastic.supervisor import Supervisor
 from rondel.launch.job import Job
 from rondel.launch.plan import Plan
 
@@ -15,32 +18,61 @@ _GRACE = 30
 
 def run(plan: Plan) -> int:
     """Returns the exit status."""
-    endings: list[int] = []
-    try:
+
+    def follow(endings: list[int]) -> tuple[int, str]:
         with Job(plan, subprocess.DEVNULL if _in_background() else None) as job:
-
-            def end(number: int, _frame: object) -> None:
-                if not endings:
-                    job.pass_on(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
-                job.stop_in(0 if endings else _GRACE)
-                endings.append(number)
-
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                    signal.signal(number, end)
-            for number in (signal.SIGUSR1, signal.SIGUSR2):
-                signal.signal(number, lambda number, _frame: job.pass_on(number))
+            _take_signals(job, endings, lambda: False)
             for _ in job.messages():
                 pass
+        return job.outcome()
+
+    return _conclude(follow)
+
+
+def supervise(supervisor: Supervisor) -> int:
+    """The same for an elastic job."""
+
+    def follow(endings: list[int]) -> tuple[int, str]:
+        _take_signals(supervisor, endings, supervisor.stop_at_commit)
+        return supervisor.run()
+
+    return _conclude(follow)
+
+
+def _conclude(follow: Callable[[list[int]], tuple[int, str]]) -> int:
+    endings: list[int] = []
+    try:
+        status, failure = follow(endings)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     if endings:
         return 128 + endings[0]
-    status, failure = job.outcome()
     if failure:
         print(f"rondel run: {failure}", file=sys.stderr)
     return status
+
+
+def _take_signals(job: Job | Supervisor, endings: list[int], at_commit: Callable[[], bool]) -> None:
+    again_until = 0.0
+
+    def end(number: int, _frame: object) -> None:
+        nonlocal again_until
+        if number == signal.SIGTERM and time.monotonic() < again_until:
+            return  # sent both to this process and to its group
+        if number == signal.SIGTERM and not endings and at_commit():
+            again_until = time.monotonic() + 1
+        else:
+            if not endings:
+                job.pass_on(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
+            job.stop_in(0 if endings else _GRACE)
+        endings.append(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, end)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda number, _frame: job.pass_on(number))
 
 
 def _in_background() -> bool:

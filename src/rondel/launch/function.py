@@ -39,6 +39,7 @@ def run(
     max_np: int | None = None,
     *,
     as_horovod: bool = False,
+    state_dir: str | os.PathLike[str] | None = None,
 ) -> list[_Result]:
     """Calls `func(*args, **kwargs)` on `num_proc` new ranks, and returns the results by rank.
 
@@ -47,23 +48,23 @@ def run(
     with the rank's traceback as its cause.
 
     The other arguments are `horovod.run`'s, and mean what the flags of `rondel run` do.
-    `executable` is the Python that runs the function.
+    `executable` is the Python that runs the function. An elastic job gives the results of its last
+    launch.
     """
     from rondel.launch import arguments, driver
     from rondel.launch import hosts as host_lists
+    from rondel.launch.elastic.rules import Rules
     from rondel.launch.request import Request
 
-    elastic = {
-        "min_num_proc": min_num_proc,
-        "max_num_proc": max_num_proc,
-        "slots": slots,
-        "reset_limit": reset_limit,
-        "cooldown_range": cooldown_range,
-        "host_discovery_script": host_discovery_script,
-        "min_np": min_np,
-        "max_np": max_np,
-    }
-    arguments.refuse_elastic([name for name, value in elastic.items() if value is not None])
+    rules = Rules(
+        least=min_num_proc if min_np is None else min_np,
+        most=max_num_proc if max_np is None else max_np,
+        script=host_discovery_script and os.fspath(host_discovery_script),
+        slots=slots,
+        reset_limit=reset_limit,
+        cooldown=cooldown_range,
+        state_dir=None if state_dir is None else os.fspath(state_dir),
+    ).with_environment(os.environ)
     if not callable(func):
         raise TypeError(f"func must be a function, not {type(func).__name__}")
     if not isinstance(hosts, str | None):
@@ -73,7 +74,7 @@ def run(
     if np is not None:
         warnings.warn("np is an old name: use num_proc", DeprecationWarning, stacklevel=2)
     unused = {"use_gloo": use_gloo, "disable_cache": disable_cache}
-    arguments.say_unused([name for name, value in unused.items() if value])
+    arguments.say_unused([name for name, value in unused.items() if value] + rules.unused())
     networks = network_interface or network_interfaces or ()
     request = Request(
         command=driver.worker_command(os.fspath(executable or sys.executable)),
@@ -88,4 +89,4 @@ def run(
         verbose=bool(verbose),
         as_horovod=as_horovod,
     )
-    return driver.call(request, func, tuple(args), dict(kwargs or {}))
+    return driver.call(request, func, tuple(args), dict(kwargs or {}), rules=rules)

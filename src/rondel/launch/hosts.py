@@ -53,14 +53,24 @@ def read_file(path: str | os.PathLike[str]) -> list[Host]:
 
 
 def parse_file(text: str, name: str) -> list[Host]:
+    return merge(_parse_lines(text, f"{name},", 1), f"the hostfile {name}")
+
+
+def parse_discovered(output: bytes, slots: int | None) -> list[Host]:
+    """A discovery script's lines are a hostfile's, but a host that comes again counts once."""
+    found = _parse_lines(output.decode("utf-8-sig", errors="replace"), "printed a bad", slots)
+    return list({host.name.lower(): host for host in found}.values())
+
+
+def _parse_lines(text: str, source: str, usual: int | None) -> list[Host]:
     found = []
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         if entry := line.partition("#")[0].strip():
             try:
-                found.append(_parse_entry(entry))
+                found.append(_parse_entry(entry, usual))
             except ValueError as error:
-                raise ValueError(f"{name}, line {number}: {_quote(line)}: {error}") from None
-    return merge(found, f"the hostfile {name}")
+                raise ValueError(f"{source} line {number}: {_quote(line)}: {error}") from None
+    return found
 
 
 def checked_name(name: str) -> str:
@@ -87,7 +97,8 @@ def fill(hosts: Sequence[Host], ranks: int) -> list[Host]:
     return used
 
 
-def _parse_entry(entry: str) -> Host:
+def _parse_entry(entry: str, usual: int | None = 1) -> Host:
+    """A bare name has the `usual` slots."""
     if not entry.replace("\t", " ").replace("\xa0", " ").isprintable() or "\ufffd" in entry:
         raise ValueError("this is not plain text in UTF-8")
     first, *pairs = _close_up(_close_up(entry, "="), ":").split()
@@ -116,7 +127,10 @@ def _parse_entry(entry: str) -> Host:
         raise ValueError("it gives two different numbers of slots")
     if slots and most is not None and slots[0] > most:
         raise ValueError("slots is above max_slots")
-    return Host(name, slots[0] if slots else 1 if most is None else most)
+    count_of_slots = slots[0] if slots else usual if most is None else most
+    if count_of_slots is None:
+        raise ValueError("expected NAME:SLOTS, or a bare name with --slots-per-host")
+    return Host(name, count_of_slots)
 
 
 def _close_up(text: str, sign: str) -> str:

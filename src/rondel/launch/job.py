@@ -11,11 +11,11 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rondel._errors import RondelError
+from rondel._messages import Message
 from rondel.launch.lines import Splitter, Text
-from rondel.launch.messages import Message
 from rondel.launch.mpirun import OPEN_MPI
 from rondel.launch.output import STREAMS, Output
 from rondel.launch.plan import Plan
@@ -32,14 +32,18 @@ _AFTER_FAILURE = 2.0
 class Job:
     """Use it in a `with` statement, which leaves no process behind, and exhaust `messages()`."""
 
-    def __init__(self, plan: Plan, stdin: int | None, output: Output | None = None) -> None:
+    def __init__(
+        self, plan: Plan, stdin: int | None, output: Output | None = None, shields: bool = False
+    ) -> None:
+        """It `shields` mpirun from a scheduler that sends SIGTERM to every process of a job."""
         request = plan.request
         self.hosts: dict[int, str] = {}
         """Of the ranks that have started."""
-        self._plan = plan
+        self.plan = plan
         self._output = output or Output(plan.ranks, request.output_folder, request.timestamps)
         self._failure: tuple[int, str] | None = None
-        self._stopped = False
+        self.was_stopped = False
+        self._ending = signal.SIGHUP if shields else signal.SIGTERM
         self._stop_at = self._kill_at = math.inf
         self._start_by = time.monotonic() + plan.start_timeout if plan.token else math.inf
         if request.verbose:
@@ -54,9 +58,7 @@ class Job:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 start_new_session=True,
-                preexec_fn=functools.partial(
-                    ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM)
-                ),
+                preexec_fn=functools.partial(_prepare, ctypes.CDLL(None).prctl, self._ending),
             )
         except OSError as error:
             raise RondelError(f"cannot start {plan.arguments[0]}: {error.strerror}") from None
@@ -79,8 +81,11 @@ class Job:
             finally:
                 self._process.kill()
 
-    def messages(self) -> Iterator[Message]:
-        """Passes on the output until the job ends, and yields the messages for the caller."""
+    def messages(self, watch: Callable[[], None] = lambda: None) -> Iterator[Message]:
+        """Passes on the output until the job ends, and yields the ranks' messages.
+
+        Meanwhile it calls `watch` ten times a second or more.
+        """
         while True:
             ended = self._process.poll() is not None
             pieces = self._read()
@@ -92,10 +97,12 @@ class Job:
                     texts = [text for text in texts if not _FORWARDING.fullmatch(text.data)]
                 self._output.write(stream, texts)
                 for item in found:
-                    if isinstance(item, Message) and not self._note(item):
+                    if isinstance(item, Message):
+                        self._note(item)
                         yield item
             if ended and not any(pieces.values()):
                 break
+            watch()
             self._keep_deadlines()
         for stream, splitter in self._splitters.items():
             self._output.write(stream, splitter.finish())
@@ -110,16 +117,16 @@ class Job:
 
     def pass_on(self, number: int) -> None:
         """Signals every rank."""
-        if self._plan.launcher.vendor == OPEN_MPI and self._plan.token and not self._is_starting():
+        if self.plan.launcher.vendor == OPEN_MPI and self.plan.token and not self._is_starting():
             number = CARRIERS.get(number, number)
         self._process.send_signal(number)
 
     def stop(self) -> None:
         """Tells mpirun, once, to end the job. It is killed if it does not."""
-        if not self._stopped:
-            self._stopped = True
+        if not self.was_stopped:
+            self.was_stopped = True
             self._kill_at = time.monotonic() + _BEFORE_KILL
-            self._process.terminate()
+            self._process.send_signal(self._ending)
 
     def stop_in(self, seconds: float) -> None:
         self._stop_at = min(self._stop_at, time.monotonic() + seconds)
@@ -129,7 +136,7 @@ class Job:
         if self._failure:
             return self._failure
         status = self._process.returncode
-        if status and self._is_starting() and not self._stopped:
+        if status and self._is_starting() and not self.was_stopped:
             return (status if status > 0 else 128 - status), self._not_started("mpirun failed")
         return (status, "") if status >= 0 else (128 - status, f"mpirun {_ending(status)}")
 
@@ -140,13 +147,12 @@ class Job:
             if not pieces[key.data]:
                 self._pipes.unregister(key.fd)
         if not pieces and self._is_starting() and time.monotonic() > self._start_by:
-            late = f"{self._plan.start_timeout:g} s have passed (--start-timeout)"
+            late = f"{self.plan.start_timeout:g} s have passed (--start-timeout)"
             self._fail(1, self._not_started(late))
             self.stop()
         return pieces
 
-    def _note(self, message: Message) -> bool:
-        """Whether it was one of the messages that every job's ranks send."""
+    def _note(self, message: Message) -> None:
         rank = message.rank
         if message.kind == "started":
             self.hosts[rank] = message.data.decode()
@@ -155,10 +161,9 @@ class Job:
             text = f"rank {rank} on {self.hosts[rank]} {_ending(status)}"
             self._fail(status if status > 0 else 128 - status, text)
             self.stop_in(_AFTER_FAILURE)
-        return message.kind in ("started", "failed")
 
     def _fail(self, status: int, text: str) -> None:
-        if not self._failure and not self._stopped:
+        if not self._failure and not self.was_stopped:
             self._failure = status, text
 
     def _keep_deadlines(self) -> None:
@@ -168,10 +173,10 @@ class Job:
             self._process.kill()
 
     def _is_starting(self) -> bool:
-        return bool(self._plan.token) and len(self.hosts) < self._plan.ranks
+        return bool(self.plan.token) and len(self.hosts) < self.plan.ranks
 
     def _not_started(self, cause: str) -> str:
-        names = [host.name for host in self._plan.placement for _ in range(host.slots)]
+        names = [host.name for host in self.plan.placement for _ in range(host.slots)]
         missing = list(dict.fromkeys(n for rank, n in enumerate(names) if rank not in self.hosts))
         listed = ", ".join(missing[:8]) + (", ..." if len(missing) > 8 else "")
         text = f"{cause}, and ranks have not started on {listed}."
@@ -179,9 +184,17 @@ class Job:
             return f"{text} Run `rondel doctor`."
         return (
             f"{text} Check that `ssh HOST true` works for each host without a question, that each "
-            f"has {self._plan.arguments[0]} and {sys.executable}, and that no firewall keeps it "
+            f"has {self.plan.arguments[0]} and {sys.executable}, and that no firewall keeps it "
             "from connecting back to this one."
         )
+
+
+def _prepare(prctl: Callable[..., int], ending: int) -> None:
+    """In mpirun's process, before it starts."""
+    prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(ending))
+    if ending != signal.SIGTERM:
+        signal.signal(ending, signal.SIG_DFL)  # nohup would have it ignored
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
 def _ending(status: int) -> str:

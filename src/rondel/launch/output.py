@@ -45,15 +45,24 @@ class Output:
     def __init__(self, ranks: int, folder: str | None, timestamps: bool) -> None:
         self._screens = {stream: Tagger(stream, timestamps) for stream in STREAMS}
         self._files: dict[tuple[int | None, str], tuple[Path, Tagger]] = {}
+        self._folder, self._timestamps = folder, timestamps
+        self._digits = 0
+        self.make_room(ranks)
+
+    def make_room(self, ranks: int) -> None:
+        """An elastic job may grow. The files that there are go on."""
+        if not self._folder or not ranks:
+            return
+        self._digits = self._digits or len(str(ranks - 1))
         try:
-            for rank in range(ranks if folder else 0):
-                own = Path(folder or "", f"rank.{rank:0{len(str(ranks - 1))}}")
+            for rank in range(len(self._files) // len(STREAMS), ranks):
+                own = Path(self._folder, f"rank.{rank:0{self._digits}}")
                 own.mkdir(parents=True, exist_ok=True)
                 for stream in STREAMS:
                     (own / stream).write_bytes(b"")
-                    self._files[rank, stream] = own / stream, Tagger(stream, timestamps)
+                    self._files[rank, stream] = own / stream, Tagger(stream, self._timestamps)
         except OSError as error:
-            raise ValueError(f"cannot write the output to {folder}: {error}") from None
+            raise ValueError(f"cannot write the output to {self._folder}: {error}") from None
 
     def write(self, stream: str, texts: list[Text]) -> None:
         by_rank: dict[int | None, list[Text]] = {}
@@ -80,3 +89,14 @@ class Output:
         else:  # a notebook's takes only text
             screen.write(data.decode(errors="replace"))
         screen.flush()
+
+
+class Kept(Output):
+    """Keeps the job's output, which is of interest only if it fails."""
+
+    def __init__(self) -> None:
+        super().__init__(0, None, False)
+        self.data = b""
+
+    def show(self, stream: str, data: bytes) -> None:
+        self.data += data

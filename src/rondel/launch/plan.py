@@ -80,6 +80,7 @@ def make(request: Request, supervised: bool = True) -> Plan:
         folder="" if taken.folder else os.getcwd(),
         counts="" if taken.mapping else ",".join(str(host.slots) for host in placement),
         cores="bound" if taken.binding else "",
+        heartbeat=str(request.heartbeat or "") if token else "",
         network=",".join(request.interfaces) or _default_network(launcher, placement),
     )
     names = environment.forwarded({*inherited, *settings})
@@ -106,12 +107,16 @@ def place(request: Request, variables: Mapping[str, str], hostname: str) -> list
         raise ValueError("say how many ranks to start, as in -np 4")
     else:
         placement = hosts.fill(request.hosts or [Host("localhost", ranks)], ranks)
-    here = (*_LOOPBACK, hostname, hostname.partition(".")[0])
-    if all(host.name in here for host in placement):
+    if all(host.name.lower() in names_of(hostname) for host in placement):
         return [Host("localhost", sum(host.slots for host in placement))]
     # MPICH would tell the other hosts to connect back to "localhost".
     named = (Host(hostname, h.slots) if h.name in _LOOPBACK else h for h in placement)
     return hosts.merge(named, "the job")
+
+
+def names_of(hostname: str) -> tuple[str, ...]:
+    """What users call this host, in lower case."""
+    return *_LOOPBACK, hostname.lower(), hostname.lower().partition(".")[0]
 
 
 def _default_network(launcher: mpirun.Mpirun, placement: Sequence[Host]) -> str:

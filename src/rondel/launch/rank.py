@@ -6,15 +6,18 @@ likewise.
 """
 
 import os
+import re
 import signal
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
+from rondel import _messages, _supervision
 from rondel._hosts import Place
-from rondel.launch import cores, interfaces, messages
+from rondel.launch import cores, interfaces
 
 KEPT = "_RONDEL_KEPT_"
 """Before the name of a variable that is for the command, and that mpirun must not see or alter."""
@@ -46,6 +49,8 @@ class Orders(NamedTuple):
     """`bound` if the user has told mpirun how to bind."""
     network: str = ""
     """Names and subnets, or `NO_BRIDGES`."""
+    heartbeat: str = ""
+    """In an elastic job, the seconds between signs of life."""
 
 
 def encode(orders: Orders, command: Sequence[str]) -> list[str]:
@@ -87,7 +92,7 @@ def main(words: Sequence[str]) -> int:
 
     def tell(kind: str, text: str) -> None:
         if orders.token:
-            messages.send(1, orders.token, messages.Message(rank, kind, text.encode()))
+            _messages.send(1, orders.token, _messages.Message(rank, kind, text.encode()))
 
     signal.pthread_sigmask(signal.SIG_BLOCK, CARRIERS.values())
     tell("started", host)
@@ -95,6 +100,8 @@ def main(words: Sequence[str]) -> int:
     try:
         added = horovod_variables(rank, size, local_rank, local_size, counts)
         added |= {"HOROVOD_HOSTNAME": host, TOKEN: orders.token}
+        if orders.heartbeat:
+            added[_supervision.LINE] = f"{os.getpid()} {rank} {orders.token}"
         added |= _network(orders.network, os.environ)
         added |= _take_cores(local_rank, local_size, orders.cores == "bound")
     except ValueError as error:
@@ -105,9 +112,14 @@ def main(words: Sequence[str]) -> int:
         for name in [name for name in os.environ if name.startswith(KEPT)]:
             os.environ[name.removeprefix(KEPT)] = os.environ.pop(name)
         _enter(orders.folder, host, speaks=local_rank == 0)
-        status, stopped = _supervise(command, host)
+        starved = _killed_for_memory()
+        status, stopped = _supervise(command, host, orders.heartbeat, tell)
+        if status and orders.heartbeat and _killed_for_memory() != starved:
+            tell("starved", "")
     if status and not stopped:
         tell("failed", str(status))
+    if orders.heartbeat:
+        tell("ended", "")
     return status if status >= 0 else 128 - status
 
 
@@ -152,7 +164,15 @@ def _enter(folder: str, host: str, speaks: bool) -> None:
     os.environ["PWD"] = os.getcwd()
 
 
-def _supervise(command: list[str], host: str) -> tuple[int, bool]:
+def _killed_for_memory() -> list[str]:
+    """The kernel's count of such processes, if it shows one."""
+    counts = Path("/proc/vmstat")
+    return re.findall(r"oom_kill \d+", counts.read_text()) if os.access(counts, os.R_OK) else []
+
+
+def _supervise(
+    command: list[str], host: str, heartbeat: str, tell: Callable[[str, str], None]
+) -> tuple[int, bool]:
     """The command's status, negative for a signal, and whether the job was being stopped."""
     daemon = os.getppid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -162,7 +182,11 @@ def _supervise(command: list[str], host: str) -> tuple[int, bool]:
         signal.signal(carrier, signal.SIG_IGN)
     try:
         restored = _WATCHED | {signal.SIGPIPE, signal.SIGXFSZ}
-        child = os.posix_spawnp(command[0], command, os.environ, setsigmask=(), setsigdef=restored)
+        # An elastic job's input is the supervisor's line.
+        files = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)] if heartbeat else []
+        child = os.posix_spawnp(
+            command[0], command, os.environ, file_actions=files, setsigmask=(), setsigdef=restored
+        )
     except OSError as error:
         advice = " Put `python` before it." if command[0].endswith(".py") else ""
         problem = f"cannot run {command[0]!r} on {host}: {error.strerror}.{advice}"
@@ -171,7 +195,9 @@ def _supervise(command: list[str], host: str) -> tuple[int, bool]:
     target = -os.getpid() if os.getpgrp() == os.getpid() else child
     stopped = False
     while True:
-        if heard := signal.sigtimedwait({*_WATCHED, *meanings}, 1):
+        if heartbeat:
+            tell("alive", "")
+        if heard := signal.sigtimedwait({*_WATCHED, *meanings}, float(heartbeat or 1)):
             stopped |= heard.si_signo in _ENDINGS
             if heard.si_signo in meanings:
                 os.kill(target, meanings[heard.si_signo])

@@ -26,3 +26,5 @@ class Request:
     output_folder: str | None = None
     timestamps: bool = False
     verbose: bool = False
+    heartbeat: float | None = None
+    """In an elastic job, the seconds between a rank's signs of life."""

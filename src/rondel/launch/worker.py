@@ -13,8 +13,8 @@ from typing import NamedTuple
 import cloudpickle
 
 import rondel
-from rondel import _mpi
-from rondel.launch import messages, sources
+from rondel import _messages, _mpi, _supervision, _world
+from rondel.launch import sources
 from rondel.launch.rank import TOKEN
 
 _HEADER = struct.Struct("<QQ")  # the bytes in all, and in each piece
@@ -43,11 +43,11 @@ def main() -> None:
     channel, pid = os.dup(1), os.getpid()  # the function may redirect its own output
 
     def tell(kind: str, data: bytes = b"") -> None:
-        messages.send(channel, token, messages.Message(rank, kind, data))
+        _messages.send(channel, token, _messages.Message(rank, kind, data))
 
     def report(kind: str, data: bytes) -> None:
-        for start in range(0, len(data), messages.MOST_BYTES):
-            tell("part", data[start : start + messages.MOST_BYTES])
+        for start in range(0, len(data), _messages.MOST_BYTES):
+            tell("part", data[start : start + _messages.MOST_BYTES])
         tell(kind, str(len(data)).encode())
 
     try:
@@ -64,8 +64,9 @@ def main() -> None:
         del call
         result = cloudpickle.dumps(function(*args, **kwargs))
     except BaseException as error:
-        if os.getpid() != pid or isinstance(error, KeyboardInterrupt):
+        if os.getpid() != pid or isinstance(error, KeyboardInterrupt) or _supervision.has_paused:
             raise
+        _supervision.tell_failure(error, _world.is_broken())
         failure = _describe(error)
         report("raised", pickle.dumps(failure))
         if failure.is_echo:  # the rank at fault may be waiting in a `finally: shutdown()`
@@ -78,6 +79,10 @@ def main() -> None:
 
 
 def _receive(tell: Callable[[str], None]) -> bytes:
+    if _supervision.is_on():
+        os.dup2(line := _supervision.open_input(), 0)
+        os.close(line)
+
     def read(count: int) -> bytes:
         tell("more")
         data = sys.stdin.buffer.read(count)

@@ -14,6 +14,7 @@ from rondel import (
     broadcast_object,
     describe,
 )
+from rondel.torch import elastic
 from rondel.torch._checkpoint import load_checkpoint, save_checkpoint
 from rondel.torch._cuda import select_gpu
 from rondel.torch._process_group import init_process_group
@@ -132,6 +133,7 @@ __all__ = [
     "ddl_built",
     "describe",
     "distribute",
+    "elastic",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",

@@ -30,6 +30,20 @@ def broadcast(
     return result
 
 
+def load(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    """`load_state_dict`, into the containers that the program knows and with no rounding."""
+    with same_containers(optimizer):
+        optimizer.load_state_dict(state)
+    parameters = parameters_of(optimizer)
+    # Loading casts state to its parameter's dtype, which would round a float32 master copy.
+    for index, values in state.get("state", {}).items():
+        if isinstance(index, int) and isinstance(values, dict):
+            loaded = optimizer.state[parameters[index]]
+            for key, value in values.items():
+                if torch.is_tensor(value) and torch.is_tensor(loaded.get(key)):
+                    loaded[key] = value.to(loaded[key].device)
+
+
 @contextlib.contextmanager
 def same_containers(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     """torch loads into new containers. A program that kept a group, to set its learning rate later,

@@ -10,7 +10,6 @@ from rondel._objects import allgather_object, broadcast_object
 from rondel._process_sets import ProcessSet, global_process_set, own_place, place_in, ranks_of
 from rondel.torch import _outlines
 from rondel.torch._broadcast import broadcast_tensors, is_plain, without_repeats
-from rondel.torch._tensors import parameters_of
 
 __all__ = [
     "allgather_object",
@@ -68,19 +67,8 @@ def broadcast_optimizer_state(
     is_root = place_in(process_set, root_rank, "root_rank") == own_place(process_set)
     sent = optimizer.state_dict() if is_root else None
     state = _outlines.broadcast(sent, optimizer, root_rank, process_set)
-    if is_root:
-        return
-
-    with _outlines.same_containers(optimizer):
-        optimizer.load_state_dict(state)
-    parameters = parameters_of(optimizer)
-    # Loading casts state to its parameter's dtype, which would round a float32 master copy.
-    for index, values in state.get("state", {}).items():
-        if isinstance(index, int) and isinstance(values, dict):
-            loaded = optimizer.state[parameters[index]]
-            for key, value in values.items():
-                if torch.is_tensor(value) and torch.is_tensor(loaded.get(key)):
-                    loaded[key] = value.to(loaded[key].device)
+    if not is_root:
+        _outlines.load(optimizer, state)
 
 
 def sync_buffers(model: torch.nn.Module, process_set: ProcessSet = global_process_set) -> None:

@@ -36,10 +36,6 @@ class _Horovod:
                 f"{name} is not supported: under `rondel run --as-horovod`, Horovod is Rondel, "
                 "which serves PyTorch (horovod.torch) only"
             )
-        if rest in ("torch.elastic", "common.elastic"):
-            raise ModuleNotFoundError(
-                f"{name} is not supported: Rondel has no elastic training yet"
-            )
         if name.startswith("horovod.runner."):
             return None
         real = importlib.util.find_spec("rondel" if name in _FRONTS else f"rondel.{rest}")

@@ -1,0 +1,77 @@
+"""A rank's line to the supervisor of an elastic job.
+
+The line is the standard output and input of the process that `rondel run` puts between mpirun and
+the rank's command, so it works wherever the command sends its own. A rank may say:
+
+    training   it is in a function of `@run`, and so can pause at a commit
+    counted    the commit with this number counts
+    holds      its host holds all of the commit with this number
+    paused     it has stopped at a commit, and is about to exit
+    broken     its communication has failed
+    bug        its program has failed
+
+This module may import only the standard library, and modules that do likewise.
+"""
+
+import contextlib
+import os
+
+from rondel import _messages
+from rondel._errors import MismatchError, RondelError
+
+LINE = "_RONDEL_LINE"
+"""The number of that process, its rank and the job's token."""
+RESETS = "_RONDEL_RESETS"
+"""How many launches of this job came before."""
+JOB = "_RONDEL_JOB"
+"""A name for the folder of a job that has no state directory."""
+STATE_DIR = "RONDEL_STATE_DIR"
+
+_MARK = "_rondel_is_broken"
+has_paused = False
+
+
+def is_on() -> bool:
+    return LINE in os.environ
+
+
+def tell(kind: str, text: object = "") -> None:
+    if not is_on():
+        return
+    _, rank, token = os.environ[LINE].split()
+    with contextlib.suppress(OSError), open(_open(1, os.O_WRONLY), "wb", 0) as line:
+        _messages.send(line.fileno(), token, _messages.Message(int(rank), kind, f"{text}".encode()))
+
+
+def tell_paused() -> None:
+    global has_paused
+    has_paused = True
+    tell("paused")
+
+
+def tell_broken(error: RondelError) -> None:
+    vars(error)[_MARK] = True
+    tell("broken")
+
+
+def tell_failure(error: BaseException | None, engine_is_broken: bool) -> None:
+    """The program is ending with this error. A mismatch would only come again."""
+    is_ours = isinstance(error, RondelError) and not isinstance(error, MismatchError)
+    tell("broken" if is_ours and (engine_is_broken or hasattr(error, _MARK)) else "bug")
+
+
+def is_asked_to_pause() -> bool:
+    """Only rank 0 is ever asked, and it hears of it once."""
+    if not is_on():
+        return False
+    with contextlib.suppress(OSError), open(open_input(os.O_NONBLOCK), "rb", 0) as line:
+        return bool(line.read(64))
+    return False
+
+
+def open_input(flags: int = 0) -> int:
+    return _open(0, os.O_RDONLY | flags)
+
+
+def _open(descriptor: int, flags: int) -> int:
+    return os.open(f"/proc/{os.environ[LINE].split()[0]}/fd/{descriptor}", flags | os.O_NOCTTY)

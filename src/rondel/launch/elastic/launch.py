@@ -1,0 +1,58 @@
+"""One launch of an elastic job: what its ranks have said, and which hosts have gone silent."""
+
+import time
+from collections.abc import Sequence
+
+from rondel._messages import Message
+from rondel.launch.elastic.pool import Pool
+from rondel.launch.hosts import Host
+from rondel.launch.job import Job
+
+_LONGEST_TICK = 1.0
+
+
+class Launch:
+    def __init__(self, job: Job, placement: Sequence[Host], pool: Pool) -> None:
+        self.job, self.placement, self._pool = job, list(placement), pool
+        self.names = [host.name for host in placement]
+        self.host_of = [host.name for host in placement for _ in range(host.slots)]
+        self.events: list[Message] = []
+        self.commits = 0
+        self.is_training = self.is_pausing = False
+        self.silent: list[str] = []
+        self._silence: dict[str, float] = {}
+        self._running = dict(placement)
+        self._looked = time.monotonic()
+
+    def hear(self, message: Message) -> None:
+        kind, host = message.kind, self.host_of[message.rank]
+        self._silence[host] = 0
+        if kind == "training":
+            self.is_training |= message.rank == 0
+        elif kind == "counted":
+            self.commits += 1
+            self._pool.note_counted(int(message.data), self.names)
+        elif kind == "holds":
+            self._pool.note_whole(int(message.data), host)
+        elif kind in ("failed", "bug", "broken", "starved", "paused"):
+            self.events.append(message)
+        elif kind == "ended":
+            self._running[host] -= 1
+        if not self._running[host]:
+            del self._silence[host]
+
+    def look_for_silence(self, seconds: float) -> None:
+        """Time in which this process was stopped, or could not print, does not count."""
+        now = time.monotonic()
+        passed, self._looked = min(now - self._looked, _LONGEST_TICK), now
+        self._silence = {host: silence + passed for host, silence in self._silence.items()}
+        if not self.silent and max(self._silence.values(), default=0) > seconds:
+            # Hosts that were cut off together were last heard at about the same time.
+            least = max(seconds - 2, seconds * 0.75)
+            self.silent = [host for host, silence in self._silence.items() if silence > least]
+            self.job.stop()
+
+    def pause(self) -> None:
+        """Asks the ranks to stop at their next commit."""
+        self.is_pausing = True
+        self.job.send(b"p")

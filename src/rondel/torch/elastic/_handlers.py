@@ -1,0 +1,192 @@
+"""How each kind of value in a `TorchState` is saved, restored and shared."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import rondel
+from rondel._commits import keeper
+from rondel._commits.attributes import Attributes
+from rondel._commits.frozen import Frozen, freeze
+from rondel._process_sets import ranks_of
+from rondel.torch import _broadcast, functions
+from rondel.torch.elastic import _codec, _optimizers
+
+_codec.register()
+
+
+class StateHandler:
+    """A subclass defines `save`, `restore` and `sync` for its `value`.
+
+    After a relaunch it gets back the attributes that `save` has assigned, and those that are plain
+    data. Then its `restore` is called.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def save(self) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define save()")
+
+    def restore(self) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define restore()")
+
+    def sync(self) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define sync()")
+
+    def set_value(self, value: Any) -> None:
+        self.value = value
+        self.save()
+
+
+class Stored:
+    """Moves a handler's saved copy into a commit, and back."""
+
+    def __init__(self, handler: Any) -> None:
+        self._handler = handler
+        self._attributes = Attributes({"value", "_copy", "_own"})
+        self._is_ours = isinstance(handler, _Copying)
+        self._has_more = not type(handler).save.__module__.startswith("rondel.")
+
+    def save(self) -> None:
+        self._attributes.watch(self._handler, self._handler.save)
+
+    def has_own_part(self) -> bool:
+        return self._is_ours and self._handler._has_own_part()
+
+    def export(self, name: str) -> tuple[dict[str, Frozen], dict[str, Frozen]]:
+        common, own = {}, {}
+        if self._is_ours:
+            common[name] = self._handler._copy
+            own = {} if self._handler._own is None else {name: self._handler._own}
+        if self._has_more:
+            attributes = self._attributes.export(self._handler)
+            common[f"{name}.attributes" if self._is_ours else name] = attributes or freeze(None)
+        return common, own
+
+    def take(self, name: str, common: Any, own: Sequence[Any]) -> None:
+        if self._is_ours:
+            self._handler._load(common[name], [part[name] for part in own if name in part])
+            _Copying.save(self._handler)
+        attributes = common.get(f"{name}.attributes" if self._is_ours else name)
+        if self._has_more and attributes is not None:
+            if attributes.thaw(in_place=True) is not None:
+                self._attributes.restore(self._handler, attributes)
+            self._handler.restore()
+
+
+class _Copying(StateHandler):
+    """Its saved copy is what a commit stores, and uses the same memory each time."""
+
+    _copy: Frozen
+    _own: Frozen | None = None
+    """What differs from rank to rank on purpose."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        _Copying.save(self)
+
+    def save(self) -> None:
+        is_free = keeper.is_idle() and hasattr(self, "_copy")
+        common, own = self._taken()
+        self._copy = freeze(common, self._copy if is_free else None)
+        self._own = None if own is None else freeze(own, self._own if is_free else None)
+
+    def restore(self) -> None:
+        self._load(self._copy, [] if self._own is None else [self._own])
+
+    def sync(self) -> None:
+        sent = rondel.broadcast_object(freeze(self._taken()[0]), name="state")
+        if rondel.rank() != 0:
+            self._load(sent, [])
+
+    def _taken(self) -> tuple[Any, Any]:
+        return self.value.state_dict(), None
+
+    def _load(self, common: Frozen, own: Sequence[Frozen]) -> None:
+        self.value.load_state_dict(common.thaw())
+
+    def _has_own_part(self) -> bool:
+        return False
+
+
+class StateDictHandler(_Copying):
+    """For anything with `state_dict` and `load_state_dict`, such as a scheduler or a scaler."""
+
+
+class ModelStateHandler(_Copying):
+    def sync(self) -> None:
+        state = self.value.state_dict()
+        tensors = {name: value for name, value in state.items() if torch.is_tensor(value)}
+        # A module's extra state is no view of anything, so it has to be loaded.
+        extra = {name: value for name, value in state.items() if name.endswith("_extra_state")}
+        functions.broadcast_parameters({n: t for n, t in tensors.items() if n not in extra}, 0)
+        if rest := {name: state[name] for name in state if name in extra or name not in tensors}:
+            state.update(rondel.broadcast_object(freeze(rest), name="extra state").thaw())
+            self.value.load_state_dict(state)
+
+    def _load(self, common: Frozen, own: Sequence[Frozen]) -> None:
+        state = common.thaw(in_place=True)
+        for name in state:
+            if name.endswith("_extra_state") or not torch.is_tensor(state[name]):
+                state[name] = copy.deepcopy(state[name])
+        self.value.load_state_dict(state)
+
+
+class OptimizerStateHandler(_Copying):
+    def sync(self) -> None:
+        sharding = _optimizers.sharding_of(self.value)
+        if sharding is None or sharding.shards.process_set is None:
+            return functions.broadcast_optimizer_state(self.value, 0)
+        process_set = sharding.shards.process_set
+        if len(ranks_of(process_set)) != rondel.size():
+            raise ValueError(
+                "an optimizer that is sharded over some of the ranks cannot be elastic state, "
+                "since a process set has no meaning once the number of ranks changes"
+            )
+        functions.broadcast_optimizer_state(self.value, 0, process_set=process_set)
+        _Copying.save(self)  # this rank's pieces, which may have come from rank 0 just now
+
+    def _taken(self) -> tuple[Any, Any]:
+        return _optimizers.take(self.value)
+
+    def _load(self, common: Frozen, own: Sequence[Frozen]) -> None:
+        pieces = [frozen.thaw(in_place=True) for frozen in own]
+        _optimizers.give(self.value, common.thaw(in_place=True), pieces)
+
+    def _has_own_part(self) -> bool:
+        return _optimizers.sharding_of(self.value) is not None
+
+
+class SamplerStateHandler(_Copying):
+    def sync(self) -> None:
+        self._load(rondel.broadcast_object(freeze(self.value.state_dict()), name="sampler"), [])
+
+    def _load(self, common: Frozen, own: Sequence[Frozen]) -> None:
+        super()._load(common, own)
+        self.value._is_resuming = True
+
+
+class ParameterHandler(_Copying):
+    """It stays the tensor that the optimizer has."""
+
+    def sync(self) -> None:
+        _broadcast.broadcast_tensors(
+            "state", [("parameter", self.value)], 0, rondel.global_process_set
+        )
+
+    def _taken(self) -> tuple[Any, Any]:
+        return self.value.detach(), None
+
+    def _load(self, common: Frozen, own: Sequence[Frozen]) -> None:
+        self.value.detach().copy_(common.thaw(in_place=True))
+
+
+class GeneratorHandler(_Copying):
+    def _taken(self) -> tuple[Any, Any]:
+        return self.value.get_state(), None
+
+    def _load(self, common: Frozen, own: Sequence[Frozen]) -> None:
+        self.value.set_state(common.thaw())

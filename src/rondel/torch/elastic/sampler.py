@@ -1,0 +1,69 @@
+"""Splits what is left of an epoch among however many ranks there are."""
+
+import operator
+import random
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
+
+from torch.utils.data import Sampler
+
+from rondel import _world
+
+__all__ = ["ElasticSampler"]
+
+
+class ElasticSampler(Sampler[int]):
+    """Put it in a `TorchState`. Call `record_batch` after a step, and `set_epoch` between epochs.
+
+    What is left of the epoch is padded from its own start, so that all ranks get equally many.
+    """
+
+    def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
+        if not isinstance(dataset, Sized):
+            raise TypeError(
+                f"ElasticSampler needs a data set with a length, not {type(dataset).__name__}"
+            )
+        self.dataset, self.shuffle, self.seed = dataset, shuffle, seed
+        self.epoch = self.processed_num = 0
+        self._is_resuming = False
+        """A state has brought it back, and the epoch has not gone on yet."""
+        self.reset()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Starts an epoch. The one that a commit has just brought back goes on where it was."""
+        if not (self._is_resuming and epoch == self.epoch):
+            self.epoch, self.processed_num = operator.index(epoch), 0
+        self.reset()
+
+    def record_batch(self, batch_idx: int, batch_size: int) -> None:
+        """Every rank has trained on `batch_size` more of its samples."""
+        if operator.index(batch_size) < 0:
+            raise ValueError(f"batch_size must be 0 or more, but is {batch_size}")
+        self._is_resuming = False
+        self.processed_num += operator.index(batch_size) * self.num_replicas
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "processed_num": self.processed_num}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
+        self.reset()
+
+    def reset(self) -> None:
+        """Splits the samples that have not been recorded among the ranks that there are now."""
+        self.num_replicas, self.rank = _world.size(), _world.rank()
+        order = list(range(len(self.dataset)))
+        if self.shuffle:
+            random.Random(self.seed + self.epoch).shuffle(order)
+        self.remaining_indices = order[self.processed_num :]
+        self.num_samples = -(-len(self.remaining_indices) // self.num_replicas)
+        self.total_size = self.num_samples * self.num_replicas
+
+    def __iter__(self) -> Iterator[int]:
+        self._is_resuming, left = False, self.remaining_indices
+        places = range(self.rank, self.total_size, self.num_replicas)
+        self.indices = [left[place % len(left)] for place in places]
+        return iter(self.indices)
+
+    def __len__(self) -> int:
+        return self.num_samples

@@ -1,0 +1,140 @@
+"""The state of a PyTorch training loop."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+
+from rondel._commits.files import Part
+from rondel._commits.frozen import Frozen
+from rondel.common.elastic import ObjectState
+from rondel.torch.elastic._handlers import (
+    GeneratorHandler,
+    ModelStateHandler,
+    OptimizerStateHandler,
+    ParameterHandler,
+    SamplerStateHandler,
+    StateDictHandler,
+    StateHandler,
+    Stored,
+)
+from rondel.torch.elastic.sampler import ElasticSampler
+
+__all__ = [
+    "ModelStateHandler",
+    "OptimizerStateHandler",
+    "SamplerStateHandler",
+    "StateHandler",
+    "TorchState",
+    "get_handler_registry",
+    "set_handler_registry",
+]
+
+
+@runtime_checkable
+class _HasStateDict(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+_registry: list[tuple[Any, type]] = [
+    (torch.nn.Module, ModelStateHandler),
+    (torch.optim.Optimizer, OptimizerStateHandler),
+    (ElasticSampler, SamplerStateHandler),
+]
+# These come after the registry, so that a handler which a program appends to it wins.
+_OTHERS: list[tuple[Any, type]] = [
+    (torch.nn.Parameter, ParameterHandler),
+    (torch.Generator, GeneratorHandler),
+    (_HasStateDict, StateDictHandler),
+]
+
+
+def get_handler_registry() -> list[tuple[Any, type]]:
+    """Pairs of a type and its handler's class. The first that fits a value takes it."""
+    return _registry
+
+
+def set_handler_registry(registry: Iterable[tuple[Any, type]]) -> None:
+    global _registry
+    _registry = registry if isinstance(registry, list) else list(registry)
+
+
+class TorchState(ObjectState):
+    """Each argument becomes an attribute.
+
+    Models, optimizers, samplers, parameters, generators and whatever has a `state_dict` are
+    restored in place. Any other value is replaced by its copy.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        values: dict[str, Any] = {"model": model, "optimizer": optimizer} | kwargs
+        self._handlers: dict[str, StateHandler] = {}
+        self._stored: dict[str, Stored] = {}
+        for name, value in values.items():
+            self._handle(name, value)
+        self._take_on({name: values.pop(name) for name in self._handlers})
+        super().__init__(**values)
+
+    def save(self) -> None:
+        super().save()  # first, since a value that cannot be pickled must change no copy
+        for stored in self._stored.values():
+            stored.save()
+
+    def restore(self) -> None:
+        for name in self._in_order():
+            self._handlers[name].restore()
+        super().restore()
+
+    def sync(self) -> None:
+        for name in self._in_order():
+            self._handlers[name].sync()
+        super().sync()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_handlers", ()):
+            self._handlers[name].set_value(value)
+        elif name in vars(self).get("_saved", ()) and self._handle(name, value):
+            del self._saved[name]  # such as a model that was None at first
+        super().__setattr__(name, value)
+
+    def _handle(self, name: str, value: Any) -> bool:
+        for kind, handler in [] if isinstance(value, type) else [*_registry, *_OTHERS]:
+            if isinstance(value, kind):
+                self._handlers[name] = handler(value)
+                self._stored[name] = Stored(self._handlers[name])
+                return True
+        return False
+
+    def _in_order(self) -> list[str]:
+        """Weights come before the optimizers that keep master copies of them."""
+        handlers = self._handlers
+        return sorted(handlers, key=lambda n: (isinstance(handlers[n], OptimizerStateHandler), n))
+
+    def _has_own_part(self) -> bool:
+        return any(stored.has_own_part() for stored in self._stored.values())
+
+    def _export(self) -> tuple[dict[str, Frozen], dict[str, Frozen]]:
+        common, own = super()._export()
+        for name, stored in self._stored.items():
+            its_common, its_own = stored.export(name)
+            common, own = common | its_common, own | its_own
+        return common, own
+
+    def _import(self, common: Part, own: Sequence[Part]) -> None:
+        for name in self._in_order():
+            if name in common:
+                try:
+                    self._stored[name].take(name, common, own)
+                except Exception as error:
+                    raise ValueError(f"{name!r}: {error}") from error
+        super()._import({n: one for n, one in common.items() if "." not in n}, own)
+
+    def _names(self) -> set[str]:
+        return super()._names() | set(self._handlers)

@@ -1,0 +1,98 @@
+"""Elastic jobs on several hosts, each with a disk of its own. The launcher is on h1."""
+
+import pytest
+from harness import elastic, shell
+from harness.elastic import assert_trained, launches
+
+RUN = "rondel run -np 3 --min-np 2 -H h2,h3,h4"
+DISCOVERED = "rondel run -np 2 --min-np 1 --host-discovery-script ./discover"
+
+
+def after(signal, action):
+    """Shell code that acts on the network once a rank has made a file."""
+    return f"(until [[ -e {signal}.done ]]; do sleep 0.05; done; {action}) &\n"
+
+
+@shell.each_mpi
+def test_the_host_of_rank_0_is_lost_with_its_files(tmp_path, mpi):
+    lose = after("lose", "touch h2.down; ip netns pids h2 | xargs kill -9; rm -rf tmp.h2")
+    disturb = "if (step, host) == (5, 'h2'): time.sleep(0.5), once('lose'), time.sleep(60)"
+    job = elastic.run(f"{lose}{RUN} python train.py", tmp_path, disturb, hosts=4, mpi=mpi)
+    assert_trained(job, tmp_path)
+    assert launches(job) == [(0, 3), (5, 2)] and "h2 is blacklisted" in job.output
+    assert elastic.left_in(tmp_path) == []
+
+
+@pytest.mark.parametrize("mpi", ["openmpi", pytest.param("mpich", marks=pytest.mark.thorough)])
+def test_a_host_is_cut_off(tmp_path, mpi):
+    cut = after("cut", "touch h3.down; ip -n h3 link set eth0 down")
+    disturb = "if (step, host) == (5, 'h3'): time.sleep(0.5), once('cut'), time.sleep(1)"
+    end = "ip netns pids h3 | xargs -r kill -9"
+    script = f"trap '{end}' EXIT\n{cut}{RUN} --host-timeout 4 python train.py"
+    job = elastic.run(script, tmp_path, disturb, hosts=4, mpi=mpi)
+    assert_trained(job, tmp_path)
+    assert launches(job) == [(0, 3), (5, 2)] and "h3 is lost: no word in 4 s" in job.output
+    assert "h3 cannot be reached, so its temporary folder may still hold" in job.output
+
+
+@pytest.mark.parametrize("mpi", ["mpich", pytest.param("openmpi", marks=pytest.mark.thorough)])
+def test_a_host_is_added_and_then_all_are_replaced(tmp_path, mpi):
+    disturb = """
+        if (step, size) in [(3, 2), (6, 3)] and once(f"{step}-{rank}"):
+            if rank == 0:
+                hosts("h3:1\\nnowhere:1\\nh2:1\\nh1:1" if step == 3 else "h4:1")
+            until_the_launch_ends(state)
+        if step == 8 and size > 1:
+            until_the_launch_ends(state)
+    """
+    files = {"hosts": "h1:1\nh2:1"}
+    job = elastic.run(f"{DISCOVERED} python train.py", tmp_path, disturb, files, hosts=4, mpi=mpi)
+    assert_trained(job, tmp_path)
+    assert launches(job)[:3] == [(0, 2), (3, 3), (6, 2)] and launches(job)[3][1] == 1
+    assert "on h1:1, h2:1, h3:1." in job.output and "again, on h4:1." in job.output
+    assert "nowhere gets no ranks until it answers" in job.output
+    assert elastic.left_in(tmp_path) == []
+
+
+def test_a_blacklisted_host_comes_back_after_its_cool_down(tmp_path):
+    disturb = """
+        if (step, host) == (3, "h2") and once(step):
+            die()
+        if size == 1 and step >= 5:
+            until_the_launch_ends(state)
+    """
+    script = "rondel run -np 2 --min-np 1 -H h2,h1 --blacklist-cooldown-range 1 2 python train.py"
+    job = elastic.run(script, tmp_path, disturb, hosts=2, mpi="mpich")
+    assert_trained(job, tmp_path)
+    assert [ranks for _, ranks in launches(job)] == [2, 1, 2]
+    assert "h2 is blacklisted for 2 s" in job.output and "on h1:1, h2:1." in job.output
+
+
+def test_a_bug_on_one_host_blacklists_nothing(tmp_path):
+    disturb = "if (step, host) == (3, 'h3'): 1 / 0"
+    job = elastic.run(f"{RUN} python train.py", tmp_path, disturb, hosts=4, mpi="mpich")
+    assert job.status == 1 and "ZeroDivisionError" in job.output and len(launches(job)) == 1
+    assert "blacklisted" not in job.output and elastic.left_in(tmp_path) == []
+
+
+def test_a_full_disk_costs_no_earlier_commit(tmp_path):
+    """h2's holds two commits of 160 kB, and not a third. In the end it is filled up."""
+    disturb = """
+        if (step, host) == (8, "h2") and once(step):
+            time.sleep(0.5)
+            subprocess.run("cat /dev/zero >>tmp/state/filling", shell=True)
+        if (step, host) == (11, "h1") and once(step):
+            time.sleep(0.5), sys.exit(9)
+    """
+    script = """
+        mkdir -p tmp.h2/state; mount -t tmpfs -o size=400k none tmp.h2/state
+        sed -i 's/mount --bind/mount --rbind/' bin/ssh
+        rondel run -np 2 -H h1,h2 --state-dir tmp/state python train.py || echo "status $?"
+        ls tmp/state/commits/state-1
+        rondel run -np 2 -H h2,h1 --state-dir tmp/state python train.py
+    """
+    job = elastic.run(script, tmp_path, disturb, hosts=2, mpi="mpich")
+    assert_trained(job, tmp_path)
+    assert "commit 3 does not count, since h2 cannot write" in job.output
+    assert "No space left on device. Commit 2 stands" in job.output and "status 9" in job.output
+    assert launches(job) == [(0, 2), (11, 2)]

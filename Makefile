@@ -4,6 +4,7 @@ PYTHON ?= python3
 JOBS ?= 2
 SECONDS ?= 60
 SEED ?= 0
+KILLS ?= 50
 CUDA ?= 13
 WHEELS ?= wheelhouse
 
@@ -38,7 +39,7 @@ GPU_LAYOUTS := 1-auto 2-nccl 3-nccl 2-mpi 3-shm
 GPU_RANKS = $$($(GPU_BIN)/python -c 'import torch; print(max(2, torch.cuda.device_count()))')
 
 .PHONY: help setup build demo test test-all lint format bench wheel clean
-.PHONY: stress sanitize sanitize-address sanitize-thread
+.PHONY: stress chaos sanitize sanitize-address sanitize-thread
 .PHONY: gpu-wheels setup-gpu test-gpu bench-gpu
 
 help:
@@ -60,6 +61,9 @@ test-all: $(VENV)/.gpt2 ## The same, with the slow tests and at every layout of 
 
 stress: build ## Check random collectives from several threads, for SECONDS
 	$(call stress,5,$(SECONDS),)
+
+chaos: build ## Kill an elastic job's ranks KILLS times, and check its weights
+	timeout $$(($(KILLS) * 60 + 120)) $(BIN)/python tests/chaos.py $(KILLS) $(SEED)
 
 sanitize: sanitize-address sanitize-thread ## The same and the fuzzers, under the sanitizers
 

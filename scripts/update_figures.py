@@ -225,7 +225,23 @@ def gpt2() -> None:
     table("gpt2", ["Step", "One process", "2 ranks, and 3 from step 7"], rows)
 
 
-SECTIONS = allreduce, collectives, step, memory, overhead, links, overlap, model, gpt2
+def elastic() -> None:
+    rows = []
+    for hosts, each in (0, 2), (2, 1):
+        for row in bench(f"commit-{hosts}", "commit -n 5", hosts, each)["rows"]:
+            where = "Two hosts" if hosts else "One host"
+            label = where + (", sharded" if row["contender"] == "sharded" else "")
+            times = (f"{row[key]:.2f}" for key in ("copy", "commit", "counts", "cpu"))
+            rows.append([label, *times, over(row["commit"], row["copy"])])
+    headers = ["Two ranks", "Copy", "`commit()`", "Until it counts", "CPU time meanwhile"]
+    table("commit", [*headers, "`commit()` / copy"], rows)
+    run("recovery", "rondel", "bench", "recovery", "--json", "recovery.json")
+    found = json.loads((WORK / "recovery.json").read_text())
+    headers = ["Cold start", "After SIGKILL", "Difference", "Worst difference"]
+    table("recovery", headers, [[f"{seconds:.1f}" for seconds in found.values()]])
+
+
+SECTIONS = allreduce, collectives, step, memory, overhead, links, overlap, model, gpt2, elastic
 
 if __name__ == "__main__":
     known = {section.__name__: section for section in SECTIONS}

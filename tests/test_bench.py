@@ -364,3 +364,12 @@ def test_the_model_plots_its_winners_and_gives_its_error(tmp_path, capsys):
         flags = ["--network", "8,0,1", "--measured", str(tmp_path / name)]
         assert main(["bench", "model", *flags]) == status
         assert text in "".join(capsys.readouterr())
+
+
+@pytest.mark.thorough
+def test_the_elastic_benchmarks_give_their_figures(launch, tmp_path):
+    job = launch([*BENCH, "commit", "-p", "1", *BRIEFLY], env={"TMPDIR": tmp_path})
+    assert job.status == 0 and re.search(r"sharded( +\d+\.\d+){4}", job.output), job.output
+    assert not list(tmp_path.glob("rondel-*"))
+    job = shell.run("rondel bench recovery -np 2 -n 1", tmp_path, timeout=120)
+    assert job.status == 0 and re.search(r"recovery +\d+\.\d+", job.output), job.output

@@ -28,7 +28,7 @@ def test_a_host_is_cut_off(tmp_path, mpi):
     cut = after("cut", "touch h3.down; ip -n h3 link set eth0 down")
     disturb = "if (step, host) == (5, 'h3'): time.sleep(0.5), once('cut'), time.sleep(1)"
     end = "ip netns pids h3 | xargs -r kill -9"
-    script = f"trap '{end}' EXIT\n{cut}{RUN} --host-timeout 4 python train.py"
+    script = f"trap '{end}' EXIT\n{cut}{RUN} --tcp --host-timeout 4 python train.py"
     job = elastic.run(script, tmp_path, disturb, hosts=4, mpi=mpi)
     assert_trained(job, tmp_path)
     assert launches(job) == [(0, 3), (5, 2)] and "h3 is lost: no word in 4 s" in job.output
@@ -96,3 +96,11 @@ def test_a_full_disk_costs_no_earlier_commit(tmp_path):
     assert "commit 3 does not count, since h2 cannot write" in job.output
     assert "No space left on device. Commit 2 stands" in job.output and "status 9" in job.output
     assert launches(job) == [(0, 2), (11, 2)]
+
+
+@shell.each_mpi
+def test_a_job_that_is_not_elastic_fails_when_a_host_is_lost(tmp_path, mpi):
+    lose = after("lose", "ip netns pids h2 | xargs kill -9")
+    disturb = "if host == 'h2': once('lose'), time.sleep(60)"
+    script = f"{lose}rondel run -np 2 -H h2,h3 python train.py"
+    assert elastic.run(script, tmp_path, disturb, hosts=3, mpi=mpi, timeout=30).status != 0

@@ -4,7 +4,7 @@ import os
 import stat
 
 import pytest
-from harness import elastic, shell
+from harness import elastic, launcher, shell
 from harness.elastic import assert_trained, launches
 
 THREE = "rondel run -np 3 --min-np 2 -H localhost:3"
@@ -25,7 +25,6 @@ def test_any_rank_may_be_killed(tmp_path, mpi):
 
 
 @shell.each_mpi
-@pytest.mark.thorough
 def test_so_may_what_stands_between_a_rank_and_the_launcher(tmp_path, mpi):
     disturb = """
         open(f"{FOLDER}/pids", "a").write(f"{os.getpid()}\\n")
@@ -38,6 +37,7 @@ def test_so_may_what_stands_between_a_rank_and_the_launcher(tmp_path, mpi):
             time.sleep(60)
     """
     job = elastic.run(f"{THREE} python train.py; sleep 1.5", tmp_path, disturb, mpi=mpi)
+    assert "no host was heard from" not in job.output
     assert_trained(job, tmp_path)
     assert len(launches(job)) == 3
     for pid in set((tmp_path / "pids").read_text().split()):
@@ -216,3 +216,8 @@ def test_a_function_is_called_again_and_gives_the_last_results(tmp_path):
     )
     assert "\n[6]\n" in job.output and job.output.count("launching again") == 2, job.output
     assert job.status == 1 and job.output.endswith("KeyError: 'key'\n")
+
+
+def test_a_short_run_of_chaos(tmp_path):
+    job = shell.run(f"python {launcher.TESTS}/chaos.py 2", tmp_path, timeout=240)
+    assert job.status == 0 and "the weights are one process's" in job.output, job.output

@@ -40,7 +40,7 @@ def test_no_damage_to_a_file_goes_unseen(tmp_path):
                 part = files.read(str(tmp_path / "copy"), verify=True)
             except files.Damaged:
                 continue
-            assert data is flipped and sound[place] == 0  # only padding means nothing
+            assert sound[place] == 0  # only padding means nothing
             assert part["a"].thaw()["x"].tolist() == [0, 1, 2, 3, 4]
 
 

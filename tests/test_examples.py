@@ -97,3 +97,20 @@ def test_gpt2_has_one_processs_losses_across_a_resume_on_more_ranks(launch, tmp_
     alone = losses("alone", 4, mpi=None)
     assert len(alone) == 4 and alone[-1] < alone[0]
     assert losses("job", 2, ranks=2) + losses("job", 4, ranks=3) == pytest.approx(alone, abs=1e-3)
+
+
+@pytest.mark.thorough
+def test_the_elastic_example_ends_alike_after_a_kill(tmp_path):
+    script = f"""
+        run="rondel run -np 3 --min-np 2 -H localhost:3 python {EXAMPLES}/elastic_digits.py"
+        $run --epochs 30
+        $run --epochs 30 --shard >log 2>&1 &
+        until grep -q "epoch 10" log; do sleep 0.02; done
+        kill -9 $(sed -n 's/.*process \\(.*\\) is rank 0.*/\\1/p' log)
+        wait $!
+        cat log
+    """
+    job = shell.run(script, tmp_path, timeout=240)
+    assert job.status == 0 and "resuming from commit" in job.output, job.output
+    first, second = map(float, re.findall(r"held-out loss ([\d.]+)", job.output))
+    assert first == pytest.approx(second, abs=2e-3) and first < 0.5

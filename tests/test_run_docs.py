@@ -13,7 +13,7 @@ from rondel.launch.tuning import OPTIONS
 DOCS = launcher.TESTS.parent / "docs"
 BLOCKS = [
     (page, *block)
-    for page in ("run.md", "cluster.md", "horovod.md")
+    for page in ("run.md", "cluster.md", "horovod.md", "elastic.md")
     for block in re.findall(
         r"(?ms)^```(\w+)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", (DOCS / page).read_text()
     )

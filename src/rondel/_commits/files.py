@@ -31,6 +31,8 @@ CHUNK = 1 << 20
 _MAGIC = b"RONDELCM"
 _START = struct.Struct("<8sIII")
 _ALIGNMENT = 64
+_MOST_CACHED = 64 << 20
+"""A whole file in the page cache would cost several times the CPU, and push the data set out."""
 _NAME = re.compile(r"commit-(\d{1,18})-([0-9a-f]{8})\.part-(\d{1,7})-of-(\d{1,7})\.[\w-]*(\.\w+)?")
 
 Part = Mapping[str, Frozen]
@@ -158,8 +160,12 @@ class Store:
         descriptor, temporary = tempfile.mkstemp(prefix=f"{name}.", dir=self.folder)
         try:
             with open(descriptor, "wb") as file:
+                cached = 0
                 for piece in pieces:
-                    file.write(piece)
+                    if (cached := cached + file.write(piece)) >= _MOST_CACHED:
+                        os.fdatasync(descriptor)
+                        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+                        cached = 0
                 file.flush()
                 os.fsync(descriptor)
             os.replace(temporary, self.folder / name)

@@ -81,36 +81,46 @@ def run_fn(
 
     @functools.wraps(func)
     def wrapper(state: "State", *args: Any, **kwargs: Any) -> _Result:
-        run = getattr(state, "_run", None)
-        if not isinstance(run, Run):
-            raise TypeError(
-                f"the first argument of {func.__name__} must be a State whose __init__ has run, "
-                f"such as a TorchState, not {type(state).__name__}"
-            )
-        _lifecycle.init()
-        with _running(run):
-            run.begin(state)
-            _supervision.tell("training")
-            syncs = True
-            while True:
-                try:
-                    if syncs:
-                        state.sync()
-                    return func(state, *args, **kwargs)
-                except HostsUpdatedInterrupt as interrupt:
-                    if run.has_stopped:
-                        _leave()
-                    syncs = not interrupt.skip_sync
-                except RondelError as error:
-                    if not _tries_again_here(run, error):
-                        raise
-                    state.restore()
-                    syncs = True
-                if reset is not None:
-                    reset()
-                state.on_reset()
+        return _call(func, reset, state, args, kwargs)  # cloudpickle may copy this function
 
     return wrapper
+
+
+def _call(
+    func: Callable[..., _Result],
+    reset: Callable[[], object] | None,
+    state: "State",
+    args: tuple,
+    kwargs: dict[str, Any],
+) -> _Result:
+    run = getattr(state, "_run", None)
+    if not isinstance(run, Run):
+        raise TypeError(
+            "the first argument of an elastic function must be a State whose __init__ has run, "
+            f"such as a TorchState, not {type(state).__name__}"
+        )
+    _lifecycle.init()
+    with _running(run):
+        run.begin(state)
+        _supervision.tell("training")
+        syncs = True
+        while True:
+            try:
+                if syncs:
+                    state.sync()
+                return func(state, *args, **kwargs)
+            except HostsUpdatedInterrupt as interrupt:
+                if run.has_stopped:
+                    _leave()
+                syncs = not interrupt.skip_sync
+            except RondelError as error:
+                if not _tries_again_here(run, error):
+                    raise
+                state.restore()
+                syncs = True
+            if reset is not None:
+                reset()
+            state.on_reset()
 
 
 @contextlib.contextmanager

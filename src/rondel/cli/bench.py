@@ -39,6 +39,7 @@ def register(commands: Any) -> None:
     _register_memory(benchmarks)
     _register_kernel(benchmarks)
     _register_overhead(benchmarks)
+    _register_commit(benchmarks)
     bench_alone.register(benchmarks)
 
 
@@ -104,6 +105,16 @@ def _register_overhead(benchmarks: Any) -> None:
     add_count(parser, "-w", "--warmup_iters", 0, 4, "untimed turns before them")
     _add_shared(parser)
     parser.set_defaults(run=_overhead)
+
+
+def _register_commit(benchmarks: Any) -> None:
+    summary = "an elastic commit, beside a plain copy of the state"
+    parser = benchmarks.add_parser("commit", help=summary, description=f"Time {summary}.")
+    add_count(parser, "-p", "--millions", 1, 100, "of parameters")
+    add_count(parser, "-n", "--iters", 1, 5, "timed turns")
+    add_count(parser, "-w", "--warmup_iters", 0, 1, "untimed turns before them")
+    _add_shared(parser)
+    parser.set_defaults(run=_commit)
 
 
 def _add_shared(parser: argparse.ArgumentParser) -> None:
@@ -177,6 +188,13 @@ def _overhead(arguments: argparse.Namespace) -> int:
     sizes = {"counts": (arguments.tensors // 10, arguments.tensors), "seconds": arguments.seconds}
     turns = {"rounds": arguments.iters, "warmup": arguments.warmup_iters}
     return _run(partial(overhead.run, **sizes, **turns), arguments)
+
+
+def _commit(arguments: argparse.Namespace) -> int:
+    from rondel.bench import commit
+
+    turns = {"rounds": arguments.iters, "warmup": arguments.warmup_iters}
+    return _run(partial(commit.run, millions=arguments.millions, **turns), arguments)
 
 
 def _run(benchmark: Callable[..., Outcome], arguments: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""`rondel bench sweep` and `rondel bench model`, which are started with no launcher."""
+"""`rondel bench sweep`, `model` and `recovery`, which are started with no launcher."""
 
 import argparse
 import json
@@ -59,6 +59,13 @@ def register(benchmarks: Any) -> None:
     flag("--plot", type=Path, metavar="FILE", help="draw the winners, as .svg or .png")
     flag("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.set_defaults(run=partial(_alone, _model, parser))
+
+    summary = "kill a rank of an elastic job, and time its way back to training"
+    parser = benchmarks.add_parser("recovery", help=summary, description=f"{summary.capitalize()}.")
+    add_count(parser, "-np", "--ranks", 1, 3, "on this host")
+    add_count(parser, "-n", "--iters", 1, 6, "jobs")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    parser.set_defaults(run=partial(_alone, _recovery, parser))
 
 
 def _counts(text: str) -> list[int]:
@@ -147,5 +154,19 @@ def _model(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> No
         print(tabulate(work, "keys", floatfmt=".2g"))
         if arguments.plot:
             plots.save(model.plot(rows), arguments.plot)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(figures, indent=2) + "\n")
+
+
+def _recovery(_: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    from tabulate import tabulate
+
+    from rondel.bench import recovery
+
+    if arguments.json:
+        arguments.json.open("a").close()
+    figures = recovery.measure(arguments.ranks, arguments.iters)
+    print(f"Seconds until a step has been taken, over {arguments.iters} jobs:\n")
+    print(tabulate(figures.items(), floatfmt=".2f"))
     if arguments.json:
         arguments.json.write_text(json.dumps(figures, indent=2) + "\n")

@@ -1,7 +1,6 @@
 """A running mpirun: its output, its ranks' messages, and its end."""
 
 import contextlib
-import ctypes
 import functools
 import math
 import os
@@ -19,9 +18,8 @@ from rondel.launch.lines import Splitter, Text
 from rondel.launch.mpirun import OPEN_MPI
 from rondel.launch.output import STREAMS, Output
 from rondel.launch.plan import Plan
-from rondel.launch.rank import CARRIERS
+from rondel.launch.rank import CARRIERS, signal_when_orphaned
 
-_PR_SET_PDEATHSIG = 1
 _FORWARDING = re.compile(rb"\w+: Forwarding signal \d+ to job\n")
 _BEFORE_KILL = 4.0
 """Seconds for mpirun to obey SIGTERM. Open MPI 4 needs two."""
@@ -42,6 +40,7 @@ class Job:
         self.plan = plan
         self._output = output or Output(plan.ranks, request.output_folder, request.timestamps)
         self._failure: tuple[int, str] | None = None
+        self._ended: set[int] = set()
         self.was_stopped = False
         self._ending = signal.SIGHUP if shields else signal.SIGTERM
         self._stop_at = self._kill_at = math.inf
@@ -58,7 +57,7 @@ class Job:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 start_new_session=True,
-                preexec_fn=functools.partial(_prepare, ctypes.CDLL(None).prctl, self._ending),
+                preexec_fn=functools.partial(_prepare, self._ending),
             )
         except OSError as error:
             raise RondelError(f"cannot start {plan.arguments[0]}: {error.strerror}") from None
@@ -136,8 +135,12 @@ class Job:
         if self._failure:
             return self._failure
         status = self._process.returncode
-        if status and self._is_starting() and not self.was_stopped:
-            return (status if status > 0 else 128 - status), self._not_started("mpirun failed")
+        if self._is_starting() and not self.was_stopped:
+            return (128 - status if status < 0 else status or 1), self._not_started("mpirun failed")
+        # Open MPI 5 exits with 0 when it loses a host.
+        if not status and (lost := [rank for rank in self.hosts if rank not in self._ended]):
+            hosts = ", ".join(sorted({self.hosts[rank] for rank in lost})[:8])
+            return 1, "" if self.was_stopped else f"mpirun ended before the ranks on {hosts} had"
         return (status, "") if status >= 0 else (128 - status, f"mpirun {_ending(status)}")
 
     def _read(self) -> dict[str, bytes]:
@@ -156,6 +159,8 @@ class Job:
         rank = message.rank
         if message.kind == "started":
             self.hosts[rank] = message.data.decode()
+        elif message.kind == "ended":
+            self._ended.add(rank)
         elif message.kind == "failed":
             status = int(message.data)
             text = f"rank {rank} on {self.hosts[rank]} {_ending(status)}"
@@ -189,9 +194,9 @@ class Job:
         )
 
 
-def _prepare(prctl: Callable[..., int], ending: int) -> None:
+def _prepare(ending: int) -> None:
     """In mpirun's process, before it starts."""
-    prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(ending))
+    signal_when_orphaned(ending)
     if ending != signal.SIGTERM:
         signal.signal(ending, signal.SIG_DFL)  # nohup would have it ignored
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])

@@ -5,10 +5,12 @@ the command starts and how it ends. It may import only the standard library, and
 likewise.
 """
 
+import ctypes
 import os
 import re
 import signal
 import socket
+import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -29,6 +31,7 @@ NO_BRIDGES = "^bridges"
 CARRIERS: Mapping[int, int] = {signal.SIGINT: signal.SIGURG, signal.SIGTERM: signal.SIGPWR}
 """Open MPI kills its ranks rather than pass on the first of each pair, so the second stands in."""
 
+_PRCTL, _PR_SET_PDEATHSIG = ctypes.CDLL(None).prctl, 1
 _PLACES = (
     [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")],
     ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
@@ -118,8 +121,7 @@ def main(words: Sequence[str]) -> int:
             tell("starved", "")
     if status and not stopped:
         tell("failed", str(status))
-    if orders.heartbeat:
-        tell("ended", "")
+    tell("ended", "")
     return status if status >= 0 else 128 - status
 
 
@@ -181,18 +183,15 @@ def _supervise(
     for carrier in meanings:  # the command inherits this; here they are blocked, and so still heard
         signal.signal(carrier, signal.SIG_IGN)
     try:
-        restored = _WATCHED | {signal.SIGPIPE, signal.SIGXFSZ}
         # An elastic job's input is the supervisor's line.
-        files = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)] if heartbeat else []
-        child = os.posix_spawnp(
-            command[0], command, os.environ, file_actions=files, setsigmask=(), setsigdef=restored
-        )
+        stdin = subprocess.DEVNULL if heartbeat else None
+        process = subprocess.Popen(command, stdin=stdin, close_fds=False, preexec_fn=_prepare)
     except OSError as error:
         advice = " Put `python` before it." if command[0].endswith(".py") else ""
         problem = f"cannot run {command[0]!r} on {host}: {error.strerror}.{advice}"
         print(f"rondel run: {problem}", file=sys.stderr)
         return (127 if isinstance(error, FileNotFoundError) else 126), False
-    target = -os.getpid() if os.getpgrp() == os.getpid() else child
+    target = -os.getpid() if os.getpgrp() == os.getpid() else process.pid
     stopped = False
     while True:
         if heartbeat:
@@ -203,7 +202,17 @@ def _supervise(
                 os.kill(target, meanings[heard.si_signo])
         if os.getppid() != daemon:  # it was killed, so nobody else will end this rank
             os.kill(target, signal.SIGKILL)
-        ended, status = os.waitpid(child, os.WNOHANG)
-        if ended:
-            stopped |= bool(signal.sigpending() & _ENDINGS)
-            return os.waitstatus_to_exitcode(status), stopped
+        if (status := process.poll()) is not None:
+            return status, stopped or bool(signal.sigpending() & _ENDINGS)
+
+
+def _prepare() -> None:
+    """In the command's process, before it starts."""
+    signal_when_orphaned(signal.SIGKILL)
+    for number in _WATCHED:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def signal_when_orphaned(number: int) -> None:
+    _PRCTL(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))

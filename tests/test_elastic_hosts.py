@@ -104,3 +104,38 @@ def test_a_job_that_is_not_elastic_fails_when_a_host_is_lost(tmp_path, mpi):
     disturb = "if host == 'h2': once('lose'), time.sleep(60)"
     script = f"{lose}rondel run -np 2 -H h2,h3 python train.py"
     assert elastic.run(script, tmp_path, disturb, hosts=3, mpi=mpi, timeout=30).status != 0
+
+
+def test_a_shared_state_directory_outlives_all_hosts(tmp_path):
+    lose = after("lose", "touch h2.down; echo h3:2 >hosts; ip netns pids h2 | xargs kill -9")
+    disturb = "if (step, host) == (5, 'h2'): time.sleep(0.5), once('lose'), time.sleep(60)"
+    script = f"{lose}{DISCOVERED} --state-dir shared python train.py"
+    job = elastic.run(script, tmp_path, disturb, {"hosts": "h2:2"}, hosts=3, mpi="mpich")
+    assert_trained(job, tmp_path)
+    assert launches(job) == [(0, 2), (5, 2)]
+
+
+def test_a_move_takes_the_commits_of_every_state_along(tmp_path):
+    program = """
+        import os, pathlib, socket, time, rondel
+        from rondel.common.elastic import ObjectState, run_fn
+
+        @run_fn
+        def count(state, name, end, moves):
+            print(f"{name} from {state.step}.")
+            while state.step < end:
+                state.step += 1
+                state.commit()
+                if state.step in moves and open("hosts").read() != moves[state.step]:
+                    rondel.barrier()
+                    pathlib.Path("hosts").write_text(moves[state.step])
+                    while True:
+                        state.check_host_updates(), time.sleep(0.05)
+
+        count(ObjectState(step=0), "A", 9, {})
+        count(ObjectState(step=0), "B", 6, {2: "h2:1", 4: "h3:1"})
+    """
+    files = {"hosts": "h2:1\nh3:1", "two.py": program}
+    job = elastic.run(f"{DISCOVERED} python two.py", tmp_path, files=files, hosts=3, mpi="mpich")
+    assert job.status == 0 and "B from 4." in job.output, job.output
+    assert job.output.count("A from 0.") == job.output.count("B from 0.") == 2

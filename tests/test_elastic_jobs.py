@@ -45,10 +45,12 @@ def test_so_may_what_stands_between_a_rank_and_the_launcher(tmp_path, mpi):
 
 
 def test_a_shell_in_between_and_a_rank_alone(tmp_path):
-    script = "rondel run -np 1 --min-np 1 bash -c 'python train.py >>log </dev/null; exit $?'"
+    inner = "TMPDIR=$(mktemp -d) python train.py >>log </dev/null; exit"
+    script = f"rondel run -np 1 --min-np 1 bash -c '{inner}'"
     job = elastic.run(script, tmp_path, "if step == 5 and once(step): time.sleep(0.5), die()")
     assert_trained(job, tmp_path)
     assert "from step 5 on 1 ranks" in (tmp_path / "log").read_text()
+    assert list(tmp_path.rglob("rondel-*")) == []
 
 
 @pytest.mark.parametrize(
@@ -95,10 +97,12 @@ def test_growing_and_shrinking_lose_no_step(tmp_path, mpi):
                 hosts("localhost:3" if step == 4 else "\\r\\nLocalhost:1 # one\\r\\n\\r\\n")
             until_the_launch_ends(state)
     """
-    script = "rondel run -np 2 --min-np 1 --host-discovery-script discover python train.py"
+    script = "rondel run -np 2 --min-np 1 --host-discovery-script discover "
+    script += "sh -c 'python train.py && echo $HOROVOD_RANK >>finished'"
     job = elastic.run(script, tmp_path, disturb, {"hosts": "localhost:2"}, mpi=mpi)
     assert_trained(job, tmp_path)
     assert launches(job) == [(0, 2), (4, 3), (8, 1)] and "after 202 resets" in job.output
+    assert (tmp_path / "finished").read_text() == "0\n"
 
 
 def test_a_bad_discovery_script_leaves_a_healthy_job_alone(tmp_path):
@@ -151,8 +155,8 @@ _SIGTERM = """
 
 @pytest.mark.parametrize(
     ("mpi", "targets"),
-    [("mpich", "line[-1:]"), ("openmpi", "[os.getpid(), *line]")],
-    ids=["to the launcher", "to every process"],
+    [("mpich", "line[-1:]"), *((mpi, "[os.getpid(), *line]") for mpi in shell.MPIS)],
+    ids=["to the launcher", *(f"to every process of {mpi}" for mpi in shell.MPIS)],
 )
 def test_sigterm_stops_at_a_commit_and_the_next_job_resumes(tmp_path, mpi, targets):
     script = "echo $$ >launcher; exec rondel run -np 2 --state-dir a/state python train.py"
@@ -221,3 +225,18 @@ def test_a_function_is_called_again_and_gives_the_last_results(tmp_path):
 def test_a_short_run_of_chaos(tmp_path):
     job = shell.run(f"python {launcher.TESTS}/chaos.py 2", tmp_path, timeout=240)
     assert job.status == 0 and "the weights are one process's" in job.output, job.output
+
+
+def test_commits_that_have_vanished_end_the_job(tmp_path):
+    disturb = "if step == 5: time.sleep(0.3), os.system('rm -r tmp/rondel-*'), die()"
+    job = elastic.run("rondel run -np 1 --min-np 1 python train.py", tmp_path, disturb)
+    assert job.status == 1 and "commit 5 has counted, but is on none of the hosts" in job.output
+    assert launches(job) == [(0, 1)]
+
+
+@shell.each_mpi
+def test_a_script_that_never_commits_gets_its_sigterm(tmp_path, mpi):
+    program = "trap 'touch saved; exit' TERM; kill $(cat launcher); sleep 20 & wait"
+    script = "echo $$ >launcher; exec rondel run -np 1 --state-dir s bash program"
+    assert elastic.run(script, tmp_path, files={"program": program}, mpi=mpi).status == 143
+    assert (tmp_path / "saved").exists()

@@ -13,6 +13,7 @@ from rondel._commits import files, frozen, spread, writer
 from rondel._messages import Message
 from rondel.launch import hosts
 from rondel.launch.elastic.pool import Pool, slots_of
+from rondel.launch.elastic.strikes import Strikes
 from rondel.launch.elastic.verdict import Cause, judge
 from rondel.launch.hosts import Host
 
@@ -22,7 +23,7 @@ COMMIT = files.Commit(7, "0123abcd", 1)
 def stored(folder):
     part = {"a": frozen.freeze({"x": np.arange(5.0), "y": "text"}), "b": frozen.freeze(np.ones(0))}
     blobs = [blob for some in files.blobs_of(part).values() for blob in some]
-    store = files.Store(folder / "commits", "state-1")
+    store = files.Store(folder / "commits", 1)
     return store, store.write(
         COMMIT, 0, files.encode(files.index_of(part), map(files.chunks, blobs))
     )
@@ -99,10 +100,11 @@ def test_a_launch_always_gets_the_hosts_that_the_commit_needs(seed):
     draw, names = random.Random(seed), list("abcdef")
     pool = Pool(1, draw.choice([1, 3, math.inf]), None)
     holders = draw.sample(names, draw.randint(1, 5))
-    pool.note_counted(4, holders)
+    pool.custody[1].note_counted(4, holders)
     whole = draw.sample(holders, draw.randint(0, 1))
     for name in whole:
-        pool.note_whole(4, name)
+        pool.custody[1].note_whole(4, name)
+    pool.custody[2].note_counted(1, other := [draw.choice(names)])
     listed = [Host(name, draw.randint(1, 3)) for name in draw.sample(names, draw.randint(2, 5))]
     pool.update(listed, are_trusted=True)
     pool.ban(listed[0].name, 0)
@@ -110,8 +112,9 @@ def test_a_launch_always_gets_the_hosts_that_the_commit_needs(seed):
     got = {host.name for host in placement}
     for part in zip(holders, holders[1:] + holders[:1], strict=True):
         assert got & {*part, *whole}
+    assert got >= set(other)
     assert got >= {host.name for host in pool.wanted()} and len(got) == len(placement)
-    assert slots_of(placement) <= max(slots_of(pool.wanted()) + len(holders), len(got))
+    assert slots_of(placement) <= max(slots_of(pool.wanted()) + len(holders) + 1, len(got))
 
 
 def test_older_hosts_keep_lower_ranks_and_a_cool_down_doubles():
@@ -141,6 +144,7 @@ def test_older_hosts_keep_lower_ranks_and_a_cool_down_doubles():
         (137, "1:starved 1:failed:-9", (Cause.CRASHED, 1)),
         (139, f"1:failed:-{signal.SIGSEGV}", (Cause.CRASHED, 1)),
         (9, "1:failed:9", (Cause.BUG, None)),
+        (1, "1:ousted 0:bug", (Cause.KILLED, 1)),
         (137, "", (Cause.KILLED, None)),
         (255, "", (Cause.CRASHED, None)),
     ],
@@ -156,3 +160,12 @@ def test_what_a_discovery_script_prints():
     for rubbish in b"a:two", b"-oProxyCommand=x:1", b"\xff\x00", b"Error: no such group":
         with pytest.raises(ValueError, match="printed a bad line 1"):
             hosts.parse_discovered(rubbish, 1)
+
+
+@pytest.mark.parametrize(
+    ("commits", "last"), [([40, 0, 1], 3), ([5, 4] * 9, 10), ([0, 0, 9, 0, 30, 1, 7] * 3, 9)]
+)
+def test_crashes_end_a_job_that_gets_nowhere(commits, last):
+    strikes = Strikes()
+    reasons = [strikes.add(Cause.CRASHED, count) for count in commits]
+    assert [bool(reason) for reason in reasons].index(True) + 1 == last

@@ -4,10 +4,11 @@ The line is the standard output and input of the process that `rondel run` puts 
 the rank's command, so it works wherever the command sends its own. A rank may say:
 
     training   it is in a function of `@run`, and so can pause at a commit
-    counted    the commit with this number counts
-    holds      its host holds all of the commit with this number
+    counted    a commit counts: the number of its state, and its own
+    holds      its host holds all of that commit
     paused     it has stopped at a commit, and is about to exit
     broken     its communication has failed
+    ousted     its program has failed after SIGTERM, which may have ended its workers
     bug        its program has failed
 
 This module may import only the standard library, and modules that do likewise.
@@ -24,11 +25,15 @@ LINE = "_RONDEL_LINE"
 RESETS = "_RONDEL_RESETS"
 """How many launches of this job came before."""
 JOB = "_RONDEL_JOB"
-"""A name for the folder of a job that has no state directory."""
+"""The folder of a job that has no state directory. Each host puts its temporary one in front."""
+COUNTED = "_RONDEL_COUNTED"
+"""The last commit that has counted, as STATE:NUMBER for each state."""
 STATE_DIR = "RONDEL_STATE_DIR"
+PAUSED = 75
+"""The exit status. It is not 0, or a script around the program would take training as done."""
 
 _MARK = "_rondel_is_broken"
-has_paused = False
+has_paused = has_had_sigterm = False
 
 
 def is_on() -> bool:
@@ -41,6 +46,11 @@ def tell(kind: str, text: object = "") -> None:
     _, rank, token = os.environ[LINE].split()
     with contextlib.suppress(OSError), open(_open(1, os.O_WRONLY), "wb", 0) as line:
         _messages.send(line.fileno(), token, _messages.Message(int(rank), kind, f"{text}".encode()))
+
+
+def last_counted(series: int) -> int:
+    pairs = (word.split(":") for word in os.environ.get(COUNTED, "").split())
+    return next((int(number) for which, number in pairs if int(which) == series), 0)
 
 
 def tell_paused() -> None:
@@ -56,6 +66,8 @@ def tell_broken(error: RondelError) -> None:
 
 def tell_failure(error: BaseException | None, engine_is_broken: bool) -> None:
     """The program is ending with this error. A mismatch would only come again."""
+    if has_had_sigterm:
+        return tell("ousted")
     is_ours = isinstance(error, RondelError) and not isinstance(error, MismatchError)
     tell("broken" if is_ours and (engine_is_broken or hasattr(error, _MARK)) else "bug")
 

@@ -1,6 +1,7 @@
 """Stores what a user's own state or handler has saved, without knowing where it keeps that.
 
-It takes the attributes that `save()` has assigned, and those that are plain data. A new process
+It takes the attributes that `save()` has assigned, and plain data. A number or a string that has
+never changed, such as the rank, is left to each process. A new process
 gets them back, and the object's own `restore()` does the rest.
 """
 
@@ -20,6 +21,19 @@ class Attributes:
     def __init__(self, skipped: Container[str]) -> None:
         self._skipped = skipped
         self._assigned: set[str] = set()
+        self._first: dict[str, object] = {}
+
+    def mark(self, owner: object) -> None:
+        """Notes the first values."""
+        self._first = {
+            name: v if isinstance(v, _SCALARS) else self for name, v in vars(owner).items()
+        }
+
+    def added(self, owner: object) -> list[str]:
+        """The public attributes that have come since then. Each is given once."""
+        names = [name for name in vars(owner) if name not in self._first and name[0] != "_"]
+        self._first |= dict.fromkeys(names, self)
+        return [name for name in names if name not in self._skipped]
 
     def watch(self, owner: object, save: Callable[[], object]) -> None:
         before = dict(vars(owner))
@@ -31,7 +45,11 @@ class Attributes:
     def export(self, owner: object) -> Frozen | None:
         own = {name: value for name, value in vars(owner).items() if name not in self._skipped}
         assigned = {name: own.pop(name) for name in sorted(self._assigned) if name in own}
-        plain = {name: value for name, value in own.items() if _is_plain(value, _MOST_DEPTH)}
+        plain = {
+            name: value
+            for name, value in own.items()
+            if _is_plain(value, _MOST_DEPTH) and value is not self._first.get(name, self)
+        }
         if not assigned and not plain:
             return None
         try:
@@ -44,6 +62,7 @@ class Attributes:
     def restore(self, owner: object, frozen: Frozen) -> None:
         stored, own = frozen.thaw(), vars(owner)
         self._assigned.update(stored["assigned"])
+        self._first |= dict.fromkeys(stored["plain"], self)
         # One that save() only changes in place may be the program's own object.
         own.update({name: _refilled(own.get(name), new) for name, new in stored["plain"].items()})
         own.update(stored["assigned"])

@@ -136,9 +136,9 @@ def make_private(folder: Path) -> None:
 class Store:
     """It may be on a file system that other hosts share, or not."""
 
-    def __init__(self, root: Path, series: str) -> None:
+    def __init__(self, root: Path, series: int) -> None:
         """`root` is Rondel's own. `series` tells the states of one program apart."""
-        self.folder = root / series
+        self.series, self.folder = series, root / f"state-{series}"
         self._host = re.sub(r"[^\w-]", "_", socket.gethostname())
 
     def prepare(self) -> None:

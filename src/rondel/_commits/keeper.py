@@ -6,7 +6,6 @@ import os
 import secrets
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -37,7 +36,7 @@ def root() -> Path | None:
     if is_named():
         return Path(os.environ[_supervision.STATE_DIR]).expanduser().absolute() / "commits"
     if _supervision.is_on():
-        return Path(tempfile.gettempdir(), os.environ[_supervision.JOB])
+        return Path(os.environ[_supervision.JOB])
     return None
 
 
@@ -68,7 +67,7 @@ class Keeper:
     """Every rank makes one at the same point, and calls its methods at the same points."""
 
     def __init__(self, folder: Path) -> None:
-        self._store = Store(folder, f"state-{next(_series)}")
+        self._store = Store(folder, next(_series))
         self._kept: list[Commit] = []
         """The last two that count."""
         self._failures = 0
@@ -94,7 +93,10 @@ class Keeper:
 
     def resume(self) -> list[Part]:
         """The parts of the latest commit that is whole, or none if there has never been one."""
-        problems = []
+        problems, counted = [], _supervision.last_counted(self._store.series)
+        if counted > self._last.number:
+            problems.append(f"commit {counted} has counted, but is on none of the hosts")
+            self._last = self._last._replace(number=counted)
         for commit in self._found:
             try:
                 with spread.everywhere(self._store, commit) as spread_out:
@@ -106,7 +108,7 @@ class Keeper:
             say("; ".join([*problems, f"resuming from commit {commit.number}."]))
             return parts
         # A kill in the first commit leaves some parts, but nothing that has ever counted.
-        if any(commit.number > 1 or commit.parts == 1 for commit in self._found):
+        if counted or any(commit.number > 1 or commit.parts == 1 for commit in self._found):
             raise RondelError(
                 f"cannot resume from {self._store.folder}: {'; '.join(problems)}. Run on the hosts "
                 "that have the rest, or remove that folder on every host to start afresh."
@@ -156,7 +158,7 @@ class Keeper:
             else:
                 self._kept, self._failures = [*self._kept[-1:], commit], 0
                 if world.rank == 0:
-                    _supervision.tell("counted", commit.number)
+                    _supervision.tell("counted", f"{self._store.series}:{commit.number}")
             if world.local_rank == 0:
                 self._store.prune(commit.number, self._kept)
 

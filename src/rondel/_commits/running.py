@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
@@ -38,6 +37,7 @@ class Run:
         if self.has_begun:
             return
         self.has_begun = True
+        state._attributes.mark(state)
         folder = keeper.root()
         require_equal(allgather_object({_supervision.STATE_DIR: keeper.is_named()}, "@run"))
         if folder is None:
@@ -168,7 +168,7 @@ def _finish_writing() -> None:
 def _leave() -> NoReturn:
     if _supervision.is_on():
         _supervision.tell_paused()
-        sys.exit(0)
+        raise SystemExit(_supervision.PAUSED)
     keeper.say("stopped at a commit after SIGTERM. Start the job again to resume.")
     _lifecycle.shutdown()  # together, so that this status is taken for no failure of one rank
     raise SystemExit(128 + signal.SIGTERM)
@@ -181,6 +181,7 @@ def _pausing_on_sigterm() -> Iterator[None]:
 
     def handle(number: int, _frame: object) -> None:
         if os.getpid() == pid:
+            _supervision.has_had_sigterm = True
             return keeper.request_pause()
         signal.signal(number, signal.SIG_DFL)  # a forked worker is being ended
         os.kill(os.getpid(), number)

@@ -68,7 +68,7 @@ def everywhere(store: Store, commit: Commit) -> Iterator[Spread]:
                     paths[part], is_on_disk = _receive(store, commit, part, size, source, in_memory)
                     is_stored &= is_on_disk
         if is_stored:
-            _supervision.tell("holds", commit.number)
+            _supervision.tell("holds", f"{store.series}:{commit.number}")
         answers = allgather_object((paths, is_stored), _NAME)
         yield Spread(answers[leaders[world.hosts[world.rank]]][0], any(a[1] for a in answers))
         allgather_object(None, _NAME)  # the host's other ranks have opened the files by now

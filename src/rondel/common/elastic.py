@@ -143,6 +143,8 @@ class ObjectState(State):
         self._saved = saved
 
     def _export(self) -> tuple[dict[str, Frozen], dict[str, Frozen]]:
+        for name in [] if self._saves_by_itself() else self._attributes.added(self):
+            keeper.say(f"state.{name} is not committed, since the state was not made with it.")
         common, own = super()._export()
         return common | self._saved, own
 

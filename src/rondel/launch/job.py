@@ -33,7 +33,7 @@ class Job:
     def __init__(
         self, plan: Plan, stdin: int | None, output: Output | None = None, shields: bool = False
     ) -> None:
-        """It `shields` mpirun from a scheduler that sends SIGTERM to every process of a job."""
+        """It `shields` Open MPI from a scheduler's SIGTERM, at which it would kill its ranks."""
         request = plan.request
         self.hosts: dict[int, str] = {}
         """Of the ranks that have started."""
@@ -42,7 +42,9 @@ class Job:
         self._failure: tuple[int, str] | None = None
         self._ended: set[int] = set()
         self.was_stopped = False
-        self._ending = signal.SIGHUP if shields else signal.SIGTERM
+        self._ending = (
+            signal.SIGHUP if shields and plan.launcher.vendor == OPEN_MPI else signal.SIGTERM
+        )
         self._stop_at = self._kill_at = math.inf
         self._start_by = time.monotonic() + plan.start_timeout if plan.token else math.inf
         if request.verbose:
@@ -165,7 +167,8 @@ class Job:
             status = int(message.data)
             text = f"rank {rank} on {self.hosts[rank]} {_ending(status)}"
             self._fail(status if status > 0 else 128 - status, text)
-            self.stop_in(_AFTER_FAILURE)
+            if not self.plan.request.heartbeat:
+                self.stop_in(_AFTER_FAILURE)
 
     def _fail(self, status: int, text: str) -> None:
         if not self._failure and not self.was_stopped:

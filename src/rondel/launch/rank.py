@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -105,6 +106,7 @@ def main(words: Sequence[str]) -> int:
         added |= {"HOROVOD_HOSTNAME": host, TOKEN: orders.token}
         if orders.heartbeat:
             added[_supervision.LINE] = f"{os.getpid()} {rank} {orders.token}"
+            added[_supervision.JOB] = str(Path(tempfile.gettempdir(), os.environ[_supervision.JOB]))
         added |= _network(orders.network, os.environ)
         added |= _take_cores(local_rank, local_size, orders.cores == "bound")
     except ValueError as error:
@@ -122,6 +124,8 @@ def main(words: Sequence[str]) -> int:
     if status and not stopped:
         tell("failed", str(status))
     tell("ended", "")
+    if orders.heartbeat and status == _supervision.PAUSED:
+        return 0  # or mpirun would cut the other ranks' exits short
     return status if status >= 0 else 128 - status
 
 

@@ -18,6 +18,8 @@ class Launch:
         self.host_of = [host.name for host in placement for _ in range(host.slots)]
         self.events: list[Message] = []
         self.commits = 0
+        self.series: set[int] = set()
+        """The states whose commits it has touched."""
         self.is_training = self.is_pausing = False
         self.silent: list[str] = []
         self._silence: dict[str, float] = {}
@@ -29,12 +31,15 @@ class Launch:
         self._silence[host] = 0
         if kind == "training":
             self.is_training |= message.rank == 0
-        elif kind == "counted":
-            self.commits += 1
-            self._pool.note_counted(int(message.data), self.names)
-        elif kind == "holds":
-            self._pool.note_whole(int(message.data), host)
-        elif kind in ("failed", "bug", "broken", "starved", "paused"):
+        elif kind in ("counted", "holds"):
+            series, number = map(int, message.data.split(b":"))
+            self.series.add(series)
+            if kind == "counted":
+                self.commits += 1
+                self._pool.custody[series].note_counted(number, self.names)
+            else:
+                self._pool.custody[series].note_whole(number, host)
+        elif kind in ("failed", "bug", "broken", "ousted", "starved", "paused"):
             self.events.append(message)
         elif kind == "ended":
             self._running[host] -= 1

@@ -2,10 +2,41 @@
 
 import math
 import random
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Sequence
 
 from rondel.launch.hosts import Host
+
+
+class Custody:
+    """Where the last commit of a state is."""
+
+    def __init__(self) -> None:
+        self.number = 0
+        self.holders: list[str] = []
+        """All but any one of these have it all, between them."""
+        self._whole: set[str] = set()
+        """Each of these has it all."""
+
+    def note_counted(self, number: int, hosts: Iterable[str]) -> None:
+        if number > self.number:
+            self.number, self._whole = number, set()
+        self.holders = list(hosts)
+
+    def note_whole(self, number: int, name: str) -> None:
+        if number > self.number:
+            self.number, self._whole, self.holders = number, set(), []
+        self._whole.add(name)
+        self.holders += [] if name in self.holders else [name]
+
+    def bridges(self, names: set[str], doubtful: set[str]) -> list[str]:
+        """The further hosts that a launch on these needs."""
+        absent = [name for name in self.holders if name not in names]
+        able = [name for name in absent if name not in doubtful]
+        if names & self._whole:
+            return []
+        whole = [name for name in able if name in self._whole]
+        return whole[:1] or able[: max(len(absent) - 1, len(absent) == len(self.holders))]
 
 
 class Pool:
@@ -17,11 +48,8 @@ class Pool:
         """These must answer a visit before they get ranks."""
         self._banned_until: dict[str, float] = {}
         self._bans: Counter[str] = Counter()
-        self._holders: list[str] = []
-        """Of the last commit. All but any one of them have it all, between them."""
-        self._whole: set[str] = set()
-        """Each of these has it all."""
-        self._commit = 0
+        self.custody: defaultdict[int, Custody] = defaultdict(Custody)
+        """For each state of the program."""
 
     def update(self, hosts: Iterable[Host], are_trusted: bool = False) -> None:
         new = dict(hosts)
@@ -50,24 +78,13 @@ class Pool:
     def awaited(self) -> list[str]:
         """The doubtful hosts that would be of use."""
         useful = [n for n, slots in self.listed.items() if slots and n not in self._banned_until]
-        if self.lacks_commit():
-            useful += [name for name in self._holders if name not in useful]
+        useful += [name for name in self.missing_holders() if name not in useful]
         return [name for name in useful if name in self.doubtful]
 
-    def note_counted(self, number: int, hosts: Iterable[str]) -> None:
-        if number > self._commit:
-            self._commit, self._whole = number, set()
-        self._holders = list(hosts)
-
-    def note_whole(self, number: int, name: str) -> None:
-        if number > self._commit:
-            self._commit, self._whole, self._holders = number, set(), []
-        self._whole.add(name)
-        self._holders += [] if name in self._holders else [name]
-
-    def lacks_commit(self) -> bool:
-        """Whether no host that has a part of the last commit can be reached."""
-        return bool(self._holders) and self.doubtful.issuperset(self._holders)
+    def missing_holders(self) -> list[str]:
+        """Those of each commit that has no holder that answers."""
+        lists = (one.holders for one in self.custody.values())
+        return [name for names in lists if self.doubtful.issuperset(names) for name in names]
 
     def wanted(self) -> list[Host]:
         """Where the ranks should be, if the commit could be anywhere."""
@@ -75,18 +92,12 @@ class Pool:
         usable = [Host(*item) for item in self.listed.items() if item[0] not in unusable]
         return _filled(usable, self._most)
 
-    def placement(self) -> list[Host]:
-        """That, and one rank on each further host that has to pass the commit on."""
-        wanted = self.wanted()
-        names = {host.name for host in wanted}
-        absent = [name for name in self._holders if name not in names]
-        able = [name for name in absent if name not in self.doubtful]
-        if names & self._whole or not wanted:
-            return wanted
-        if whole := [name for name in able if name in self._whole]:
-            bridges = whole[:1]
-        else:
-            bridges = able[: max(len(absent) - 1, len(absent) == len(self._holders))]
+    def placement(self, ignoring: Container[int] = ()) -> list[Host]:
+        """That, and one rank on each further host that has to pass a state's commit on."""
+        wanted, bridges = self.wanted(), list[str]()
+        for series, one in self.custody.items():
+            if wanted and series not in ignoring:
+                bridges += one.bridges({*dict(wanted), *bridges}, self.doubtful)
         # No host is left out to make room, since that one may be a holder too.
         room = max(self._most - len(bridges) - len(wanted), 0)
         extra = dict(_filled([Host(name, slots - 1) for name, slots in wanted], room))

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 
 from rondel._errors import RondelError
 from rondel.launch import command, hosts, plan, slurm
@@ -46,7 +47,7 @@ class Roster:
             command_of(rules.script)
             self._first = slots_of(plan.place(request, {}, self._here))
         rules.check(self._first)
-        is_fixed = rules.least is None and rules.script is None
+        self._is_fixed = is_fixed = rules.least is None and rules.script is None
         most = rules.most or (self._first if is_fixed else math.inf)
         self.pool = Pool(rules.least or self._first, most, rules.cooldown)
         self.pool.update(self._named(fixed), are_trusted=True)
@@ -65,15 +66,20 @@ class Roster:
         needed, timeout = self._first if is_first else pool.least, rules.timeout or _TIMEOUT
         while not is_ending():
             self.refresh()
-            if (slots := slots_of(pool.wanted())) >= needed and not pool.lacks_commit():
+            waited = time.monotonic() - start
+            is_cut_off = bool(pool.missing_holders()) and not self._may_share_commits(waited)
+            if (slots := slots_of(pool.wanted())) >= needed and not is_cut_off:
                 self._has_launched = True
                 return pool.placement()
             lack = f"the job needs {needed} slots, and has {slots}"
-            if pool.lacks_commit():
+            if is_cut_off:
                 lack = "no host that holds the last commit answers"
-            lists = {"blacklisted": pool.banned(), "not answering": pool.awaited()}
+            lists = {
+                "blacklisted (--blacklist-cooldown-range)": pool.banned(),
+                "not answering": pool.awaited(),
+            }
             lack += "".join(f"; {why}: {', '.join(of[:8])}" for why, of in lists.items() if of)
-            if (waited := time.monotonic() - start) > timeout:
+            if waited > timeout:
                 raise RondelError(f"timed out after {timeout:g} s (--elastic-timeout): {lack}")
             if waited > 2:
                 self._complain("waiting", f"waiting up to {timeout:g} s for hosts: {lack}.")
@@ -97,8 +103,9 @@ class Roster:
             else:
                 self.pool.doubtful.discard(name)
 
-    def calls_for_change(self, placement: Sequence[Host]) -> bool:
-        wanted = self.pool.wanted()
+    def calls_for_change(self, placement: Sequence[Host], series: set[int]) -> bool:
+        """A pause would bring the commits of these `series` to every host, but no others."""
+        wanted = self.pool.placement(ignoring=series)
         if self._probes.keys() - self._next_probes.keys():
             return False  # hosts that came together should cost one launch
         if slots_of(wanted) < self.pool.least and self.pool.awaited():
@@ -118,7 +125,7 @@ class Roster:
 
     def blame(self, name: str, names: Sequence[str]) -> None:
         """`names` are the launch's hosts."""
-        if len(names) > 1:
+        if len(names) > 1 and not self._is_fixed:
             seconds = self.pool.ban(name, time.monotonic())
             span = "the rest of the job" if math.isinf(seconds) else f"{seconds:.0f} s"
             say(f"{name} is blacklisted for {span}.")
@@ -128,6 +135,12 @@ class Roster:
         if self._discovery is not None:
             self._discovery.close()
         return [name for name, problem in self._visits.close(folder, names).items() if problem]
+
+    def _may_share_commits(self, waited: float) -> bool:
+        """Whether to try other hosts than those that wrote the commit."""
+        if (folder := self._rules.state_dir) is None:
+            return False
+        return waited > self.host_timeout or any(Path(folder).glob("commits/*/commit-*"))
 
     def _take(self, answer: list[Host] | Trouble) -> None:
         is_first, self._has_answered = not self._has_answered, True

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -18,16 +19,16 @@ from rondel.launch.elastic.launch import Launch
 from rondel.launch.elastic.pool import slots_of
 from rondel.launch.elastic.roster import Roster, say
 from rondel.launch.elastic.rules import Rules
+from rondel.launch.elastic.strikes import Strikes
 from rondel.launch.elastic.verdict import Cause, Verdict, judge
 from rondel.launch.hosts import Host
 from rondel.launch.job import Job
 from rondel.launch.output import Output
 from rondel.launch.request import Request
 
-_MOST_IN_A_ROW = {Cause.CRASHED: 3, Cause.KILLED: 100}
-"""With no progress between them."""
 _TO_EXIT = 30
-"""Seconds for the ranks, once they have paused."""
+"""Seconds for the ranks, once they have paused or been told to end."""
+_FAILURES = {"bug": "failed", "broken": "could not communicate", "ousted": "failed after SIGTERM"}
 
 Listener = Callable[[Job], Callable[[Message], None]]
 """For each launch, gives the function that hears the ranks' messages."""
@@ -41,7 +42,8 @@ class Supervisor:
         self._output = Output(0, request.output_folder, request.timestamps)
         self._launch: Launch | None = None
         self._resets = 0
-        self._in_a_row = dict.fromkeys(_MOST_IN_A_ROW, 0)
+        self._strikes = Strikes()
+        self._crashed: set[str] = set()
         self._used: set[str] = set()
         self._is_ending = self._ends_at_commit = False
 
@@ -100,6 +102,8 @@ class Supervisor:
 
     def _request_for(self, hosts: list[Host]) -> Request:
         variables = {_supervision.RESETS: str(self._resets), _supervision.JOB: self._folder}
+        custody = self._roster.pool.custody
+        variables[_supervision.COUNTED] = " ".join(f"{n}:{custody[n].number}" for n in custody)
         if self._rules.state_dir is not None:
             variables[_supervision.STATE_DIR] = self._rules.state_dir
         return dataclasses.replace(
@@ -126,7 +130,7 @@ class Supervisor:
                     if message.kind == "paused":
                         job.stop_in(_TO_EXIT)
                     elif message.kind == "failed":
-                        job.stop()
+                        job.stop_in(_TO_EXIT if int(message.data) == _supervision.PAUSED else 0)
                     if listen is not None:
                         listen(message)
             finally:
@@ -139,11 +143,13 @@ class Supervisor:
         if launch.is_pausing or launch.job.was_stopped:
             return
         if self._ends_at_commit and not launch.is_training:
-            launch.job.stop()
+            launch.is_pausing = True
+            launch.job.pass_on(signal.SIGTERM)
+            launch.job.stop_in(_TO_EXIT if len(launch.job.hosts) == len(launch.host_of) else 0)
         elif self._ends_at_commit:
             say("stopping at the next commit.")
             launch.pause()
-        elif launch.is_training and self._roster.calls_for_change(launch.placement):
+        elif launch.is_training and self._roster.calls_for_change(launch.placement, launch.series):
             say("the hosts have changed, so the job pauses at its next commit.")
             launch.pause()
 
@@ -160,17 +166,17 @@ class Supervisor:
         cause = Cause.KILLED if lost else Cause.CRASHED if launch.silent else verdict.cause
         if cause is Cause.BUG:
             return failure
-        if launch.commits > 1:  # a program may commit once at its start, and get no further
-            self._in_a_row = dict.fromkeys(_MOST_IN_A_ROW, 0)
-        self._in_a_row[cause] += 1
-        if (count := self._in_a_row[cause]) >= _MOST_IN_A_ROW[cause]:
-            return f"{failure}. That is {count} failures with no progress between, so the job ends"
+        if reason := self._strikes.add(cause, launch.commits):
+            return f"{failure}. {reason}, so the job ends"
         if lost:
             self._roster.lose(lost, launch.names)
         else:
             say(f"{failure}.")
             if verdict.rank is not None:
-                self._roster.blame(launch.host_of[verdict.rank], launch.names)
+                host = launch.host_of[verdict.rank]
+                if cause is Cause.KILLED or host in self._crashed:  # one crash may be the program's
+                    self._roster.blame(host, launch.names)
+                self._crashed |= {host} if cause is Cause.CRASHED else set()
         return ""
 
     def _clean_up(self) -> None:
@@ -184,7 +190,6 @@ class Supervisor:
 
 def _failure_of(launch: Launch, status: int) -> str:
     for event in launch.events:
-        if event.kind in ("bug", "broken"):
-            what = "failed" if event.kind == "bug" else "could not communicate"
+        if what := _FAILURES.get(event.kind):
             return f"rank {event.rank} on {launch.host_of[event.rank]} {what}"
     return "no host was heard from" if launch.silent else f"mpirun exited with status {status}"

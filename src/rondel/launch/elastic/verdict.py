@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rondel._messages import Message
 
 _CRASHES = {signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
+_SIGNS = "failed", "bug", "broken", "ousted"
 _KILLS = {signal.SIGKILL, signal.SIGTERM, signal.SIGHUP}
 
 
@@ -35,15 +36,17 @@ def judge(status: int, events: Sequence[Message]) -> Verdict:
         return Verdict(Cause.PAUSED)
     if status == 0 and "failed" not in kinds:
         return Verdict(Cause.FINISHED)
-    signs = [_sign(event, kinds) for event in events if event.kind in ("failed", "bug", "broken")]
+    signs = [_sign(event, kinds) for event in events if event.kind in _SIGNS]
     if not signs:  # mpirun passes on the signal of a rank that could say nothing
         return Verdict(Cause.KILLED if _signal(status) in _KILLS or status == 9 else Cause.CRASHED)
-    first = next(event for event in events if event.kind in ("failed", "bug", "broken"))
+    first = next(event for event in events if event.kind in _SIGNS)
     deaths = [sign for sign in signs if sign.rank is not None]
     return deaths[0] if deaths and first.kind != "bug" else signs[0]
 
 
 def _sign(event: Message, kinds: Sequence[str]) -> Verdict:
+    if event.kind == "ousted":
+        return Verdict(Cause.KILLED, event.rank)
     if event.kind != "failed":
         return Verdict(Cause.BUG if event.kind == "bug" else Cause.CRASHED)
     number = _signal(int(event.data))

@@ -60,7 +60,8 @@ class ElasticSampler(Sampler[int]):
         self.total_size = self.num_samples * self.num_replicas
 
     def __iter__(self) -> Iterator[int]:
-        self._is_resuming, left = False, self.remaining_indices
+        left = self.remaining_indices
+        self._is_resuming &= bool(left)  # or else the epoch is over, with no batch to record
         places = range(self.rank, self.total_size, self.num_replicas)
         self.indices = [left[place % len(left)] for place in places]
         return iter(self.indices)

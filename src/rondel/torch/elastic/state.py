@@ -100,8 +100,11 @@ class TorchState(ObjectState):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_handlers", ()):
             self._handlers[name].set_value(value)
-        elif name in vars(self).get("_saved", ()) and self._handle(name, value):
-            del self._saved[name]  # such as a model that was None at first
+        elif name in vars(self).get("_saved", ()):  # such as a model that was None at first
+            if self._run.has_begun:
+                _require_copyable(name, value)
+            elif self._handle(name, value):
+                del self._saved[name]
         super().__setattr__(name, value)
 
     def _handle(self, name: str, value: Any) -> bool:
@@ -138,3 +141,11 @@ class TorchState(ObjectState):
 
     def _names(self) -> set[str]:
         return super()._names() | set(self._handlers)
+
+
+def _require_copyable(name: str, value: Any) -> None:
+    if isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+        raise TypeError(
+            f"state.{name} would come back as a copy, cut off from the model. Give the state its "
+            f"{type(value).__name__} before the elastic function is called."
+        )

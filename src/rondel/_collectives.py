@@ -84,8 +84,9 @@ def allgather(
     wait: bool,
     rows: list[int] | None = None,
     despite_join: bool = False,
+    claims: bool = True,
 ) -> Any:
-    """Fills `rows`, if given, with how many each rank gave."""
+    """Fills `rows`, if given, with how many each rank gave. Only `claims` takes the name."""
     group = group_of(process_set)
     source = library.dense(array, False)
     recipe = _recipes.movement(Kind.ALLGATHER, library, source.dtype, 0, despite_join)
@@ -97,7 +98,8 @@ def allgather(
             rows[:] = operation.rows
         return library.result(array, _rows_that_came(operation, library, guess))
 
-    return _start(group, Kind.ALLGATHER, recipe, name, shape, library, source, guess, finish, wait)
+    kind = Kind.ALLGATHER if claims else None
+    return _start(group, kind, recipe, name, shape, library, source, guess, finish, wait)
 
 
 def alltoall(
@@ -225,6 +227,13 @@ def transfer(
 
     group, shape = _world.current().groups.pair(peer), source.shape
     return _start(group, None, recipe, label, shape, library, source, source, finish, wait)
+
+
+def start_averaging_with(library: Library, dense: Array, peer: int, name: str) -> int:
+    """In place, between this rank and one other, which needs no process set."""
+    group, kind = _world.current().groups.pair(peer), _ALLREDUCE
+    recipe = _recipes.reduction(kind, library, dense.dtype, _recipes.Average, 1.0, 1.0, "ring", "")
+    return _same_shape(group, kind, recipe, name, library, dense, dense, True, False)
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:

@@ -139,6 +139,13 @@ def complete(handle: int) -> None:
     _calls[handle].complete()
 
 
+def abandon(handle: int) -> None:
+    """Nobody will wait for it. The engine keeps its memory for as long as it runs."""
+    call = _calls.pop(handle, None)
+    for one in call.calls if isinstance(call, _Several) else [call] if call else []:
+        release(one.claim)
+
+
 def poll(handle: int) -> bool:
     """Whether the call is over, on its GPU too, so that `synchronize(handle)` would not wait."""
     call = _calls.get(handle)

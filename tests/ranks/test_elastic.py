@@ -244,6 +244,7 @@ def test_a_users_own_state_and_handler_survive_a_launch(disk, monkeypatch):
     class Mine(State):
         def __init__(self, model, totals):
             self.model, self.totals, self.kept, self.step = model, totals, {}, 0
+            self.place = hvd.rank()
             super().__init__(hvd.broadcast_object, hvd.rank)
 
         def save(self):
@@ -276,6 +277,7 @@ def test_a_users_own_state_and_handler_survive_a_launch(disk, monkeypatch):
     launch(Mine(nn.Linear(2, 2), torch.zeros(2)), work)
     launch(state := Mine(model := nn.Linear(2, 2), totals := torch.zeros(2)))
     assert state.step == 7 and model.bias.eq(5).all() and totals.tolist() == [3, 0]
+    assert state.place == hvd.rank()
 
     on_each_host(lambda: shutil.rmtree(disk))
     monkeypatch.setattr(handlers, "_registry", handlers.get_handler_registry())
@@ -344,6 +346,7 @@ def test_the_sampler_skips_and_repeats_nothing_across_resizes(seed, monkeypatch)
             samplers.append(sampler := ElasticSampler(range(length), seed=seed))
             sampler.load_state_dict(committed)
             handlers.SamplerStateHandler(sampler).restore()
+            next(iter(sampler))  # as to find a batch's shape
             sampler.set_epoch(3)
         shares = [list(sampler) for sampler in samplers]
         assert {len(share) for share in shares} == {len(samplers[0])}
@@ -366,3 +369,44 @@ def test_sync_gives_every_rank_the_weights_of_rank_0(rank):
     state.epoch += 1
     state.restore()
     assert state.epoch == 10
+
+
+def test_values_that_come_after_the_state_is_made(disk, capfd):
+    def work(state):
+        state.best, state.forgotten = nn.Linear(1, 1), 1
+        state.commit()
+        with pytest.raises(TypeError, match="cut off from the model"):
+            state.optimizer = torch.optim.SGD(state.best.parameters())
+
+    launch(TorchState(best=None), work)
+    assert hvd.rank() or "state.forgotten is not committed" in capfd.readouterr().err
+    launch(state := TorchState(best=None))
+    assert isinstance(state.best, nn.Linear)
+
+
+@pytest.mark.several_ranks
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"compression": hvd.Compression.power_sgd(1)},
+        {"compression": hvd.Compression.sign(), "shard": True},
+        {"averaging": hvd.Averaging.diloco(2)},
+        {"overlap_forward": True},
+    ],
+    ids=lambda options: " ".join(options),
+)
+def test_the_options_for_slow_links_go_on_as_if_undisturbed(run, disk, options):
+    """But replicas that are apart go on from their mean, and with the inner state of rank 0."""
+
+    def make():
+        torch.manual_seed(0)
+        return trainer(run, **options)
+
+    until(run, 3, commits=False)(undisturbed := make())
+    undisturbed.optimizer.average_weights()
+    hvd.broadcast_optimizer_state(undisturbed.optimizer, 0)
+    until(run, 6, commits=False)(undisturbed)
+    launch(make(), until(run, 3))
+    launch(resumed := make(), until(run, 6))
+    weights = (state.model.state_dict() for state in (resumed, undisturbed))
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-12)

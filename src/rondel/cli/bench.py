@@ -22,6 +22,9 @@ from rondel.cli.parser import (
 )
 
 _WORKLOADS = ("wide", "transformer", "many")
+_METHODS: tuple[str, ...]
+_METHODS = ("none", "fp16", "bf16", "int8", "qsgd", "terngrad", "sign", "top_k", "dgc", "random_k")
+_METHODS += ("power_sgd", "local_sgd", "diloco", "sma", "pairs", "overlap_forward")
 
 
 def register(commands: Any) -> None:
@@ -40,6 +43,7 @@ def register(commands: Any) -> None:
     _register_kernel(benchmarks)
     _register_overhead(benchmarks)
     _register_commit(benchmarks)
+    _register_slow_links(benchmarks)
     bench_alone.register(benchmarks)
 
 
@@ -115,6 +119,25 @@ def _register_commit(benchmarks: Any) -> None:
     add_count(parser, "-w", "--warmup_iters", 0, 1, "untimed turns before them")
     _add_shared(parser)
     parser.set_defaults(run=_commit)
+
+
+def _register_slow_links(benchmarks: Any) -> None:
+    summary = "a step with each option for slow links, beside DDP and its hooks"
+    parser = benchmarks.add_parser("slow-step", help=summary, description=f"Time {summary}.")
+    add_names(parser, ("--contenders",), (*_METHODS, "ddp", "ddp_fp16", "ddp_power_sgd"), "all")
+    parser.add_argument("--workload", choices=_WORKLOADS, default="transformer", help=DEFAULT)
+    add_count(parser, "-n", "--iters", 1, 5, "timed turns of each contender")
+    add_count(parser, "-w", "--warmup_iters", 0, 1, "untimed turns before them")
+    _add_shared(parser)
+    parser.set_defaults(run=_slow_step)
+
+    summary = "traffic, accuracy and time of a whole run with each option for slow links"
+    parser = benchmarks.add_parser("digits", help=summary, description=f"Measure the {summary}.")
+    add_names(parser, ("--contenders",), _METHODS, "all")
+    add_count(parser, "-e", "--epochs", 1, 30, "of each run")
+    add_count(parser, "-n", "--iters", 1, 3, "runs of each contender, with different seeds")
+    _add_shared(parser)
+    parser.set_defaults(run=_digits)
 
 
 def _add_shared(parser: argparse.ArgumentParser) -> None:
@@ -195,6 +218,21 @@ def _commit(arguments: argparse.Namespace) -> int:
 
     turns = {"rounds": arguments.iters, "warmup": arguments.warmup_iters}
     return _run(partial(commit.run, millions=arguments.millions, **turns), arguments)
+
+
+def _slow_step(arguments: argparse.Namespace) -> int:
+    from rondel.bench import slow_step
+
+    what = {"workload": arguments.workload, "names": arguments.contenders}
+    turns = {"rounds": arguments.iters, "warmup": arguments.warmup_iters}
+    return _run(partial(slow_step.run, **what, **turns), arguments)
+
+
+def _digits(arguments: argparse.Namespace) -> int:
+    from rondel.bench import digits
+
+    sizes = {"epochs": arguments.epochs, "seeds": arguments.iters}
+    return _run(partial(digits.run, names=arguments.contenders, **sizes), arguments)
 
 
 def _run(benchmark: Callable[..., Outcome], arguments: argparse.Namespace) -> int:

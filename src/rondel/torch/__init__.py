@@ -17,10 +17,13 @@ from rondel import (
 from rondel.torch import elastic
 from rondel.torch._checkpoint import load_checkpoint, save_checkpoint
 from rondel.torch._cuda import select_gpu
+from rondel.torch._monitor import GradientMonitor
+from rondel.torch._overlapped import start_alltoall
 from rondel.torch._process_group import init_process_group
 from rondel.torch._sampler import ShardSampler
 from rondel.torch._weighted import weighted_loss
-from rondel.torch.compression import Compression
+from rondel.torch.averaging import Averaging
+from rondel.torch.compression import Codec, Compression
 from rondel.torch.functions import broadcast_optimizer_state, broadcast_parameters, sync_buffers
 from rondel.torch.mpi_ops import (
     Adasum,
@@ -94,8 +97,11 @@ from rondel.torch.sync_batch_norm import SyncBatchNorm
 __all__ = [
     "Adasum",
     "Average",
+    "Averaging",
+    "Codec",
     "Compression",
     "DistributedOptimizer",
+    "GradientMonitor",
     "HorovodInternalError",
     "Max",
     "Min",
@@ -172,6 +178,7 @@ __all__ = [
     "shutdown",
     "size",
     "sparse_allreduce_async",
+    "start_alltoall",
     "start_timeline",
     "stop_timeline",
     "sync_buffers",

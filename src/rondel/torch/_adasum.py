@@ -10,15 +10,18 @@ from torch.optim import Optimizer
 import rondel
 from rondel import _grouped
 from rondel._process_sets import global_process_set
-from rondel.torch._trainer import Trainer
+from rondel.torch._own_steps import OwnSteps
 from rondel.torch.compression import _wire_of
 
 
-class Deltas(Trainer):
+class Deltas(OwnSteps):
     def __init__(self, optimizer: Optimizer, names: Mapping[int, str], compression: Any) -> None:
         super().__init__(optimizer, names, global_process_set)
         self._compression = compression
         self._before: list[tuple[Tensor, Tensor]] = []
+
+    def describe(self) -> str:
+        return "the ranks' steps are combined by Adasum"
 
     def before_step(self) -> None:
         self.check_for_drift()
@@ -34,15 +37,6 @@ class Deltas(Trainer):
             for (parameter, before), delta in zip(pairs, deltas, strict=True):
                 parameter.copy_(before.add_(delta))
         self.steps += 1
-
-    def share_overflow(self) -> None:
-        """A `GradScaler` must skip the step on all ranks, if any has a gradient that overflowed."""
-        gradients = [p.grad for p in self.parameters() if p.grad is not None]
-        values = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-        own = torch.tensor([not all(v.isfinite().all() for v in values)], device="cpu")
-        if rondel.allreduce(own, name=f"overflow in {self.title}", op=rondel.Max):
-            for gradient in gradients:
-                gradient.mul_(torch.nan)
 
     def _combined(self, deltas: list[Tensor]) -> list[Tensor]:
         wire = _wire_of(self._compression)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
+from torch.utils import _pytree
 from torch.utils.hooks import RemovableHandle
 
 # Older versions never call a hook that is added to the running node, and weights would go wrong.
@@ -126,6 +127,24 @@ def takes_scaled_gradients(optimizer: torch.optim.Optimizer) -> bool:
 
 def take_scaled_gradients(optimizer: Any, takes: bool) -> None:
     optimizer._step_supports_amp_scaling = takes
+
+
+def scale_of(scaler: torch.amp.GradScaler | None) -> torch.Tensor | None:
+    """`get_scale` would make the host wait for the GPU."""
+    return None if scaler is None or not scaler.is_enabled() else scaler._scale
+
+
+def step_without_hooks(twin: torch.optim.Optimizer) -> None:
+    cast(Any, type(twin).step).__wrapped__(twin)
+
+
+plain_tensors = torch._C.DisableTorchFunctionSubclass
+"""In this block, torch calls no subclass's `__torch_function__`."""
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], values: Any) -> Any:
+    """Those in lists, tuples and dicts."""
+    return _pytree.tree_map_only(torch.Tensor, function, values)
 
 
 def _is_hook_table(name: str) -> bool:

@@ -3,6 +3,7 @@
     folder/checkpoint.json        the format's version, and which save is the latest whole one
     folder/save-ID/common.pt      the model, the optimizer's groups, `extra`, and who has which rows
     folder/save-ID/rank-N.pt      the optimizer's state of that rank's pieces
+    folder/save-ID/own-N.pt       with compression, that rank's residuals
 
 A save counts from the moment at which checkpoint.json is replaced.
 """
@@ -25,6 +26,7 @@ from torch.optim import Optimizer
 
 import rondel
 from rondel._process_sets import global_process_set, own_place, ranks_of
+from rondel.torch import _extras
 from rondel.torch._pieces import Piece, assemble, whole_of
 from rondel.torch._shard_state import ShardState, folded, numbered, unfolded
 from rondel.torch._tensors import in_order_of
@@ -40,17 +42,25 @@ def save_checkpoint(
     """Every rank calls it, with a folder that all can reach. It replaces the checkpoint there.
 
     The model and `extra`, such as the step and a scheduler's state, are those of the first rank.
+    Replicas that `averaging=` has let differ are first brought together.
     """
     ranks, state = _Ranks(optimizer, "save_checkpoint()"), _shard_state(optimizer)
+    if hasattr(optimizer, "average_weights"):
+        optimizer.average_weights()
     is_sharded = state is not None and state.shards.process_set is not None
     save = Path(folder) / ranks.gather(f"save-{uuid.uuid4().hex}")[0]
     if state is not None:
         state.require_alike()
 
+    entry = _extras.save(optimizer)
+
     def write() -> None:
+        if entry is not None:
+            save.mkdir(parents=True, exist_ok=True)
+            _store(save / f"own-{ranks.place}.pt", entry["own"])
         if not (is_sharded or ranks.is_first):
             return
-        own = state.local(optimizer) if state else folded(optimizer.state_dict())
+        own = state.local(optimizer) if state else folded(_extras.plain_state(optimizer))
         parameters = numbered(optimizer, own)
         save.mkdir(parents=True, exist_ok=True)
         # Ranks may list their parameters in different orders, so files go by that of the names.
@@ -72,15 +82,17 @@ def save_checkpoint(
             "shapes": [list(parameter.shape) for parameter in ordered],
             "rows": [{rank: list(piece) for rank, piece in its.items()} for its in owners],
             "extra": extra,
+            _extras.KEY: (_extras.without_own(entry), ranks.count),
         }
         _store(save / _COMMON, common)
 
     def commit() -> None:
         if not ranks.is_first:
             return
-        for place in range(ranks.count if is_sharded else 1):
-            if not (save / f"rank-{place}.pt").exists():
-                raise OSError(f"it cannot see rank-{place}.pt: use a folder that all hosts share")
+        names = [f"rank-{place}.pt" for place in range(ranks.count if is_sharded else 1)]
+        for name in names + [f"own-{place}.pt" for place in range(ranks.count) if entry]:
+            if not (save / name).exists():
+                raise OSError(f"it cannot see {name}: use a folder that all hosts share")
         index = json.dumps({"version": _VERSION, "save": save.name}).encode()
         _write(save / _INDEX, lambda file: file.write(index))
         _sync(save)
@@ -113,6 +125,11 @@ def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: Opti
         _require_fit(model.state_dict(), found["model"])
         if found["kind"] not in (kind.__name__ for kind in type(optimizer).__mro__):
             raise ValueError(f"it is of {found['kind']}, not of {type(optimizer).__name__}")
+        entry, saved = found.get(_extras.KEY, (None, 0))
+        _extras.check(entry)
+        found[_extras.KEY] = _extras.taken_over(
+            entry, lambda rank: _read(save / f"own-{rank}.pt"), saved, ranks.place, ranks.count
+        )
         of_rank = functools.cache(lambda rank: _read(save / f"rank-{rank}.pt"))
         parameters = numbered(optimizer, found["optimizer"])
         number_of = {id(parameter): number for number, parameter in parameters.items()}
@@ -145,6 +162,7 @@ def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: Opti
         optimizer.load_state_dict(unfolded(found["optimizer"]))
     else:
         state.load(optimizer, found["optimizer"], is_local=True)
+    _extras.load(optimizer, found[_extras.KEY])
     return copy.deepcopy(found["extra"])
 
 

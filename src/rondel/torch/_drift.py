@@ -68,9 +68,11 @@ class DriftCheck:
         self._marks_differed = self._is_asked_for = False
         self._last_step = -1
 
-    def is_due(self, step: int) -> bool:
-        early = step < PERIOD and step & (step + 1) == 0
-        return step != self._last_step and (early or step % PERIOD == 0 or self._is_asked_for)
+    def is_due(self, step: int, count: int | None = None) -> bool:
+        """`count` is of the steps before which the replicas should be equal, if not of all."""
+        count = step if count is None else count
+        early = count < PERIOD and count & (count + 1) == 0
+        return step != self._last_step and (early or count % PERIOD == 0 or self._is_asked_for)
 
     def compare(self, step: int, optimizer: Optimizer, named: Sequence[tuple[str, Tensor]]) -> None:
         self._is_asked_for, self._last_step = False, step

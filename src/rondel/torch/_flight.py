@@ -23,6 +23,20 @@ class Reduction:
     algorithm: str
     compression: Any
     sparse_as_dense: bool = False
+    feedback: Any = None
+    """The state of a compressor that has any."""
+
+    @property
+    def reduces_once(self) -> bool:
+        """Whether it would be wrong to reduce a gradient that holds an earlier result."""
+        if self.feedback is not None:
+            return self.feedback.method.reduces_once
+        return self.wire is None or self.op not in (_recipes.Average, _recipes.Sum)
+
+    @property
+    def wire(self) -> str | None:
+        """The dtype that the core converts to by itself, or `None` for a user's compressor."""
+        return "" if self.feedback is not None else _wire_of(self.compression)
 
 
 class News(enum.IntFlag):
@@ -78,13 +92,14 @@ class Slot:
         return self.copy_of(gradient)
 
     def copy_of(self, gradient: Tensor | None) -> Tensor:
+        return self.new().zero_() if gradient is None else self.new().copy_(gradient.detach())
+
+    def new(self) -> Tensor:
         if self.strides:
-            new = torch.empty_strided(
+            return torch.empty_strided(
                 self.shape, self.strides, dtype=self.dtype, device=self.device
             )
-        else:
-            new = torch.empty(self.shape, dtype=self.dtype, device=self.device)
-        return new.zero_() if gradient is None else new.copy_(gradient.detach())
+        return torch.empty(self.shape, dtype=self.dtype, device=self.device)
 
 
 _DTYPE, _NBYTES = operator.attrgetter("dtype"), operator.attrgetter("nbytes")
@@ -110,7 +125,7 @@ class Bucket:
         self.slots = slots
         self.reduction = reduction
         self.entries = entries
-        self.wire = _wire_of(reduction.compression)
+        self.wire = reduction.wire
         self.manifest = _core.Manifest(entries, [slot.nbytes for slot in slots])
         self.recipe = self.recipe_for(slots[0].dtype)
         LIBRARY.dense(slots[0].parameter.new_empty(0), False)  # refuses a device out of reach
@@ -150,20 +165,20 @@ class Flight:
         writers: Collection[int] = (),
         on_copies: bool = False,
     ) -> None:
-        self.bucket = bucket
+        self.bucket, self._group, self._step = bucket, group, step
         self._streams = None if bucket.gpu is None else _cuda.BucketStreams(bucket.gpu, writers)
         self.left_behind: dict[int, Tensor | None] = {}
         """By place in the bucket, the gradients that must be reduced on their own."""
+        self.news = news
+        self._start(gradients, on_copies)
+
+    def _start(self, gradients: Sequence[Tensor | None], on_copies: bool) -> None:
+        bucket = self.bucket
         sent: Any = gradients
         if not on_copies and bucket.travels_as_it_is(gradients):
-            used = b"\1" * len(gradients)
+            flags = self.news.to_bytes(_NEWS_BYTES, "little") + b"\1" * len(gradients)
         else:
-            gradients = list(gradients)
-            for place, (slot, gradient) in enumerate(zip(bucket.slots, gradients, strict=True)):
-                if gradient is not None and (slot.is_sparse or gradient.is_sparse):
-                    self.left_behind[place], gradients[place] = gradient, None
-                    news |= News.LATE_GRADIENT.value
-            used = bytes(gradient is not None for gradient in gradients)
+            gradients, flags = self._dense_ones(gradients)
             sent = list(map(Slot.copy_of if on_copies else Slot.carrier, bucket.slots, gradients))
         self._own = gradients
         self._work: Sequence[Tensor] = sent
@@ -171,13 +186,31 @@ class Flight:
         self._compressed: list[tuple[Tensor, Any]] = []
         if bucket.wire is None:
             recipe, manifest, sent = self._compress()
-        flags = news.to_bytes(_NEWS_BYTES, "little") + used
-        addresses = list(map(Tensor.data_ptr, sent))
-        self._sent = sent
+        self._sent: Sequence[Tensor] = sent
+        self._send(recipe, manifest, flags)
+
+    def _send(self, recipe: _core.Recipe, manifest: _core.Manifest, flags: bytes) -> None:
+        addresses = list(map(Tensor.data_ptr, self._sent))
         stream = self._streams.launch if self._streams else None
-        self._operation = group.start_many(
-            recipe, bucket.name, manifest, addresses, sent, step, flags, stream
+        self._operation = self._group.start_many(
+            recipe, self.bucket.name, manifest, addresses, self._sent, self._step, flags, stream
         )
+
+    def _dense_ones(self, given: Sequence[Tensor | None]) -> tuple[list[Tensor | None], bytes]:
+        """With the flags: the news, and then whether this rank has each gradient."""
+        gradients = list(given)
+        for place, (slot, gradient) in enumerate(zip(self.bucket.slots, given, strict=True)):
+            if gradient is not None and (slot.is_sparse or gradient.is_sparse):
+                self.left_behind[place], gradients[place] = gradient, None
+                self.news |= News.LATE_GRADIENT.value
+        used = bytes(gradient is not None for gradient in gradients)
+        return gradients, self.news.to_bytes(_NEWS_BYTES, "little") + used
+
+    def _used(self) -> bytes:
+        return self._operation.flags[_NEWS_BYTES:]
+
+    def go_on(self) -> None:
+        """Starts the second round of a reduction that has two."""
 
     def wait(self) -> int:
         """Returns the combined news."""
@@ -198,9 +231,7 @@ class Flight:
         if work is self._own:
             return work
         results: list[Tensor | None] = []
-        for own, reduced, used in zip(
-            self._own, work, self._operation.flags[_NEWS_BYTES:], strict=False
-        ):
+        for own, reduced, used in zip(self._own, work, self._used(), strict=False):
             if own is None:
                 results.append(reduced if used else None)
                 continue

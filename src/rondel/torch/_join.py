@@ -16,12 +16,13 @@ def join(device: int = -1, *, process_set: ProcessSet = global_process_set) -> i
     trainers = dict(trainers_of(process_set))
     optimizers = {number: trainer._optimizer() for number, trainer in trainers.items()}
     trainers = {number: trainers[number] for number in sorted(trainers) if optimizers[number]}
-    if sharded := [trainer.title for trainer in trainers.values() if trainer.is_sharded]:
-        raise rondel.RondelError(
-            f"join() cannot be used while {sharded[0]} has shard=True: a rank that has joined "
-            "would no longer update its part of the weights. Give every rank the same number of "
-            "steps, as ShardSampler(pad=True) does, or close() that optimizer if it is done."
-        )
+    for trainer in trainers.values():
+        if trainer.refuses_join:
+            raise rondel.RondelError(
+                f"join() cannot be used while {trainer.title} {trainer.refuses_join}. Give every "
+                "rank the same number of steps, as ShardSampler(pad=True) does, or close() that "
+                "optimizer if it is done."
+            )
     for trainer in trainers.values():
         trainer.before_join()
     last = rondel.join(device, process_set=process_set)

@@ -9,7 +9,8 @@ from torch import Tensor
 from rondel import _collectives, _numpy, _recipes
 from rondel._process_sets import ProcessSet, group_of
 from rondel.torch import _sparse
-from rondel.torch._flight import Bucket, Flight, Reduction, Slot
+from rondel.torch._coded import take_off
+from rondel.torch._flight import Bucket, Reduction, Slot
 
 _DENSE = 255  # in place of a gradient's count of sparse dimensions
 
@@ -42,9 +43,10 @@ def reduce_late(
                 own, f"{slot.name} of {title}", reduction.op, process_set
             )
         bucket = Bucket(name, [Slot(slot.name, slot.parameter)], reduction, [slot.entry])
-        flight = Flight(group, bucket, [None if own is None else own.to_dense()], step, 0)
+        flight = take_off(group, bucket, [None if own is None else own.to_dense()], step, 0)
 
         def land() -> Tensor | None:
+            flight.go_on()
             flight.wait()
             result = flight.results()[0]
             return result if result is None or form == _DENSE else result.to_sparse(form)

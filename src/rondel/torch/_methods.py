@@ -12,9 +12,12 @@ from torch.optim import Optimizer
 
 from rondel import _world
 from rondel._process_sets import ProcessSet
-from rondel.torch import _autograd, _options, _outlines
-from rondel.torch._adasum import Deltas
+from rondel.torch import _autograd, _extras, _options, _outlines
+from rondel.torch._averaging.diloco import DiLoCo
+from rondel.torch._averaging.replicas import Replicas
+from rondel.torch._own_steps import OwnSteps
 from rondel.torch._reducer import Reducer
+from rondel.torch._scheduler import REFUSAL, Scheduler
 from rondel.torch._sharding import Sharding
 from rondel.torch._tensors import parameters_of
 from rondel.torch._weighted import Tally
@@ -25,8 +28,10 @@ class Distributed(Optimizer):
 
     _plain_class: type
     _reducer: Reducer | None = None
-    """`None` when there is nobody to reduce with, and with Adasum."""
-    _deltas: Deltas | None = None
+    """`None` when there is nobody to reduce with, and where each rank steps on its own."""
+    _deltas: OwnSteps | None = None
+    _holder: _extras.Holder | None = None
+    _overlaps_forward = False
     _shard_state: Sharding | None = None
     """`None` unless it is sharded over several ranks, or has master weights."""
     _step_hooks: tuple = ()
@@ -64,7 +69,7 @@ class Distributed(Optimizer):
         """Silences Horovod's warning. With it or without, `step()` never reduces twice."""
         if self._deltas is not None:
             raise AssertionError(
-                "with op=Adasum the step itself communicates, and cannot skip that"
+                "with op=Adasum or averaging the step itself communicates, and cannot skip that"
             )
         self._skips_synchronize = True
         try:
@@ -92,6 +97,8 @@ class Distributed(Optimizer):
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Reduces the gradients if need be, clips them, and returns their norm."""
+        if self._overlaps_forward and not self._was_synchronized:
+            raise RuntimeError(REFUSAL.format(what="clipping by the global norm"))
         self._reduce()
         parameters = parameters_of(self)
         if self._shard_state is None or not self._shard_state.shards.has_masters:
@@ -105,24 +112,53 @@ class Distributed(Optimizer):
         torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
         return norm
 
+    def average_weights(self) -> None:
+        """Every rank calls it. Replicas that `averaging=` has let differ all become their mean.
+
+        With `distribute`, so do the model's buffers. With no such option there is nothing to do.
+        """
+        if isinstance(self._deltas, Replicas):
+            self._deltas.bring_together()
+
+    @property
+    def outer_optimizer(self) -> Optimizer | None:
+        """DiLoCo's, for a scheduler."""
+        return self._deltas.outer if isinstance(self._deltas, DiLoCo) else None
+
     def state_dict(self) -> dict[str, Any]:
         """The plain optimizer's. If it is sharded, every rank must call this."""
+        entry = _extras.save(self)
+        return self._plain_state() | ({} if entry is None else {_extras.KEY: entry})
+
+    def _plain_state(self) -> dict[str, Any]:
+        self._finish_updates()
         if self._shard_state is None:
             return super().state_dict()
         return self._shard_state.state_dict(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        _extras.check(entry := state_dict.get(_extras.KEY))
+        self._finish_updates()
+        state_dict = {key: value for key, value in state_dict.items() if key != _extras.KEY}
         if self._shard_state is not None and self._shard_state.is_closed:
             self._unshard(state_dict)
         elif self._shard_state is not None:
             self._shard_state.load(self, state_dict)
         else:
             super().load_state_dict(state_dict)
+        _extras.load(self, entry)
+
+    def _finish_updates(self) -> None:
+        if isinstance(self._reducer, Scheduler):
+            self._reducer.finish_updates()
 
     def register_step_pre_hook(self, hook: Any) -> Any:
         handle = super().register_step_pre_hook(hook)
         if self._shard_state is not None:
             _autograd.run_last(self._shard_state.last_before)
+        elif isinstance(self._reducer, Scheduler) and self._step_hooks[1:]:
+            # A hook that read gradients after Rondel's would come after the update.
+            _autograd.run_last(self._step_hooks[1])
         return handle
 
     def _unshard(self, whole: dict[str, Any]) -> None:
@@ -141,11 +177,14 @@ class Distributed(Optimizer):
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._was_synchronized = False
         self._tally.reset()
+        if isinstance(self._reducer, Scheduler):
+            return self._reducer.zero_grad(*args, **kwargs)
         if self._reducer is not None:
             self._reducer.before_zero_grad()
         super().zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._finish_updates()
         super().add_param_group(param_group)
         if self._reducer is not None:
             self._reducer.refresh()
@@ -160,6 +199,7 @@ class Distributed(Optimizer):
             if trainer is not None:
                 trainer.close()
         self._reducer, self._deltas, self._step_hooks = None, None, ()
+        self._holder, self._overlaps_forward = None, False
         if self._shard_state is not None and self._shard_state.shards.process_set is not None:
             self._shard_state.is_closed = True
             if (whole := self._shard_state.whole_if_at_hand(self)) is not None:
@@ -172,12 +212,15 @@ class Distributed(Optimizer):
 
     def _describe_reduction(self) -> str:
         if self._deltas is not None:
-            return "gradients are not reduced: the ranks' steps are combined by Adasum"
+            return f"gradients are not reduced: {self._deltas.describe()}"
         if self._reducer is None:
             return "gradients are not reduced: this rank trains alone"
         layout = self._reducer.layout
         megabytes = sum(slot.nbytes for slot in layout.slots) / 1e6
         how = "on copies" if _world.known().settings.wait == "step" else "in place"
+        if (feedback := self._reducer.reduction.feedback) is not None:
+            ratio = feedback.plain_bytes / max(feedback.sent_bytes, 1)
+            how = f"through {feedback.method}, {ratio:.1f} times smaller"
         return (
             f"{len(layout.slots)} gradients ({megabytes:.1f} MB) in {len(layout.buckets)} buckets, "
             f"reduced {how}; {self._reducer.early_buckets} overlapped the last backward pass"
@@ -186,6 +229,7 @@ class Distributed(Optimizer):
     def __reduce_ex__(self, protocol: Any) -> tuple:
         """A copy, or a pickle, is the plain optimizer."""
         rebuild = copyreg._reconstructor  # type: ignore[attr-defined]
+        self._finish_updates()
         source: Optimizer = self
         if self._shard_state is not None:
             source = _autograd.plain_twin(self, self._plain_class, self.param_groups, {})

@@ -15,7 +15,6 @@ from rondel import _core, _recipes, _world
 from rondel._recipes import Average
 from rondel.torch._flight import Reduction
 from rondel.torch._tensors import LIBRARY, parameters_of
-from rondel.torch.compression import _wire_of
 
 
 def reduction(
@@ -27,7 +26,6 @@ def reduction(
         raise ValueError("gradient_predivide_factor needs op=Average")
     if algorithm is None:
         algorithm = _world.known().settings.algorithm
-    _wire_of(compression)
     _recipes.reduction(_core.Kind.ALLREDUCE, LIBRARY, torch.float32, op, 1.0, 1.0, algorithm, "")
     factors = 1 / float(predivide), float(predivide)
     return Reduction(op, *factors, algorithm, compression, bool(sparse_as_dense))

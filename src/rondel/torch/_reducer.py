@@ -22,11 +22,12 @@ from rondel.torch._census import Census
 from rondel.torch._flight import News, Reduction, Slot
 from rondel.torch._hooks import Hooks, Listener
 from rondel.torch._layout import Layout
+from rondel.torch._monitor import Gauge, GradientMonitor
 from rondel.torch._passes import Pass
 from rondel.torch._round import Round
+from rondel.torch._steps import Followers
 from rondel.torch._sums import Sums
 from rondel.torch._trainer import Trainer
-from rondel.torch.compression import _wire_of
 
 # Autograd runs the hooks of the CPU's parameters and of the GPU's on different threads.
 _hook_lock = threading.RLock()
@@ -57,17 +58,16 @@ class Reducer(Trainer):
         bucket_bytes: int | None,
         groups: Mapping[int, int] | int | None,
         process_set: ProcessSet,
+        monitor: GradientMonitor | None,
     ) -> None:
         super().__init__(optimizer, names, process_set)
         self.passes_per_step = passes_per_step
         self.paused = 0
         """How many `no_sync()` blocks are open."""
         self.early_buckets = 0
-        self.reduction = reduction
-        self._reduces_once = _wire_of(reduction.compression) is None or reduction.op not in (
-            _recipes.Average,
-            _recipes.Sum,
-        )
+        self.reduction, self._reduces_once = reduction, reduction.reduces_once
+        self._gauge = None if monitor is None else Gauge(monitor, self.title, process_set)
+        self.followers = Followers(filter(None, (reduction.feedback, self._gauge)))
         settings = _world.current().settings
         self._waits_in_step = settings.wait == "step"
         self._bucket_bytes = bucket_bytes or settings.bucket_bytes
@@ -166,6 +166,7 @@ class Reducer(Trainer):
         self.check_for_drift(self._model)
 
     def after_step(self) -> None:
+        self.followers.settle(self._optimizer(), self.scaler() if self.scaler else None)
         self.steps += 1
         self.start_over()
         self._settle_owners()
@@ -176,6 +177,7 @@ class Reducer(Trainer):
         """The gradients have been used, or cleared."""
         self._passes, self._reduced, self._local = 0, False, None
         self._attendance.start_over()
+        self.followers.drop()
 
     def before_zero_grad(self) -> None:
         if not (self._pass and self._pass.running()):
@@ -244,6 +246,9 @@ class Reducer(Trainer):
         seen, will_follow = self.from_rank(source, own_order)
         self._lay_out(slots, seen)
         self._seen = (self.layout, self._seen[1] if self._seen else []) if will_follow else None
+        if self._gauge is not None:
+            monitor = self._gauge.monitor
+            monitor.load_state_dict(self.from_rank(source, monitor.state_dict()))
         offers = _world.rank() == source
         adopt(f"gradients of {self.title} after join", slots, offers, self.process_set)
         self._local, self._must_adopt = None, False
@@ -270,8 +275,11 @@ class Reducer(Trainer):
         self._discard_round()
         if self._reduced and any(self._still_reduced()):
             self._attendance.note_further_pass()
+        elif self._reduced:
+            self.followers.drop()
         if self._local and all(reference() is None for reference, _ in self._local):
             self._passes = 0  # the model's zero_grad() has cleared those passes
+            self.followers.drop()
         self._passes += 1
         self._reduced = False
         if self._round is None and not self.paused and self._passes >= self.passes_per_step:
@@ -285,7 +293,10 @@ class Reducer(Trainer):
         self._attendance.before_reducing()
         self.refresh()
         if self.layout.buckets:
-            self._round = Round(self.process_set, self.title, self.layout, self.steps, on_copies)
+            self._round = self._new_round(on_copies)
+
+    def _new_round(self, on_copies: bool) -> Round:
+        return Round(self.process_set, self.title, self.layout, self.steps, on_copies, self._gauge)
 
     def _discard_round(self) -> None:
         """One on copies stays, since other ranks may not begin theirs until the step."""

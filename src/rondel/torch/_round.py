@@ -4,6 +4,7 @@ import functools
 import operator
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +12,11 @@ from torch import Tensor
 from rondel._errors import RondelError
 from rondel._process_sets import ProcessSet, group_of
 from rondel.torch import _autograd
+from rondel.torch._coded import take_off
 from rondel.torch._flight import Flight, News, Slot
 from rondel.torch._late import Late, reduce_late
 from rondel.torch._layout import Layout
+from rondel.torch._monitor import Gauge, squared_norm
 
 
 class Round:
@@ -24,7 +27,13 @@ class Round:
     """
 
     def __init__(
-        self, process_set: ProcessSet, title: str, layout: Layout, step: int, on_copies: bool
+        self,
+        process_set: ProcessSet,
+        title: str,
+        layout: Layout,
+        step: int,
+        on_copies: bool,
+        gauge: Gauge | None,
     ) -> None:
         self.layout = layout
         self.on_copies = on_copies
@@ -49,6 +58,8 @@ class Round:
         """How many flights have taken their gradients from the parameters."""
         self._writers: list[set[int]] = [set() for _ in layout.buckets]
         self._late = False
+        self._gauge = gauge if gauge is not None and gauge.is_due(step) else None
+        self._own_norms: list[Tensor] = []
         self._copied: list[tuple[Tensor, Tensor | None, int]] = []
         """Parameters, with the gradients that were copied and their versions."""
 
@@ -91,14 +102,17 @@ class Round:
             self._launch(int(news) | mark << 8)
 
     def finish(self, with_late: bool = True) -> News:
-        """Waits, and gives every parameter its reduced gradient, unless the news is `STALE`."""
+        """Waits, and gives every parameter its reduced gradient, unless the news is `STALE`.
+
+        A rank that has joined starts no further operation, and so goes without the late ones.
+        """
         try:
-            news = self._wait()
+            news = self._wait(goes_on=with_late)
         except RondelError:
             # What makes one bucket fail keeps all later ones from running.
             for flight in self._flights[: self._taken]:
                 for slot, own in zip(flight.bucket.slots, flight.unreduced(), strict=True):
-                    slot.parameter.grad = _add(own, slot.parameter.grad)
+                    slot.parameter.grad = add(own, slot.parameter.grad)
             raise
         except BaseException:
             if not self.on_copies:  # they are still in flight
@@ -110,18 +124,24 @@ class Round:
         if is_late:
             self._take_gradients()
         late = [slot.parameter.grad for slot in self.layout.slots] if is_late else []
+        norms = []
         for number, flight in enumerate(self._flights):
             results = flight.results()
+            if self._gauge is not None:
+                norms.append(squared_norm(results, flight.bucket.slots[0].device))
             if number < self._taken or results is not flight.unreduced():
                 for parameter, result in zip(flight.bucket.parameters, results, strict=True):
                     parameter.grad = result
+        if self._gauge is not None:
+            self._gauge.note(self._own_norms, norms)
+            self._gauge.is_void |= News.JOINED in news
         if is_late and with_late:
             for slot, result, _ in self._reduce_late(late):
-                slot.parameter.grad = _add(slot.parameter.grad, result)
+                slot.parameter.grad = add(slot.parameter.grad, result)
         elif is_late:
             self.has_unsent = any(gradient is not None for gradient in late)
             for slot, own in zip(self.layout.slots, late, strict=True):
-                slot.parameter.grad = _add(slot.parameter.grad, own)
+                slot.parameter.grad = add(slot.parameter.grad, own)
         return news
 
     def discard(self) -> None:
@@ -129,7 +149,7 @@ class Round:
         self._take_gradients()
         for bucket in self.layout.buckets[len(self._flights) :]:
             nothing = [None] * len(bucket.slots)
-            self._flights.append(Flight(self._group, bucket, nothing, self._step, News.EARLY))
+            self._flights.append(take_off(self._group, bucket, nothing, self._step, News.EARLY))
         if News.LATE_GRADIENT in self._wait():
             self._reduce_late([None] * len(self.layout.slots))
 
@@ -152,9 +172,11 @@ class Round:
                 parameters[place].grad = gradient
         self._taken = len(self._flights)
 
-    def _wait(self) -> News:
+    def _wait(self, goes_on: bool = True) -> News:
+        for flight in self._flights if goes_on else ():
+            flight.go_on()
         self.marks, news = divmod(
-            functools.reduce(operator.or_, map(Flight.wait, self._flights)), 256
+            functools.reduce(operator.or_, [flight.wait() for flight in self._flights]), 256
         )
         return News(news)
 
@@ -163,9 +185,14 @@ class Round:
         bucket = self.layout.buckets[number]
         gradients = [parameter.grad for parameter in bucket.parameters]
         options = self._step, news, self._writers[number], self.on_copies
-        self._flights.append(Flight(self._group, bucket, gradients, *options))
+        if self._gauge is not None:
+            self._own_norms.append(squared_norm(gradients, bucket.slots[0].device))
+        self._flights.append(self._take_off(self._group, bucket, gradients, *options))
         if self.on_copies:
             self._copied += zip(bucket.parameters, gradients, map(_version, gradients), strict=True)
+
+    def _take_off(self, *arguments: Any) -> Flight:
+        return take_off(*arguments)
 
     def _reduce_late(self, late: Sequence[Tensor | None]) -> list[Late]:
         slots, reduction = self.layout.slots, self.layout.buckets[0].reduction
@@ -178,7 +205,7 @@ def _version(gradient: Tensor | None) -> int:
     return 0 if gradient is None else _autograd.version(gradient)
 
 
-def _add(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+def add(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     if first is None or second is None:
         return second if first is None else first
     with torch.no_grad():

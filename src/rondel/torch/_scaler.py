@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from rondel.torch import _autograd
+from rondel.torch._feedback import Feedback
 from rondel.torch._methods import Distributed
+from rondel.torch._reducer import Reducer
 from rondel.torch._tensors import parameters_of
 
 
@@ -22,20 +25,56 @@ def reduce_before_unscaling() -> None:
     def reducing_first(method: Callable) -> Callable:
         @functools.wraps(method)
         def wrapped(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if isinstance(optimizer, Distributed) and scaler.is_enabled():
-                if (trainer := optimizer._reducer or optimizer._deltas) is not None:
-                    trainer.scaler = weakref.ref(scaler)
-                optimizer._reduce()
-                if optimizer._deltas is not None:
-                    optimizer._deltas.share_overflow()
-                if method.__name__ == "unscale_":
-                    _refuse_to_unscale_halves(optimizer)
-            return method(scaler, optimizer, *args, **kwargs)
+            if not isinstance(optimizer, Distributed) or not scaler.is_enabled():
+                return method(scaler, optimizer, *args, **kwargs)
+            if optimizer._overlaps_forward:
+                raise RuntimeError(
+                    "with overlap_forward=True, the first layers are updated before the last ones' "
+                    "gradients arrive, so a GradScaler cannot skip the step. Use bfloat16, which "
+                    "needs no scaler, or leave the option out."
+                )
+            if (trainer := optimizer._reducer or optimizer._deltas) is not None:
+                trainer.scaler = weakref.ref(scaler)
+            optimizer._reduce()
+            if optimizer._deltas is not None:
+                optimizer._deltas.share_overflow()
+            if method.__name__ == "unscale_":
+                _refuse_to_unscale_halves(optimizer)
+            result = method(scaler, optimizer, *args, **kwargs)
+            if method.__name__ == "step" and optimizer._reducer is not None:
+                optimizer._reducer.start_over()  # which a step that was skipped has not done
+            return result
 
         return wrapped
 
     for name in ("unscale_", "step"):
         setattr(torch.amp.GradScaler, name, reducing_first(getattr(torch.amp.GradScaler, name)))
+
+
+_latest: "weakref.ref[torch.amp.GradScaler] | None" = None
+
+
+def follow_scale(feedback: Feedback, reducer: Reducer) -> None:
+    """Until the first step has shown which scaler is this optimizer's, it is the one last used."""
+    _note_scalers()
+    trainer = weakref.proxy(reducer)
+
+    def scale_now() -> torch.Tensor | None:
+        scaler = trainer.scaler or _latest
+        return _autograd.scale_of(scaler() if scaler else None)
+
+    feedback.scale_now = scale_now
+
+
+@functools.cache
+def _note_scalers() -> None:
+    @functools.wraps(plain := torch.amp.GradScaler.scale)
+    def scale(scaler: Any, outputs: Any) -> Any:
+        global _latest
+        _latest = weakref.ref(scaler)
+        return plain(scaler, outputs)
+
+    torch.amp.GradScaler.scale = scale  # type: ignore[method-assign, assignment]
 
 
 def _refuse_to_unscale_halves(optimizer: Distributed) -> None:

@@ -33,6 +33,9 @@ def trainers_of(process_set: ProcessSet) -> _Trainers:
 class Trainer:
     """Whatever makes one optimizer data-parallel. Its number is the same on all ranks."""
 
+    refuses_join = ""
+    """What keeps it from going on while a rank has joined."""
+
     def __init__(
         self, optimizer: Optimizer, names: Mapping[int, str], process_set: ProcessSet
     ) -> None:
@@ -42,7 +45,6 @@ class Trainer:
         self.title = f"optimizer {self.number}"
         self.process_set = process_set
         self.steps = 0
-        self.is_sharded = False
         self._optimizer = weakref.ref(optimizer)
         self._names = names
         self._drift = DriftCheck(self.title, process_set)
@@ -58,11 +60,11 @@ class Trainer:
     def in_order(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         return in_order_of(self._names, parameters)
 
-    def check_for_drift(self, others: Sequence[Tensor] = ()) -> None:
-        """Before a step, of its own parameters and of `others`."""
+    def check_for_drift(self, others: Sequence[Tensor] = (), count: int | None = None) -> None:
+        """Before a step, of its own parameters and of `others`. `count` replaces that of steps."""
         self._drift.look()
         optimizer = self._optimizer()
-        if optimizer is not None and self._drift.is_due(self.steps):
+        if optimizer is not None and self._drift.is_due(self.steps, count):
             parameters = self.in_order([*self.parameters(), *others])
             named = [
                 (self._names.get(id(p), f"parameter {i}"), p) for i, p in enumerate(parameters)

@@ -19,6 +19,7 @@ import rondel
 from rondel._process_sets import ProcessSet, global_process_set, ranks_of
 from rondel.torch import _autograd
 from rondel.torch._hooks import remove_all
+from rondel.torch._steps import Followers
 from rondel.torch._tensors import parameters_of
 
 _tallies: "weakref.WeakSet[Tally]" = weakref.WeakSet()
@@ -32,6 +33,7 @@ class Tally:
         self.sums = sums
         """Its reduction does not divide by the number of ranks."""
         self.model: Sequence[Tensor] = ()
+        self.followers = Followers()
         self.samples: Tensor | None = None
         self.number = next(_numbers)
         self._pass: _autograd.BackwardPass | None = None
@@ -135,6 +137,7 @@ class _Accumulate(torch.autograd.Function):
             done.update(parameters)
             if before is not None:
                 _shrink_old(parameters.values(), _ratio(before, total))
+                tally.followers.shrink(_ratio(before, total))
                 if len(totals) > 1:
                     _shrink_new(parameters.values(), _ratio(ctx.new, total))
             tally.samples = total

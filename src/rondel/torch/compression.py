@@ -4,6 +4,18 @@ from typing import Any
 
 import torch
 
+from rondel.torch._compressors import dgc, int8, power_sgd, qsgd, random_k, sign, terngrad, top_k
+from rondel.torch._compressors.method import Codec, Method
+
+__all__ = [
+    "BF16Compressor",
+    "Codec",
+    "Compression",
+    "Compressor",
+    "FP16Compressor",
+    "NoneCompressor",
+]
+
 
 class Compressor:
     """A subclass turns a tensor into one that can be summed in its place, and back."""
@@ -40,20 +52,52 @@ class FP16Compressor(Compressor):
         return tensor.to(ctx)
 
 
+class BF16Compressor(FP16Compressor):
+    """Floats travel as bfloat16, which has the range of float32."""
+
+    @staticmethod
+    def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        return tensor.bfloat16() if tensor.is_floating_point() else tensor, tensor.dtype
+
+
 class Compression:
+    """The first three serve any reduction. The others are called, and serve an optimizer."""
+
     none = NoneCompressor
     fp16 = FP16Compressor
+    bf16 = BF16Compressor
+    int8 = int8.Int8
+    sign = sign.Sign
+    qsgd = qsgd.Qsgd
+    terngrad = terngrad.TernGrad
+    top_k = top_k.TopK
+    dgc = dgc.Dgc
+    random_k = random_k.RandomK
+    power_sgd = power_sgd.PowerSgd
+
+
+_WIRES = (NoneCompressor, ""), (FP16Compressor, "float16"), (BF16Compressor, "bfloat16")
+
+
+def _made(compression: Any) -> Any:
+    """The class of a compressor that keeps state stands for one with its defaults."""
+    is_class = isinstance(compression, type) and issubclass(compression, Method)
+    return compression() if is_class else compression
 
 
 def _wire_of(compression: Any) -> str | None:
     """The dtype that the core converts to by itself, or `None` for a user's compressor."""
-    if compression is NoneCompressor:
-        return ""
-    if compression is FP16Compressor:
-        return "float16"
+    for known, wire in _WIRES:
+        if compression is known:
+            return wire
+    if isinstance(_made(compression), Method):
+        raise ValueError(
+            f"{_made(compression)} compresses an optimizer's gradients, step after step. A single "
+            "call takes Compression.fp16 or bf16, or a class with compress and decompress."
+        )
     if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
         raise TypeError(
-            "compression must be Compression.none, Compression.fp16, or have the methods compress "
-            f"and decompress, but is {compression!r}"
+            "compression must be one of Compression's, a Codec, or have the methods compress and "
+            f"decompress, but is {compression!r}"
         )
     return None

@@ -1,5 +1,6 @@
 """Makes an optimizer data-parallel."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Iterable
@@ -13,16 +14,32 @@ import rondel
 from rondel import _collectives
 from rondel._process_sets import ProcessSet, global_process_set, registered
 from rondel._recipes import Adasum, Average, Sum
-from rondel.torch import _autograd, _closures, _cores, _options, _outlines, _shardable
+from rondel.torch import (
+    _autograd,
+    _closures,
+    _combinations,
+    _cores,
+    _extras,
+    _options,
+    _outlines,
+    _shardable,
+)
 from rondel.torch._adasum import Deltas
+from rondel.torch._averaging.replicas import Replicas
 from rondel.torch._broadcast import broadcast_tensors
+from rondel.torch._compressors.method import Method
+from rondel.torch._feedback import Feedback
 from rondel.torch._methods import Distributed
+from rondel.torch._monitor import GradientMonitor
+from rondel.torch._own_steps import OwnSteps
 from rondel.torch._reducer import Reducer
-from rondel.torch._scaler import reduce_before_unscaling
+from rondel.torch._scaler import follow_scale, reduce_before_unscaling
+from rondel.torch._scheduler import PIECE_BYTES, Scheduler
 from rondel.torch._sharding import Sharding
 from rondel.torch._tensors import parameters_of
 from rondel.torch._weighted import Tally
-from rondel.torch.compression import Compression, Compressor
+from rondel.torch.averaging import Averaging
+from rondel.torch.compression import Compression, _made
 from rondel.torch.functions import broadcast_optimizer_state
 
 __all__ = ["DistributedOptimizer", "distribute"]
@@ -31,7 +48,7 @@ __all__ = ["DistributedOptimizer", "distribute"]
 def DistributedOptimizer(
     optimizer: Optimizer,
     named_parameters: Iterable[tuple[str, Tensor]] | None = None,
-    compression: type[Compressor] = Compression.none,
+    compression: Any = Compression.none,
     backward_passes_per_step: int = 1,
     op: int = Average,
     gradient_predivide_factor: float = 1.0,
@@ -44,11 +61,14 @@ def DistributedOptimizer(
     algorithm: str | None = None,
     shard: bool = False,
     master_weights: bool = False,
+    averaging: Averaging | None = None,
+    monitor: GradientMonitor | None = None,
+    overlap_forward: bool = False,
 ) -> Any:
     """Makes `backward()` average this optimizer's gradients over the ranks, and returns it.
 
     named_parameters           names for errors to use, as `model.named_parameters()` gives them
-    compression                `Compression.fp16` halves the traffic
+    compression                such as `Compression.bf16` or `Compression.power_sgd(4)`
     backward_passes_per_step   passes are summed locally, and reduced from this one on
     op                         `Adasum` combines the ranks' steps; any other, their gradients
     gradient_predivide_factor  divides gradients before they are averaged, and multiplies after
@@ -59,6 +79,9 @@ def DistributedOptimizer(
     algorithm                  by default RONDEL_ALGORITHM
     shard                      each rank keeps the state of its part, and updates only that
     master_weights             16-bit parameters are updated through float32 copies
+    averaging                  such as `Averaging.local_sgd(8)`: weights travel, and no gradients
+    monitor                    a `GradientMonitor`, which measures the gradients' noise
+    overlap_forward            the next forward pass starts while gradients are in flight
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")
@@ -73,11 +96,15 @@ def DistributedOptimizer(
     if bucket_bytes is not None:
         _options.require_count("bucket_bytes", bucket_bytes)
     grouping = _options.groups(groups, num_groups)
+    compression = _made(compression)
     reduction = _options.reduction(op, predivide, algorithm, compression, sparse_as_dense)
     membership = registered(process_set)
     _collectives.refuse_adasum(op, process_set)
     plain: Any = getattr(optimizer, "_plain_class", type(optimizer))
-    if shard or master_weights:
+    pieces = "shard=True" if shard else "master_weights=True" if master_weights else ""
+    others = averaging, monitor, overlap_forward
+    _combinations.check(optimizer, plain, compression, op, pieces, *others)
+    if pieces:
         if op == Adasum:
             raise ValueError(
                 "with op=Adasum each rank takes a whole step of its own on the model's weights, "
@@ -88,14 +115,29 @@ def DistributedOptimizer(
     # One that is wrapped again starts from its whole state.
     earlier = getattr(optimizer, "_shard_state", None)
     whole = earlier and earlier.whole(optimizer)
+    if isinstance(optimizer, Distributed):
+        optimizer._finish_updates()
+    entry = _extras.save(optimizer)
 
-    reducer = deltas = None
-    if membership.group is not None and len(membership.ranks) > 1:
-        if op == Adasum:
-            deltas = Deltas(optimizer, names, compression)
-        else:
-            options = reduction, passes, bucket_bytes, grouping, process_set
-            reducer = Reducer(optimizer, names, *options)
+    reducer: Reducer | None = None
+    deltas: OwnSteps | None = None
+    holder: _extras.Holder | None = None
+    if membership.group is not None and averaging is not None:
+        wire = {"wire": reduction.wire} if reduction.wire else {}
+        holder = deltas = averaging._kind(
+            optimizer, names, process_set, **averaging._options | wire
+        )
+    elif membership.group is not None and len(membership.ranks) > 1 and op == Adasum:
+        deltas = Deltas(optimizer, names, compression)
+    elif membership.group is not None and len(membership.ranks) > 1:
+        if isinstance(compression, Method):
+            holder = Feedback(compression, optimizer, process_set, averages=op == Average)
+            reduction = dataclasses.replace(reduction, feedback=holder)
+        size = bucket_bytes or (PIECE_BYTES if overlap_forward else None)
+        options = reduction, passes, size, grouping, process_set, monitor
+        reducer = (Scheduler if overlap_forward else Reducer)(optimizer, names, *options)
+        if reduction.feedback is not None:
+            follow_scale(reduction.feedback, reducer)
     if isinstance(optimizer, Distributed):
         if earlier is not None:
             earlier.remove(optimizer)
@@ -109,6 +151,7 @@ def DistributedOptimizer(
     optimizer.op, optimizer.sparse_as_dense = op, sparse_as_dense
     optimizer.process_set, optimizer._names = process_set, names
     optimizer._reducer, optimizer._deltas = reducer, deltas
+    optimizer._holder, optimizer._overlaps_forward = holder, bool(overlap_forward)
     optimizer._tally = Tally(optimizer, sums=op == Sum)
     optimizer._step_hooks = (optimizer.register_step_post_hook(optimizer._tally.reset),)
     if (trainer := reducer or deltas) is not None:
@@ -122,16 +165,23 @@ def DistributedOptimizer(
             ),
         )
     is_sharded = shard and reducer is not None
-    if is_sharded or master_weights:
+    if master_weights or overlap_forward:
         reduce_before_unscaling()
+    if is_sharded or master_weights:
         title = reducer.title if reducer else "optimizer"
         over = process_set if is_sharded else None
         optimizer._shard_state = Sharding(optimizer, plain, title, names, over, master_weights)
     if reducer is not None:
-        reducer.is_sharded = is_sharded
+        optimizer._tally.followers = reducer.followers
+        if is_sharded:
+            reducer.refuses_join = (
+                "has shard=True: a rank that has joined would no longer update its part of the "
+                "weights"
+            )
     if whole:
         with _outlines.same_containers(optimizer):
             optimizer.load_state_dict(whole)
+    _extras.load(optimizer, entry)
     return optimizer
 
 
@@ -141,6 +191,13 @@ def distribute(model: torch.nn.Module, optimizer: Optimizer, **options: Any) -> 
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"expected a model and an optimizer, but got {type(model).__name__} first")
+    if options.get("overlap_forward") and any(
+        isinstance(module, torch.jit.ScriptModule) for module in model.modules()
+    ):
+        raise ValueError(
+            "overlap_forward=True cannot be used with TorchScript, since Rondel cannot see when "
+            "that uses a weight"
+        )
     rondel.init()
     tensors = {id(t): (name, t) for name, t in [*model.named_parameters(), *model.named_buffers()]}
     # The optimizer may also train tensors outside the model, such as a loss's temperature.
@@ -150,6 +207,8 @@ def distribute(model: torch.nn.Module, optimizer: Optimizer, **options: Any) -> 
     options.setdefault("named_parameters", list(tensors.values()))
     optimizer = DistributedOptimizer(optimizer, **options)
     optimizer._warns_as_horovod = False
+    if isinstance(optimizer._deltas, Replicas):
+        optimizer._deltas.model = model
     optimizer._tally.model = list(model.parameters())
     if optimizer._reducer is not None:
         optimizer._reducer.cover(model)
@@ -187,6 +246,8 @@ def _before_step(
             stacklevel=4,
         )
     closure = _closures.closure_in(args, kwargs)
+    if isinstance(reducer, Scheduler):
+        return reducer.begin_step(optimizer, closure, args, kwargs)
     if closure is None:
         reducer.before_step()
     elif not isinstance(closure, _closures.Reducing):  # a step that calls its base's comes twice

@@ -47,6 +47,7 @@ class Stored:
     def __init__(self, handler: Any) -> None:
         self._handler = handler
         self._attributes = Attributes({"value", "_copy", "_own"})
+        self._attributes.mark(handler)
         self._is_ours = isinstance(handler, _Copying)
         self._has_more = not type(handler).save.__module__.startswith("rondel.")
 
@@ -136,28 +137,30 @@ class ModelStateHandler(_Copying):
 
 
 class OptimizerStateHandler(_Copying):
-    def sync(self) -> None:
-        sharding = _optimizers.sharding_of(self.value)
-        if sharding is None or sharding.shards.process_set is None:
-            return functions.broadcast_optimizer_state(self.value, 0)
-        process_set = sharding.shards.process_set
-        if len(ranks_of(process_set)) != rondel.size():
+    def __init__(self, value: Any) -> None:
+        if _optimizers.has_own_part(value) and len(ranks_of(value.process_set)) != rondel.size():
             raise ValueError(
-                "an optimizer that is sharded over some of the ranks cannot be elastic state, "
-                "since a process set has no meaning once the number of ranks changes"
+                "an optimizer that shards, compresses or averages within a process set cannot be "
+                "elastic state, since the set has no meaning once the number of ranks changes"
             )
-        functions.broadcast_optimizer_state(self.value, 0, process_set=process_set)
-        _Copying.save(self)  # this rank's pieces, which may have come from rank 0 just now
+        super().__init__(value)
+
+    def sync(self) -> None:
+        if not self._has_own_part():
+            return functions.broadcast_optimizer_state(self.value, 0)
+        functions.broadcast_optimizer_state(self.value, 0, process_set=self.value.process_set)
+        _Copying.save(self)  # this rank's own part, which may have come from rank 0 just now
 
     def _taken(self) -> tuple[Any, Any]:
         return _optimizers.take(self.value)
 
     def _load(self, common: Frozen, own: Sequence[Frozen]) -> None:
-        pieces = [frozen.thaw(in_place=True) for frozen in own]
-        _optimizers.give(self.value, common.thaw(in_place=True), pieces)
+        by_rank = [frozen.thaw(in_place=True) for frozen in own]
+        is_own_copy = any(frozen is self._own for frozen in own)
+        _optimizers.give(self.value, common.thaw(in_place=True), by_rank, is_own_copy)
 
     def _has_own_part(self) -> bool:
-        return _optimizers.sharding_of(self.value) is not None
+        return _optimizers.has_own_part(self.value)
 
 
 class SamplerStateHandler(_Copying):

@@ -1,13 +1,17 @@
 """An optimizer's state, in a form that fits any number of ranks and any order of parameters."""
 
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rondel.torch import _outlines
+import rondel
+from rondel.torch import _extras, _outlines
+from rondel.torch._averaging.replicas import Replicas
 from rondel.torch._pieces import Piece, assemble, whole_of
 from rondel.torch._shard_state import ShardState, folded, numbered, unfolded
 
@@ -20,15 +24,47 @@ def sharding_of(optimizer: Optimizer) -> ShardState | None:
     return sharding if sharding is not None and sharding.shards.process_set is not None else None
 
 
-def take(optimizer: Optimizer) -> tuple[dict[str, Any], Pieces | None]:
-    """What is alike on all ranks, and what is this rank's own. Neither is a copy."""
+def has_own_part(optimizer: Optimizer) -> bool:
+    return sharding_of(optimizer) is not None or _extras.holder_of(optimizer) is not None
+
+
+def take(optimizer: Optimizer) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """What counts on rank 0 only, and what is this rank's own. Neither is a copy."""
+    common, pieces = _take_plain(optimizer)
+    if not has_own_part(optimizer):
+        return common, None
+    entry, holder = _extras.save(optimizer), _extras.holder_of(optimizer)
+    own = {"pieces": pieces, "extras": entry["own"] if entry else {}, "weights": {}}
+    if isinstance(holder, Replicas) and entry and entry["facts"]["is_apart"]:
+        keys = _extras.keys_of(optimizer)
+        own["weights"] = {keys[parameter]: parameter.detach() for parameter in holder.moved()}
+    return common | {"extras": _extras.without_own(entry)}, own
+
+
+def give(
+    optimizer: Optimizer, common: dict[str, Any], by_rank: Sequence[Any], is_own_copy: bool
+) -> None:
+    """It copies what it needs. `by_rank` has all ranks' parts, or else only this rank's own."""
+    _give_plain(optimizer, common, [own["pieces"] for own in by_rank])
+    places = (1, 0, 1) if is_own_copy else (len(by_rank), rondel.rank(), rondel.size())
+    entry = _extras.taken_over(common.get("extras"), lambda r: by_rank[r]["extras"], *places)
+    _extras.load(optimizer, entry)
+    # Replicas that were apart go on from their mean, so that no rank's steps are lost.
+    for parameter, key in _extras.keys_of(optimizer).items():
+        if weights := [own["weights"][key] for own in by_rank if key in own["weights"]]:
+            wide = torch.promote_types(parameter.dtype, torch.float32)
+            total = functools.reduce(torch.add, (one.to(wide) for one in weights))
+            parameter.detach().copy_(total / len(weights))
+
+
+def _take_plain(optimizer: Optimizer) -> tuple[dict[str, Any], Pieces]:
     sharding = sharding_of(optimizer)
-    state_dict = sharding.local(optimizer) if sharding else optimizer.state_dict()
+    state_dict = sharding.local(optimizer) if sharding else _extras.plain_state(optimizer)
     parameters = numbered(optimizer, state_dict)
     keys = _keys(optimizer, parameters)
     common = {"kind": type(optimizer).__name__, "state_dict": state_dict, "keys": keys}
     if sharding is None:
-        return common, None
+        return common, {}
     states, pieces = dict(state_dict["state"]), {}
     for number, parameter in parameters.items():
         if (piece := sharding.shards.piece_of(parameter)) and number in states:
@@ -36,8 +72,7 @@ def take(optimizer: Optimizer) -> tuple[dict[str, Any], Pieces | None]:
     return common | {"state_dict": state_dict | {"state": states}}, pieces
 
 
-def give(optimizer: Optimizer, common: dict[str, Any], by_rank: Sequence[Pieces]) -> None:
-    """It copies what it needs. `by_rank` must cover this rank's pieces."""
+def _give_plain(optimizer: Optimizer, common: dict[str, Any], by_rank: Sequence[Pieces]) -> None:
     if common["kind"] not in (kind.__name__ for kind in type(optimizer).__mro__):
         raise ValueError(f"it is of {common['kind']}, not of {type(optimizer).__name__}")
     state_dict, sharding = folded(common["state_dict"]), sharding_of(optimizer)

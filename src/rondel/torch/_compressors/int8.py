@@ -1,0 +1,24 @@
+"""A byte for each value: the nearest of 255 levels between minus and plus its block's largest."""
+
+import torch
+from torch import Tensor
+
+from rondel.torch._compressors import levels
+from rondel.torch._compressors.method import Parts, whole
+
+
+class Int8(levels.Quantizer):
+    def __init__(self, block: int = 256, error_feedback: bool = True) -> None:
+        self.block, self.error_feedback = whole("block", block), bool(error_feedback)
+
+    def encode(self, values: Tensor) -> Parts:
+        rows = levels.in_rows(values, self._block_of(len(values)))
+        scales = levels.rounded_up(levels.largest(rows) / 127)
+        codes = (rows / scales.to(rows.dtype)[:, None]).round_().to(torch.int8)
+        return codes.view(-1)[: len(values)], scales
+
+    def _block_of(self, count: int) -> int:
+        return min(self.block, count)
+
+    def _levels(self, packed: Tensor) -> Tensor:
+        return packed

@@ -1,0 +1,49 @@
+"""PowerSGD (Vogels et al. 2019): one step of power iteration gives two thin factors of a matrix.
+
+    P = mean(M Q), made orthonormal;  Q = mean(M' P);  the result is P Q'.
+
+Both can be summed on the way, and each step starts from the last Q. A tensor is a matrix of its
+first dimension by the rest. One that its factors would not make smaller travels as it is.
+"""
+
+import torch
+from torch import Tensor
+
+from rondel.torch._compressors.method import Exchange, Method, Turn, whole
+
+
+class PowerSgd(Method):
+    rounds = 2
+
+    def __init__(self, rank: int = 4) -> None:
+        self.rank = whole("rank", rank)
+
+    def exchange(self, turn: Turn) -> Exchange:
+        shape = [length for length in turn.values.shape if length > 1]
+        matrix = turn.values.view(shape[0] if shape else 1, -1)
+        if self.rank * sum(matrix.shape) >= matrix.numel():
+            exact = matrix.clone()
+            yield [exact]
+            matrix.zero_()
+            yield []
+            turn.result.view_as(exact).copy_(exact)
+            return
+        # Both factors are kept transposed, which the CPU's matrix products are faster with.
+        left = self._start(turn, matrix) @ matrix.T
+        yield [left]
+        # In float64, so that ranks with different numbers of threads round to the same bits.
+        left = torch.linalg.qr(left.T.double()).Q.T.to(matrix.dtype).contiguous()
+        right = turn.kept["factor"] = left @ matrix
+        matrix.addmm_(left.T, right, alpha=-1)
+        yield [right]
+        torch.mm(left.T, right, out=turn.result.view_as(matrix))
+
+    def _start(self, turn: Turn, matrix: Tensor) -> Tensor:
+        """A direction that has shrunk to nothing would stay so, and is drawn afresh."""
+        shape, generator = (self.rank, matrix.shape[1]), turn.generator("cpu", is_shared=True)
+        drawn = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+        drawn = drawn.to(matrix, non_blocking=True)
+        if (last := turn.earlier.get("factor")) is None or last.shape != shape:
+            return drawn
+        sizes = last.abs().amax(1, keepdim=True)
+        return torch.where(sizes > 0, last / sizes, drawn)

@@ -1,0 +1,27 @@
+"""TernGrad (Wen et al. 2017): two bits for each value. A tensor is clipped at some standard
+deviations, and each value becomes 0, or plus or minus the largest, at random and with no bias.
+"""
+
+import numbers
+
+import torch
+from torch import Tensor
+
+from rondel.torch._compressors import levels
+from rondel.torch._compressors.qsgd import Qsgd
+
+
+class TernGrad(Qsgd):
+    def __init__(self, clip: float | None = 2.5) -> None:
+        if clip is not None and not (isinstance(clip, numbers.Real) and float(clip) > 0):
+            raise ValueError(f"clip must be a number above 0, or None, but is {clip!r}")
+        super().__init__(levels=1, block=2**31 - 1)
+        self.clip = clip
+
+    def _spans(self, rows: Tensor) -> Tensor:
+        largest = levels.largest(rows)
+        if self.clip is None:
+            return largest
+        # The deviation from 0, since that from the mean would wipe out equal values.
+        deviation = torch.linalg.vector_norm(rows, dim=1) / rows.shape[1] ** 0.5
+        return torch.minimum(largest, self.clip * deviation)

@@ -1,0 +1,44 @@
+"""What builds up during a step, and counts only if the optimizer takes that step."""
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from rondel.torch import _autograd
+
+
+class Follower:
+    """A reducer tells it what becomes of the gradients that have been reduced."""
+
+    def drop(self) -> None:
+        """They have been cleared, or their step was skipped."""
+        raise NotImplementedError
+
+    def shrink(self, factor: Tensor) -> None:
+        """`weighted_loss` has multiplied them by this."""
+        raise NotImplementedError
+
+    def settle(self, optimizer: Optimizer, scale: Tensor | None, skipped: Tensor | None) -> None:
+        """After a step, with its loss scale. A fused optimizer may have `skipped` it by itself."""
+        raise NotImplementedError
+
+
+class Followers(list[Follower]):
+    def drop(self) -> None:
+        for follower in self:
+            follower.drop()
+
+    def shrink(self, factor: Tensor) -> None:
+        for follower in self:
+            follower.shrink(factor)
+
+    def settle(self, optimizer: Optimizer | None, scaler: GradScaler | None) -> None:
+        if not self or optimizer is None:
+            return
+        scale = _autograd.scale_of(scaler)
+        overflow = vars(optimizer).get(_autograd.SCALER_ATTRIBUTES[1])
+        skipped = None if overflow is None else overflow.reshape(()) != 0
+        with torch.no_grad():
+            for follower in self:
+                follower.settle(optimizer, None if scale is None else scale.clone(), skipped)

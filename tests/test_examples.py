@@ -114,3 +114,27 @@ def test_the_elastic_example_ends_alike_after_a_kill(tmp_path):
     assert job.status == 0 and "resuming from commit" in job.output, job.output
     first, second = map(float, re.findall(r"held-out loss ([\d.]+)", job.output))
     assert first == pytest.approx(second, abs=2e-3) and first < 0.5
+
+
+def test_the_batch_follows_the_noise_scale(launch):
+    job = launch(EXAMPLES / "adaptive_batch.py", ranks=2)
+    assert job.status == 0, job.output
+    epochs = re.findall(r"steps of +(\d+) images, .* noise scale (\S+)", job.output)
+    batches, noises = ([float(epoch[column]) for epoch in epochs] for column in (0, 1))
+    assert len(epochs) == 20 and batches[-1] >= 4 * batches[0]
+    for before, noise, after in zip(batches, noises, batches[1:], strict=False):
+        assert after == pytest.approx(max(before, min(noise, 2 * before, 256)), abs=2.5)
+    (accuracy,) = re.findall(r"accuracy: ([\d.]+)%", job.output)
+    assert float(accuracy) >= 95
+
+
+@pytest.mark.thorough
+def test_dlrm_learns_alike_on_any_number_of_ranks(launch):
+    def losses(**options):
+        job = launch([EXAMPLES / "dlrm.py", "--steps", 200], **options)
+        assert job.status == 0, job.output
+        return [float(loss) for loss in re.findall(r"loss ([\d.]+)", job.output)]
+
+    alone = losses(mpi=None)
+    assert len(alone) == 5 and alone[-1] < 0.8 * alone[0]
+    assert losses(ranks=3) == pytest.approx(alone, abs=5e-3)

@@ -17,7 +17,8 @@ from rondel.torch._compressors.top_k import places_of_largest
 pytestmark = [pytest.mark.layouts(*layouts.LOOPS, "openmpi-5-shm"), pytest.mark.several_ranks]
 C = hvd.Compression
 SHAPES = (24, 20), (130,), (6, 4, 3, 3), (), (1, 70)
-WITH_FEEDBACK = C.int8(), C.sign(), C.top_k(0.1), C.random_k(0.2), C.power_sgd(2), C.dgc(0.1)
+WITH_FEEDBACK = C.int8(), C.sign(), C.top_k(0.1), C.power_sgd(2), C.dgc(0.1)
+WITH_FEEDBACK += (C.random_k(0.2, error_feedback=True),)
 each = pytest.mark.parametrize("method", WITH_FEEDBACK, ids=repr)
 
 
@@ -156,14 +157,17 @@ def test_power_sgd_recovers_from_gradients_of_zero(run):
     torch.testing.assert_close(model.weights[0].grad, wanted)
 
 
-def test_random_k(run):
-    model, optimizer = make(run, C.random_k(0.2), shapes=[(10, 5)])
+@pytest.mark.parametrize("feedback", [False, True])
+def test_random_k(run, feedback):
+    model, optimizer = make(run, C.random_k(0.2, feedback), shapes=[(10, 5)])
     state, errors, counts = torch.get_rng_state(), 0, 0
     for number in range(60):
         (found,), (mean,) = step(model, optimizer, number), mean_of(model, [number])
         chosen = found != 0
         assert chosen.sum() == 10
-        np.testing.assert_allclose(found, np.where(chosen, mean + errors, 0), atol=1e-12)
+        np.testing.assert_allclose(
+            found, chosen * (mean + errors if feedback else 5 * mean), atol=1e-12
+        )
         errors, counts = np.where(chosen, 0, mean + errors), counts + chosen
     assert (counts == 12).all() and torch.equal(state, torch.get_rng_state())
 

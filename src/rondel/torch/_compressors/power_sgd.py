@@ -28,11 +28,11 @@ class PowerSgd(Method):
             yield []
             turn.result.view_as(exact).copy_(exact)
             return
-        # Both factors are kept transposed, which the CPU's matrix products are faster with.
-        left = self._start(turn, matrix) @ matrix.T
+        # Q is kept transposed, which the CPU's matrix products are several times faster with.
+        left = matrix @ self._start(turn, matrix).T
         yield [left]
         # In float64, so that ranks with different numbers of threads round to the same bits.
-        left = torch.linalg.qr(left.T.double()).Q.T.to(matrix.dtype).contiguous()
+        left = torch.linalg.qr(left.double()).Q.T.to(matrix.dtype).contiguous()
         right = turn.kept["factor"] = left @ matrix
         matrix.addmm_(left.T, right, alpha=-1)
         yield [right]

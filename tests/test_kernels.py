@@ -125,3 +125,23 @@ def test_flushing_subnormals_in_torch_changes_nothing(run):
     finally:
         torch.set_flush_denormal(False)
     assert torch.equal(bits(got), expected) and expected.all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 16, 4), (33, 131, 3), (20, 70, 9), (3, 7, 8)])
+def test_thin_products_are_right_and_alike_with_every_instruction_set(dtype, shape):
+    rows, columns, rank = shape
+    generator = torch.Generator().manual_seed(rows)
+    shapes = (rows, columns), (rank, rows), (rank, columns)
+    m, left, right = given = [torch.randn(s, generator=generator).double() for s in shapes]
+    outcomes = (1, right @ m.T), (2, left @ m), (0, left.T @ right), (0, m - left.T @ right)
+    for product, (place, value) in enumerate(outcomes):
+        expected = [(value if n == place else given[n]).to(dtype) for n in range(3)]
+        results = []
+        for name in _core.instruction_sets():
+            tensors = [tensor.to(dtype, copy=True) for tensor in given]
+            addresses = [tensor.data_ptr() for tensor in tensors]
+            _core.thin_product(name, product, dtype == torch.float64, addresses, *shape)
+            torch.testing.assert_close(tensors, expected)
+            results.append(bits(tensors[place]))
+        assert all(torch.equal(results[0], other) for other in results)

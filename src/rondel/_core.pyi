@@ -231,6 +231,18 @@ def schedules(
 ) -> list[tuple[bytes, bytes]]:
     """Each rank's blocks and steps, as the structs of csrc/algorithms/schedule.hpp."""
 
+def thin_product(
+    instruction_set: str,
+    product: int,
+    is_double: bool,
+    addresses: Sequence[int],
+    rows: int,
+    columns: int,
+    rank: int,
+    /,
+) -> None:
+    """See csrc/device/thin.hpp. The addresses are those of the matrix, left and right."""
+
 def compile_kernels(nvrtc: str, architecture: int, driver_major: int, /) -> tuple[bytes, str]:
     """The CUBIN, and the compiler's log."""
 

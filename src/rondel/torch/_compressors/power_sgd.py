@@ -9,6 +9,7 @@ first dimension by the rest. One that its factors would not make smaller travels
 import torch
 from torch import Tensor
 
+from rondel.torch._compressors import thin
 from rondel.torch._compressors.method import Exchange, Method, Turn, whole
 
 
@@ -28,22 +29,23 @@ class PowerSgd(Method):
             yield []
             turn.result.view_as(exact).copy_(exact)
             return
-        # Q is kept transposed, which the CPU's matrix products are several times faster with.
-        left = matrix @ self._start(turn, matrix).T
+        left = thin.left_of(matrix, self._start(turn, matrix))
         yield [left]
         # In float64, so that ranks with different numbers of threads round to the same bits.
-        left = torch.linalg.qr(left.double()).Q.T.to(matrix.dtype).contiguous()
-        right = turn.kept["factor"] = left @ matrix
-        matrix.addmm_(left.T, right, alpha=-1)
+        left = torch.linalg.qr(left.T.double()).Q.T.to(matrix.dtype).contiguous()
+        right = turn.kept["factor"] = thin.right_of(matrix, left)
+        thin.subtract(matrix, left, right)
         yield [right]
-        torch.mm(left.T, right, out=turn.result.view_as(matrix))
+        thin.expand(turn.result.view_as(matrix), left, right)
 
     def _start(self, turn: Turn, matrix: Tensor) -> Tensor:
         """A direction that has shrunk to nothing would stay so, and is drawn afresh."""
-        shape, generator = (self.rank, matrix.shape[1]), turn.generator("cpu", is_shared=True)
-        drawn = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-        drawn = drawn.to(matrix, non_blocking=True)
+        shape = self.rank, matrix.shape[1]
         if (last := turn.earlier.get("factor")) is None or last.shape != shape:
-            return drawn
+            last = matrix.new_zeros(shape)
         sizes = last.abs().amax(1, keepdim=True)
-        return torch.where(sizes > 0, last / sizes, drawn)
+        if not matrix.is_cuda and sizes.min() > 0:
+            return last / sizes
+        generator = turn.generator("cpu", is_shared=True)
+        drawn = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+        return torch.where(sizes > 0, last / sizes, drawn.to(matrix, non_blocking=True))

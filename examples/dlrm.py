@@ -4,8 +4,8 @@
 
 Each embedding table lives on one rank, which looks it up for the whole batch. An alltoall then
 gives every rank all tables' vectors for its share of the batch. The dense layers are data-parallel,
-and the lower ones work while the vectors travel, forward and backward. The losses are the same on
-any number of ranks.
+and the lower ones work while the vectors travel, forward and backward. Up to rounding, the losses
+are the same on any number of ranks.
 """
 
 import argparse

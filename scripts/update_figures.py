@@ -1,6 +1,6 @@
 """Measures the figures of the docs again, and writes them between their markers.
 
-Usage: update_figures.py [SECTION...]. All sections take about 30 minutes on a quiet machine, and
+Usage: update_figures.py [SECTION...]. All sections take about 45 minutes on a quiet machine, and
 those on links need what tests/testnet needs. Logs and results stay in build/bench.
 """
 
@@ -88,6 +88,14 @@ def over_best(times: dict[str, dict[int, float]], size: int) -> str:
     return over(times["auto"][size], *(times[name][size] for name in ALGORITHMS))
 
 
+def machine(results: dict[str, Any]) -> str:
+    facts = suite.machine()
+    return (
+        f"{facts['cpus']} CPUs of an {facts['processor']}, torch {results['torch']} and "
+        f"{results['mpi']}, with one thread a rank."
+    )
+
+
 def allreduce() -> None:
     everyone = ",".join(["auto", *ALGORITHMS, "mpi", "gloo"])
     parts = [
@@ -114,12 +122,7 @@ def allreduce() -> None:
         f"- Allreduce in place / Open MPI: {spread(small)} at 4 B and 1 KiB, and {spread(large)} "
         "from 32 KiB to 256 MiB.",
     )
-    facts = suite.machine()
-    put(
-        "machine",
-        f"{facts['cpus']} CPUs of an {facts['processor']}, torch {parts[0]['torch']} and "
-        f"{parts[0]['mpi']}, with one thread a rank.",
-    )
+    put("machine", machine(parts[0]))
 
 
 def collectives() -> None:
@@ -195,7 +198,7 @@ def links() -> None:
 
 
 def overlap() -> None:
-    (row,) = bench("slow-step", "step --workloads transformer -n 7 -w 2", 2, 1)["rows"]
+    (row,) = bench("overlap", "step --workloads transformer -n 7 -w 2", 2, 1)["rows"]
     command = "rondel", "run", "-np", 2, "-H", "h1,h2", "--timeline-filename", "trace.json"
     run("traced", *command, sys.executable, "-c", TRACED, hosts=2, OMP_NUM_THREADS="1")
     parts = analyse(read(WORK / "trace.json")).mean
@@ -204,6 +207,35 @@ def overlap() -> None:
     cells = [number(1e3 * t) for t in (*times, parts.hidden, parts.exposed)]
     headers = ["No communication", "DDP", "Rondel", "Sharded", "Hidden", "Exposed", "Rondel / DDP"]
     table("overlap", headers, [[*cells, over(row["rondel"], row["ddp"])]])
+
+
+def slow_step() -> None:
+    found = bench("slow-step", "slow-step -n 9", 2, 1)
+    times = found["seconds"]
+    alone, hooks = times["no_communication"], (times["ddp_fp16"], times["ddp_power_sgd"])
+    rows = [
+        [f"`{name}`", number(1e3 * time), over(time, alone), over(time, *hooks)]
+        for name, time in times.items()
+    ]
+    table("slow-step", ["", "ms", "/ no communication", "/ DDP's better hook"], rows)
+    put("slow-machine", machine(found))
+    put(
+        "headline-slow",
+        f"- On two hosts with 1 Gbit/s links, a step with `power_sgd(4)` / one with no "
+        f"communication: {over(times['power_sgd'], alone)}, and / DDP with its better compression "
+        f"hook: {over(times['power_sgd'], *hooks)}.",
+    )
+
+
+def digits() -> None:
+    found = bench("digits", "digits", 2, 1)
+    plain, body = found["rows"][0], []
+    for row in found["rows"]:
+        sizes = number(row["bytes"] / 1e6), number(plain["bytes"] / row["bytes"])
+        ends = f"{row['accuracy']:.1%}", f"{row['seconds'][-1]:.2f}"
+        body.append([f"`{row['method']}`", *sizes, *ends])
+    table("digits", ["", "MB sent", "Times fewer", "Held-out accuracy", "Seconds"], body)
+    plots.save(plots.digits(found), IMAGES / "slow-links.svg")
 
 
 def model() -> None:
@@ -241,7 +273,8 @@ def elastic() -> None:
     table("recovery", headers, [[f"{seconds:.1f}" for seconds in found.values()]])
 
 
-SECTIONS = allreduce, collectives, step, memory, overhead, links, overlap, model, gpt2, elastic
+SECTIONS = allreduce, collectives, step, memory, overhead, links, overlap, slow_step, digits
+SECTIONS += model, gpt2, elastic
 
 if __name__ == "__main__":
     known = {section.__name__: section for section in SECTIONS}

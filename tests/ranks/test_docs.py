@@ -20,6 +20,7 @@ PAGES = (
     "docs/ddp.md",
     "docs/timeline.md",
     "docs/sharding.md",
+    "docs/slow-links.md",
 )
 
 pytestmark = [

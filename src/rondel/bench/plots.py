@@ -10,6 +10,13 @@ from matplotlib.ticker import EngFormatter
 
 from rondel.bench.sweep import PEERS, size_text
 
+_FAMILIES = {
+    "Fewer bits": ("fp16", "bf16", "int8", "qsgd", "terngrad", "sign"),
+    "Fewer values": ("power_sgd", "top_k", "dgc", "random_k"),
+    "Fewer exchanges": ("local_sgd", "diloco"),
+    "More overlap": ("sma", "pairs", "overlap_forward"),
+}
+
 
 def save(figure: Figure, path: Path) -> None:
     """The same figure gives the same file."""
@@ -66,6 +73,24 @@ def memory(results: dict[str, Any]) -> Figure:
         figure.subplots(), {row["contender"]: row["bytes_a_parameter"] for row in results["rows"]}
     )
     figure.suptitle(f"Peak bytes a parameter: {_job(results)}")
+    return figure
+
+
+def digits(results: dict[str, Any]) -> Figure:
+    plain, *rows = results["rows"]
+    figure = Figure((10, 7), layout="constrained")
+    panels = figure.subplots(2, 2, sharex=True, sharey=True)
+    for axes, (title, names) in zip(panels.flat, _FAMILIES.items(), strict=True):
+        axes.loglog(plain["seconds"], plain["losses"], "k--", label="none")
+        for row in (row for row in rows if row["method"] in names):
+            axes.loglog(row["seconds"], row["losses"], label=row["method"])
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.set_title(title, loc="left")
+        axes.grid(alpha=0.3)
+        axes.legend(loc="lower left")
+    figure.supxlabel("seconds")
+    figure.supylabel("training loss of the epoch")
+    figure.suptitle(f"{results['epochs']} epochs on the digits: {_job(results)}")
     return figure
 
 

@@ -128,8 +128,9 @@ def _gradients(report: Report) -> Iterator[tuple[float, str]]:
     if max(each.label.bucket or 0 for each in buckets) <= 2:
         text += "With so few buckets little can leave during backward: lower bucket_bytes. "
     text += (
-        "Send less with compression=hvd.Compression.fp16, or less often with larger batches or "
-        "backward_passes_per_step. To test the links, run rondel bench allreduce."
+        "Send less with compression=hvd.Compression.bf16 or power_sgd(4), or less often with "
+        "larger batches, backward_passes_per_step or averaging=hvd.Averaging.local_sgd(8). To "
+        "test the links, run rondel bench allreduce."
     )
     yield exposed, text
 

@@ -210,20 +210,28 @@ def overlap() -> None:
 
 
 def slow_step() -> None:
-    found = bench("slow-step", "slow-step -n 9", 2, 1)
-    times = found["seconds"]
+    times = bench("slow-step", "slow-step -n 9", 2, 1)["seconds"]
     alone, hooks = times["no_communication"], (times["ddp_fp16"], times["ddp_power_sgd"])
     rows = [
         [f"`{name}`", number(1e3 * time), over(time, alone), over(time, *hooks)]
         for name, time in times.items()
     ]
     table("slow-step", ["", "ms", "/ no communication", "/ DDP's better hook"], rows)
+
+
+def power_sgd() -> None:
+    flags = "slow-step -n 21 --contenders ddp_fp16,ddp_power_sgd,power_sgd"
+    found = bench("power-sgd", flags, 2, 1)
+    alone, *hooks, ours = times = found["seconds"].values()
+    ratios = over(ours, alone), over(ours, *hooks)
+    headers = ["No communication", "DDP, float16", "DDP, PowerSGD", "`power_sgd`"]
+    headers += ["/ no communication", "/ DDP's better hook"]
+    table("power-sgd", headers, [[*(number(1e3 * time) for time in times), *ratios]])
     put("slow-machine", machine(found))
     put(
         "headline-slow",
-        f"- On two hosts with 1 Gbit/s links, a step with `power_sgd(4)` / one with no "
-        f"communication: {over(times['power_sgd'], alone)}, and / DDP with its better compression "
-        f"hook: {over(times['power_sgd'], *hooks)}.",
+        f"- On two hosts with 1 Gbit/s links, a step with `power_sgd(4)` / DDP with its better "
+        f"compression hook: {ratios[1]}, and / no communication: {ratios[0]}.",
     )
 
 
@@ -273,8 +281,8 @@ def elastic() -> None:
     table("recovery", headers, [[f"{seconds:.1f}" for seconds in found.values()]])
 
 
-SECTIONS = allreduce, collectives, step, memory, overhead, links, overlap, slow_step, digits
-SECTIONS += model, gpt2, elastic
+SECTIONS = allreduce, collectives, step, memory, overhead, links, overlap
+SECTIONS += slow_step, power_sgd, digits, model, gpt2, elastic
 
 if __name__ == "__main__":
     known = {section.__name__: section for section in SECTIONS}

@@ -342,6 +342,27 @@ def test_memory_and_overhead_give_their_figures(launch, tmp_path):
     assert [row["tensors"] for row in json.loads(file.read_text())["rows"]] == [10, 100]
 
 
+@pytest.mark.thorough
+def test_slow_step_times_options_beside_ddps_hooks(launch, tmp_path):
+    names = ["power_sgd", "sma", "overlap_forward", "ddp_fp16", "ddp_power_sgd"]
+    flags = ["--workload", "many", "--contenders", ",".join(names), "--json", tmp_path / "f"]
+    job = launch([*BENCH, "slow-step", *flags, *BRIEFLY])
+    assert job.status == 0, job.output
+    assert list(json.loads((tmp_path / "f").read_text())["seconds"]) == ["no_communication", *names]
+
+
+@pytest.mark.thorough
+def test_compressors_save_bytes_at_the_interface_and_keep_the_accuracy(launch, tmp_path):
+    savings = {"bf16": 1.9, "int8": 3.5, "sign": 20, "power_sgd": 20, "top_k": 25}
+    flags = ["--contenders", ",".join(savings), "-n", 1, "--json", tmp_path / "f"]
+    job = launch([*BENCH, "digits", *flags], hosts=["h1", "h2"], timeout=240)
+    assert job.status == 0, job.output
+    plain, *rows = json.loads((tmp_path / "f").read_text())["rows"]
+    for row, (name, saving) in zip(rows, savings.items(), strict=True):
+        assert plain["bytes"] / row["bytes"] >= saving, name
+        assert row["accuracy"] >= plain["accuracy"] - 0.015 >= 0.94, name
+
+
 def test_the_simulation_of_a_ring_and_of_hosts_equals_their_formulas():
     network, size = model.Network(8, 100, 1), 2**20
     sending = 2 * 7 * (size / 8 / 1e9 + 40e-6)

@@ -142,7 +142,10 @@ def test_the_arguments_are_in_horovods_order():
         cooldown_range hosts hostfile host_discovery_script start_timeout ssh_port
         ssh_identity_file disable_cache output_filename verbose use_gloo use_mpi mpi_args
         network_interface network_interfaces executable np min_np max_np"""
-    assert list(inspect.signature(rondel.run).parameters) == [*expected.split(), "as_horovod"]
+    parameters = inspect.signature(rondel.run).parameters
+    named_only = [name for name, one in parameters.items() if one.kind is one.KEYWORD_ONLY]
+    assert list(parameters) == expected.split() + named_only
+    assert named_only == ["as_horovod", "state_dir"]
 
 
 def test_importing_rondel_loads_no_launcher_and_gives_no_horovod():

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+from collections import defaultdict
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from harness import data, layouts
 from harness.training import FEATURES, network, sgd
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import rondel.torch as hvd
 from rondel.torch._priority import PiecewiseFlight, pieces_of
@@ -158,6 +160,78 @@ def test_clipping_raises_unless_the_step_gives_up_its_overlap(like_one_process):
         return model
 
     like_one_process(train, shards=[False])
+
+
+def test_a_scaler_works_after_synchronize(like_one_process):
+    def train(run):
+        model, scaler = network(24).to(run.device), torch.amp.GradScaler(run.device.type)
+        optimizer = run.wrap(model, sgd(model.parameters()), **OPTIONS)
+        for index in range(4):
+            optimizer.zero_grad()
+            scaler.scale(run.loss(model, index) * (torch.inf if index == 2 else 1)).backward()
+            if run.distributed:
+                optimizer.synchronize()
+            scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+        return model
+
+    like_one_process(train, shards=[False])
+
+
+def test_weighted_losses_accumulate(like_one_process):
+    def train(run):
+        model = network(24).to(run.device)
+        optimizer = run.wrap(model, sgd(model.parameters()), **OPTIONS)
+        for index in range(4):
+            optimizer.zero_grad()
+            parts = {(i, r): 1 + i % 2 + r for i in (index, index + 9) for r in range(hvd.size())}
+            for (number, rank), count in parts.items():
+                total = run.loss(model, number, ranks=[rank]) * count
+                if not run.distributed:
+                    (total / sum(parts.values())).backward()
+                elif rank == hvd.rank():
+                    hvd.weighted_loss(total, count).backward()
+            optimizer.step()
+        return model
+
+    like_one_process(train, shards=[False])
+
+
+def count_operations(model, inputs):
+    updates = {torch.ops.aten.add_: lambda *_, **__: 10**6}
+    with FlopCounterMode(display=False, custom_mapping=updates) as counter:
+        model(inputs)
+    return torch.tensor(float(counter.get_total_flops()), device=inputs.device)
+
+
+AFTER_A_STEP = {
+    "clear the state": lambda model, optimizer, x: optimizer.state.clear(),
+    "replace the state": lambda model, optimizer, x: setattr(optimizer, "state", defaultdict(dict)),
+    "edit the state": lambda model, optimizer, x: (
+        optimizer.state[model[0].bias]["momentum_buffer"].mul_(0.5).clone()
+    ),
+    "delete a gradient": lambda model, optimizer, x: delattr(model[0].weight, "grad"),
+    "transform": lambda model, optimizer, x: torch.func.jacrev(model)(x[0]).detach(),
+    "trace": lambda model, optimizer, x: torch.jit.trace(model, x, check_trace=False)(x).detach(),
+    "dispatch mode": lambda model, optimizer, x: count_operations(model, x),
+}
+
+
+@pytest.mark.gpu(None)
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace:DeprecationWarning")
+@pytest.mark.parametrize("action", AFTER_A_STEP)
+def test_a_program_cannot_tell_that_the_step_was_put_off(run, action):
+    ends = []
+    for options in {"bucket_bytes": 700}, OPTIONS:
+        torch.manual_seed(0)
+        model = network(24)
+        run.steps(model, optimizer := run.wrap(model, sgd(model.parameters()), **options))
+        assert is_put_off(model[0].weight) == (options is OPTIONS)
+        seen = AFTER_A_STEP[action](model, optimizer, run.batch(0)[0])
+        run.steps(model, optimizer)
+        ends.append((seen, model.state_dict()))
+    torch.testing.assert_close(*ends, rtol=0, atol=1e-12)
 
 
 def test_a_sparse_gradient_costs_the_overlap_with_a_warning(run, rank):

@@ -1,14 +1,16 @@
 """All that Rondel uses of torch's private names."""
 
+import contextlib
 import inspect
 import traceback
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
-from torch.utils import _pytree
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils import _python_dispatch, _pytree
 from torch.utils.hooks import RemovableHandle
 
 # Older versions never call a hook that is added to the running node, and weights would go wrong.
@@ -136,6 +138,19 @@ def scale_of(scaler: torch.amp.GradScaler | None) -> torch.Tensor | None:
 
 def step_without_hooks(twin: torch.optim.Optimizer) -> None:
     cast(Any, type(twin).step).__wrapped__(twin)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """What runs in this block is no part of the caller's trace, transform or dispatch mode."""
+    private: Any = torch._C
+    trace = private._get_tracing_state()
+    private._set_tracing_state(None)
+    try:
+        with temporarily_clear_interpreter_stack(), _python_dispatch._disable_current_modes():
+            yield
+    finally:
+        private._set_tracing_state(trace)
 
 
 plain_tensors = torch._C.DisableTorchFunctionSubclass

@@ -242,3 +242,17 @@ class Distributed(Optimizer):
                     stacklevel=2,
                 )
         return rebuild, (self._plain_class, object, None), source.__getstate__()
+
+
+class Deferring(Distributed):
+    """One with `overlap_forward`. A program that looks at its state finds that of the last step."""
+
+    @property
+    def state(self) -> Any:
+        self._finish_updates()
+        return vars(self)["state"]
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._finish_updates()
+        vars(self)["state"] = state

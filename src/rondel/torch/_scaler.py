@@ -27,11 +27,11 @@ def reduce_before_unscaling() -> None:
         def wrapped(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
             if not isinstance(optimizer, Distributed) or not scaler.is_enabled():
                 return method(scaler, optimizer, *args, **kwargs)
-            if optimizer._overlaps_forward:
+            if optimizer._overlaps_forward and not optimizer._was_synchronized:
                 raise RuntimeError(
                     "with overlap_forward=True, the first layers are updated before the last ones' "
                     "gradients arrive, so a GradScaler cannot skip the step. Use bfloat16, which "
-                    "needs no scaler, or leave the option out."
+                    "needs no scaler, leave the option out, or call optimizer.synchronize() first."
                 )
             if (trainer := optimizer._reducer or optimizer._deltas) is not None:
                 trainer.scaler = weakref.ref(scaler)

@@ -86,7 +86,12 @@ class Update:
     def _apply(self, flight: PiecewiseFlight) -> None:
         parameters = flight.bucket.parameters
         device = flight.bucket.slots[0].device.type
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(device, enabled=False):
+        with (
+            _autograd.unobserved(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(device, enabled=False),
+        ):
             flight.wait()
             gradients = flight.results()
             del self._left[flight]
@@ -190,7 +195,7 @@ class Scheduler(Reducer):
             args, kwargs = _closures.with_closure(args, kwargs, lambda: loss)
         if not self._is_put_off:
             return args, kwargs
-        twin = _autograd.plain_twin(optimizer, optimizer._plain_class, [], optimizer.state)
+        twin = _autograd.plain_twin(optimizer, optimizer._plain_class, [], {})
         return (twin, *args[1:]), kwargs
 
     def after_step(self) -> None:

@@ -50,6 +50,12 @@ def use(parameter: Tensor) -> None:
         by.before_use(parameter)
 
 
+def land_gradient(parameter: Tensor) -> None:
+    """Rondel itself is about to change it."""
+    if (by := vars(parameter).get(_GUARD)) is not None:
+        by.before_gradient_is_set(parameter, clears=False)
+
+
 @functools.cache
 def _guarded(plain: type) -> type:
     class Guarded(plain):
@@ -66,6 +72,10 @@ def _guarded(plain: type) -> type:
             vars(self)[_GUARD].before_gradient_is_set(self, value is None)
             if _GUARD not in vars(self):
                 self.grad = _ready(value) if isinstance(value, _Gradient) else value
+
+        @grad.deleter
+        def grad(self) -> None:
+            self.grad = None
 
         def __deepcopy__(self, memo: dict) -> Any:
             return _without_guard(self, lambda: self.__deepcopy__(memo))

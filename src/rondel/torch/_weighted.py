@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 import rondel
 from rondel._process_sets import ProcessSet, global_process_set, ranks_of
-from rondel.torch import _autograd
+from rondel.torch import _autograd, _unready
 from rondel.torch._hooks import remove_all
 from rondel.torch._steps import Followers
 from rondel.torch._tensors import parameters_of
@@ -51,6 +51,8 @@ class Tally:
                     "gradients have only one count. Pass it the sum of the losses."
                 )
             return False
+        for parameter in self.parameters() if self.samples is not None else ():
+            _unready.land_gradient(parameter)
         # The model's zero_grad() tells nobody.
         is_changed = self.samples is not None and self._versions != self._look()
         if is_changed and self._versions and not any(g.any() for g in self._gradients()):

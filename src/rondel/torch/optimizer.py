@@ -29,7 +29,7 @@ from rondel.torch._averaging.replicas import Replicas
 from rondel.torch._broadcast import broadcast_tensors
 from rondel.torch._compressors.method import Method
 from rondel.torch._feedback import Feedback
-from rondel.torch._methods import Distributed
+from rondel.torch._methods import Deferring, Distributed
 from rondel.torch._monitor import GradientMonitor
 from rondel.torch._own_steps import OwnSteps
 from rondel.torch._reducer import Reducer
@@ -144,8 +144,7 @@ def DistributedOptimizer(
             optimizer._shard_state = None
             optimizer.state.clear()
         optimizer.close()
-    else:
-        optimizer.__class__ = _distributed_class(plain)
+    optimizer.__class__ = _distributed_class(plain, Deferring if overlap_forward else Distributed)
     assert isinstance(optimizer, Distributed)
     optimizer.backward_passes_per_step, optimizer.gradient_predivide_factor = passes, predivide
     optimizer.op, optimizer.sparse_as_dense = op, sparse_as_dense
@@ -226,9 +225,9 @@ def distribute(model: torch.nn.Module, optimizer: Optimizer, **options: Any) -> 
 
 
 @functools.cache
-def _distributed_class(plain: type) -> type:
+def _distributed_class(plain: type, methods: type) -> type:
     # The name stays, since programs and profilers go by it.
-    return type(plain.__name__, (Distributed, plain), {"_plain_class": plain})
+    return type(plain.__name__, (methods, plain), {"_plain_class": plain})
 
 
 def _before_step(

@@ -96,6 +96,62 @@ def test_each_rank_may_resume_from_its_own_state_in_mid_period(run, way, rank):
 
 
 @each
+@pytest.mark.parametrize("loads", ["every rank", "rank 0"])
+def test_a_rollback_leaves_nothing_of_the_steps_since(run, way, loads, rank):
+    model, optimizer = fresh(run.device)
+    run.steps(model, run.wrap(model, optimizer, averaging=WAYS[way]), range(4))
+    optimizer.average_weights()
+    saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    run.steps(model, optimizer, range(4, 7))
+    expected = flat(model)
+    model[0].bias.data.fill_(np.nan)
+    run.steps(model, optimizer, [7])
+    if loads == "every rank" or rank == 0:
+        model.load_state_dict(saved[0])
+        optimizer.load_state_dict(saved[1])
+    if loads == "rank 0":
+        hvd.broadcast_parameters(model.state_dict(), 0)
+        hvd.broadcast_optimizer_state(optimizer, 0)
+    run.steps(model, optimizer, range(4, 7))
+    assert flat(model).isfinite().all()
+    if loads == "every rank":
+        torch.testing.assert_close(flat(model), expected, rtol=0, atol=1e-12)
+
+
+def test_the_outer_optimizers_options_are_saved(run, tmp_path):
+    folder, ends = hvd.broadcast_object(tmp_path), []
+    for resumes in False, True:
+        model, optimizer = fresh(run.device)
+        run.wrap(model, optimizer, averaging=WAYS["diloco"])
+        if resumes:
+            hvd.load_checkpoint(folder, model, optimizer)
+        else:
+            optimizer.outer_optimizer.param_groups[0]["lr"] = 0.2
+            hvd.save_checkpoint(folder, model, optimizer)
+        run.steps(model, optimizer, range(3))
+        ends.append(flat(model))
+    torch.testing.assert_close(*ends, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_another_optimizer_of_the_model_leaves_its_gradients_alone(run, order):
+    (model, _), (twin, _) = fresh(run.device), fresh(run.device)
+    parts = [(model[0], {"averaging": WAYS["local"]}), (model[1:], {})][::order]
+    optimizers = [run.wrap(model, sgd(part.parameters()), **options) for part, options in parts]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for index in range(5):
+            twin.load_state_dict(model.state_dict())
+            for one in model, twin:
+                one.zero_grad()
+                run.loss(one, index).backward()
+            torch.testing.assert_close(model[0].weight.grad, twin[0].weight.grad)
+            torch.testing.assert_close(model[2].weight.grad, hvd.allreduce(twin[2].weight.grad))
+            for optimizer in optimizers:
+                optimizer.step()
+
+
+@each
 @pytest.mark.layouts("mpich-h1h1h2-auto")
 def test_in_a_process_set(run, way, added, rank):
     model, optimizer = fresh(run.device)

@@ -297,6 +297,20 @@ def test_a_changing_scale_and_an_overflow_leave_no_trace(run, method, fused, ran
     peers.assert_same_bits(*scaled[0].weights)
 
 
+@pytest.mark.parametrize("method", [*WITH_FEEDBACK, C.qsgd(), C.random_k(0.2)], ids=repr)
+def test_gradients_that_the_model_zeroes_in_place_leave_no_trace(run, method, rank):
+    plain, (model, optimizer) = make(run, method), make(run, method)
+    for number in range(3):
+        if number:
+            (model.loss(9) * (math.nan if (number, rank) == (2, 1) else 100)).backward()
+        model.zero_grad(set_to_none=False)
+        model.loss(number).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        step(*plain, number)
+    torch.testing.assert_close(list(model.weights), list(plain[0].weights), rtol=0, atol=1e-12)
+
+
 @each
 def test_sharding_and_checkpoints_change_nothing(run, method, tmp_path):
     folder, ends = hvd.broadcast_object(tmp_path), []

@@ -23,6 +23,7 @@ from rondel.torch._flight import News, Reduction, Slot
 from rondel.torch._hooks import Hooks, Listener
 from rondel.torch._layout import Layout
 from rondel.torch._monitor import Gauge, GradientMonitor
+from rondel.torch._own_steps import OwnSteps
 from rondel.torch._passes import Pass
 from rondel.torch._round import Round
 from rondel.torch._steps import Followers
@@ -102,11 +103,18 @@ class Reducer(Trainer):
         self._model = list(model.parameters())
         if self._model:
             # Each member holds this parameter, so its id stays taken while the set lives.
-            self.fellows = _by_model.setdefault(id(self._model[0]), self.fellows)
+            self._first = self._model[0]
+            self.fellows = _by_model.setdefault(id(self._first), self.fellows)
             self.fellows.add(self)
             self._has_rivals = len(self.fellows) > 1
         tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         self._census.expect_sparse(table.weight for table in tables if table.sparse)
+        apart = [other for other in self._siblings.values() if isinstance(other, OwnSteps)]
+        self.leave_alone([parameter for other in apart for parameter in other.parameters()])
+
+    def leave_alone(self, parameters: Sequence[Tensor]) -> None:
+        theirs = set(map(id, parameters))
+        self._model = [parameter for parameter in self._model if id(parameter) not in theirs]
         self.refresh()
 
     def on_gradient(self, parameter: Tensor) -> None:
@@ -260,7 +268,12 @@ class Reducer(Trainer):
         self.fellows.discard(self)
         self._sums = None
 
+    def _forget_zeroed(self) -> None:
+        if self.followers.were_zeroed():
+            self._results = []
+
     def _begin_pass(self) -> None:
+        self._forget_zeroed()
         if self._reduces_once and self._reduced and any(self._still_reduced()):
             raise RuntimeError(
                 f"a further backward pass would reduce the gradients of {self.title} again, "
@@ -273,6 +286,7 @@ class Reducer(Trainer):
     def count_pass(self) -> None:
         """Starts a round, if this pass is one that reduces."""
         self._discard_round()
+        self._forget_zeroed()
         if self._reduced and any(self._still_reduced()):
             self._attendance.note_further_pass()
         elif self._reduced:
@@ -331,6 +345,7 @@ class Reducer(Trainer):
         if self._sums is not None:
             self._sums.mark()
         self._results = [None if g is None else weakref.ref(g) for g in self._gradients()]
+        self.followers.watch(self._gradients())
 
     def _gradients(self) -> list[Tensor | None]:
         return [parameter.grad for parameter in self.layout.parameters]

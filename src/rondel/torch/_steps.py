@@ -1,5 +1,8 @@
 """What builds up during a step, and counts only if the optimizer takes that step."""
 
+import weakref
+from collections.abc import Iterable, Sequence
+
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
@@ -25,11 +28,32 @@ class Follower:
 
 
 class Followers(list[Follower]):
+    _watched: Sequence[tuple["weakref.ref[Tensor]", int]] = ()
+    """Reduced gradients, and their versions."""
+
+    def watch(self, gradients: Iterable[Tensor | None]) -> None:
+        if self:
+            some = (gradient for gradient in gradients if gradient is not None)
+            self._watched = [(weakref.ref(g), _autograd.version(g)) for g in some]
+
+    def were_zeroed(self) -> bool:
+        """By a model's `zero_grad(set_to_none=False)`, which tells nobody.
+
+        Ask as the next pass begins. By then, that pass has added to one of them.
+        """
+        watched, self._watched = [(ref(), version) for ref, version in self._watched], ()
+        changed = [g for g, then in watched if g is not None and _autograd.version(g) != then]
+        if len(changed) != len(watched) or len(changed) < 2:
+            return False
+        return sum(bool(gradient.any()) for gradient in changed) <= 1
+
     def drop(self) -> None:
+        self._watched = ()
         for follower in self:
             follower.drop()
 
     def shrink(self, factor: Tensor) -> None:
+        self.watch(reference() for reference, _ in self._watched)
         for follower in self:
             follower.shrink(factor)
 

@@ -38,8 +38,15 @@ class DiLoCo(Replicas):
 
     def save(self) -> Extras:
         extras = super().save()
+        groups = self._groups()
+        options = {
+            a: {k: v for k, v in group.items() if k != "params"} for a, group in groups.items()
+        }
         shared = {
-            parameter: {"outer": self.outer.state.get(anchor, {})}
+            parameter: {
+                "outer": self.outer.state.get(anchor, {}),
+                "options": options.get(anchor, {}),
+            }
             | ({"anchor": anchor} if parameter in self._started else {})
             for parameter, anchor in self._anchors.items()
         }
@@ -58,6 +65,12 @@ class DiLoCo(Replicas):
                 key: value.to(anchor.device) if torch.is_tensor(value) and value.dim() else value
                 for key, value in copy.deepcopy(saved["outer"]).items()
             }
+        groups = self._groups()
+        for parameter, saved in extras.shared.items() if extras else ():
+            groups.get(self._anchors[parameter], {}).update(copy.deepcopy(saved.get("options", {})))
+
+    def _groups(self) -> dict[Tensor, dict[str, Any]]:
+        return {anchor: group for group in self.outer.param_groups for anchor in group["params"]}
 
     def _before_step(self) -> None:
         """Only now, since the program may load or change its weights between periods."""

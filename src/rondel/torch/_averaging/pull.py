@@ -13,6 +13,7 @@ from torch import Tensor
 import rondel
 from rondel import _handles
 from rondel.torch._averaging.replicas import Replicas
+from rondel.torch._extras import Extras
 
 
 class Pull(Replicas):
@@ -28,6 +29,13 @@ class Pull(Replicas):
     def close(self) -> None:
         super().close()
         self.abandon()
+
+    def load(self, extras: Extras | None) -> None:
+        """The pull in flight is of other weights. None replaces it, since a rank may load alone."""
+        super().load(extras)
+        if self._flats is not None:
+            self._arrived()
+            self._flats = []
 
     def _exchange(self, flats: list[tuple[Tensor, Tensor]]) -> list[int]:
         """Starts to fill the second of each pair. With no handles, there is no pull this time."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -19,6 +20,8 @@ TESTNET = TESTS / "testnet"
 PROGRAMS = Path(sys.executable).parent
 # Both libraries' wheels install the same file names, so MPICH has a folder of its own.
 MPICH = Path(sys.prefix) / "mpich"
+# Open MPI calls setpgid in both parent and child, and says this if the child is the faster.
+_HARMLESS_RACE = re.compile(r"\[\S+\] plm:ssh: Warning: setpgid\(\d+,\d+\) failed in parent .*\n")
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,7 @@ def _run(arguments, environment, timeout, cwd):
             if process.poll() is None:
                 _stop(process)
         log.seek(0)
-        output = log.read()
+        output = _HARMLESS_RACE.sub("", log.read())
     if status is None:
         pytest.fail(f"not finished in {timeout} s: {shlex.join(arguments)}\n{output}", False)
     return Job(status, output)

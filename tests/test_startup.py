@@ -54,6 +54,11 @@ def test_no_launcher_is_a_world_of_one_that_needs_neither_mpi_nor_torch(program)
     assert (job.status, job.output) == (0, "[]\n")
 
 
+def test_importing_rondel_torch_does_not_load_torchs_compiler(program):
+    job = program("import sys, rondel.torch\nsys.exit('torch._dynamo' in sys.modules)", mpi=None)
+    assert job.status == 0, job.output
+
+
 def test_importing_under_a_launcher_does_not_start_mpi(program):
     job = program("import sys, rondel\nsys.exit('mpi4py.MPI' in sys.modules)")
     assert job.status == 0, job.output

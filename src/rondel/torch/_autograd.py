@@ -153,6 +153,10 @@ def unobserved() -> Iterator[None]:
         private._set_tracing_state(trace)
 
 
+never_compiled = torch._disable_dynamo
+"""The public decorator would import the compiler along with Rondel, which takes seconds."""
+
+
 plain_tensors = torch._C.DisableTorchFunctionSubclass
 """In this block, torch calls no subclass's `__torch_function__`."""
 

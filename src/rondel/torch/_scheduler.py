@@ -265,7 +265,7 @@ class Scheduler(Reducer):
             )
 
 
-@torch.compiler.disable
+@_autograd.never_compiled
 def _before_forward(module: nn.Module, _: object) -> None:
     for parameter in module.parameters(recurse=False):
         _unready.use(parameter)

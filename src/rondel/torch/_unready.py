@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from rondel.torch._autograd import map_tensors, plain_tensors
+from rondel.torch._autograd import map_tensors, never_compiled, plain_tensors
 
 _GUARD = "_rondel_guard"
 _FACTS: tuple[str, ...]
@@ -44,7 +44,7 @@ def release(parameter: Tensor) -> None:
         parameter.__class__ = type(parameter).__bases__[0]
 
 
-@torch.compiler.disable
+@never_compiled
 def use(parameter: Tensor) -> None:
     if (by := vars(parameter).get(_GUARD)) is not None:
         by.before_use(parameter)
@@ -114,7 +114,7 @@ def _ready(tensor: Tensor) -> Tensor:
     return torch.zeros_like(tensor.parameter) if gradient is None else gradient
 
 
-@torch.compiler.disable
+@never_compiled
 def _call(function: Callable, _: object, args: tuple = (), kwargs: dict | None = None) -> Any:
     zeroes = function is Tensor.zero_ and isinstance(args[0], _Gradient)
     if zeroes and (by := vars(args[0].parameter).get(_GUARD)) is not None:

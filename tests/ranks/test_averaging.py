@@ -133,11 +133,29 @@ def test_the_outer_optimizers_options_are_saved(run, tmp_path):
     torch.testing.assert_close(*ends, rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_another_optimizer_of_the_model_leaves_its_gradients_alone(run, order):
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+def test_wrapping_again_takes_the_new_outer_optimizer(run, kind):
+    model, optimizer = fresh(run.device)
+    run.steps(model, run.wrap(model, optimizer, averaging=WAYS["diloco"]), range(3))
+    run.wrap(model, optimizer, averaging=A.diloco(3, lambda weights: kind(weights, lr=0.01)))
+    run.steps(model, optimizer, range(3))
+    assert optimizer.outer_optimizer.param_groups[0]["lr"] == 0.01
+    peers.assert_same_bits(*model.parameters())
+
+
+def test_an_outer_optimizer_of_other_tensors_is_refused(run):
+    model, optimizer = fresh(run.device)
+    for outer in lambda _: sgd(model.parameters()), lambda weights: sgd(weights[:2]):
+        with pytest.raises(ValueError, match="all of the tensors that it is given"):
+            run.wrap(model, optimizer, averaging=A.diloco(2, outer))
+
+
+@pytest.mark.parametrize("covers_the_model", [False, True])
+def test_beside_an_optimizer_that_reduces(run, covers_the_model):
     (model, _), (twin, _) = fresh(run.device), fresh(run.device)
-    parts = [(model[0], {"averaging": WAYS["local"]}), (model[1:], {})][::order]
-    optimizers = [run.wrap(model, sgd(part.parameters()), **options) for part, options in parts]
+    first = run.wrap(model, sgd(model[0].parameters()), averaging=WAYS["local"])
+    second = sgd(model[1:].parameters())
+    run.wrap(model, second) if covers_the_model else hvd.DistributedOptimizer(second)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for index in range(5):
@@ -145,10 +163,21 @@ def test_another_optimizer_of_the_model_leaves_its_gradients_alone(run, order):
             for one in model, twin:
                 one.zero_grad()
                 run.loss(one, index).backward()
-            torch.testing.assert_close(model[0].weight.grad, twin[0].weight.grad)
+            own = twin[0].weight.grad
+            expected = hvd.allreduce(own) if covers_the_model else own
+            torch.testing.assert_close(model[0].weight.grad, expected)
             torch.testing.assert_close(model[2].weight.grad, hvd.allreduce(twin[2].weight.grad))
-            for optimizer in optimizers:
-                optimizer.step()
+            first.step()
+            second.step()
+
+
+@pytest.mark.layouts("alone")
+@pytest.mark.parametrize("samples", [0, -8, None, np.inf, np.nan])
+def test_a_monitor_refuses_a_bad_batch_size(samples):
+    monitor = hvd.GradientMonitor(4)
+    with pytest.raises(ValueError, match="batch_size must be a number above 0"):
+        monitor.batch_size = samples
+    assert monitor.batch_size == 4
 
 
 @each

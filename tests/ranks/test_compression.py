@@ -405,6 +405,42 @@ def test_ranks_that_compress_differently_are_told(run, rank):
         model.loss(0).backward()
 
 
+def codec(encode, decode=lambda parts: parts[0]):
+    methods = {"encode": lambda _, x: encode(x), "decode": lambda _, parts, count: decode(parts)}
+    return type("Mine", (hvd.Codec,), methods)()
+
+
+def test_decode_may_work_in_place(run):
+    model, optimizer = make(run, codec(lambda x: [x / 4], lambda parts: parts[0].mul_(4)))
+    np.testing.assert_allclose(step(model, optimizer, 0)[0], mean_of(model, [0])[0])
+
+
+@pytest.mark.parametrize(
+    ("encode", "kind", "words"),
+    [
+        (lambda x: None, TypeError, "must return a tuple of tensors"),
+        (lambda x: x, TypeError, "must return a tuple of tensors"),
+        (lambda x: iter([x]), TypeError, "must return a tuple of tensors"),
+        (lambda x: [x.sign_()], ValueError, "changed its values in place"),
+        (
+            lambda x: [x, *x[:3].split([1, 2] if hvd.rank() else [2, 1])],
+            hvd.MismatchError,
+            "shapes",
+        ),
+    ],
+    ids=["nothing", "a tensor", "an iterator", "in place", "shapes that differ"],
+)
+def test_a_faulty_codec_is_told_so(run, encode, kind, words):
+    model, _ = make(run, codec(encode), shapes=[(9,)])
+    with pytest.raises(kind, match=words):
+        model.loss(0).backward()
+
+
+def test_an_instance_of_bf16_is_as_good_as_the_class(run):
+    found = [step(*make(run, c, monitor=hvd.GradientMonitor(1)), 0)[0] for c in (C.bf16, C.bf16())]
+    np.testing.assert_array_equal(*found)
+
+
 def test_what_cannot_work_is_refused_and_changes_nothing(run):
     model, optimizer = make(run, C.none, {"momentum": 0.9})
     local = hvd.Averaging.local_sgd(2)

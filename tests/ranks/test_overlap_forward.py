@@ -292,4 +292,10 @@ def test_an_alltoall_overlaps_other_work_in_both_passes(rank, size, device):
     assert torch.equal(rows, expected) and pending.received_splits == received.tolist()
     torch.testing.assert_close(own.grad, gradient)
     assert order == ["rows", "between", "sent"]
+    for mode in torch.no_grad, torch.inference_mode:
+        pending = hvd.start_alltoall(own, splits)
+        with mode():
+            assert pending.received_splits == received.tolist()
+        (found,) = torch.autograd.grad((pending.wait() * (rank + 2)).sin().sum(), own)
+        torch.testing.assert_close(found, gradient)
     assert not hvd.start_alltoall(own.detach(), splits).wait().requires_grad

@@ -6,6 +6,7 @@ allgather of the parts, or a second allreduce, may follow.
 
 import contextlib
 import warnings
+import zlib
 from collections.abc import Collection, Iterator, Sequence
 
 import torch
@@ -61,7 +62,9 @@ class CodedFlight(Flight):
         self._work = [turn.values for turn in self._turns.values()] + parts
         self._sent = [self._probe] if method.gathers else [*parts, self._probe]
         size = sum(part.nbytes for part in parts)
-        entry = f"{type(method).__name__} of {size} bytes after {self._feedback.steps} steps"
+        shapes = zlib.crc32(repr([(part.shape, part.dtype) for part in parts]).encode())
+        entry = f"{type(method).__name__} of {size} bytes in parts of shapes #{shapes:08x}"
+        entry += f" after {self._feedback.steps} steps"
         self._operation = self._sum(bucket.name, [*bucket.entries, entry], self._sent, flags)
         self._second: _core.Handle | None = None
         self._gathering = self._gathered = None

@@ -15,6 +15,8 @@ from torch.optim import Optimizer
 from rondel.torch._tensors import parameters_of
 
 KEY = "rondel"
+OPTIONS = "options"
+"""The fact that holds what the program may have changed since it wrapped the optimizer."""
 _VERSION = 1
 
 Entry = dict[str, Any]
@@ -84,6 +86,11 @@ def load(optimizer: Optimizer, entry: Entry | None) -> None:
 
 def without_own(entry: Entry | None) -> Entry | None:
     return entry and entry | {"own": {}}
+
+
+def without_options(entry: Entry | None) -> Entry | None:
+    """For an optimizer that is wrapped again, whose new arguments count."""
+    return entry and entry | {"facts": {k: v for k, v in entry["facts"].items() if k != OPTIONS}}
 
 
 def taken_over(

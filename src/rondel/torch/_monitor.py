@@ -28,20 +28,27 @@ class GradientMonitor:
     measures every `interval` steps, and keeps running means that lose `1 - decay` each time.
     """
 
-    batch_size: float
     decay: float
     interval: int
     _sums: Tensor
 
     def __init__(self, batch_size: float, decay: float = 0.9, interval: int = 1) -> None:
-        if not isinstance(batch_size, numbers.Real) or not batch_size > 0:
-            raise ValueError(f"batch_size must be a number above 0, but is {batch_size!r}")
         if not isinstance(decay, numbers.Real) or not 0 <= decay < 1:
             raise ValueError(f"decay must be from 0 to below 1, but is {decay!r}")
         _options.require_count("interval", interval)
         self.batch_size, self.decay, self.interval = batch_size, decay, interval
         self._sums = torch.zeros(4, dtype=torch.float64, device="cpu")
         """Of V, S, G and 1."""
+
+    @property
+    def batch_size(self) -> float:
+        return self._batch_size
+
+    @batch_size.setter
+    def batch_size(self, samples: float) -> None:
+        if not isinstance(samples, numbers.Real) or not 0 < float(samples) < float("inf"):
+            raise ValueError(f"batch_size must be a number above 0, but is {samples!r}")
+        self._batch_size: float = samples
 
     @property
     def variance(self) -> float | None:

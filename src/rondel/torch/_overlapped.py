@@ -69,7 +69,9 @@ class PendingAlltoall:
     def wait(self) -> Tensor:
         """The rows that came."""
         if self._result is None:
-            self._result = _Wait.apply(self._token, self._route)
+            # It is kept, so its place in the graph must not depend on where it is first asked for.
+            with torch.inference_mode(False), torch.set_grad_enabled(self._token.requires_grad):
+                self._result = _Wait.apply(self._token, self._route)
         return self._result
 
     @property

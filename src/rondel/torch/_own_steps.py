@@ -1,22 +1,12 @@
 """Training in which no gradients are reduced, since each rank steps on its own."""
 
-from collections.abc import Mapping
-
 import torch
 
 import rondel
-from rondel._process_sets import ProcessSet
 from rondel.torch._trainer import Trainer
 
 
 class OwnSteps(Trainer):
-    def __init__(
-        self, optimizer: torch.optim.Optimizer, names: Mapping[int, str], process_set: ProcessSet
-    ) -> None:
-        super().__init__(optimizer, names, process_set)
-        for sibling in list(self._siblings.values()):
-            sibling.leave_alone(self.parameters())
-
     def describe(self) -> str:
         raise NotImplementedError
 

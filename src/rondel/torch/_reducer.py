@@ -23,7 +23,6 @@ from rondel.torch._flight import News, Reduction, Slot
 from rondel.torch._hooks import Hooks, Listener
 from rondel.torch._layout import Layout
 from rondel.torch._monitor import Gauge, GradientMonitor
-from rondel.torch._own_steps import OwnSteps
 from rondel.torch._passes import Pass
 from rondel.torch._round import Round
 from rondel.torch._steps import Followers
@@ -103,18 +102,11 @@ class Reducer(Trainer):
         self._model = list(model.parameters())
         if self._model:
             # Each member holds this parameter, so its id stays taken while the set lives.
-            self._first = self._model[0]
-            self.fellows = _by_model.setdefault(id(self._first), self.fellows)
+            self.fellows = _by_model.setdefault(id(self._model[0]), self.fellows)
             self.fellows.add(self)
             self._has_rivals = len(self.fellows) > 1
         tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         self._census.expect_sparse(table.weight for table in tables if table.sparse)
-        apart = [other for other in self._siblings.values() if isinstance(other, OwnSteps)]
-        self.leave_alone([parameter for other in apart for parameter in other.parameters()])
-
-    def leave_alone(self, parameters: Sequence[Tensor]) -> None:
-        theirs = set(map(id, parameters))
-        self._model = [parameter for parameter in self._model if id(parameter) not in theirs]
         self.refresh()
 
     def on_gradient(self, parameter: Tensor) -> None:

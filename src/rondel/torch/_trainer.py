@@ -71,9 +71,6 @@ class Trainer:
             ]
             self._drift.compare(self.steps, optimizer, named)
 
-    def leave_alone(self, parameters: Sequence[Tensor]) -> None:
-        """Another optimizer steps on each rank's own gradients of these."""
-
     def close(self) -> None:
         self._siblings.pop(self._key, None)
 

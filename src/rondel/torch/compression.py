@@ -88,7 +88,7 @@ def _made(compression: Any) -> Any:
 def _wire_of(compression: Any) -> str | None:
     """The dtype that the core converts to by itself, or `None` for a user's compressor."""
     for known, wire in _WIRES:
-        if compression is known:
+        if compression is known or type(compression) is known:
             return wire
     if isinstance(_made(compression), Method):
         raise ValueError(

@@ -117,7 +117,7 @@ def DistributedOptimizer(
     whole = earlier and earlier.whole(optimizer)
     if isinstance(optimizer, Distributed):
         optimizer._finish_updates()
-    entry = _extras.save(optimizer)
+    entry = _extras.without_options(_extras.save(optimizer))
 
     reducer: Reducer | None = None
     deltas: OwnSteps | None = None

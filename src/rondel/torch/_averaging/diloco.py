@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rondel.torch._averaging.replicas import Replicas
-from rondel.torch._extras import Extras
+from rondel.torch._extras import OPTIONS, Extras
+from rondel.torch._tensors import parameters_of
 
 Outer = Callable[[list[Tensor]], Optimizer]
 
@@ -32,45 +33,47 @@ class DiLoCo(Replicas):
         self.outer = outer(list(self._anchors.values()))
         if not isinstance(self.outer, Optimizer):
             raise TypeError(f"outer must return an optimizer, not {type(self.outer).__name__}")
+        if set(parameters_of(self.outer)) != set(self._anchors.values()):
+            raise ValueError(
+                "outer must make its optimizer from all of the tensors that it is given, and no "
+                "others, as lambda weights: torch.optim.SGD(weights, lr=0.7) does"
+            )
 
     def describe(self) -> str:
         return f"{type(self.outer).__name__} takes an outer step every {self._period} steps"
 
     def save(self) -> Extras:
         extras = super().save()
-        groups = self._groups()
-        options = {
-            a: {k: v for k, v in group.items() if k != "params"} for a, group in groups.items()
-        }
         shared = {
-            parameter: {
-                "outer": self.outer.state.get(anchor, {}),
-                "options": options.get(anchor, {}),
-            }
+            parameter: {"outer": self.outer.state.get(anchor, {})}
             | ({"anchor": anchor} if parameter in self._started else {})
             for parameter, anchor in self._anchors.items()
         }
-        return extras._replace(shared={p: copy.deepcopy(value) for p, value in shared.items()})
+        groups = self.outer.param_groups
+        options = [{key: v for key, v in group.items() if key != "params"} for group in groups]
+        facts = {"outer": type(self.outer).__name__, OPTIONS: copy.deepcopy(options)}
+        return Extras(extras.facts | facts, {p: copy.deepcopy(v) for p, v in shared.items()}, {})
 
     def load(self, extras: Extras | None) -> None:
         super().load(extras)
         self._started.clear()
         self.outer.state.clear()
-        for parameter, saved in extras.shared.items() if extras else ():
+        if extras is None:
+            return
+        kind = type(self.outer).__name__
+        is_alike = extras.facts.get("outer", kind) == kind
+        for parameter, saved in extras.shared.items():
             anchor = self._anchor_of(parameter)
             if "anchor" in saved:
                 anchor.copy_(saved["anchor"])
                 self._started.add(parameter)
             self.outer.state[anchor] = {
                 key: value.to(anchor.device) if torch.is_tensor(value) and value.dim() else value
-                for key, value in copy.deepcopy(saved["outer"]).items()
+                for key, value in copy.deepcopy(saved["outer"] if is_alike else {}).items()
             }
-        groups = self._groups()
-        for parameter, saved in extras.shared.items() if extras else ():
-            groups.get(self._anchors[parameter], {}).update(copy.deepcopy(saved.get("options", {})))
-
-    def _groups(self) -> dict[Tensor, dict[str, Any]]:
-        return {anchor: group for group in self.outer.param_groups for anchor in group["params"]}
+        options = extras.facts.get(OPTIONS, ()) if is_alike else ()
+        for group, saved in zip(self.outer.param_groups, options, strict=False):
+            group.update(copy.deepcopy(saved))
 
     def _before_step(self) -> None:
         """Only now, since the program may load or change its weights between periods."""

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rondel.torch import _autograd
+
 Parts = Sequence[Tensor]
 Exchange = Generator[Parts, Any, None]
 
@@ -91,7 +93,7 @@ class Codec(Method):
     def exchange(self, turn: Turn) -> Exchange:
         values = turn.values.view(-1)
         own = self._encode(values, turn)
-        if isinstance(own, Tensor) or not all(isinstance(part, Tensor) for part in own):
+        if not isinstance(own, Sequence) or not all(isinstance(part, Tensor) for part in own):
             raise TypeError(f"{type(self).__name__}.encode must return a tuple of tensors")
         own = list(own)
         if self.error_feedback:
@@ -100,10 +102,17 @@ class Codec(Method):
         self._average((yield own), turn.result.view(-1), turn.share)
 
     def _encode(self, values: Tensor, turn: Turn) -> Parts:
-        return self.encode(values)
+        before, parts = _autograd.version(values), self.encode(values)
+        if self.error_feedback and _autograd.version(values) != before:
+            raise ValueError(
+                f"{type(self).__name__}.encode changed its values in place, but error feedback "
+                "still needs them. Work on a copy."
+            )
+        return parts
 
     def _take_from(self, values: Tensor, parts: Parts) -> None:
-        values.sub_(self._decoded(parts, len(values)))
+        """The parts have yet to travel, and `decode` may work in place."""
+        values.sub_(self._decoded([part.clone() for part in parts], len(values)))
 
     def _average(self, by_rank: Sequence[Parts], result: Tensor, share: float) -> None:
         """In the order of the ranks, and with no fused product, so that all get the same bits."""

@@ -95,6 +95,22 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+class Stamp:
+    """Tells later what has become of a tensor, and does not keep it alive."""
+
+    __slots__ = ("_version", "tensor")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, self._version = weakref.ref(tensor), version(tensor)
+
+    def is_gone(self) -> bool:
+        return self.tensor() is None
+
+    def is_changed(self) -> bool:
+        """In place. One that is gone is not."""
+        return (tensor := self.tensor()) is not None and version(tensor) != self._version
+
+
 def runs_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     hooked = getattr(type(optimizer).step, "hooked", False)
     return hooked and "_optimizer_step_pre_hooks" in vars(optimizer)

@@ -60,6 +60,10 @@ class Distributed(Optimizer):
         self._reduce()
         self._was_synchronized = True
 
+    def _may_be_in_flight(self) -> bool:
+        """Whether whatever needs all gradients at once has to be refused."""
+        return self._overlaps_forward and not self._was_synchronized
+
     def _reduce(self) -> None:
         if self._reducer is not None:
             self._reducer.synchronize()
@@ -97,7 +101,7 @@ class Distributed(Optimizer):
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Reduces the gradients if need be, clips them, and returns their norm."""
-        if self._overlaps_forward and not self._was_synchronized:
+        if self._may_be_in_flight():
             raise RuntimeError(REFUSAL.format(what="clipping by the global norm"))
         self._reduce()
         parameters = parameters_of(self)

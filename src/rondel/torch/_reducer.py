@@ -88,8 +88,8 @@ class Reducer(Trainer):
         self._passes = self._rounds = 0
         self._reduced = False
         """Since the last step or gradient."""
-        self._local: list[tuple[weakref.ref[Tensor], int]] | None = None
-        """After a pass that was not reduced: its gradients, and their versions."""
+        self._local: list[_autograd.Stamp] | None = None
+        """After a pass that was not reduced: its gradients."""
         self._results: list[weakref.ref[Tensor] | None] = []
         """By slot, the gradients that were last reduced."""
         self._seen: tuple[Layout, list[int]] | None = None
@@ -128,9 +128,7 @@ class Reducer(Trainer):
         if self._round is not None and not self._round.on_copies:
             self._finish_round()
         elif not self._reduced:
-            self._local = [
-                (weakref.ref(g), _autograd.version(g)) for g in self._gradients() if g is not None
-            ]
+            self._local = [_autograd.Stamp(g) for g in self._gradients() if g is not None]
 
     def synchronize(self, news: News = News.EARLY) -> None:
         """Reduces whatever is not reduced yet."""
@@ -283,7 +281,7 @@ class Reducer(Trainer):
             self._attendance.note_further_pass()
         elif self._reduced:
             self.followers.drop()
-        if self._local and all(reference() is None for reference, _ in self._local):
+        if self._local and all(stamp.is_gone() for stamp in self._local):
             self._passes = 0  # the model's zero_grad() has cleared those passes
             self.followers.drop()
         self._passes += 1
@@ -381,8 +379,7 @@ class Reducer(Trainer):
         self._results = []
 
     def _warn_if_altered(self) -> None:
-        left = [(reference(), version) for reference, version in self._local or ()]
-        if any(g is not None and _autograd.version(g) != version for g, version in left):
+        if any(stamp.is_changed() for stamp in self._local or ()):
             warnings.warn(
                 "Rondel: gradients were changed, perhaps by clipping, before they were averaged, "
                 "so the result differs from one process's. Call optimizer.synchronize() first.",

@@ -27,7 +27,7 @@ def reduce_before_unscaling() -> None:
         def wrapped(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
             if not isinstance(optimizer, Distributed) or not scaler.is_enabled():
                 return method(scaler, optimizer, *args, **kwargs)
-            if optimizer._overlaps_forward and not optimizer._was_synchronized:
+            if optimizer._may_be_in_flight():
                 raise RuntimeError(
                     "with overlap_forward=True, the first layers are updated before the last ones' "
                     "gradients arrive, so a GradScaler cannot skip the step. Use bfloat16, which "

@@ -1,6 +1,5 @@
 """What builds up during a step, and counts only if the optimizer takes that step."""
 
-import weakref
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -28,24 +27,23 @@ class Follower:
 
 
 class Followers(list[Follower]):
-    _watched: Sequence[tuple["weakref.ref[Tensor]", int]] = ()
-    """Reduced gradients, and their versions."""
+    _watched: Sequence[_autograd.Stamp] = ()
+    """The reduced gradients."""
 
     def watch(self, gradients: Iterable[Tensor | None]) -> None:
         if self:
-            some = (gradient for gradient in gradients if gradient is not None)
-            self._watched = [(weakref.ref(g), _autograd.version(g)) for g in some]
+            self._watched = [_autograd.Stamp(g) for g in gradients if g is not None]
 
     def were_zeroed(self) -> bool:
         """By a model's `zero_grad(set_to_none=False)`, which tells nobody.
 
         Ask as the next pass begins. By then, that pass has added to one of them.
         """
-        watched, self._watched = [(ref(), version) for ref, version in self._watched], ()
-        changed = [g for g, then in watched if g is not None and _autograd.version(g) != then]
-        if len(changed) != len(watched) or len(changed) < 2:
+        watched, self._watched = self._watched, ()
+        if len(watched) < 2 or not all(stamp.is_changed() for stamp in watched):
             return False
-        return sum(bool(gradient.any()) for gradient in changed) <= 1
+        gradients = (stamp.tensor() for stamp in watched)
+        return sum(bool(g.any()) for g in gradients if g is not None) <= 1
 
     def drop(self) -> None:
         self._watched = ()
@@ -53,7 +51,7 @@ class Followers(list[Follower]):
             follower.drop()
 
     def shrink(self, factor: Tensor) -> None:
-        self.watch(reference() for reference, _ in self._watched)
+        self.watch(stamp.tensor() for stamp in self._watched)
         for follower in self:
             follower.shrink(factor)
 

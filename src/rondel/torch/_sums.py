@@ -20,7 +20,7 @@ class Sums:
     def __init__(self, parameters: Sequence[Tensor], ranks: float) -> None:
         self._parameters = parameters
         self._ranks = ranks
-        self._summed: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._summed: dict[int, _autograd.Stamp] = {}
         # Unlike a tensor's hooks, these do not run for torch.autograd.grad.
         self._nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in parameters]
         before = partial(_before_accumulating, weakref.ref(self))
@@ -30,22 +30,21 @@ class Sums:
     def mark(self, dense_only: bool = False) -> None:
         """The gradients hold sums now."""
         self._summed = {
-            index: (weakref.ref(p.grad), _autograd.version(p.grad))
+            index: _autograd.Stamp(p.grad)
             for index, p in enumerate(self._parameters)
             if p.grad is not None and not (dense_only and p.grad.is_sparse)
         }
 
     def forget_rewritten(self) -> None:
         """Gradients that were written with no backward pass are each rank's own."""
-        for index, (reference, version) in list(self._summed.items()):
-            gradient = reference()
-            if gradient is None or _autograd.version(gradient) != version:
+        for index, stamp in list(self._summed.items()):
+            if stamp.is_gone() or stamp.is_changed():
                 del self._summed[index]
 
     def share(self, index: int) -> None:
-        reference, _ = self._summed.pop(index, (None, 0))
+        stamp = self._summed.pop(index, None)
         gradient = self._parameters[index].grad
-        if reference is not None and gradient is not None and reference() is gradient:
+        if stamp is not None and gradient is not None and stamp.tensor() is gradient:
             gradient.detach().div_(self._ranks)
 
     def share_all(self) -> None:

@@ -51,7 +51,7 @@ def use(parameter: Tensor) -> None:
 
 
 def land_gradient(parameter: Tensor) -> None:
-    """Rondel itself is about to change it."""
+    """It is about to be changed in place, in a way that a guard allows."""
     if (by := vars(parameter).get(_GUARD)) is not None:
         by.before_gradient_is_set(parameter, clears=False)
 
@@ -116,9 +116,8 @@ def _ready(tensor: Tensor) -> Tensor:
 
 @never_compiled
 def _call(function: Callable, _: object, args: tuple = (), kwargs: dict | None = None) -> Any:
-    zeroes = function is Tensor.zero_ and isinstance(args[0], _Gradient)
-    if zeroes and (by := vars(args[0].parameter).get(_GUARD)) is not None:
-        by.before_gradient_is_set(args[0].parameter, clears=False)
+    if function is Tensor.zero_ and isinstance(args[0], _Gradient):
+        land_gradient(args[0].parameter)
     if function is Tensor.requires_grad_ and isinstance(args[0], _Gradient):
         return args[0]  # which a model's zero_grad calls first
     if function not in _HARMLESS:

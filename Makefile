@@ -133,7 +133,7 @@ $(VENV)/.nvidia: Makefile | $(BIN)/pip
 	$(LOCKED) $(PIP) install --quiet --no-deps --upgrade --target $(VENV)/nvidia $(NVIDIA)
 	@touch $@
 
-$(STANDIN)/%.o: tests/standin/%.cpp tests/standin/machine.hpp \
+$(STANDIN)/%.o: tests/standin/%.cpp $(wildcard tests/standin/*.hpp) \
 		$(wildcard csrc/device/*.hpp csrc/device/cuda/*) | $(VENV)/.nvidia
 	@mkdir -p $(@D)
 	$(CXX) -std=c++20 -O1 -fPIC -ffp-contract=off -fno-strict-aliasing -Wall -Wextra -Werror \

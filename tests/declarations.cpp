@@ -8,6 +8,7 @@
 #include "transport/nccl_library.hpp"
 // Their macros must not touch Rondel's names.
 #include <cuda.h>
+#include <cudaTypedefs.h>
 #include <nccl.h>
 #include <nvrtc.h>
 
@@ -32,6 +33,9 @@ struct Theirs<Result(Arguments...)>
 OPAQUE(cu::OpaqueContext, CUctx_st)
 OPAQUE(cu::OpaqueEvent, CUevent_st)
 OPAQUE(cu::OpaqueFunction, CUfunc_st)
+OPAQUE(cu::OpaqueGraph, CUgraph_st)
+OPAQUE(cu::OpaqueNode, CUgraphNode_st)
+OPAQUE(cu::OpaqueUserObject, CUuserObject_st)
 OPAQUE(cu::OpaqueModule, CUmod_st)
 OPAQUE(cu::OpaquePool, CUmemPoolHandle_st)
 OPAQUE(cu::OpaqueStream, CUstream_st)
@@ -40,7 +44,7 @@ OPAQUE(nccl::Config, ncclConfig_t)
 OPAQUE(nvrtc::OpaqueProgram, _nvrtcProgram)
 PLAIN(cu::Result, CUresult)
 PLAIN(cu::Attribute, CUdevice_attribute)
-PLAIN(cu::PoolAttribute, CUmemPool_attribute)
+PLAIN(cu::CaptureMode, CUstreamCaptureMode)
 PLAIN(cu::Capture, CUstreamCaptureStatus)
 PLAIN(cu::Uuid, CUuuid)
 PLAIN(cu::PoolProperties, CUmemPoolProps)
@@ -67,7 +71,11 @@ CONSTANT(Result::NotReady, CUDA_ERROR_NOT_READY)
 CONSTANT(Attribute::Major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
 CONSTANT(Attribute::Minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
 CONSTANT(Attribute::HasMemoryPools, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)
-CONSTANT(PoolAttribute::ReleaseThreshold, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD)
+static_assert(std::is_same_v<Theirs<decltype(Driver::capture)>::type, PFN_cuStreamGetCaptureInfo_v11030>);
+CONSTANT(CaptureMode::Relaxed, CU_STREAM_CAPTURE_MODE_RELAXED)
+CONSTANT(kDestructorIsNotAwaited, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
+CONSTANT(kMoveReference, CU_GRAPH_USER_OBJECT_MOVE)
+CONSTANT(Capture::Active, CU_STREAM_CAPTURE_STATUS_ACTIVE)
 CONSTANT(Capture::None, CU_STREAM_CAPTURE_STATUS_NONE)
 CONSTANT(kNonBlockingStream, CU_STREAM_NON_BLOCKING)
 CONSTANT(kEventWithoutTiming, CU_EVENT_DISABLE_TIMING)
@@ -107,7 +115,7 @@ CONSTANT(Type::Float16, ncclFloat16)
 CONSTANT(Type::Float32, ncclFloat32)
 CONSTANT(Type::Float64, ncclFloat64)
 CONSTANT(Type::BFloat16, ncclBfloat16)
-CONSTANT(kOldestVersion, NCCL_VERSION(2, 18, 0))
+CONSTANT(kOldestVersion, NCCL_VERSION(2, 27, 0))
 
 constexpr ncclConfig_t kDefaults = NCCL_CONFIG_INITIALIZER;
 CONSTANT(Config().magic, kDefaults.magic)

@@ -65,14 +65,14 @@ def test_a_wrong_declaration_would_be_caught(tmp_path):
     shutil.copytree(ROOT / "csrc", tmp_path, dirs_exist_ok=True)
     header = tmp_path / "device/cuda/driver.hpp"
     text = header.read_text().replace("NotReady = 600", "NotReady = 601")
-    text = text.replace('cuEventDestroy, "_v2"', 'cuEventDestroy, ""')
+    text = text.replace('cuMemAlloc, "_v2"', 'cuMemAlloc, ""')
     header.write_text(
         text.replace("Result(Stream, Event, unsigned)", "Result(Event, Stream, unsigned)")
     )
     failures = re.findall(
         r"static.assert.*failed.*?(\w+)\W*$", check_declarations(tmp_path).stderr, re.M
     )
-    assert set(failures) == {"CUDA_ERROR_NOT_READY", "cuEventDestroy", "cuStreamWaitEvent"}
+    assert set(failures) == {"CUDA_ERROR_NOT_READY", "cuMemAlloc", "cuStreamWaitEvent"}
 
 
 def test_the_wheels_libraries_are_found_and_serve(program):

@@ -20,6 +20,7 @@ struct Tensor {
 
   std::byte* start() const { return data + byte_offset; }
   bool is_on_cpu() const { return device_type == 1; }
+  bool is_on_gpu() const { return device_type == 2; }
   bool is_contiguous() const {
     std::int64_t expected = 1;
     for (int axis = rank - 1; axis >= 0 && strides; expected *= shape[axis--]) {
@@ -36,12 +37,12 @@ class Reader {
     constexpr char kName[] = "dlpack_exchange_api";
     if (!PyCapsule_IsValid(capsule.ptr(), kName)) return;
     const auto* table = static_cast<const Table*>(PyCapsule_GetPointer(capsule.ptr(), kName));
-    if (table->major == 1) view_ = table->view;
+    if (table->major == 1 && table->view) table_ = table;
   }
 
   // The view lasts until Python code runs.
   bool read(nb::handle tensor, Tensor& view) const {
-    if (view_ && view_(tensor.ptr(), &view) == 0) return true;
+    if (table_ && table_->view(tensor.ptr(), &view) == 0) return true;
     PyErr_Clear();
     return false;
   }
@@ -53,7 +54,7 @@ class Reader {
     void *older, *allocate, *export_owned, *import_owned;
     View view;
   };
-  View view_ = nullptr;
+  const Table* table_ = nullptr;
 };
 
 }  // namespace rondel::dlpack

@@ -1,3 +1,4 @@
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 
@@ -16,12 +17,8 @@ cu::Stream stream_at(Address address) { return reinterpret_cast<cu::Stream>(addr
 
 template <class Owner>
 Stream stream_of(const Owner& owner, Address address, bool guards_memory) {
-  if (owner.access->gpu.is_capturing(stream_at(address))) {
-    throw nb::value_error(
-        "a collective cannot be captured in a CUDA graph. Capture the forward and backward passes "
-        "alone, as torch.cuda.make_graphed_callables does.");
-  }
-  return {owner.access, stream_at(address), guards_memory};
+  const cu::Stream stream = stream_at(address);
+  return {owner.access, stream, guards_memory, owner.access->gpu.graph_of(stream)};
 }
 
 }  // namespace
@@ -41,19 +38,28 @@ void bind_gpu(nb::module_& module) {
                                                     : Wish::Staging;
             const nb::gil_scoped_release released;
             Gpu& gpu = Gpu::open(ordinal, {driver, nvrtc});
-            new (self) GpuRef{std::make_shared<GpuAccess>(gpu, wish, nccl, nccl_problem)};
+            new (self) GpuRef{owned_by_this_process(new GpuAccess(gpu, wish, nccl, nccl_problem))};
           },
           "ordinal"_a, "driver"_a, "nvrtc"_a, "transport"_a, "nccl"_a, "nccl_problem"_a)
       .def_prop_ro("nccl_version",
                    [](const GpuRef& self) {
                      return self.access->nccl ? nccl::version_text(self.access->nccl->version) : "";
                    })
+      .def("finish_replays",
+           [](const GpuRef& self) {
+             const nb::gil_scoped_release released;
+             if (self.access->watch.has_graph()) self.access->gpu.synchronize();
+           })
       .def("stream", &stream_of<GpuRef>, "address"_a, "guards_memory"_a);
 
   nb::class_<Stream>(module, "Stream")
       .def("stream", &stream_of<Stream>, "address"_a, "guards_memory"_a)
+      .def_prop_ro("capture",
+                   [](const Stream& self) {
+                     return self.graph ? std::optional(self.graph->id) : std::nullopt;
+                   })
       .def("wait_for", [](const Stream& self, Address other) {
-        const Gpu& gpu = self.access->gpu;
+        Gpu& gpu = self.access->gpu;
         gpu.hold(self.stream, gpu.mark(stream_at(other)));
       });
 

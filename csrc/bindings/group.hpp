@@ -17,12 +17,20 @@ struct GroupRef {
     operation->call.site = call_site();
     if (stream) {
       operation->call.on_gpu = true;
+      operation->call.is_captured = stream->graph != nullptr;
       operation->access = stream->access;
+      operation->caller = stream->stream;
+      operation->graph = stream->graph;
       operation->input_ready = stream->access->gpu.mark(stream->stream);
     }
+    // NCCL pairs calls in the order of their launches. If a replay could overtake this call on some
+    // ranks, it would be paired with the wrong one.
+    const bool precedes_replays =
+        !wait && stream && !stream->graph && stream->access->watch.has_graph(group->id());
     Handle handle(engine, operation, std::move(owners));
-    engine->submit(group, std::move(operation), wait);
+    engine->submit(group, std::move(operation), wait || precedes_replays);
     if (wait) handle.wait(stream);
+    if (precedes_replays) handle.wait_until_done();
     return handle;
   }
 

@@ -1,6 +1,7 @@
 #include "bindings/handle.hpp"
 
 #include "engine/callers.hpp"
+#include "engine/messages.hpp"
 
 namespace rondel {
 namespace {
@@ -18,7 +19,7 @@ void release_finished() {
   bool gpu_is_behind = false;  // it works in order, so there is no need to ask of the later ones
   for (auto& entry : old) {
     const Operation& operation = *entry.first;
-    const bool is_queued = operation.is_done() && operation.result.ready;
+    const bool is_queued = operation.is_done() && operation.reached_gpu && operation.result.ready;
     if (!(is_queued && gpu_is_behind) && operation.is_over()) continue;
     gpu_is_behind |= is_queued;
     abandoned().push_back(std::move(entry));
@@ -46,7 +47,7 @@ Handle::~Handle() {
   abandoned().emplace_back(operation_, std::move(owners_));
 }
 
-void Handle::wait(const Stream* stream) {
+void Handle::wait_until_done() {
   constexpr auto kBetweenSignalChecks = std::chrono::milliseconds(50);
   count_this_thread();
   if (engine_->is_traced())
@@ -62,9 +63,22 @@ void Handle::wait(const Stream* stream) {
       throw nb::python_error();
     }
   }
+}
+
+void Handle::wait(const Stream* stream) {
+  wait_until_done();
   if (operation_->error) throw *operation_->error;
   if (!operation_->access || !operation_->call.shares_count()) return;
   if (!stream) throw nb::value_error("an operation on a GPU is awaited on a stream");
+  if (stream->graph != operation_->graph) {
+    throw Error(
+        describe_call(operation_->call) +
+            (operation_->graph
+                 ? " was captured in a CUDA graph, so synchronize it before that capture ends"
+                 : " began before the capture of a CUDA graph, so synchronize it outside the "
+                   "capture"),
+        Cause::Usage);
+  }
   operation_->access->hand_over(operation_->result, stream->stream);
   waiter_ = *stream;
 }

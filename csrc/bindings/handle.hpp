@@ -21,6 +21,8 @@ class Handle {
   // Blocks without the GIL, and raises the operation's error. Ctrl-C abandons only the wait.
   // On a GPU it blocks only until the work is queued, and makes the stream wait for the rest.
   void wait(const Stream* stream);
+  // Only the first part of `wait`: it neither raises the operation's error nor touches a stream.
+  void wait_until_done();
   // Fetches a spilled result. It comes after `wait`, on the same stream.
   void copy_result(std::byte* to);
   // Makes the result include what has been queued on that stream since `wait`, such as a last copy.

@@ -119,10 +119,8 @@ void bind_inspection(nb::module_& module) {
           return run(cpu);
         }
         const Stream& caller = nb::cast<const Stream&>(processor);
-        Gpu& gpu = caller.access->gpu;
-        gpu.hold(gpu.stream(), gpu.mark(caller.stream));
-        run(gpu);
-        gpu.hold(caller.stream, gpu.mark(gpu.stream()));
+        const Gpu::Redirection redirection(caller.stream);
+        run(caller.access->gpu);
       },
       "processor"_a, "verb"_a, "from_type"_a, "to_type"_a, "count"_a, "out"_a, "first"_a,
       "second"_a = 0, "weights"_a = std::tuple(1, 1, 1), "factor"_a = 1.0);

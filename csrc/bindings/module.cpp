@@ -11,11 +11,8 @@ void raise_in_python(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const char* name = error.cause() == Cause::Mismatch ? "MismatchError"
-                       : error.cause() == Cause::Peer   ? "PeerError"
-                       : error.cause() == Cause::Stall  ? "StallError"
-                                                        : "RondelError";
-    const nb::object type = nb::module_::import_("rondel._errors").attr(name);
+    const char* module = error.cause() == Cause::Usage ? "builtins" : "rondel._errors";
+    const nb::object type = nb::module_::import_(module).attr(class_of(error.cause()));
     PyErr_Format(type.ptr(), "%s", error.what());
   }
 }

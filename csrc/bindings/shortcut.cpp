@@ -1,5 +1,5 @@
-// The blocking, unnamed collectives on a plain tensor in host memory, from Python's object to the
-// engine in one native call. A small one takes less time than reading a tensor from Python would.
+// The blocking, unnamed collectives on a plain tensor, from Python's object to the engine in one
+// native call. A small one takes less time than reading a tensor from Python would.
 #include "bindings/dlpack.hpp"
 #include "bindings/group.hpp"
 #include "bindings/native_function.hpp"
@@ -11,14 +11,16 @@ nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromStr
 
 class Shortcut {
  public:
-  // `plan(tensor, option, algorithm)` gives the recipe for such calls, or None.
+  // `plan(tensor, option, algorithm)` gives the recipe for such calls, or None. `stream_of(tensor)`
+  // gives the current stream for a tensor on a GPU.
   Shortcut(bool in_place, nb::list types, nb::handle exchange, nb::object plan,
-           nb::object empty_like)
+           nb::object empty_like, nb::object stream_of)
       : in_place_(in_place),
         types_(std::move(types)),
         reader_(exchange),
         plan_(std::move(plan)),
-        empty_like_(std::move(empty_like)) {}
+        empty_like_(std::move(empty_like)),
+        stream_of_(std::move(stream_of)) {}
 
   // Returns None, with nothing done, for a call that must take the general way.
   nb::object operator()(const GroupRef& ref, nb::handle tensor, nb::handle option,
@@ -40,23 +42,26 @@ class Shortcut {
     call.shape.assign(view.shape, view.shape + view.rank);
     if (call.bytes() == 0 || !view.data) return nb::none();
     operation->input = operation->output = Buffer(view.start(), call.bytes());
+    const bool on_gpu = view.is_on_gpu();
     nb::object result = nb::borrow(tensor);
     if (!in_place_) {
       const std::uint64_t bytes = ref.output_bytes(call);
       result =
           keeps_shape ? empty_like_(tensor) : with_rows(tensor, call, bytes / call.row_bytes());
       operation->output = Buffer(address_of(result), bytes);
-      prefer_huge_pages(address_of(result), bytes);
+      if (!on_gpu) prefer_huge_pages(address_of(result), bytes);
     }
     if (recipe->kind == Kind::Alltoall) operation->splits.assign(ranks, call.shape[0] / ranks);
 
     count_this_thread();
-    if (keeps_shape && ref.engine->try_at_once(*ref.group, *operation)) {
+    const nb::object stream = on_gpu ? stream_of_(tensor) : nb::none();
+    if (keeps_shape && stream.is_none() && ref.engine->try_at_once(*ref.group, *operation)) {
       spare_ = std::move(operation);
       return result;
     }
-    Handle handle(ref.engine, operation, submit(ref, operation, tensor, result));
-    handle.wait(nullptr);
+    Handle handle = stream.is_none() ? run_on_host(ref, operation, tensor, result)
+                                     : ref.submit(operation, nb::make_tuple(tensor, result), true,
+                                                  nb::cast<const Stream*>(stream));
     if (operation->spill) {
       result = with_rows(tensor, call, std::reduce(operation->rows.begin(), operation->rows.end()));
       handle.copy_result(address_of(result));
@@ -72,9 +77,9 @@ class Shortcut {
   };
 
   // The group may be standing still for this operation, so no finalizer must run, and nothing must
-  // be left to throw. Returns the owners of its memory.
-  static nb::object submit(const GroupRef& ref, std::shared_ptr<Operation> operation,
-                           nb::handle tensor, nb::handle result) {
+  // be left to throw before it is submitted.
+  static Handle run_on_host(const GroupRef& ref, std::shared_ptr<Operation> operation,
+                            nb::handle tensor, nb::handle result) {
     const bool collects = PyGC_Disable();
     nb::object owners;
     try {
@@ -83,9 +88,11 @@ class Shortcut {
     } catch (const std::exception& error) {
       ref.engine->give_up(Error(error.what()));
     }
-    ref.engine->submit(ref.group, std::move(operation), true);
+    ref.engine->submit(ref.group, operation, true);
     if (collects) PyGC_Enable();
-    return owners;
+    Handle handle(ref.engine, std::move(operation), std::move(owners));
+    handle.wait(nullptr);
+    return handle;
   }
 
   bool is_plain(nb::handle tensor, dlpack::Tensor& view) const {
@@ -94,7 +101,8 @@ class Shortcut {
     if (!is_known) return false;
     if (!in_place_ && tensor.attr(requires_grad_).is(Py_True)) return false;
     if (tensor.attr(is_neg_)().is(Py_True)) return false;
-    return reader_.read(tensor, view) && view.is_on_cpu() && view.is_contiguous();
+    return reader_.read(tensor, view) && (view.is_on_cpu() || view.is_on_gpu()) &&
+           view.is_contiguous();
   }
 
   // By identity, so only for options that cannot change. A call that has to ask Python is declined.
@@ -129,7 +137,7 @@ class Shortcut {
   const bool in_place_;
   const nb::list types_;
   const dlpack::Reader reader_;
-  const nb::object plan_, empty_like_;
+  const nb::object plan_, empty_like_, stream_of_;
   const nb::object is_neg_ = interned("is_neg"), requires_grad_ = interned("requires_grad"),
                    new_empty_ = interned("new_empty");
   std::vector<Known> known_;
@@ -174,8 +182,8 @@ struct Front {
 void bind_shortcut(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Shortcut>(module, "Shortcut")
-      .def(nb::init<bool, nb::list, nb::handle, nb::object, nb::object>(), "in_place"_a, "types"_a,
-           "exchange"_a.none(), "plan"_a, "empty_like"_a)
+      .def(nb::init<bool, nb::list, nb::handle, nb::object, nb::object, nb::object>(), "in_place"_a,
+           "types"_a, "exchange"_a.none(), "plan"_a, "empty_like"_a, "stream_of"_a)
       .def(
           "before",
           [](const Shortcut& self, nb::object general, nb::dict worlds, nb::object option,

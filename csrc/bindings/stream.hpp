@@ -10,6 +10,7 @@ struct Stream {
   cu::Stream stream;
   // The caller's allocator will not hand the memory out again before this stream is done with it.
   bool guards_memory;
+  std::shared_ptr<Graph> graph;  // into which it is being captured
 };
 
 }  // namespace rondel

@@ -9,7 +9,7 @@
 #include "bindings/bindings.hpp"
 #include "engine/messages.hpp"
 #include "engine/negotiation.hpp"
-#include "watchdog/reminder.hpp"
+#include "engine/reminder.hpp"
 
 namespace rondel {
 namespace {

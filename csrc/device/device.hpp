@@ -19,6 +19,8 @@ class Device {
 
   // Aligned for every dtype. It may be dropped while work on it is still queued.
   virtual Memory allocate(std::size_t bytes) = 0;
+  // The same, for memory that the caller is to read after the operation.
+  virtual Memory allocate_result(std::size_t bytes) { return allocate(bytes); }
 
   // Runs the kernel over ranges with equally many elements, however each is cut into pieces.
   void run(const Kernel& kernel, Range out, Range first, Range second = {});

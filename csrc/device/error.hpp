@@ -12,7 +12,14 @@ enum class Cause {
   Mismatch,  // MismatchError: ranks disagree
   Peer,      // PeerError: another rank is gone
   Stall,     // StallError: another rank is later than the user allows
+  Usage,     // ValueError: the call cannot be served as it was made
 };
+
+inline const char* class_of(Cause cause) {
+  constexpr const char* kNames[] = {"RondelError", "MismatchError", "PeerError", "StallError",
+                                    "ValueError"};
+  return kNames[int(cause)];
+}
 
 class Error : public std::runtime_error {
  public:

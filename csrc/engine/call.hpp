@@ -34,6 +34,7 @@ struct Call {
   std::uint64_t flag_words = 0;
   bool on_gpu = false;  // for a join: whether the rank could serve calls on a GPU
   std::shared_ptr<const std::string> site;  // "train.py:88"
+  bool is_captured = false;                 // in a CUDA graph
 
   // Each rank decides alone how many rows it gives.
   bool rows_may_differ() const {
@@ -50,7 +51,8 @@ struct Call {
   bool shares_count() const { return recipe.kind < Kind::Barrier; }
 
   std::uint64_t signature() const {
-    Hash hash(key(), recipe.hash, shape.size(), step, 2 * flag_words + (on_gpu && shares_count()));
+    Hash hash(key(), recipe.hash, shape.size(), step,
+              4 * flag_words + 2 * is_captured + (on_gpu && shares_count()));
     for (std::size_t axis = rows_may_differ(); axis < shape.size(); ++axis) hash.add(shape[axis]);
     if (manifest) hash.add(manifest->hash.value());
     return hash.value();

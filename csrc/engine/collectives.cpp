@@ -6,8 +6,9 @@
 #include "device/dispatch.hpp"
 #include "engine/adasum.hpp"
 #include "engine/join.hpp"
+#include "engine/on_gpu.hpp"
 #include "engine/opening.hpp"
-#include "engine/vendor_allreduce.hpp"
+#include "engine/vendor_calls.hpp"
 
 namespace rondel {
 namespace {
@@ -51,7 +52,8 @@ Routine allreduce(Operation& operation, const Context& context, const Path& path
                         work, combination);
     co_await path.executor;
   } else {
-    co_await vendor_allreduce(path, input, work, combination);
+    const bool is_gradient = operation.call.step >= 0;
+    co_await vendor_allreduce(path, input, work, combination, is_gradient);
   }
   path.device.run(from_wire(recipe, combination.ranks), operation.output.all(), work.all());
 }
@@ -111,7 +113,7 @@ std::vector<std::uint64_t> make_room(Operation& operation, Device& device) {
   std::vector<std::uint64_t> counts = in_bytes(operation.rows, operation.call);
   const std::uint64_t bytes = std::reduce(counts.begin(), counts.end());
   if (bytes != operation.output.bytes()) {
-    operation.spill = device.allocate(bytes);
+    operation.spill = device.allocate_result(bytes);
     operation.output = Buffer(operation.spill.get(), bytes);
   }
   return counts;
@@ -149,6 +151,10 @@ Routine gather_rows(Operation& operation, const Context& context, const Path& pa
 
 // Each rank's share lies in its place already.
 Routine gather_shares(Operation& operation, const Context& context, const Path& path) {
+  if (prefers_vendor(path, Vendor::Kind::Broadcast)) {
+    co_await vendor_broadcasts(path, operation.output, operation.splits, context.topology.rank());
+    co_return;
+  }
   Schedule schedule = allgather(context.topology, operation.splits);
   Block& own = schedule.blocks[context.topology.rank()];
   own.input = own.output;
@@ -167,6 +173,10 @@ Routine spread(Operation& operation, const Context& context, const Path& path) {
                             .count = bytes,
                             .root = root};
     co_await vendor_call(path.vendor, call);
+  } else if (prefers_vendor(path, kKind)) {  // a call on many tensors is in place
+    std::vector<std::uint64_t> shares(root + 1);
+    shares[root] = bytes;
+    co_await vendor_broadcasts(path, operation.output, shares, context.topology.rank());
   } else {
     const int fanout = cheapest_fanout(context.topology, bytes);
     path.executor.start(broadcast(context.topology, bytes, root, fanout), operation.input,
@@ -194,27 +204,6 @@ Routine move_data(Operation& operation, const Context& context, const Path& path
   }
 }
 
-Routine move_on_gpu(Operation& operation, const Context& context) {
-  GpuRoute& route = context.gpus;
-  if (!route.is_connected()) {
-    co_await context.token.take(context.precedence,
-                                context.exchange);  // connecting uses the GPU too
-    co_await route.connect(operation.access, operation.error);
-    context.token.give_back();
-  }
-  if (operation.error) co_return;
-  ++(route.uses_nccl() ? context.counters.over_nccl : context.counters.staged);
-
-  Gpu& gpu = operation.access->gpu;
-  if (route.uses_nccl()) co_await context.token.take(context.precedence, context.exchange);
-  operation.reached_gpu = true;
-  gpu.hold(gpu.stream(), operation.input_ready);
-  if (operation.is_proxy) fill_with_zeros(operation, gpu);
-  co_await move_data(operation, context, route.path());
-  if (route.uses_nccl()) context.token.give_back();
-  operation.result = operation.access->finish();
-}
-
 }  // namespace
 
 Routine perform(Operation& operation, const Context& context) {
@@ -228,11 +217,11 @@ Routine perform(Operation& operation, const Context& context) {
   if (context.is_traced) operation.agreed = Clock::now();
   read_exchange(operation, context, is_whole);
   if (operation.call.recipe.kind == Kind::Leave) {
-    co_await context.gpus.close();
+    co_await close_gpus(context);
   } else if (operation.call.recipe.kind == Kind::Join) {
     co_await find_last(operation, context.exchange, context.topology);
   } else if (operation.call.on_gpu) {
-    co_await move_on_gpu(operation, context);
+    co_await queue_on_gpu(operation, context, move_data);
   } else if (!is_whole) {
     co_await move_data(operation, context, context.host);
   }

@@ -11,7 +11,7 @@
 namespace rondel {
 
 struct Counters {
-  std::uint64_t operations = 0, negotiations = 0;
+  std::uint64_t operations = 0, negotiations = 0, exchanges = 0;
   std::uint64_t over_nccl = 0, staged = 0;               // operations on a GPU
   std::map<std::string_view, std::uint64_t> allreduces;  // by algorithm
 };
@@ -22,7 +22,7 @@ struct Context {
   Path host;
   GpuRoute& gpus;
   LaunchToken& token;
-  std::uint64_t precedence;
+  std::uint64_t group;  // its id
   Counters& counters;
   const bool& is_traced;
 };

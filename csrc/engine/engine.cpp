@@ -46,6 +46,7 @@ void Engine::submit(std::shared_ptr<Group> group, std::shared_ptr<Operation> ope
                     bool then_waits) {
   {
     const std::lock_guard lock(inbox_mutex_);
+    if (operation->access && !gpu_) gpu_ = operation->access;
     inbox_.emplace_back(std::move(group), std::move(operation));
     ++unfinished_;
     has_mail_ = true;
@@ -118,6 +119,7 @@ bool Engine::advance() {
   }
   for (auto& [group, operation] : taken_) group->accept(std::move(operation));
   taken_.clear();
+  commons_.is_one_group_busy = std::ranges::count_if(groups_, &Group::is_busy) == 1;
   try {
     for (const auto& group : groups_) progress |= !failure_ && group->advance();
   } catch (const Error& error) {
@@ -133,8 +135,19 @@ bool Engine::advance() {
   return progress;
 }
 
-void Engine::fail(const Error& error) {
+std::shared_ptr<GpuAccess> Engine::gpu() {
+  const std::lock_guard lock(inbox_mutex_);
+  return gpu_;
+}
+
+void Engine::fail(const Error& error, std::chrono::seconds pause) {
   if (!failure_) failure_ = error;
+  is_broken_ = true;
+  std::vector<Nccl*> communicators;
+  for (const auto& group : groups_) {
+    if (Nccl* nccl = group->give_up_nccl()) communicators.push_back(nccl);
+  }
+  if (!communicators.empty()) gpu()->abort(communicators, *failure_, pause);
   for (const auto& group : groups_) group->abandon(*failure_);
 }
 
@@ -194,11 +207,20 @@ void Engine::stop() {
   if (stopping_.exchange(true)) return;
   bell_.ring();
   wake_progress_thread();
-  progress_thread_.join();
   give_up(Error("Rondel was shut down before the operation finished"));
+  progress_thread_.join();
 }
 
+// The GPU's queues are read second: a rank that is seen to have left has no work there any more.
 Status Engine::status(double now, bool whole) {
+  Status status = status_of_groups(now, whole);
+  status.knows_gpu = true;
+  if (const std::shared_ptr<GpuAccess> access = gpu())
+    std::ranges::move(access->watch.status(now), std::back_inserter(status.queues));
+  return status;
+}
+
+Status Engine::status_of_groups(double now, bool whole) {
   Status status;
   if (!whole && unfinished_ == 0) return {true, false, {}};
   std::unique_lock lock(drive_mutex_, std::try_to_lock);
@@ -213,15 +235,13 @@ Status Engine::status(double now, bool whole) {
   return status;
 }
 
-void Engine::give_up(const Error& error) {
+void Engine::give_up(const Error& error, std::chrono::seconds pause) {
+  // The thread that drives may be stuck in a call to CUDA or NCCL.
+  const auto limit = gpu() ? GpuAccess::deadline(error, pause) : nullptr;
   exclusively([&] {
-    fail(error);
+    fail(error, pause);
     advance();
   });
-}
-
-bool Engine::is_broken() {
-  return exclusively([&] { return failure_.has_value(); });
 }
 
 std::vector<Span> Engine::trace(bool on) {
@@ -239,6 +259,7 @@ std::map<std::string, std::uint64_t> Engine::statistics() {
                                                  {"over_nccl", commons_.counters.over_nccl},
                                                  {"staged", commons_.counters.staged},
                                                  {"operations", commons_.counters.operations},
+                                                 {"exchanges", commons_.counters.exchanges},
                                                  {"negotiations", commons_.counters.negotiations}};
     for (const Allreduce* algorithm : allreduces()) figures[std::string(algorithm->name)] = 0;
     figures[std::string(algorithm_name(Recipe::kVendor))] = 0;

@@ -33,11 +33,12 @@ class Engine {
   // Ends the progress thread, and fails what is pending and all that comes later.
   void stop();
   // Whether a transport or a device has failed, which leaves the ranks out of step for good.
-  bool is_broken();
+  bool is_broken() const { return is_broken_; }
   // For the watchdog, by whose clock it is `now`. It does not wait long for a busy engine.
   Status status(double now, bool whole);
-  // Fails what is pending and all that comes later.
-  void give_up(const Error& error);
+  // Fails what is pending and all that comes later. If that ends the process, it does so after the
+  // `pause`: see `GpuAccess::abort`.
+  void give_up(const Error& error, std::chrono::seconds pause = {});
   std::map<std::string, std::uint64_t> statistics();
   // Turns tracing on or off, and returns what was traced since the last call.
   std::vector<Span> trace(bool on);
@@ -50,7 +51,9 @@ class Engine {
   auto exclusively(Function function);
   bool try_advance(Clock::duration idle, Clock::duration& patience);
   bool advance();
-  void fail(const Error& error);
+  void fail(const Error& error, std::chrono::seconds pause = {});
+  Status status_of_groups(double now, bool whole);
+  std::shared_ptr<GpuAccess> gpu();
   void announce();
   void keep_moving();
   void poke();
@@ -68,11 +71,12 @@ class Engine {
   using Inbox = std::vector<std::pair<std::shared_ptr<Group>, std::shared_ptr<Operation>>>;
   Inbox taken_;
 
-  std::mutex inbox_mutex_;
+  std::mutex inbox_mutex_;  // guards this paragraph
   Inbox inbox_;
+  std::shared_ptr<GpuAccess> gpu_;  // once an operation has used it
 
   // All sequentially consistent: a thread writes one and then reads another, to decide who drives.
-  std::atomic<bool> has_mail_ = false, stopping_ = false;
+  std::atomic<bool> has_mail_ = false, stopping_ = false, is_broken_ = false;
   std::atomic<int> unfinished_ = 0, waiters_ = 0;
   std::atomic<bool> is_traced_ = false;             // a hint for callers, so relaxed
   std::atomic<Clock::time_point> last_progress_{};  // only paces waits, so relaxed

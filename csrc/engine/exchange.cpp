@@ -6,9 +6,11 @@
 
 namespace rondel {
 
-Exchange::Exchange(const Topology& topology, Transport& transport, Device& cpu)
+Exchange::Exchange(const Topology& topology, Transport& transport, Device& cpu,
+                   std::uint64_t& opened)
     : transport_(transport),
       cpu_(cpu),
+      opened_(opened),
       steps_(kDoubling.schedule(topology, 0).steps),
       capacity_(exchange_capacity(topology)),
       message_(cpu.allocate(capacity_)) {}
@@ -20,6 +22,7 @@ bool Exchange::fits(std::size_t words, std::size_t payload_bytes) const {
 void Exchange::open(std::uint64_t signature, std::size_t words, std::size_t payload_bytes,
                     Combination combination) {
   if (!fits(words, payload_bytes)) throw Error("too much rides on a signature");
+  ++opened_;
   header() = {signature, false};
   words_ = words;
   payload_bytes_ = payload_bytes;

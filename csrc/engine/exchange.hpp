@@ -15,7 +15,7 @@ class Exchange final : public Activity {
   // In place of a signature: for a negotiation, and within an operation that ranks have agreed on.
   static constexpr std::uint64_t kNegotiation = 0, kAgreed = 1;
 
-  Exchange(const Topology& topology, Transport& transport, Device& cpu);
+  Exchange(const Topology& topology, Transport& transport, Device& cpu, std::uint64_t& opened);
 
   bool fits(std::size_t words, std::size_t payload_bytes) const;
   // Fill in the words, which start as zeros, and the payload; then await the exchange.
@@ -42,6 +42,7 @@ class Exchange final : public Activity {
 
   Transport& transport_;
   Device& cpu_;
+  std::uint64_t& opened_;  // counts exchanges
   const std::vector<Step> steps_;
   const std::size_t capacity_;
   const Memory message_;

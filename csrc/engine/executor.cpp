@@ -62,7 +62,7 @@ Progress Executor::advance() {
   open_ticks();
   bool moved = false;
   for (Task& task : tasks_) moved |= task.state == Task::Open && try_start(task);
-  transport_.flush();
+  moved |= transport_.flush();
   for (Task& task : tasks_) moved |= task.state == Task::Started && try_finish(task);
   std::erase_if(tasks_, [](const Task& task) { return task.state == Task::Finished; });
   if (tasks_.empty() && tick_ == ticks_) return Progress::Done;

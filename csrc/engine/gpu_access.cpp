@@ -4,9 +4,17 @@
 #include <cstdlib>
 
 namespace rondel {
+namespace {
+
+std::string last_words(const Error& error, const char* reason) {
+  return std::string("rondel.") + class_of(error.cause()) + ": " + error.what() + "\n" + reason +
+         ", so this rank ends.\n";
+}
+
+}  // namespace
 
 GpuAccess::GpuAccess(Gpu& gpu, Wish wish, const std::string& nccl_path, std::string problem)
-    : gpu(gpu), wish(wish), nccl_problem(std::move(problem)) {
+    : gpu(gpu), wish(wish), nccl_problem(std::move(problem)), watch(gpu) {
   try {
     if (!nccl_path.empty()) nccl.emplace(nccl_path);
   } catch (const Error& error) {
@@ -14,29 +22,34 @@ GpuAccess::GpuAccess(Gpu& gpu, Wish wish, const std::string& nccl_path, std::str
   }
 }
 
-GpuAccess::Result GpuAccess::finish() {
-  const std::lock_guard lock(mutex_);
-  while (!pending_.empty() && gpu.has_reached(pending_.front().ready)) pending_.pop_front();
-  return pending_.emplace_back(Result{gpu.mark(gpu.stream()), ++results_});
-}
-
-void GpuAccess::hand_over(const Result& result, cu::Stream stream) {
+void GpuAccess::hand_over(const GpuWatch::Result& result, cu::Stream stream) {
   const std::lock_guard lock(mutex_);
   if (failure_ && result.number >= first_disowned_) throw *failure_;
   gpu.hold(stream, result.ready);
   last_handed_over_ = std::max(last_handed_over_, result.number);
 }
 
-void GpuAccess::disown_pending(const Error& error) {
+std::unique_ptr<Reminder> GpuAccess::deadline(const Error& error, std::chrono::seconds pause) {
+  constexpr double kSeconds = 10;
+  return std::make_unique<Reminder>(kSeconds + double(pause.count()),
+                                    last_words(error, "A call to CUDA or NCCL does not return"), 1);
+}
+
+void GpuAccess::abort(std::span<Nccl* const> communicators, const Error& error,
+                      std::chrono::seconds pause) {
+  const auto limit = deadline(error, pause);
   const std::lock_guard lock(mutex_);
-  while (!pending_.empty() && !gpu.is_pending(pending_.front().ready)) pending_.pop_front();
-  first_disowned_ = pending_.empty() ? results_ + 1 : pending_.front().number;
+  first_disowned_ = watch.first_unready();
   failure_ = error;
-  if (last_handed_over_ < first_disowned_) return;
-  std::fprintf(stderr,
-               "rondel.RondelError: %s\nThe GPU was about to go on with a result that will never "
-               "come, so this rank ends.\n",
-               error.what());
+  // NCCL's abort would also wait until every graph that uses the communicator is destroyed.
+  const char* reason = watch.has_graph()
+                           ? "A CUDA graph holds calls whose replays would never be right"
+                       : last_handed_over_ >= first_disowned_
+                           ? "The GPU was about to go on with a result that will never come"
+                           : nullptr;
+  if (!reason) return Nccl::abort(communicators);
+  std::this_thread::sleep_for(pause);
+  std::fputs(last_words(error, reason).c_str(), stderr);
   std::_Exit(1);
 }
 

@@ -5,11 +5,9 @@
 // waits for that work, and the host goes on.
 #pragma once
 
-#include <deque>
-#include <optional>
-
-#include "device/cuda/gpu.hpp"
-#include "transport/nccl_library.hpp"
+#include "engine/gpu_watch.hpp"
+#include "engine/reminder.hpp"
+#include "transport/nccl.hpp"
 
 namespace rondel {
 
@@ -20,27 +18,26 @@ class GpuAccess {
   // If `nccl_path` cannot be used, that is an error only once NCCL turns out to be needed.
   GpuAccess(Gpu& gpu, Wish wish, const std::string& nccl_path, std::string nccl_problem);
 
-  struct Result {
-    Event ready;
-    std::uint64_t number = 0;  // results become ready in this order
-  };
-  // For all that is on Rondel's stream now.
-  Result finish();
   // Makes the stream wait for the result. Throws if it will never be right.
-  void hand_over(const Result& result, cu::Stream stream);
-  // Call before aborting NCCL, which lets the streams go on with whatever is in memory. If the
-  // program has been handed such a result it might train on it or save it, so the process ends.
-  void disown_pending(const Error& error);
+  void hand_over(const GpuWatch::Result& result, cu::Stream stream);
+
+  // Aborts the communicators, which lets the streams go on with whatever is in memory. If the
+  // program has been handed such a result it might train on it or save it, so the process ends
+  // instead. It first waits for `pause`, in which another rank may print the error and end the job.
+  void abort(std::span<Nccl* const> communicators, const Error& error, std::chrono::seconds pause);
+  // A call to CUDA or NCCL cannot be interrupted. This ends the process, with the error, unless it
+  // is dropped within a few seconds.
+  static std::unique_ptr<Reminder> deadline(const Error& error, std::chrono::seconds pause);
 
   Gpu& gpu;
   const Wish wish;
   std::optional<nccl::Calls> nccl;
   std::string nccl_problem;
+  GpuWatch watch;
 
  private:
   std::mutex mutex_;
-  std::deque<Result> pending_;
-  std::uint64_t results_ = 0, last_handed_over_ = 0, first_disowned_ = 0;
+  std::uint64_t last_handed_over_ = 0, first_disowned_ = 0;
   std::optional<Error> failure_;
 };
 

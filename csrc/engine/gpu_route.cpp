@@ -10,7 +10,8 @@ namespace rondel {
 namespace {
 
 struct Card {  // what each rank tells the others
-  cu::Uuid gpu;
+  Gpu::Identity gpu;
+  int host;
   int rank;          // in the world
   int nccl_version;  // 0 if it has none
   char nccl_problem[488];
@@ -25,10 +26,15 @@ std::vector<int> ranks_where(std::span<const Card> cards, Condition condition) {
   return ranks;
 }
 
-// The ranks of the first GPU that has several, if any has.
+// NCCL tells GPUs apart by their host and bus, so it takes two MIG slices of a card for one GPU.
+bool is_same_card(const Card& one, const Card& other) {
+  return one.gpu.uuid == other.gpu.uuid || (one.host == other.host && one.gpu.bus == other.gpu.bus);
+}
+
+// The ranks of the first card that has several, if any has.
 std::vector<int> sharers(std::span<const Card> cards) {
   for (const Card& card : cards) {
-    auto ranks = ranks_where(cards, [&](const Card& other) { return other.gpu == card.gpu; });
+    auto ranks = ranks_where(cards, [&](const Card& other) { return is_same_card(card, other); });
     if (ranks.size() > 1) return ranks;
   }
   return {};
@@ -59,7 +65,11 @@ Routine GpuRoute::connect(std::shared_ptr<GpuAccess> access, std::optional<Error
   access_ = access;
   Gpu& gpu = access->gpu;
   const int rank = topology_.rank(), ranks = topology_.size();
-  Card own{gpu.uuid(), world_rank_, access->nccl ? access->nccl->version : 0, {}};
+  Card own{gpu.identity(),
+           topology_.host_of(rank),
+           world_rank_,
+           access->nccl ? access->nccl->version : 0,
+           {}};
   access->nccl_problem.copy(own.nccl_problem, sizeof(own.nccl_problem) - 1);
   std::vector<Card> cards(ranks);
   const std::vector<std::uint64_t> sizes(ranks, sizeof(Card));
@@ -74,7 +84,8 @@ Routine GpuRoute::connect(std::shared_ptr<GpuAccess> access, std::optional<Error
     stages = true;
     if (rank == 0) {
       std::fprintf(stderr,
-                   "Rondel: %s share a GPU, which NCCL does not allow, so data goes through host "
+                   "Rondel: %s share a GPU, or have MIG slices of one, which NCCL does not allow. "
+                   "So data goes through host "
                    "memory. select_gpu() gives each rank its own; RONDEL_TRANSPORT=mpi silences "
                    "this.\n",
                    rank_list(sharing).c_str());
@@ -94,20 +105,25 @@ Routine GpuRoute::connect(std::shared_ptr<GpuAccess> access, std::optional<Error
   co_await exchange_;
   std::memcpy(&id, exchange_.words().data(), sizeof(id));
 
-  nccl_.emplace(*access->nccl, gpu, id, rank, ranks, traffic_.nccl_bytes);
+  nccl_.emplace(*access->nccl, gpu, id, rank, ranks, may_block_, traffic_.nccl_bytes);
   nccl_is_open_ = true;
   Until connected([this] { return nccl_->finished(); });
   co_await connected;
   path_.emplace(Path{gpu, executor_.emplace(*nccl_, gpu, ranks), *nccl_, true});
 }
 
-Routine GpuRoute::close() {
-  if (!nccl_is_open_) co_return;
+Routine GpuRoute::close(std::uint64_t group) {
   const Event last = access_->gpu.mark(access_->gpu.stream());
   Until drained([&] { return access_->gpu.has_reached(last); });
   co_await drained;
-  exchange_.open(Exchange::kAgreed);
+  exchange_.open(Exchange::kAgreed, 1);
+  exchange_.words()[0] = access_->watch.has_graph(group);
   co_await exchange_;
+  // NCCL would wait until the graphs that use the communicator are destroyed. So it stays open.
+  if (exchange_.words()[0]) {
+    nccl_is_open_ = false;
+    co_return;
+  }
 
   nccl_->finalize();
   Until finalized([this] { return nccl_->finished(); });
@@ -118,12 +134,6 @@ Routine GpuRoute::close() {
 
 void GpuRoute::check() {
   if (nccl_is_open_) nccl_->finished();
-}
-
-void GpuRoute::abort(const Error& error) {
-  if (!std::exchange(nccl_is_open_, false)) return;
-  access_->disown_pending(error);
-  nccl_->abort();
 }
 
 }  // namespace rondel

@@ -16,21 +16,22 @@ class GpuRoute {
  public:
   // The exchange and the executor are the host's.
   GpuRoute(const Topology& topology, int world_rank, HostTransport& host, Exchange& exchange,
-           Executor& executor, Traffic& traffic)
+           Executor& executor, const bool& may_block, Traffic& traffic)
       : topology_(topology),
         world_rank_(world_rank),
         host_(host),
         exchange_(exchange),
         host_executor_(executor),
+        may_block_(may_block),
         traffic_(traffic) {}
 
   // If the ranks find that they cannot connect, each sets `refusal`, and they stay in step.
   Routine connect(std::shared_ptr<GpuAccess> access, std::optional<Error>& refusal);
   // Lets every rank's queued work finish, and closes NCCL.
-  Routine close();
+  Routine close(std::uint64_t group);
   // Throws the error that NCCL has met on its own, if there is one.
   void check();
-  void abort(const Error& error);
+  Nccl* give_up_nccl() { return std::exchange(nccl_is_open_, false) ? &*nccl_ : nullptr; }
 
   bool is_used() const { return access_ != nullptr; }
   bool is_connected() const { return path_.has_value(); }
@@ -43,6 +44,7 @@ class GpuRoute {
   HostTransport& host_;
   Exchange& exchange_;
   Executor& host_executor_;
+  const bool& may_block_;
   Traffic& traffic_;
 
   std::shared_ptr<GpuAccess> access_;

@@ -27,10 +27,10 @@ Group::Group(Topology topology, Roster roster, Wiring wiring, Commons& commons)
       roster_(std::move(roster)),
       commons_(commons),
       transport_(topology_, std::move(wiring), commons.bells, commons.cpu, commons.traffic),
-      exchange_(topology_, transport_, commons.cpu),
+      exchange_(topology_, transport_, commons.cpu, commons.counters.exchanges),
       executor_(transport_, commons.cpu, topology_.size()),
       gpus_(topology_, roster_.ranks[topology_.rank()], transport_, exchange_, executor_,
-            commons.traffic),
+            commons.is_one_group_busy, commons.traffic),
       context_{topology_,
                exchange_,
                {commons.cpu, executor_, transport_.vendor(), false},
@@ -113,11 +113,9 @@ void Group::poke() {
 }
 
 Status::Queue Group::status(double now, bool whole) {
-  static const auto kUnlisted =
-      std::make_shared<Manifest>(std::vector<std::string>(), std::vector<std::uint64_t>());
   constexpr std::size_t kMostWaits = 16;
   constexpr double kLongestPause = 5;  // between the polls of a program that is waiting
-  Status::Queue queue{roster_.id, sequence_, {}, {}, false, false, {}};
+  Status::Queue queue{roster_.id, sequence_};
   if (whole && roster_.id != 0 && roster_.ranks.size() == 2) queue.ranks = roster_.ranks;
   for (const std::shared_ptr<Operation>& operation : pending_) {
     const Call& call = operation->call;
@@ -134,14 +132,12 @@ Status::Queue Group::status(double now, bool whole) {
     if (!operation->wanted_since) continue;
     const double seconds = operation->wanted_until - *operation->wanted_since;
     if (!blocks && queue.waits.size() >= kMostWaits) continue;
-    queue.waits.push_back({call, seconds, blocks, operation->is_running});
-    if (call.manifest) queue.waits.back().call.manifest = kUnlisted;
+    queue.add_wait({call, seconds, blocks, operation->is_running});
   }
   return queue;
 }
 
 void Group::abandon(const Error& error) {
-  gpus_.abort(error);
   for (std::shared_ptr<Operation>& operation : std::exchange(pending_, {})) {
     operation->error = error;
     operation->is_cut_short = operation->is_running;

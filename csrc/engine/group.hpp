@@ -23,6 +23,7 @@ struct Commons {
   Traffic traffic{};
   Counters counters{};
   LaunchToken token{};
+  bool is_one_group_busy = false;  // so a call to NCCL that blocks holds up no other
   Trace trace{};
   std::vector<std::shared_ptr<Operation>> finished{};  // for the engine to announce
 };
@@ -32,6 +33,8 @@ class Group {
   Group(Topology topology, Roster roster, Wiring wiring, Commons& commons);
 
   const Topology& topology() const { return topology_; }
+  std::uint64_t id() const { return roster_.id; }
+  bool is_busy() const { return !pending_.empty(); }
   // All ranks have left it, and it has failed whatever came later.
   bool is_closed() const { return is_closed_; }
   bool needs_poking() const { return transport_.needs_polling(); }
@@ -49,6 +52,8 @@ class Group {
   Status::Queue status(double now, bool whole);
   // Fails all that is pending. The group is of no use afterwards.
   void abandon(const Error& error);
+  // Hands over its NCCL communicator, if that is open, for the caller to abort.
+  Nccl* give_up_nccl() { return gpus_.give_up_nccl(); }
 
  private:
   Routine take_turn(std::shared_ptr<Operation> operation);

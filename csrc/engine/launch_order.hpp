@@ -4,6 +4,11 @@
 // So each rank has one token, and an operation is queued only while its set holds the token of
 // every member. A set waits for a token that a lesser set holds, and gives way to a greater one, so
 // no cycle of waits can form and the greatest always gets through.
+//
+// The set of all ranks, which carries the gradients, needs no exchange for this. It takes each
+// rank's token as soon as that is free, and every other set gives way to it. Another set goes ahead
+// only when its members have all queued the same number of the world's operations, so it comes
+// between the same two of those on each.
 #pragma once
 
 #include <optional>
@@ -15,17 +20,27 @@ namespace rondel {
 
 class LaunchToken {
  public:
-  // Every member of a set passes the same `precedence`, which no other set has.
-  Routine take(std::uint64_t precedence, Exchange& exchange) {
+  // Every member of a set passes its id, which also says which of two sets is the greater.
+  Routine take(std::uint64_t set, Exchange& exchange) {
+    if (set == kWorld) {
+      Until free([&] { return !holder_; });
+      co_await free;
+      holder_ = kWorld;
+      ++world_turns_;
+      co_return;
+    }
     for (;;) {
-      Until decided([&] { return !holder_ || *holder_ > precedence; });
+      Until decided([&] { return !holder_ || *holder_ > set || *holder_ == kWorld; });
       co_await decided;
       const bool taken = !holder_;
-      if (taken) holder_ = precedence;
-      exchange.open(Exchange::kAgreed, 1);
-      exchange.words()[0] = !taken;
+      if (taken) holder_ = set;
+      // The OR of the counts and the OR of their complements share a bit if any two counts differ.
+      exchange.open(Exchange::kAgreed, 3);
+      std::ranges::copy(std::array<std::uint64_t, 3>{!taken, world_turns_, ~world_turns_},
+                        exchange.words().begin());
       co_await exchange;
-      if (!exchange.words()[0]) co_return;
+      const std::span<std::uint64_t> words = exchange.words();
+      if (!words[0] && !(words[1] & words[2])) co_return;
       if (taken) give_back();
       // The pause lets a waiting set have the token. Waiting for it to be free could close a cycle.
       const Clock::time_point retry_at = Clock::now() + std::chrono::microseconds(200);
@@ -37,7 +52,10 @@ class LaunchToken {
   void give_back() { holder_.reset(); }
 
  private:
+  static constexpr std::uint64_t kWorld = 0;
+
   std::optional<std::uint64_t> holder_;
+  std::uint64_t world_turns_ = 0;
 };
 
 }  // namespace rondel

@@ -133,6 +133,8 @@ std::vector<Facet> facets(std::span<const Side> sides) {
        true},
       {[](const Call& call) { return call.on_gpu ? "on a GPU" : "on the CPU"; },
        "Every rank must pass a tensor on its GPU, or every rank one on the CPU."},
+      {[](const Call& call) { return call.is_captured ? "captured" : "not captured"; },
+       "Every rank must capture its CUDA graph at the same step, and replay it at the same steps."},
       {[](const Call& call) { return "op=" + Text(name_of(call.recipe.reduction)); },
        "Every rank must pass the same op."},
       {[sides](const Call& call) {
@@ -217,10 +219,12 @@ std::string describe_deadlock(std::span<const Side> sides) {
 std::string describe_join_refusal(const Call& call, std::span<const Side> joined) {
   return ranks_of(joined) + " called join()" + where(*joined[0].call) + " without making " +
          title(call) + where(call) +
-         (call.recipe.despite_join ? "\nThat call is on a GPU, which a rank that has joined has "
-                                     "not used. Pass its number to join(device)."
-                                   : "\nA rank that has joined takes part only in allreduce and "
-                                     "barrier. Make other calls after join() has returned.");
+         (call.is_captured ? "\nThat call is being captured in a CUDA graph, which a rank that has "
+                             "joined would not replay. Give every rank the same number of steps."
+          : call.recipe.despite_join ? "\nThat call is on a GPU, which a rank that has joined has "
+                                       "not used. Pass its number to join(device)."
+                                     : "\nA rank that has joined takes part only in allreduce and "
+                                       "barrier. Make other calls after join() has returned.");
 }
 
 std::string describe_departure(const Call& call, std::span<const Side> gone) {

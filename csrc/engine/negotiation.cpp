@@ -45,7 +45,7 @@ std::optional<Error> obstacle(std::span<const Side> present, std::span<const Sid
                               std::span<const Side> gone, const Call& call) {
   if (!gone.empty()) return Error(describe_departure(call, gone), Cause::Peer);
   const auto serves = [&](const Side& side) {
-    return call.recipe.despite_join && (side.call->on_gpu || !call.on_gpu);
+    return call.recipe.despite_join && !call.is_captured && (side.call->on_gpu || !call.on_gpu);
   };
   if (!std::ranges::all_of(joined, serves)) {
     return Error(describe_join_refusal(call, joined), Cause::Mismatch);

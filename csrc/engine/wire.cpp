@@ -19,6 +19,7 @@ void Writer::operator()(const Call& call) {
   put(call.step);
   put(call.flag_words);
   put(call.on_gpu);
+  put(call.is_captured);
   put(call.site ? *call.site : std::string());
 }
 
@@ -44,6 +45,7 @@ Call Reader::call() {
   call.step = get<std::int64_t>();
   call.flag_words = get<std::uint64_t>();
   call.on_gpu = get<bool>();
+  call.is_captured = get<bool>();
   call.site = std::make_shared<std::string>(get<std::string>());
   require(!call.shape.empty() || !call.rows_may_differ());
   return call;

@@ -19,7 +19,8 @@ class MpiVendor final : public Vendor {
   }
   std::size_t most_bytes() const override { return 1 << 30; }  // MPI counts in an int
 
-  void start(const Call& call) override {
+  void start(std::span<const Call> calls) override {
+    const Call& call = calls.front();
     // Always in place: out of place, Open MPI adds in another order, and the bits would differ.
     if (call.input != call.output)
       std::memcpy(call.output, call.input, call.count * size_of(call.dtype));

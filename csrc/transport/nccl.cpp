@@ -37,29 +37,50 @@ nccl::Op op_of(Verb verb) {
   // clang-format on
 }
 
+const char* name_of(Vendor::Kind kind) {
+  constexpr const char* kNames[] = {"ncclAllReduce", "ncclBroadcast", "ncclAllGather",
+                                    "ncclReduceScatter"};
+  return kNames[int(kind)];
+}
+
 }  // namespace
 
-Nccl::Nccl(const nccl::Calls& calls, Gpu& gpu, const nccl::Id& id, int rank, int ranks,
-           std::uint64_t& bytes_sent)
-    : calls_(calls), gpu_(gpu), bytes_sent_(bytes_sent) {
-  for (int peer = 0; peer < ranks; ++peer) peers_.emplace_back(*this, peer);
-  const Gpu::Scope scope(gpu_);  // NCCL takes the GPU from the current context
-  nccl::Config config;
-  try {
-    began(calls_.init(&comm_, ranks, id, rank, &config), "ncclCommInitRankConfig");
-  } catch (const Error&) {
-    abort();
-    throw;
-  }
-}
-
-void Nccl::began(Result result, const char* call) {
-  last_call_ = call;
+template <class Function>
+void Nccl::issue(const char* name, bool on_this_thread, Function function) {
+  last_call_ = name;
   in_progress_ = true;
-  calls_.check(result, call);
+  auto call = [this, function = std::move(function)] {
+    const Gpu::Scope scope(gpu_);  // NCCL takes the GPU from the current context
+    return function();
+  };
+  if (on_this_thread) return calls_.check(call(), name);
+  running_ = std::async(std::launch::async, std::move(call));
 }
 
+// A group must be ended even after an error, which ncclGroupEnd then returns too.
+template <class Function>
+Result Nccl::grouped(Function function) const {
+  if (const Result result = calls_.group_start(); result != Result::Success) return result;
+  function();
+  return calls_.group_end();
+}
+
+Nccl::Nccl(const nccl::Calls& calls, Gpu& gpu, const nccl::Id& id, int rank, int ranks,
+           const bool& may_block, std::uint64_t& bytes_sent)
+    : calls_(calls), gpu_(gpu), may_block_(may_block), bytes_sent_(bytes_sent) {
+  for (int peer = 0; peer < ranks; ++peer) peers_.emplace_back(*this, peer);
+  issue("ncclCommInitRankConfig", false, [=, this] {
+    nccl::Config config;
+    return calls_.init(&comm_, ranks, id, rank, &config);
+  });
+}
+
+// NCCL_COMM_BLOCKING=0 overrides Rondel's choice, and calls are then in progress when they return.
 bool Nccl::finished() {
+  if (running_.valid()) {
+    if (running_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
+    calls_.check(running_.get(), last_call_);
+  }
   Result state = Result::Success;
   calls_.check(calls_.state(comm_, &state), "ncclCommGetAsyncError");
   calls_.check(state, in_progress_ ? last_call_ : "NCCL");
@@ -67,20 +88,21 @@ bool Nccl::finished() {
   return !in_progress_;
 }
 
-void Nccl::flush() {
-  if (group_.empty()) return;
-  const Gpu::Scope scope(gpu_);
-  calls_.check(calls_.group_start(), "ncclGroupStart");
-  // A group must be ended even after an error, which ncclGroupEnd then returns too.
-  for (const auto& [data, bytes, peer, outgoing, scratch] : group_) {
-    if (outgoing) {
-      calls_.send(data, bytes, nccl::Type::UInt8, peer, comm_, gpu_.stream());
-    } else {
-      calls_.receive(data, bytes, nccl::Type::UInt8, peer, comm_, gpu_.stream());
-    }
-  }
-  group_.clear();
-  began(calls_.group_end(), "a group of ncclSend and ncclRecv");
+bool Nccl::flush() {
+  if (group_.empty()) return false;
+  issue("a group of ncclSend and ncclRecv", may_block_,
+        [this, stream = gpu_.stream(), messages = std::exchange(group_, {})] {
+          return grouped([&] {
+            for (const auto& [data, bytes, peer, outgoing, scratch] : messages) {
+              if (outgoing) {
+                calls_.send(data, bytes, nccl::Type::UInt8, peer, comm_, stream);
+              } else {
+                calls_.receive(data, bytes, nccl::Type::UInt8, peer, comm_, stream);
+              }
+            }
+          });
+        });
+  return true;
 }
 
 // ncclAvg multiplies by 1/n rounded to the dtype, which is a bias unless n is a power of two.
@@ -88,28 +110,33 @@ bool Nccl::has(Kind, DType dtype, Verb verb) const {
   return type_of(dtype) && (verb != Verb::Mean || std::has_single_bit(peers_.size()));
 }
 
-void Nccl::start(const Call& call) {
-  const Gpu::Scope scope(gpu_);
+void Nccl::start(std::span<const Call> calls) {
+  started_.assign(calls.begin(), calls.end());
+  issue(name_of(calls.front().kind), may_block_, [this, stream = gpu_.stream()] {
+    if (started_.size() == 1) return enqueue(started_.front(), stream);
+    return grouped([&] {
+      for (const Call& call : started_) enqueue(call, stream);
+    });
+  });
+}
+
+Result Nccl::enqueue(const Call& call, cu::Stream stream) const {
   const auto& [kind, in, out, count, dtype, verb, root] = call;
   const nccl::Type type = *type_of(dtype);
-  const cu::Stream stream = gpu_.stream();
   switch (kind) {
     case Kind::Allreduce:
-      return began(calls_.allreduce(in, out, count, type, op_of(verb), comm_, stream),
-                   "ncclAllReduce");
+      return calls_.allreduce(in, out, count, type, op_of(verb), comm_, stream);
     case Kind::ReduceScatter:
-      return began(calls_.reduce_scatter(in, out, count, type, op_of(verb), comm_, stream),
-                   "ncclReduceScatter");
+      return calls_.reduce_scatter(in, out, count, type, op_of(verb), comm_, stream);
     case Kind::Broadcast:
-      return began(calls_.broadcast(in, out, count, type, root, comm_, stream), "ncclBroadcast");
-    case Kind::Allgather:
-      return began(calls_.allgather(in, out, count, type, comm_, stream), "ncclAllGather");
+      return calls_.broadcast(in, out, count, type, root, comm_, stream);
+    default:
+      return calls_.allgather(in, out, count, type, comm_, stream);
   }
 }
 
 void Nccl::finalize() {
-  const Gpu::Scope scope(gpu_);
-  began(calls_.finalize(comm_), "ncclCommFinalize");
+  issue("ncclCommFinalize", false, [this] { return calls_.finalize(comm_); });
 }
 
 void Nccl::destroy() {
@@ -117,11 +144,18 @@ void Nccl::destroy() {
   calls_.check(calls_.destroy(std::exchange(comm_, nullptr)), "ncclCommDestroy");
 }
 
-void Nccl::abort() noexcept {
-  if (!comm_) return;
+void Nccl::abort(std::span<Nccl* const> all) noexcept {
+  // No thread may be inside a call on a communicator that is being aborted.
+  for (Nccl* nccl : all) {
+    if (nccl->running_.valid()) nccl->running_.wait();
+  }
   try {
-    const Gpu::Scope scope(gpu_);
-    calls_.abort(std::exchange(comm_, nullptr));
+    const Gpu::Scope scope(all.front()->gpu_);
+    all.front()->grouped([&] {
+      for (Nccl* nccl : all) {
+        if (nccl->comm_) nccl->calls_.abort(std::exchange(nccl->comm_, nullptr));
+      }
+    });
   } catch (const Error&) {  // the context is lost, and its kernels with it
   }
 }

@@ -28,14 +28,15 @@ struct Id {
   char bytes[128];
 };
 
-constexpr int kOldestVersion = 21800;
+// Older versions are not safe with several communicators in one process.
+constexpr int kOldestVersion = 22700;
 
 // The start of NCCL's struct, which only ever grows. NCCL fills in the rest.
 struct Config {
   std::size_t size = sizeof(Config);
   unsigned magic = 0xcafebeef;
   unsigned version = kOldestVersion;
-  int blocking = 0;  // a blocked call could not be aborted
+  int blocking = 1;  // otherwise NCCL starts a thread for every call
   int cluster_size = INT_MIN;
 };
 

@@ -1,81 +1,107 @@
 #include "transport/staging.hpp"
 
+#include <bit>
 #include <cstring>
 
 namespace rondel {
 
-StagedLink::StagedLink(Link& host, Gpu& gpu, std::size_t slot_bytes)
-    : host_(host), gpu_(gpu), memory_(gpu.allocate_pinned(2 * kSlots * slot_bytes)) {
-  const Event earlier_use = gpu_.mark(gpu_.stream());
-  for (int index = 0; index < kSlots; ++index) {
-    out_[index].data = memory_.get() + index * slot_bytes;
-    in_[index] = {memory_.get() + (kSlots + index) * slot_bytes, 0, earlier_use};
+// Slots grow to the largest chunk so far, so a link that carries little pins little.
+StagedLink::Slot* StagedLink::open(Lane& lane, std::size_t bytes) {
+  if (lane.opened - lane.retired == kSlots) return nullptr;
+  if (bytes > lane.largest) {
+    lane.largest = std::bit_ceil(bytes);
+    for (auto chunk = lane.opened; chunk < lane.retired + kSlots; ++chunk) grow(lane, chunk);
   }
+  Slot& slot = grow(lane, lane.opened++);
+  slot.bytes = bytes;
+  slot.started = slot.finished = 0;
+  return &slot;
 }
 
-bool StagedLink::is_released(Slot& slot) {
-  if (slot.released && gpu_.has_reached(slot.released)) slot.released = nullptr;
-  return !slot.released;
+StagedLink::Slot& StagedLink::grow(Lane& lane, std::uint64_t chunk) {
+  Slot& slot = lane.slot(chunk);
+  if (slot.capacity == lane.largest) return slot;
+  slot.memory = gpu_.allocate_pinned(slot.capacity = lane.largest);
+  slot.released = gpu_.mark(gpu_.stream());  // queued work may still be using the memory
+  return slot;
 }
 
 bool StagedLink::start_send(Range data) {
-  if (packed_ - sent_ == kSlots) return false;
-  Slot& slot = out_[packed_++ % kSlots];
-  slot.bytes = data.bytes();
-  gpu_.copy({slot.data, slot.bytes}, data);
-  slot.released = gpu_.mark(gpu_.stream());
+  Slot* const slot = open(out_, data.bytes());
+  if (!slot) return false;
+  gpu_.copy({slot->memory.get(), slot->bytes}, data);
+  slot->released = gpu_.mark(gpu_.stream());
   return true;
-}
-
-void StagedLink::forward() {
-  for (; forwarded_ < packed_; ++forwarded_) {
-    Slot& slot = out_[forwarded_ % kSlots];
-    if (!is_released(slot) || !host_.start_send({slot.data, slot.bytes})) return;
-  }
 }
 
 bool StagedLink::finish_send() {
-  if (sent_ == forwarded_ || !host_.finish_send()) return false;
-  ++sent_;
+  if (out_.retired == out_.finished) return false;
+  ++out_.retired;
   return true;
 }
 
-bool StagedLink::start_receive(std::size_t bytes, std::byte*) {
-  Slot& slot = in_[posted_ % kSlots];
-  if (posted_ - received_ == kSlots || !is_released(slot)) return false;
-  if (!host_.start_receive(bytes, slot.data)) return false;
-  slot.bytes = bytes;
-  ++posted_;
-  return true;
-}
+bool StagedLink::start_receive(std::size_t bytes, std::byte*) { return open(in_, bytes); }
 
 std::byte* StagedLink::arrived() {
-  Slot& slot = in_[received_ % kSlots];
-  if (!oldest_is_pinned_) {
-    const std::byte* message = host_.arrived();
-    if (!message) return nullptr;
-    if (message != slot.data) std::memcpy(slot.data, message, slot.bytes);
-    host_.finish_receive();
-    oldest_is_pinned_ = true;
-  }
-  return slot.data;
+  return in_.retired < in_.finished ? in_.slot(in_.retired).memory.get() : nullptr;
 }
 
-void StagedLink::finish_receive() {
-  in_[received_++ % kSlots].released = gpu_.mark(gpu_.stream());
-  oldest_is_pinned_ = false;
+void StagedLink::finish_receive() { in_.slot(in_.retired++).released = gpu_.mark(gpu_.stream()); }
+
+template <class Start, class Finish>
+bool StagedLink::move_parts(Lane& lane, Start start, Finish finish) {
+  bool moved = false;
+  // Tries the slot's parts from `done` up to `end`, and returns whether all of its parts are done.
+  const auto each_part = [&](Slot& slot, std::size_t& done, std::size_t end, auto attempt) {
+    while (done < end) {
+      const Piece part(slot.memory.get() + done, std::min(part_bytes_, end - done));
+      if (!attempt(part)) break;
+      done += part.size();
+      moved = true;
+    }
+    return done == slot.bytes;
+  };
+  for (; lane.started < lane.opened; ++lane.started) {
+    Slot& slot = lane.slot(lane.started);
+    if (slot.released && !gpu_.has_reached(slot.released)) break;
+    slot.released = nullptr;
+    if (!each_part(slot, slot.started, slot.bytes, start)) break;
+  }
+  for (; lane.finished < lane.opened; ++lane.finished) {
+    Slot& slot = lane.slot(lane.finished);
+    if (!each_part(slot, slot.finished, slot.started, finish)) break;
+  }
+  return moved;
+}
+
+bool StagedLink::move_parts() {
+  const bool sent = move_parts(
+      out_, [&](Piece part) { return host_.start_send({part.data(), part.size()}); },
+      [&](Piece) { return host_.finish_send(); });
+  const bool received = move_parts(
+      in_, [&](Piece part) { return host_.start_receive(part.size(), part.data()); },
+      [&](Piece part) {
+        const std::byte* message = host_.arrived();
+        if (!message) return false;
+        if (message != part.data()) std::memcpy(part.data(), message, part.size());
+        host_.finish_receive();
+        return true;
+      });
+  return sent || received;
 }
 
 Link& Staging::link(int peer) {
-  return links_.try_emplace(peer, host_.link(peer), gpu_, pace().chunk_bytes).first->second;
+  return links_.try_emplace(peer, host_.link(peer), host_.pace().chunk_bytes, gpu_).first->second;
 }
 
-void Staging::flush() {
-  for (auto& [peer, link] : links_) link.forward();
+bool Staging::flush() {
+  bool moved = false;
+  for (auto& [peer, link] : links_) moved |= link.move_parts();
+  return moved;
 }
 
-void Staging::start(const Call& call) {
-  call_ = call;
+void Staging::start(std::span<const Call> calls) {
+  const Call& call = call_ = calls.front();
   const std::size_t bytes = call.count * size_of(call.dtype);
   if (!pinned_) pinned_ = gpu_.allocate_pinned(most_bytes());
   gpu_.copy({pinned_.get(), bytes}, {const_cast<std::byte*>(call.input), bytes});
@@ -88,7 +114,7 @@ bool Staging::finished() {
     packed_ = nullptr;
     Call on_host = call_;
     on_host.input = on_host.output = pinned_.get();
-    host_.vendor().start(on_host);
+    host_.vendor().start({&on_host, 1});
   }
   if (!host_.vendor().finished()) return false;
   const std::size_t bytes = call_.count * size_of(call_.dtype);

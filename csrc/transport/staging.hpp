@@ -5,6 +5,9 @@
 // Kernels reach pinned memory directly, so packing and adding are the only trips over the bus. A
 // link has a few slots each way, and the three legs of different chunks overlap. An event says when
 // the GPU is done with a slot.
+//
+// The host's messages are small, to stay in cache. A kernel for each would take longer to launch
+// than to run, so a chunk is large, and crosses the host's link in many parts.
 #pragma once
 
 #include <array>
@@ -18,30 +21,44 @@ class StagedLink final : public Link {
  public:
   static constexpr int kSlots = 4;
 
-  StagedLink(Link& host, Gpu& gpu, std::size_t slot_bytes);
+  // `part_bytes` is the largest message of the host's link.
+  StagedLink(Link& host, std::size_t part_bytes, Gpu& gpu)
+      : host_(host), part_bytes_(part_bytes), gpu_(gpu) {}
 
   bool start_send(Range data) override;
   bool finish_send() override;
   bool start_receive(std::size_t bytes, std::byte* landing) override;
   std::byte* arrived() override;
   void finish_receive() override;
-  // Passes on the chunks that the GPU has packed.
-  void forward();
+  // Moves parts over the host's link, both ways. Returns whether it got anywhere.
+  bool move_parts();
 
  private:
   struct Slot {
-    std::byte* data;
-    std::size_t bytes = 0;
-    Event released;  // by the GPU; null once it has been reached
+    Memory memory;
+    std::size_t capacity = 0, bytes = 0;
+    std::size_t started = 0, finished = 0;  // bytes, on the host's link
+    Event released;                         // by the GPU; null once it has been reached
   };
-  bool is_released(Slot& slot);
+  // One direction. It counts the chunks that have been opened, whose parts have all started and
+  // have all finished, and that have been retired.
+  struct Lane {
+    Slot& slot(std::uint64_t chunk) { return slots[chunk % kSlots]; }
+
+    std::array<Slot, kSlots> slots;
+    std::uint64_t opened = 0, started = 0, finished = 0, retired = 0;
+    std::size_t largest = 0;
+  };
+
+  Slot* open(Lane& lane, std::size_t bytes);
+  Slot& grow(Lane& lane, std::uint64_t chunk);
+  template <class Start, class Finish>
+  bool move_parts(Lane& lane, Start start, Finish finish);
 
   Link& host_;
+  const std::size_t part_bytes_;
   Gpu& gpu_;
-  Memory memory_;
-  std::array<Slot, kSlots> out_, in_;
-  std::uint64_t packed_ = 0, forwarded_ = 0, sent_ = 0, posted_ = 0, received_ = 0;
-  bool oldest_is_pinned_ = false;
+  Lane out_, in_;
 };
 
 class Staging final : public Transport, public Vendor {
@@ -49,14 +66,15 @@ class Staging final : public Transport, public Vendor {
   Staging(HostTransport& host, Gpu& gpu) : host_(host), gpu_(gpu) {}
 
   Link& link(int peer) override;
-  Pace pace() const override { return {host_.pace().chunk_bytes, StagedLink::kSlots}; }
-  void flush() override;
+  // At PCIe's 25 to 50 GB/s, a chunk takes ten to twenty times as long as the launch of a kernel.
+  Pace pace() const override { return {4 << 20, StagedLink::kSlots}; }
+  bool flush() override;
 
   bool has(Kind kind, DType dtype, Verb verb) const override {
     return host_.vendor().has(kind, dtype, verb);
   }
   std::size_t most_bytes() const override { return 8 << 20; }
-  void start(const Call& call) override;
+  void start(std::span<const Call> calls) override;
   bool finished() override;
 
  private:

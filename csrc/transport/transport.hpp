@@ -38,8 +38,9 @@ class Transport {
   virtual ~Transport() = default;
   virtual Link& link(int peer) = 0;
   virtual Pace pace() const = 0;
-  // Follows each batch of starts, for transports that launch them together.
-  virtual void flush() {}
+  // Follows each batch of starts, for transports that launch them together or pass them on in
+  // parts. Returns whether it got anywhere.
+  virtual bool flush() { return false; }
 };
 
 }  // namespace rondel

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "device/kernel.hpp"
 
@@ -24,10 +25,14 @@ class Vendor {
   virtual ~Vendor() = default;
   // Every rank gets the same answers.
   virtual bool has(Kind kind, DType dtype, Verb verb) const = 0;
+  // Whether it has an average that multiplies by 1/n, rounded to no fewer bits than a float32 has.
+  virtual bool has_rounded_mean(DType) const { return false; }
   virtual std::size_t most_bytes() const = 0;
+  // Whether it runs many calls as one. If not, `start` takes only one.
+  virtual bool fuses() const { return false; }
 
-  // One call at a time.
-  virtual void start(const Call& call) = 0;
+  // The earlier calls must have finished.
+  virtual void start(std::span<const Call> calls) = 0;
   // Whether work that is given to the device from now on sees the result.
   virtual bool finished() = 0;
 };

@@ -20,6 +20,16 @@ const char* verb(const std::vector<int>& ranks, const char* one, const char* sev
   return ranks.size() == 1 ? one : several;
 }
 
+// A call that goes through host memory keeps its host waiting too, but its GPU knows the cause.
+const Edge& deepest(const Edge& edge, std::span<const Edge> edges) {
+  for (const Edge& other : edges) {
+    if (edge.wait->is_running && other.is_on_gpu() && other.rank == edge.rank &&
+        !edge.is_on_gpu() && other.queue->group == edge.queue->group)
+      return other;
+  }
+  return edge;
+}
+
 }  // namespace
 
 std::optional<Letter> Inquiry::question(int rank, double now) {
@@ -47,6 +57,7 @@ Inquiry::Outcome Inquiry::conclude(double now) {
   }
   const std::vector<Edge> edges = edges_of(statuses_);
   if (std::optional<Error> error = find_deadlock(edges)) return {.failure = std::move(error)};
+  if (std::optional<Error> error = find_lost_replay(edges)) return {.failure = std::move(error)};
 
   // Ranks that have finished may wait for any length of time, while another saves.
   const auto order = [](const Edge& edge) {
@@ -73,12 +84,13 @@ Inquiry::Outcome Inquiry::conclude(double now) {
   const double due =
       std::min(can_time_out ? limits_.timeout : INFINITY, std::max(limits_.warning, 2 * warned_at));
   if (waited < due - 1) return {};
-  const std::vector<int> late = culprits(*longest, edges, int(statuses_.size()));
+  const Edge& edge = deepest(*longest, edges);
+  const std::vector<int> late = culprits(edge, edges, int(statuses_.size()));
   // With no rank to name yet, one may be about to count as silent.
   const bool is_clear =
       has_stack(late, waited - due) && (silence == 0 || !silent.empty() || !late.empty());
   if (waited < due || !is_clear) return {};
-  const std::string text = describe(*longest, edges, late, silent);
+  const std::string text = describe(edge, edges, late, silent);
   stack_of_ = -1;
   stack_.clear();
   if (timed_out) {
@@ -122,6 +134,26 @@ std::optional<Error> Inquiry::find_deadlock(std::span<const Edge> edges) {
   return Error(describe_deadlock(sides), Cause::Mismatch);
 }
 
+// A rank lets its replays finish before it leaves, so one that it lacks then will never come.
+std::optional<Error> Inquiry::find_lost_replay(std::span<const Edge> edges) const {
+  std::set<const std::vector<int>*> checked;
+  for (const Edge& edge : edges) {
+    if (edge.queue->stage != Status::Stage::Replay || !checked.insert(edge.missing.get()).second)
+      continue;
+    std::vector<int> gone = *edge.missing;
+    std::erase_if(gone, [&](int rank) {
+      const Status::Queue* world = statuses_[rank].find(0, Status::Stage::Host);
+      return !world || !world->has_left;
+    });
+    if (gone.empty()) continue;
+    return Error(with_hosts(gone) + " shut down without replaying the CUDA graph that holds " +
+                     describe_call(edge.wait->call) +
+                     "\nEvery rank must replay the same graphs, in the same order.",
+                 Cause::Peer);
+  }
+  return std::nullopt;
+}
+
 bool Inquiry::has_stack(std::span<const int> late, double overdue) {
   if (late.empty()) return true;
   if (std::exchange(stack_of_, late[0]) != late[0]) stack_.clear();
@@ -132,16 +164,27 @@ std::string Inquiry::describe(const Edge& edge, std::span<const Edge> edges,
                               const std::vector<int>& late, const std::vector<int>& silent) const {
   std::vector<int> waiting;
   for (const Edge& other : edges) {
-    if (other.queue->group == edge.queue->group && other.wait->call.key() == edge.wait->call.key())
+    if (other.queue->group == edge.queue->group && other.queue->stage == edge.queue->stage &&
+        other.wait->call.key() == edge.wait->call.key())
       waiting.push_back(other.rank);
   }
   std::string text;
   if (!silent.empty()) text += with_hosts(silent) + verb(silent, " does", " do") + " not answer.\n";
-  if (!late.empty()) text += with_hosts(late) + verb(late, " is", " are") + " late.\n";
-  if (text.empty())
-    text = "every rank answers and has made the call, so a link may be slow or broken.\n";
+  if (!late.empty())
+    text += with_hosts(late) + verb(late, " is", " are") + " late" +
+            (edge.is_on_gpu() ? verb(late, ": its GPU has not reached the call.\n",
+                                     ": their GPUs have not reached the call.\n")
+                              : ".\n");
+  if (text.empty()) {
+    text = edge.is_on_gpu() ? "every rank's GPU has begun the call"
+                            : "every rank answers and has made the call";
+    text += ", so a link may be slow or broken.\n";
+  }
+  constexpr const char* kWhere[] = {" in ", " for the GPU to finish ",
+                                    " for a CUDA graph to replay "};
   text += "  " + rank_list(waiting) + verb(waiting, " has", " have") + " waited " +
-          in_seconds(edge.wait->seconds) + " in " + describe_call(edge.wait->call) + "\n";
+          in_seconds(edge.wait->seconds) + kWhere[int(edge.queue->stage)] +
+          describe_call(edge.wait->call) + "\n";
   if (late.empty() || stack_.empty()) return text;
   return text + "Python stack of " + rank_list({late[0]}) + ":\n" + stack_;
 }

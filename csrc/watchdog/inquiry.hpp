@@ -31,6 +31,7 @@ class Inquiry {
 
  private:
   std::optional<Error> find_deadlock(std::span<const Edge> edges);
+  std::optional<Error> find_lost_replay(std::span<const Edge> edges) const;
   // Whether one has come, or it is too late to wait for that.
   bool has_stack(std::span<const int> late, double overdue);
   std::string describe(const Edge& edge, std::span<const Edge> edges, const std::vector<int>& late,

@@ -15,6 +15,7 @@ std::vector<std::byte> Letter::encode() const {
   put(text.substr(0, kMostBytes / 2));
   put(status.is_known);
   put(status.is_stuck);
+  put(status.knows_gpu);
   put(status.queues.size());
   for (const Status::Queue& queue : status.queues) {
     put(queue.group);
@@ -23,6 +24,7 @@ std::vector<std::byte> Letter::encode() const {
     put(queue.keys);
     put(queue.has_joined);
     put(queue.has_left);
+    put(queue.stage);
     put(queue.waits.size());
     for (const Status::Wait& wait : queue.waits) {
       put(wait.call);
@@ -42,7 +44,7 @@ Letter Letter::decode(std::span<const std::byte> bytes, int ranks) {
                 in.get<std::string>()};
   in.require(unsigned(letter.topic) <= unsigned(Topic::Ruling) && is_rank(letter.sender) &&
              unsigned(letter.cause) <= unsigned(Cause::Stall));
-  letter.status = {in.get<bool>(), in.get<bool>(), {}};
+  letter.status = {in.get<bool>(), in.get<bool>(), {}, in.get<bool>()};
   for (std::size_t queues = in.count(); queues > 0; --queues) {
     Status::Queue queue{in.get<std::uint64_t>(),
                         in.get<std::uint64_t>(),
@@ -50,8 +52,10 @@ Letter Letter::decode(std::span<const std::byte> bytes, int ranks) {
                         in.get<std::vector<std::uint64_t>>(),
                         in.get<bool>(),
                         in.get<bool>(),
-                        {}};
-    in.require(std::ranges::all_of(queue.ranks, is_rank));
+                        {},
+                        in.get<Status::Stage>()};
+    in.require(std::ranges::all_of(queue.ranks, is_rank) &&
+               unsigned(queue.stage) <= unsigned(Status::Stage::Replay));
     for (std::size_t waits = in.count(); waits > 0; --waits) {
       queue.waits.push_back({in.call(), in.get<double>(), in.get<bool>(), in.get<bool>()});
     }

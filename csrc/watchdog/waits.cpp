@@ -16,12 +16,18 @@ constexpr std::size_t kFew = 8;
 bool lacks(const Status& status, const Status::Queue& waiting, const Call& call,
            std::uint64_t key) {
   if (!status.is_known) return false;
-  const auto queue = std::ranges::find(status.queues, waiting.group, &Status::Queue::group);
-  if (queue == status.queues.end()) return true;  // a pair that it has not opened
+  const Status::Queue* queue = status.find(waiting.group, Status::Stage::Host);
+  if (!queue) return true;  // a pair that it has not opened
   // It may have finished the call already, or be about to answer it with a proxy or an error.
   if (queue->sequence > waiting.sequence || queue->has_left) return false;
   if (queue->has_joined && call.recipe.kind != Kind::Leave) return false;
   return std::ranges::find(queue->keys, key) == queue->keys.end();
+}
+
+// Whether its GPU has yet to begin the group's operation with this number, which counts from 1.
+bool lags(const Status& status, const Status::Queue& waiting, std::uint64_t number) {
+  const Status::Queue* queue = status.find(waiting.group, waiting.stage);
+  return status.knows_gpu && (queue ? queue->sequence : 0) < number;
 }
 
 // A set's ranks are those that have a queue for it.
@@ -52,11 +58,23 @@ std::vector<Edge> edges_of(std::span<const Status> statuses) {
   const std::map<std::uint64_t, Ranks> members = members_of(statuses);
   std::map<std::tuple<std::uint64_t, std::uint64_t, std::uint64_t>, Ranks> known;
   std::map<std::uint64_t, std::pair<int, std::vector<int>>> groups;
+  std::map<std::tuple<std::uint64_t, Status::Stage, std::uint64_t>, Ranks> known_on_gpus;
   std::vector<Edge> edges;
   for (int rank = 0; rank < std::ssize(statuses); ++rank) {
     for (const Status::Queue& queue : statuses[rank].queues) {
       for (const Status::Wait& wait : queue.waits) {
         Edge& edge = edges.emplace_back(Edge{rank, &queue, &wait, members.at(queue.group), nobody});
+        if (edge.is_on_gpu()) {
+          const std::uint64_t number = queue.sequence + !wait.is_running;
+          Ranks& missing = known_on_gpus[{queue.group, queue.stage, number}];
+          if (!missing) {
+            std::vector<int> behind = *edge.members;
+            std::erase_if(behind, [&](int other) { return !lags(statuses[other], queue, number); });
+            missing = std::make_shared<const std::vector<int>>(std::move(behind));
+          }
+          edge.missing = missing;
+          continue;
+        }
         if (wait.is_running) continue;
         const std::uint64_t key = wait.call.key();
         const auto [entry, is_new] = known.try_emplace({queue.group, queue.sequence, key}, nobody);
@@ -125,7 +143,10 @@ std::vector<const Edge*> deadlocked(std::span<const Status> statuses, std::span<
 std::vector<int> culprits(const Edge& edge, std::span<const Edge> edges, int ranks) {
   std::vector<std::vector<const std::vector<int>*>> needs(ranks);
   for (const Edge& next : edges) {
-    if (next.wait->blocks && !next.missing->empty()) needs[next.rank].push_back(next.missing.get());
+    // A GPU is held up by other GPUs, whatever its host waits for.
+    const bool holds_up =
+        edge.is_on_gpu() ? next.is_on_gpu() && next.wait->is_running : next.wait->blocks;
+    if (holds_up && !next.missing->empty()) needs[next.rank].push_back(next.missing.get());
   }
   std::vector<bool> is_reached(ranks);
   std::map<const std::vector<int>*, bool> is_followed;

@@ -15,7 +15,9 @@ struct Edge {
   const Status::Queue* queue;
   const Status::Wait* wait;
   Ranks members;  // of its group
-  Ranks missing;  // the ranks that have not made its call
+  Ranks missing;  // the ranks that have not made its call, or whose GPUs have not reached it
+
+  bool is_on_gpu() const { return queue->stage != Status::Stage::Host; }
 };
 
 std::vector<Edge> edges_of(std::span<const Status> statuses);

@@ -82,7 +82,7 @@ void Watchdog::handle(Letter letter) {
     case Topic::Verdict:
       arbiter_ =
           std::exchange(has_verdict_, true) ? std::min(arbiter_, letter.sender) : letter.sender;
-      return engine_->give_up(Error(letter.text, letter.cause));
+      return engine_->give_up(Error(letter.text, letter.cause), letter.sender == rank_ ? 0s : 2s);
     case Topic::Claim:
       return mailbox_->send(letter.sender,
                             {.topic = Topic::Ruling, .flag = !std::exchange(has_ruled_, true)});
@@ -97,7 +97,7 @@ void Watchdog::inquire() {
   next_look_ = now_ + kLookPeriod;
   const int ranks = int(hostnames_.size());
   const Status own = engine_->status(now_, false);
-  if (!own.is_known) return;
+  if (!own.is_known && own.longest_wait() == 0) return;
   // Lower ranks begin a little sooner, so that most never have to.
   const double patience =
       std::min({1.0, limits_.warning / 2, limits_.timeout / 4}) * (1 + 0.3 * rank_ / ranks);

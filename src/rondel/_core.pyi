@@ -51,6 +51,9 @@ class MpiLibrary:
 class Stream:
     def stream(self, address: int, guards_memory: bool) -> Stream:
         """Another stream of its GPU."""
+    @property
+    def capture(self) -> int | None:
+        """CUDA's number for the graph into which the stream is being captured."""
     def wait_for(self, other: int, /) -> None:
         """Orders this stream after all that is queued on another."""
 
@@ -63,6 +66,8 @@ class Gpu:
     @property
     def nccl_version(self) -> str:
         """Empty if none could be loaded."""
+    def finish_replays(self) -> None:
+        """Waits for the whole GPU, if a graph that can still be replayed holds a collective."""
     def stream(self, address: int, guards_memory: bool) -> Stream:
         """With `guards_memory`, the caller's allocator does not reuse an operation's memory before
         this stream is done with it. Without, the core keeps `owners` until the GPU is done.
@@ -142,6 +147,7 @@ class Shortcut:
         exchange: object,
         plan: Callable[[Any, Any, Any], Recipe | None],
         empty_like: Callable[[Any], Any],
+        stream_of: Callable[[Any], Stream | None],
     ) -> None: ...
     def before(
         self,

@@ -71,6 +71,8 @@ class World:
 
     def leave(self, how: str) -> None:
         """Every rank calls it. Operations that all have started finish first."""
+        if self.gpu is not None:
+            self.gpu[1].finish_replays()
         self.groups.leave(how)
         if self.watchdog is not None:
             self.watchdog.leave()

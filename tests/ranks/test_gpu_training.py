@@ -101,9 +101,9 @@ def test_a_tensors_memory_waits_for_the_stream_that_takes_the_result():
 def test_a_bucket_of_many_tensors_is_packed_and_unpacked_at_once(run):
     model = nn.Sequential(*(nn.Linear(FEATURES, FEATURES) for _ in range(50))).double()
     run.steps(model, run.wrap(model, sgd(model.parameters())))
-    before = standin.calls().launches()
+    before = standin.calls().count(b"launches")
     run.loss(model, 0).backward()
-    assert standin.calls().launches() - before == 2
+    assert standin.calls().count(b"launches") - before == 2
 
 
 @ON_STANDIN
@@ -116,14 +116,6 @@ def test_a_model_on_two_gpus_is_refused_with_the_remedy(run, rank):
     hvd.allreduce(torch.ones(3))
     with pytest.raises(ValueError, match=rf"through cuda:{rank}, but was given data on cuda:7"):
         hvd.allreduce(posing.place(torch.ones(3), 7))
-
-
-@ON_STANDIN
-def test_a_graph_capture_is_refused():
-    gpu = standin.calls()
-    gpu.capture(stream := gpu.new_stream(False), True)
-    with posing.on_stream(stream), pytest.raises(ValueError, match="CUDA graph"):
-        hvd.allreduce(torch.ones(3))
 
 
 @ON_A_REAL_GPU

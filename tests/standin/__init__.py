@@ -1,12 +1,12 @@
 """A strict stand-in for the NVIDIA driver and NCCL, for machines with no GPU. It never ships.
 
 `make setup` builds the library from the C++ beside this file. `cupy.py` stands in for CuPy on top
-of it, and `posing.py` lets torch's CPU tensors pass for CUDA ones.
+of it, `posing.py` lets torch's CPU tensors pass for CUDA ones, and `graphs.py` captures them.
 """
 
 import functools
 import sys
-from ctypes import CDLL, c_bool, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import CDLL, c_bool, c_char_p, c_size_t, c_void_p
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,7 +19,11 @@ ENVIRONMENT = {f"RONDEL_{name}_LIBRARY": str(LIBRARY) for name in ("CUDA", "NVRT
 
 _CALLS = {
     "new_stream": (c_void_p, c_bool),
-    "capture": (None, c_void_p, c_bool),
+    "begin_capture": (c_void_p, c_void_p),
+    "end_capture": (c_bool, c_void_p),
+    "graph_size": (c_size_t, c_void_p),
+    "replay": (None, c_void_p, c_size_t, c_size_t),
+    "destroy_graph": (None, c_void_p),
     "follow": (None, c_void_p, c_void_p),
     "run_ahead": (None,),
     "synchronize": (None, c_void_p),
@@ -32,7 +36,11 @@ _CALLS = {
     "upload": (None, c_void_p, c_void_p, c_size_t, c_void_p),
     "download": (None, c_void_p, c_void_p, c_size_t, c_void_p),
     "copy_items": (None, c_void_p, c_void_p, c_size_t, c_size_t, c_void_p),
-    "launches": (c_int,),
+    "pose_in_dlpack": (None, c_void_p),
+    "count": (c_size_t, c_char_p),
+    "note_touches": (None, c_bool),
+    "touches": (c_size_t, c_void_p, c_size_t),
+    "stall_network": (None,),
     "break_network": (None,),
     "communicator": (c_char_p,),
 }

@@ -1,17 +1,16 @@
 // The calls of libcuda that Rondel makes, defined against the real cuda.h.
-#include <cstring>
-#include <vector>
+#include <pthread.h>
 
-#include "machine.hpp"
+#include <cstdio>
+#include <cstring>
+#include <string_view>
+
+#include "graph.hpp"
 
 using namespace standin;
 
 struct CUctx_st {
   int device;
-};
-struct CUevent_st {
-  Point point;  // one that was never recorded counts as reached
-  int queries = 0;
 };
 
 namespace {
@@ -22,6 +21,13 @@ thread_local std::vector<CUcontext> contexts;
 Lock enter_context() {
   current_device();
   return enter();
+}
+
+// Rondel has a thread that looks at events all the time, for which nobody waits.
+bool only_watches() {
+  char name[16];
+  pthread_getname_np(pthread_self(), name, sizeof(name));
+  return std::string_view(name) == "rondel-gpu";
 }
 
 }  // namespace
@@ -72,6 +78,20 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuDeviceGetPCIBusId(char* text, int length, CUdevice device) {
+  if (length < 13) return CUDA_ERROR_INVALID_VALUE;
+  std::snprintf(text, length, "0000:%02x:00.0", bus_of(device));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize() {
+  Lock lock = enter_context();
+  count("host waits");
+  want_all();
+  await(lock, all_are_done);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   *context = new CUctx_st{device};
   return CUDA_SUCCESS;
@@ -105,22 +125,11 @@ CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priori
   return CUDA_SUCCESS;
 }
 
-CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
-  const Lock lock = enter_context();
-  *status =
-      resolve(stream)->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
-  return CUDA_SUCCESS;
-}
-
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
   Lock lock = enter_context();
   // A test removes waits: 1 those of Rondel's stream, and 2 those of the default stream.
   if (setting("STANDIN_DROP_WAITS", 0) == (stream ? 1 : 2)) return CUDA_SUCCESS;
-  if (resolve(stream)->is_host) {
-    await(lock, [point = event->point] { return want(point); });
-  } else {
-    enqueue_wait(stream, event->point);
-  }
+  wait(lock, stream, event);
   return CUDA_SUCCESS;
 }
 
@@ -132,22 +141,21 @@ CUresult cuEventCreate(CUevent* event, unsigned) {
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   const Lock lock = enter_context();
-  event->point = end_of(stream);
+  record(event, stream);
   return CUDA_SUCCESS;
 }
 
 CUresult cuEventQuery(CUevent event) {
   const Lock lock = enter_context();
-  // One look is no wait. Only a caller that keeps asking sets the GPU going.
-  const Point& point = event->point;
-  const bool reached =
-      ++event->queries > 2 ? want(point) : !point.stream || point.stream->done >= point.position;
-  return reached ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
-}
-
-CUresult cuEventDestroy(CUevent event) {
-  delete event;
-  return CUDA_SUCCESS;
+  require_safe("cuEventQuery");
+  if (event->graph) fail("an event of a capture was queried");
+  const Point& point = *event->point;
+  if (!point.stream || point.stream->done >= point.position) return CUDA_SUCCESS;
+  // One look is no wait. Only a caller that keeps asking sets the GPU going. Like a real GPU, it
+  // also goes by itself in the end.
+  if (only_watches() ? ++event->glances > 5 : ++event->queries > 2) want(point);
+  if (!only_watches() && event->queries == 2) count("host waits");
+  return CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
@@ -159,16 +167,23 @@ CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
                                                               : CUDA_SUCCESS;
 }
 
-CUresult cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute attribute, void*) {
-  return attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
-}
-
 CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t bytes, CUmemoryPool pool,
                                  CUstream stream) {
   const Lock lock = enter_context();
   if (!pool || bytes == 0) return CUDA_ERROR_INVALID_VALUE;
   if (setting("STANDIN_OUT_OF_MEMORY", 0)) return CUDA_ERROR_OUT_OF_MEMORY;
+  count("allocations");
   *address = allocate(bytes, stream);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+  Lock lock = enter_context();
+  require_safe("cuMemAlloc");
+  count("allocations");
+  const CUstream stream = new_stream();
+  *address = allocate(bytes, stream);
+  await(lock, [point = end_of(stream)] { return want(point); });
   return CUDA_SUCCESS;
 }
 
@@ -182,17 +197,21 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
 CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned flags) {
   const Lock lock = enter_context();
   if (!(flags & CU_MEMHOSTALLOC_DEVICEMAP)) fail("kernels cannot reach this pinned memory");
+  require_safe("cuMemHostAlloc");
+  count("allocations");
   *memory = allocate_pinned(bytes);
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
   Lock lock = enter_context();
-  const Point copied = enqueue(stream, [=] {
-    return std::memcpy(reach(reinterpret_cast<void*>(to), bytes),
-                       reach(reinterpret_cast<void*>(from), bytes), bytes),
-           true;
+  submit(lock, stream, [=](Lock& held) {
+    const Point copied = enqueue(stream, [=] {
+      return std::memcpy(reach(reinterpret_cast<void*>(to), bytes),
+                         reach(reinterpret_cast<void*>(from), bytes), bytes),
+             true;
+    });
+    if (resolve(stream)->is_host) await(held, [=] { return want(copied); });
   });
-  if (resolve(stream)->is_host) await(lock, [=] { return want(copied); });
   return CUDA_SUCCESS;
 }

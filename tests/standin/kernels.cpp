@@ -7,7 +7,7 @@
 #include <string_view>
 #include <utility>
 
-#include "machine.hpp"
+#include "graph.hpp"
 
 namespace {
 struct {
@@ -37,7 +37,8 @@ namespace {
 std::map<std::string_view, CUfunc_st> functions{RONDEL_TYPES(ENTRY)};
 
 constexpr char kCubin[] = "a stand-in's CUBIN";
-int launches = 0;
+std::vector<std::pair<const char*, std::size_t>> touched;  // by kernels, since the last look
+bool notes_touches = false;
 
 void* aligned(const void* address, std::size_t count, rondel::DType type) {
   const std::size_t size = rondel::size_of(type);
@@ -47,7 +48,21 @@ void* aligned(const void* address, std::size_t count, rondel::DType type) {
 
 }  // namespace
 
-extern "C" int standin_launches() { return launches; }
+extern "C" void standin_note_touches(bool on) {
+  const Lock lock = enter();
+  notes_touches = on;
+  touched.clear();
+}
+
+// How many of these bytes kernels have read or written since, each counted every time.
+extern "C" std::size_t standin_touches(const char* start, std::size_t bytes) {
+  const Lock lock = enter();
+  std::size_t total = 0;
+  for (const auto& [other, length] : touched)
+    total += std::max<std::ptrdiff_t>(
+        std::min(start + bytes, other + length) - std::max(start, other), 0);
+  return total;
+}
 
 nvrtcResult nvrtcVersion(int* major, int* minor) {
   *major = setting("STANDIN_NVRTC_MAJOR", 13);
@@ -87,7 +102,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
                         unsigned threads, unsigned block_y, unsigned block_z, unsigned,
                         CUstream stream, void** arguments, void**) {
   current_device();
-  const Lock lock = enter();
+  Lock lock = enter();
   if (blocks == 0 || blocks >> 31 || grid_y * grid_z * block_y * block_z != 1 || threads > 1024) {
     return CUDA_ERROR_INVALID_VALUE;
   }
@@ -96,8 +111,15 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
   if (!std::exchange(function->has_run, true) && batch.segments[0].count > 0) {
     fail("a kernel's first launch has work to do, so it would be loaded beside a collective");
   }
-  ++launches;
-  enqueue(stream, [=]() mutable {
+  count("launches");
+  for (int index = 0; notes_touches && index < batch.count; ++index) {
+    const auto& [out, first, second, items] = batch.segments[index];
+    touched.emplace_back(static_cast<char*>(out), items * rondel::size_of(batch.kernel.to));
+    for (const void* in : {first, second})
+      touched.emplace_back(static_cast<const char*>(in),
+                           in ? items * rondel::size_of(batch.kernel.from) : 0);
+  }
+  const Work work = [=]() mutable {
     const rondel::Kernel& kernel = batch.kernel;
     for (int index = 0; index < batch.count; ++index) {
       auto& [out, first, second, count] = batch.segments[index];
@@ -110,6 +132,10 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
       for (threadIdx.x = threads; threadIdx.x-- > 0;) function->run(batch);
     }
     return true;
+  };
+  submit(lock, stream, [=](Lock& held) {
+    const Point done = enqueue(stream, work);
+    if (resolve(stream)->is_host) await(held, [=] { return want(done); });
   });
   return CUDA_SUCCESS;
 }

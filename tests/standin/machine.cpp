@@ -59,6 +59,7 @@ struct Machine {
   CUdeviceptr next = first;
   std::map<CUdeviceptr, Allocation, std::greater<>> memory;
   bool admits_host_memory = false;
+  std::map<std::string, std::size_t> counts;
 };
 
 Machine& machine() {
@@ -91,6 +92,7 @@ Point end_of(CUstream stream) {
 }
 
 Point enqueue(CUstream stream, Work work) {
+  if (resolve(stream)->graph) fail("this work cannot be captured");
   resolve(stream)->queue.push_back(std::move(work));
   return end_of(stream);
 }
@@ -115,6 +117,23 @@ void want_all() {
 void await(Lock& lock, const std::function<bool()>& condition) {
   machine().changed.wait(lock, condition);
 }
+
+bool await(Lock& lock, const std::function<bool()>& condition, int seconds) {
+  return machine().changed.wait_for(lock, std::chrono::seconds(seconds), condition);
+}
+
+bool all_are_done() {
+  for (const CUstream_st& stream : machine().streams) {
+    if (stream.done < stream.wanted || !stream.goals.empty()) return false;
+  }
+  return true;
+}
+
+void count(const std::string& what, std::size_t amount) { machine().counts[what] += amount; }
+
+std::size_t count_of(const std::string& what) { return machine().counts[what]; }
+
+int bus_of(int device) { return setting("STANDIN_MIG", 0) ? 0 : device; }
 
 void announce() {
   ++machine().changes;

@@ -30,8 +30,8 @@ struct CUstream_st {
   std::size_t done = 0, wanted = 0;
   std::set<std::size_t> goals;                               // wanted, but held back by `waits`
   std::deque<std::pair<std::size_t, standin::Point>> waits;  // where each is, and for what
-  bool is_host = false;  // its work is the host's own, so a wait on it blocks
-  bool capturing = false;
+  bool is_host = false;     // its work is the host's own, so a wait on it blocks
+  CUgraph graph = nullptr;  // into which it is being captured
 };
 
 namespace standin {
@@ -48,9 +48,12 @@ Point enqueue(CUstream stream, Work work);
 void enqueue_wait(CUstream stream, Point other);
 // Lets every stream run to its end, as a real GPU would by itself.
 void want_all();
+bool all_are_done();
 // Lets the GPU run up to the point. Returns whether it has got there.
 bool want(Point point);
 void await(Lock& lock, const std::function<bool()>& condition);
+// Gives up after that long. Returns whether the condition holds.
+bool await(Lock& lock, const std::function<bool()>& condition, int seconds);
 void announce();
 
 // Device addresses are not host addresses: a host that touches one crashes. Memory exists from its
@@ -64,6 +67,11 @@ std::size_t allocated_bytes();
 // Lets work reach any host memory, so that CPU tensors can pose as a GPU's.
 void admit_host_memory();
 
+// Adds to one of the counts that tests read.
+void count(const std::string& what, std::size_t amount = 1);
+std::size_t count_of(const std::string& what);
+
+int bus_of(int device);
 int current_device();  // of this thread's context, which must be there
 int setting(const char* variable, int otherwise);
 [[noreturn]] void fail(const std::string& reason);

@@ -2,7 +2,8 @@
 //
 // As in NCCL, a group is one piece of work that ends only when every one of its messages has been
 // met, and a non-blocking call returns before its work is on the stream. Calls that do not match
-// would hang or corrupt there. Here they end the process.
+// would hang or corrupt there. Here they end the process. So does whatever else would hang there:
+// an abort beside another communicator's kernel, or the end of one that a graph still uses.
 #include <nccl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -16,17 +17,17 @@
 #include <vector>
 
 #include "device/arithmetic.hpp"
-#include "machine.hpp"
+#include "graph.hpp"
 
 using namespace standin;
 
 namespace {
 
 using Bytes = std::vector<std::byte>;
-using Clock = std::chrono::steady_clock;
+using Time = std::chrono::steady_clock;
 
 struct Frame {
-  bool is_request;  // a receive has begun; otherwise data follows
+  enum Kind { Data, Request, Connection } kind;  // a request says that a receive has begun
   std::size_t bytes;
   char call[96];
 };
@@ -40,6 +41,7 @@ struct Peer {
   int socket = -1;
   Direction out, in;
   std::map<std::size_t, std::pair<std::string, Bytes>> arrived;
+  std::set<std::string> offered, accepted;  // kinds of connection: by this rank, and by the peer
 };
 
 struct Call {
@@ -58,8 +60,8 @@ struct ncclComm {
   std::vector<Peer> peers;
   ncclResult_t error = ncclSuccess;
   std::function<void()> in_progress{};
-  int polls_left = 0, groups_running = 0;
-  bool finalized = false, ended = false;
+  int polls_left = 0, groups_running = 0, graphs = 0;
+  bool finalized = false, ended = false, is_stalled = false, is_in_a_call = false;
 };
 
 namespace {
@@ -70,9 +72,11 @@ struct Group {
   CUstream stream = nullptr;
   std::vector<Call> calls;
   ncclResult_t error = ncclSuccess;
+  std::vector<ncclComm_t> aborted;
 };
 thread_local Group group;
 ncclComm_t newest = nullptr;
+std::vector<ncclComm_t> communicators;
 const char* last_error = "";
 
 bool read_all(int socket, void* data, std::size_t bytes) {
@@ -96,11 +100,11 @@ struct Outbox {
   std::deque<std::pair<int, Bytes>> frames;
 };
 
-void post(const Peer& peer, const Call& call, bool is_request, const void* data,
-          std::size_t bytes) {
+void post(const Peer& peer, const std::string& name, Frame::Kind kind, const void* data = nullptr,
+          std::size_t bytes = 0) {
   static Outbox& outbox = *new Outbox;
-  Frame frame{is_request, bytes, {}};
-  call.name.copy(frame.call, sizeof(frame.call) - 1);
+  Frame frame{kind, bytes, {}};
+  name.copy(frame.call, sizeof(frame.call) - 1);
   Bytes whole(sizeof(frame) + bytes);
   std::memcpy(whole.data(), &frame, sizeof(frame));
   if (bytes > 0) std::memcpy(whole.data() + sizeof(frame), reach(data, bytes), bytes);
@@ -114,11 +118,15 @@ void listen_to(Peer& peer) {
     Bytes data(frame.bytes);
     if (!read_all(peer.socket, data.data(), data.size())) return;
     const Lock lock = enter();
-    Direction& direction = frame.is_request ? peer.out : peer.in;
-    ++direction.met;
-    if (!frame.is_request) peer.arrived[direction.met] = {frame.call, std::move(data)};
-    if (const auto point = direction.points.extract(direction.met)) want(point.mapped());
     announce();
+    if (frame.kind == Frame::Connection) {
+      peer.accepted.insert(frame.call);
+      continue;
+    }
+    Direction& direction = frame.kind == Frame::Request ? peer.out : peer.in;
+    ++direction.met;
+    if (frame.kind == Frame::Data) peer.arrived[direction.met] = {frame.call, std::move(data)};
+    if (const auto point = direction.points.extract(direction.met)) want(point.mapped());
   }
 }
 
@@ -141,13 +149,13 @@ void connect_all(ncclComm_t comm, const std::string& folder, int device) {
     const sockaddr_un theirs = address(other);
     while (calls && connect(line, reinterpret_cast<const sockaddr*>(&theirs), sizeof(theirs)))
       usleep(1000);
-    int hello[2] = {comm->rank, device};
+    int hello[2] = {comm->rank, bus_of(device)};
     send(line, hello, sizeof(hello), MSG_NOSIGNAL);
     read_all(line, hello, sizeof(hello));
     Peer& peer = comm->peers.at(hello[0]);
     peer.socket = line;
     std::thread(listen_to, std::ref(peer)).detach();
-    if (hello[1] == device && !std::getenv("NCCL_HOSTID")) {
+    if (hello[1] == bus_of(device) && !std::getenv("NCCL_HOSTID")) {
       last_error = "Duplicate GPU detected";
       comm->error = ncclInvalidUsage;
     }
@@ -157,9 +165,9 @@ void connect_all(ncclComm_t comm, const std::string& folder, int device) {
   rmdir(folder.c_str());  // the last rank succeeds
 }
 
-bool is_met(ncclComm_t comm, const Call& call, Clock::time_point start) {
+bool is_met(ncclComm_t comm, const Call& call, Time::time_point start) {
   const auto waits = [&](const char* what, int peer) {
-    if (Clock::now() - start < std::chrono::seconds(setting("STANDIN_PATIENCE", 60))) return false;
+    if (Time::now() - start < std::chrono::seconds(setting("STANDIN_PATIENCE", 60))) return false;
     fail("rank " + std::to_string(peer) + " never met " + what + " (" + call.name + ")");
   };
   for (const auto& [peer, number] : call.send_numbers) {
@@ -196,16 +204,17 @@ void launch(ncclComm_t comm, CUstream stream, std::vector<Call> calls) {
       call.receive_numbers[peer] = number(comm->peers.at(peer).in);
   }
   ++comm->groups_running;
-  enqueue(stream, [comm, calls, start = Clock::time_point()]() mutable {
+  enqueue(stream, [comm, calls, start = Time::time_point()]() mutable {
     if (comm->ended) return true;
-    if (comm->error != ncclSuccess) return false;  // only an abort frees the stream
-    if (start == Clock::time_point()) {
-      start = Clock::now();
+    if (comm->error != ncclSuccess || comm->is_stalled)
+      return false;  // only an abort frees the stream
+    if (start == Time::time_point()) {
+      start = Time::now();
       for (const Call& call : calls) {
         for (const auto& [peer, data] : call.sends)
-          post(comm->peers[peer], call, false, data.first, data.second);
+          post(comm->peers[peer], call.name, Frame::Data, data.first, data.second);
         for (const auto& [peer, bytes] : call.receives)
-          post(comm->peers[peer], call, true, nullptr, 0);
+          post(comm->peers[peer], call.name, Frame::Request);
       }
     }
     for (const Call& call : calls) {
@@ -216,6 +225,52 @@ void launch(ncclComm_t comm, CUstream stream, std::vector<Call> calls) {
     return true;
   });
   if (is_wanted) want(point);
+}
+
+// The first message between two ranks, and the first collective, block until both have made it.
+void connect_lazily(Lock& lock, ncclComm_t comm, const std::vector<Call>& calls) {
+  const std::string kind = calls.front().name.starts_with("nccl") ? "a collective" : "a send";
+  std::set<int> peers;
+  for (const Call& call : calls) {
+    for (const auto& [peer, data] : call.sends) peers.insert(peer);
+    for (const auto& [peer, bytes] : call.receives) peers.insert(peer);
+  }
+  for (const int peer : peers) {
+    if (comm->peers.at(peer).offered.insert(kind).second)
+      post(comm->peers[peer], kind, Frame::Connection);
+  }
+  comm->is_in_a_call = true;
+  if (setting("STANDIN_NCCL_HANGS", 0)) await(lock, [] { return false; });
+  for (const int peer : peers) {
+    if (!await(
+            lock, [&] { return comm->peers[peer].accepted.contains(kind); },
+            setting("STANDIN_PATIENCE", 60)))
+      fail("rank " + std::to_string(peer) + " never met " + kind + ", to connect");
+  }
+  comm->is_in_a_call = false;
+}
+
+void require_no_graph(ncclComm_t comm) {
+  if (comm->graphs > 0)
+    fail("NCCL would wait until a graph that uses the communicator is destroyed");
+}
+
+void end(ncclComm_t comm) {
+  require_no_graph(comm);
+  if (comm->is_in_a_call) fail("a communicator was ended while another thread was in a call");
+  if (std::exchange(comm->ended, true)) fail("a communicator was ended twice");
+  for (const Peer& peer : comm->peers) shutdown(peer.socket, SHUT_RD);
+  announce();
+}
+
+void abort_together(const std::vector<ncclComm_t>& aborted) {
+  const Lock lock = enter();
+  for (const ncclComm_t comm : aborted) end(comm);
+  count("aborts");
+  for (const ncclComm_t other : communicators) {
+    if (!other->ended && other->groups_running > 0)
+      fail("an abort would wait for another communicator's kernel");
+  }
 }
 
 ncclResult_t begin(ncclComm_t comm, std::function<void()> action) {
@@ -239,6 +294,8 @@ ncclResult_t add(ncclComm_t comm, CUstream stream, Call call) {
     if (!group.calls.empty() && (group.comm != comm || group.stream != stream))
       fail("a mixed group");
     if (setting("STANDIN_NCCL_REFUSES", 0)) group.error = ncclSystemError;
+    count(call.name.substr(0, call.name.find(' ')));
+    if (resolve(stream)->graph) call.name += " in a graph";
     group.comm = comm;
     group.stream = stream;
     group.calls.push_back(std::move(call));
@@ -325,6 +382,12 @@ extern "C" void standin_break_network() {
   newest->error = ncclRemoteError;
 }
 
+// The network goes silent: NCCL's kernels stall, and nothing reports it.
+extern "C" void standin_stall_network() {
+  const Lock lock = enter();
+  for (const ncclComm_t comm : communicators) comm->is_stalled = true;
+}
+
 extern "C" const char* standin_communicator() {
   return !newest ? "none" : !newest->ended ? "open" : newest->finalized ? "destroyed" : "aborted";
 }
@@ -351,9 +414,12 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int ranks, ncclUniqueId id
                                     ncclConfig_t* config) {
   if (config && config->magic != 0xcafebeef) return ncclInvalidArgument;
   const ncclComm_t comm = *made =
-      new ncclComm{rank, !config || config->blocking != 0, std::vector<Peer>(ranks)};
-  if (config) newest = comm;
+      new ncclComm{rank, setting("NCCL_COMM_BLOCKING", !config || config->blocking) != 0,
+                   std::vector<Peer>(ranks)};
   connect_all(comm, id.internal, current_device());
+  const Lock lock = enter();
+  if (config) newest = comm;
+  communicators.push_back(comm);
   return begin(comm, [] {});
 }
 
@@ -372,27 +438,25 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   const Lock lock = enter();
   require_ready(comm);
+  require_no_graph(comm);
   return begin(comm, [comm] { comm->finalized = true; });
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  const Lock lock = enter();
-  if (std::exchange(comm->ended, true)) fail("a communicator was ended twice");
-  for (const Peer& peer : comm->peers) shutdown(peer.socket, SHUT_RD);
-  announce();
-  return ncclSuccess;
+  ncclGroupStart();
+  group.aborted.push_back(comm);
+  return ncclGroupEnd();
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  {
-    const Lock lock = enter();
-    require_ready(comm);
-    if (comm->groups_running > 0) fail("a communicator was destroyed with work on its stream");
-    for (const Peer& peer : comm->peers) {
-      if (!peer.arrived.empty()) fail("a send was never received");
-    }
+  const Lock lock = enter();
+  require_ready(comm);
+  if (comm->groups_running > 0) fail("a communicator was destroyed with work on its stream");
+  for (const Peer& peer : comm->peers) {
+    if (!peer.arrived.empty()) fail("a send was never received");
   }
-  return ncclCommAbort(comm);
+  end(comm);
+  return ncclSuccess;
 }
 
 ncclResult_t ncclGroupStart() { return ++group.depth, ncclSuccess; }
@@ -401,11 +465,21 @@ ncclResult_t ncclGroupEnd() {
   if (group.depth == 0) return ncclInvalidUsage;
   if (--group.depth > 0) return group.error;
   const Group ended = std::exchange(group, {});
+  if (!ended.aborted.empty()) abort_together(ended.aborted);
   if (ended.calls.empty() || ended.error != ncclSuccess) return ended.error;
   Lock lock = enter();
   if (ended.comm->error != ncclSuccess) return ended.comm->error;
-  const ncclResult_t result =
-      begin(ended.comm, [ended] { launch(ended.comm, ended.stream, ended.calls); });
+  count("groups");
+  if (gettid() != getpid()) count("groups on other threads");
+  if (ended.comm->blocking) connect_lazily(lock, ended.comm, ended.calls);
+  if (const CUgraph graph = resolve(ended.stream)->graph) {
+    ++ended.comm->graphs;
+    graph->destructors.push_back([comm = ended.comm] { --comm->graphs; });
+  }
+  const ncclResult_t result = begin(ended.comm, [ended] {
+    Lock unused;  // the caller holds the lock, and a launch never waits
+    submit(unused, ended.stream, [ended](Lock&) { launch(ended.comm, ended.stream, ended.calls); });
+  });
   if (resolve(ended.stream)->is_host)
     await(lock, [point = end_of(ended.stream)] { return want(point); });
   return result;

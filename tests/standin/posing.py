@@ -6,18 +6,27 @@ optimizer's step counts do, and so does whatever `place` puts there.
 """
 
 import contextlib
+import ctypes
 import os
 from types import SimpleNamespace
 
 import torch
 
-from rondel.torch import _shortcuts
 from standin import calls
 
 state = SimpleNamespace(gpu=0, stream=None, recorded=None)
 
+_aten = torch.ops.aten
+READS = {
+    *(_aten._local_scalar_dense.default, _aten.is_nonzero.default, _aten.equal.default),
+    *(_aten.nonzero.default, _aten.masked_select.default, _aten._unique2.default),
+}
+"""The operations for which the host needs a tensor's values, and so waits for a GPU."""
+
 
 def install():
+    from standin import graphs
+
     calls().admit_host_memory()
     state.stream = calls().new_stream(True)
 
@@ -29,7 +38,13 @@ def install():
         if state.recorded is not None:
             state.recorded.append((tensor.data_ptr(), stream.cuda_stream))
 
-    _shortcuts.TYPES.clear()  # native code would see through the pose
+    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    calls().pose_in_dlpack(
+        pointer_in(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+    )
+    torch.cuda.CUDAGraph, torch.cuda.graph = graphs.CUDAGraph, graphs.graph
     torch.Tensor.get_device = ordinal
     torch.Tensor.is_cuda = property(lambda tensor: ordinal(tensor) >= 0)
     torch.Tensor.record_stream = record_stream

@@ -1,5 +1,6 @@
 // What a program does with a GPU beside Rondel: the calls behind the stand-ins for CuPy and torch.
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "machine.hpp"
@@ -7,8 +8,20 @@
 using namespace standin;
 
 namespace {
+
+struct DlpackTensor {
+  void* data;
+  int device_type, device_id, rank;
+};
+struct DlpackTable {
+  void* earlier[5];
+  int (*view)(void*, DlpackTensor*);
+};
+
+int (*plain_view)(void*, DlpackTensor*) = nullptr;
 bool gate_is_open = true;
-}
+
+}  // namespace
 
 extern "C" {
 
@@ -19,9 +32,18 @@ CUstream standin_new_stream(bool is_host) {
   return stream;
 }
 
-void standin_capture(CUstream stream, bool capturing) {
+std::size_t standin_count(const char* what) {
   const Lock lock = enter();
-  resolve(stream)->capturing = capturing;
+  return count_of(what);
+}
+
+// Makes DLPack's table of a library say that every tensor with dimensions is on a GPU.
+void standin_pose_in_dlpack(DlpackTable* table) {
+  plain_view = std::exchange(table->view, [](void* object, DlpackTensor* view) {
+    const int status = plain_view(object, view);
+    if (status == 0 && view->rank > 0) view->device_type = 2;
+    return status;
+  });
 }
 
 void standin_follow(CUstream stream, CUstream other) {
@@ -36,6 +58,7 @@ void standin_run_ahead() {
 
 void standin_synchronize(CUstream stream) {
   Lock lock = enter();
+  count("host waits");
   await(lock, [point = end_of(stream)] { return want(point); });
 }
 

@@ -14,6 +14,7 @@ Driver::Driver(const std::string& path) {
                 ", but Rondel needs 12.0. Install driver 525 or later.");
   }
   RONDEL_DRIVER_FUNCTIONS(RONDEL_FIND)
+  library.find(capture, "cuStreamGetCaptureInfo_v2");
   check(init(0), "start; check that nvidia-smi lists a GPU, and CUDA_VISIBLE_DEVICES");
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "device/library.hpp"
 
@@ -9,17 +10,23 @@ namespace rondel::cu {
 
 enum class Result : unsigned { Success = 0, OutOfMemory = 2, NotReady = 600 };
 enum class Attribute : unsigned { Major = 75, Minor = 76, HasMemoryPools = 115 };
-enum class PoolAttribute : unsigned { ReleaseThreshold = 4 };
-enum class Capture : unsigned { None = 0 };
+enum class Capture : unsigned { None = 0, Active = 1 };
+enum class CaptureMode : unsigned { Relaxed = 2 };
 constexpr unsigned kNonBlockingStream = 1, kEventWithoutTiming = 2, kMappedOnDevice = 2;
+constexpr unsigned kDestructorIsNotAwaited = 1, kMoveReference = 1;
 
 using Address = unsigned long long;
 using Context = struct OpaqueContext*;
 using Event = struct OpaqueEvent*;
 using Function = struct OpaqueFunction*;
+using Graph = struct OpaqueGraph*;
 using Module = struct OpaqueModule*;
+using Node = struct OpaqueNode*;
 using Pool = struct OpaquePool*;
 using Stream = struct OpaqueStream*;
+using UserObject = struct OpaqueUserObject*;
+
+inline Address address_of(const void* memory) { return reinterpret_cast<std::uintptr_t>(memory); }
 
 struct Uuid {
   char bytes[16];
@@ -43,20 +50,24 @@ struct PoolProperties {
   X(device, cuDeviceGet, "", Result(int*, int)) \
   X(attribute, cuDeviceGetAttribute, "", Result(int*, Attribute, int)) \
   X(uuid, cuDeviceGetUuid, "_v2", Result(Uuid*, int)) \
+  X(bus, cuDeviceGetPCIBusId, "", Result(char*, int, int)) \
   X(retain_context, cuDevicePrimaryCtxRetain, "", Result(Context*, int)) \
   X(push_context, cuCtxPushCurrent, "_v2", Result(Context)) \
   X(pop_context, cuCtxPopCurrent, "_v2", Result(Context*)) \
+  X(synchronize, cuCtxSynchronize, "", Result()) \
   X(priorities, cuCtxGetStreamPriorityRange, "", Result(int*, int*)) \
   X(create_stream, cuStreamCreateWithPriority, "", Result(Stream*, unsigned, int)) \
-  X(capture, cuStreamIsCapturing, "", Result(Stream, Capture*)) \
+  X(swap_capture_mode, cuThreadExchangeStreamCaptureMode, "", Result(CaptureMode*)) \
+  X(create_object, cuUserObjectCreate, "", \
+    Result(UserObject*, void*, void (*)(void*), unsigned, unsigned)) \
+  X(attach_object, cuGraphRetainUserObject, "", Result(Graph, UserObject, unsigned, unsigned)) \
   X(wait_event, cuStreamWaitEvent, "", Result(Stream, Event, unsigned)) \
   X(create_event, cuEventCreate, "", Result(Event*, unsigned)) \
   X(record_event, cuEventRecord, "", Result(Event, Stream)) \
   X(query_event, cuEventQuery, "", Result(Event)) \
-  X(destroy_event, cuEventDestroy, "_v2", Result(Event)) \
   X(create_pool, cuMemPoolCreate, "", Result(Pool*, const PoolProperties*)) \
-  X(set_pool, cuMemPoolSetAttribute, "", Result(Pool, PoolAttribute, void*)) \
   X(allocate, cuMemAllocFromPoolAsync, "", Result(Address*, std::size_t, Pool, Stream)) \
+  X(allocate_now, cuMemAlloc, "_v2", Result(Address*, std::size_t)) \
   X(free, cuMemFreeAsync, "", Result(Address, Stream)) \
   X(allocate_pinned, cuMemHostAlloc, "", Result(void**, std::size_t, unsigned)) \
   X(copy, cuMemcpyDtoDAsync, "_v2", Result(Address, Address, std::size_t, Stream)) \
@@ -73,6 +84,8 @@ struct Driver {
   void check(Result result, const char* doing) const;
 
   RONDEL_DRIVER_FUNCTIONS(RONDEL_DECLARE)
+  // cuStreamGetCaptureInfo_v2. The version that cuda.h now declares needs a driver of CUDA 12.3.
+  Result (*capture)(Stream, Capture*, std::uint64_t*, Graph*, const Node**, std::size_t*) = nullptr;
   int major = 0;  // of the newest CUDA that it runs
 };
 

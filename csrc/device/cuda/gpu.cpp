@@ -1,31 +1,14 @@
 #include "device/cuda/gpu.hpp"
 
-#include <bit>
-#include <cstdint>
-
 #include "device/cuda/nvrtc.hpp"
 
 namespace rondel {
 namespace {
 
-// What the pool keeps between operations. More goes back to the driver, for torch to use.
-constexpr std::uint64_t kKeptBytes = 128 << 20;
 constexpr unsigned long long kMostTiles = 0x7fffffff;  // CUDA's limit on a grid
 
-cu::Address address_of(const void* memory) { return reinterpret_cast<std::uintptr_t>(memory); }
-
-struct Free {
-  void operator()(std::byte* memory) const noexcept {
-    try {
-      const Gpu::Scope scope(gpu);
-      driver.free(address_of(memory), stream);
-    } catch (const Error&) {  // the context is lost, and its memory with it
-    }
-  }
-  const Gpu& gpu;
-  const cu::Driver& driver;
-  cu::Stream stream;
-};
+thread_local const Gpu* entered = nullptr;
+thread_local const Gpu::Redirection* redirection = nullptr;
 
 struct Refusal {  // a target for `dispatch`
   template <class, class>
@@ -39,7 +22,8 @@ struct Refusal {  // a target for `dispatch`
 DType copy_type(std::span<const Segment> segments, std::size_t item_bytes) {
   unsigned long long bits = 0;
   for (const Segment& segment : segments) {
-    bits |= address_of(segment.out) | address_of(segment.first) | segment.count * item_bytes;
+    bits |=
+        cu::address_of(segment.out) | cu::address_of(segment.first) | segment.count * item_bytes;
   }
   return bits % 8 == 0   ? DType::UInt64
          : bits % 4 == 0 ? DType::UInt32
@@ -72,7 +56,9 @@ Gpu::Gpu(int ordinal, const Libraries& libraries) : driver_(libraries.driver) {
                 ", but Rondel needs sm_70 (Volta) or later, with CUDA's memory pools. Use another "
                 "GPU, or pass tensors on the CPU.");
   }
-  driver_.check(driver_.uuid(&uuid_, device), "describe the GPU");
+  driver_.check(driver_.uuid(&identity_.uuid, device), "describe the GPU");
+  driver_.check(driver_.bus(identity_.bus.data(), int(identity_.bus.size()), device),
+                "describe the GPU");
   const std::string cubin =
       nvrtc::compile_kernels(libraries.nvrtc, architecture, driver_.major).cubin;
 
@@ -80,13 +66,12 @@ Gpu::Gpu(int ordinal, const Libraries& libraries) : driver_(libraries.driver) {
   const Scope scope(*this);
   int lowest = 0, highest = 0;
   driver_.check(driver_.priorities(&lowest, &highest), "make a stream");
-  driver_.check(driver_.create_stream(&stream_, cu::kNonBlockingStream, highest), "make a stream");
+  for (cu::Stream* stream : {&stream_, &capture_stream_}) {
+    driver_.check(driver_.create_stream(stream, cu::kNonBlockingStream, highest), "make a stream");
+  }
 
   const cu::PoolProperties properties{.device = device};
-  std::uint64_t kept = kKeptBytes;
   driver_.check(driver_.create_pool(&pool_, &properties), "make a memory pool");
-  driver_.check(driver_.set_pool(pool_, cu::PoolAttribute::ReleaseThreshold, &kept),
-                "make a memory pool");
 
   cu::Module module = nullptr;
   driver_.check(driver_.load_module(&module, cubin.data()), "load Rondel's kernels");
@@ -100,53 +85,48 @@ Gpu::Gpu(int ordinal, const Libraries& libraries) : driver_(libraries.driver) {
   }
 }
 
-Gpu::Scope::Scope(const Gpu& gpu) : driver_(gpu.driver_) {
-  driver_.check(driver_.push_context(gpu.context_), "enter the GPU's context");
+Gpu::Scope::Scope(const Gpu& gpu) : gpu_(gpu), outer_(entered) {
+  if (outer_ == &gpu) return;
+  gpu.driver_.check(gpu.driver_.push_context(gpu.context_), "enter the GPU's context");
+  gpu.driver_.swap_capture_mode(&mode_);
+  entered = &gpu;
 }
 
 Gpu::Scope::~Scope() {
+  if (outer_ == &gpu_) return;
+  entered = outer_;
+  gpu_.driver_.swap_capture_mode(&mode_);
   cu::Context left = nullptr;
-  driver_.pop_context(&left);
+  gpu_.driver_.pop_context(&left);
 }
 
-Memory Gpu::allocate(std::size_t bytes) {
+Gpu::Redirection::Redirection(cu::Stream stream) : stream_(stream) { redirection = this; }
+
+Gpu::Redirection::Redirection(const Gpu& gpu, const std::shared_ptr<Graph>& graph)
+    : stream_(graph ? gpu.capture_stream_ : gpu.stream_), graph_(graph) {
+  redirection = this;
+}
+
+Gpu::Redirection::~Redirection() { redirection = nullptr; }
+
+cu::Stream Gpu::stream() const { return redirection ? redirection->stream_ : stream_; }
+
+std::shared_ptr<Graph> Gpu::current_graph() { return redirection ? redirection->graph_ : nullptr; }
+
+// A stream that waits for an event goes by the last record before the wait, so events are reused.
+Event Gpu::mark(cu::Stream stream) {
   const Scope scope(*this);
-  cu::Address address = 0;
-  driver_.check(driver_.allocate(&address, std::max<std::size_t>(bytes, 1), pool_, stream_),
-                "allocate a buffer");
-  return Memory(reinterpret_cast<std::byte*>(address), Free{*this, driver_, stream_});
-}
-
-Memory Gpu::allocate_pinned(std::size_t bytes) {
-  bytes = std::bit_ceil(bytes);
-  void* memory = nullptr;
-  {
-    const std::lock_guard lock(pinned_mutex_);
-    if (const auto spare = spare_pinned_.extract(bytes)) memory = spare.mapped();
+  cu::Event idle = nullptr;
+  if (const std::lock_guard lock(mutex_); !idle_events_.empty()) {
+    idle = idle_events_.back();
+    idle_events_.pop_back();
   }
-  if (!memory) {
-    const Scope scope(*this);
-    driver_.check(driver_.allocate_pinned(&memory, bytes, cu::kMappedOnDevice), "pin a buffer");
-  }
-  return Memory(static_cast<std::byte*>(memory), [this, bytes](std::byte* dropped) {
-    const std::lock_guard lock(pinned_mutex_);
-    spare_pinned_.emplace(bytes, dropped);
+  if (!idle) driver_.check(driver_.create_event(&idle, cu::kEventWithoutTiming), "make an event");
+  Event event(idle, [this](cu::Event dropped) {
+    const std::lock_guard lock(mutex_);
+    idle_events_.push_back(dropped);
   });
-}
-
-void Gpu::move_out(Memory memory, std::byte* to, std::size_t bytes, cu::Stream stream) const {
-  const Scope scope(*this);
-  std::get_deleter<Free>(memory)->stream = stream;
-  if (bytes == 0) return;
-  driver_.check(driver_.copy(address_of(to), address_of(memory.get()), bytes, stream), "copy");
-}
-
-Event Gpu::mark(cu::Stream stream) const {
-  const Scope scope(*this);
-  cu::Event created = nullptr;
-  driver_.check(driver_.create_event(&created, cu::kEventWithoutTiming), "make an event");
-  Event event(created, driver_.destroy_event);
-  driver_.check(driver_.record_event(created, stream), "record an event");
+  driver_.check(driver_.record_event(idle, stream), "record an event");
   return event;
 }
 
@@ -171,11 +151,40 @@ bool Gpu::is_pending(const Event& event) const noexcept {
   }
 }
 
-bool Gpu::is_capturing(cu::Stream stream) const {
+void Gpu::synchronize() const {
+  const Scope scope(*this);
+  driver_.check(driver_.synchronize(), "run the GPU's work");
+}
+
+std::shared_ptr<Graph> Gpu::graph_of(cu::Stream stream) {
   const Scope scope(*this);
   cu::Capture capture{};
-  driver_.check(driver_.capture(stream, &capture), "look at the current stream");
-  return capture != cu::Capture::None;
+  std::uint64_t id = 0;
+  cu::Graph captured = nullptr;
+  driver_.check(driver_.capture(stream, &capture, &id, &captured, nullptr, nullptr),
+                "look at the current stream");
+  if (capture == cu::Capture::None) return nullptr;
+  if (capture != cu::Capture::Active) {
+    throw Error("an earlier call has spoiled the capture of this CUDA graph", Cause::Usage);
+  }
+
+  const std::lock_guard lock(mutex_);
+  std::erase_if(graphs_, [](const auto& entry) { return entry.second.expired(); });
+  if (std::shared_ptr<Graph> known = graphs_[id].lock()) return known;
+  // CUDA's graph holds one reference, and lets go of it when no replay can come any more.
+  using Reference = std::shared_ptr<Graph>;
+  const Reference graph = std::make_shared<Graph>(id, of_dead_graphs_);
+  const auto release = [](void* held) {
+    const std::unique_ptr<Reference> reference(static_cast<Reference*>(held));
+    (*reference)->is_alive = false;
+  };
+  cu::UserObject object = nullptr;
+  driver_.check(
+      driver_.create_object(&object, new Reference(graph), release, 1, cu::kDestructorIsNotAwaited),
+      "follow a graph");
+  driver_.check(driver_.attach_object(captured, object, 1, cu::kMoveReference), "follow a graph");
+  graphs_[id] = graph;
+  return graph;
 }
 
 void Gpu::launch(const Kernel& kernel, std::span<const Segment> segments) {
@@ -205,7 +214,7 @@ void Gpu::launch(Batch& batch) {
   const Scope scope(*this);
   void* arguments[] = {&batch};
   driver_.check(driver_.launch(functions_.at(batch.kernel.from), batch.ends[batch.count - 1], 1, 1,
-                               kThreads, 1, 1, 0, stream_, arguments, nullptr),
+                               kThreads, 1, 1, 0, stream(), arguments, nullptr),
                 "launch a kernel");
 }
 

@@ -1,6 +1,7 @@
 """All that Rondel uses of torch's private names."""
 
 import contextlib
+import functools
 import inspect
 import traceback
 import weakref
@@ -211,6 +212,11 @@ def take_attributes(optimizer: torch.optim.Optimizer, twin: torch.optim.Optimize
 def current_stream(ordinal: int) -> int:
     """The address of a GPU's current stream. The public call takes longer than a whole hook."""
     return torch._C._cuda_getCurrentRawStream(ordinal)
+
+
+def stream_reader(ordinal: int) -> Callable[[], int]:
+    """The same as a function of no arguments, which runs no Python."""
+    return functools.partial(torch._C._cuda_getCurrentRawStream, ordinal)
 
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm

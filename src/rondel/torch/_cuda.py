@@ -1,11 +1,12 @@
 """Orders Rondel's work among torch's CUDA streams. Nothing here makes the host wait for a GPU."""
 
+import functools
 from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from rondel import _core, _gpu
+from rondel import _core, _gpu, _world
 from rondel._lifecycle import init
 from rondel.torch import _autograd
 
@@ -44,10 +45,48 @@ def require_one_gpu(named: Iterable[tuple[str, Tensor]]) -> None:
 def stream_for(tensors: Sequence[Tensor], like: _core.Stream | None = None) -> _core.Stream:
     """The current stream. Whichever stream made the tensors, their memory now waits for it."""
     ordinal = tensors[0].get_device()
-    current = torch.cuda.current_stream(ordinal)
+    address = _autograd.current_stream(ordinal)
+    current = _current_stream(ordinal, address)
     for tensor in tensors:
         tensor.record_stream(current)
-    return (like or _gpu.attach(ordinal)).stream(current.cuda_stream, guards_memory=True)
+    return (like or _gpu.attach(ordinal)).stream(address, guards_memory=True)
+
+
+@functools.lru_cache(256)
+def _current_stream(ordinal: int, address: int) -> torch.cuda.Stream:
+    """torch's object for the current stream is remembered, since it takes microseconds to make."""
+    return torch.cuda.current_stream(ordinal)
+
+
+class LastingStreams:
+    """The current stream, for tensors that are used again and again."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors, self._ordinal = tensors, tensors[0].get_device()
+        self._recorded: set[int] = set()
+
+    def current(self) -> _core.Stream:
+        """A tensor's memory waits for a recorded stream until it is freed, so once is enough."""
+        address = _autograd.current_stream(self._ordinal)
+        if address in self._recorded:
+            return _gpu.attach(self._ordinal).stream(address, guards_memory=True)
+        self._recorded.add(address)
+        return stream_for(self._tensors)
+
+
+def capture() -> int | None:
+    """CUDA's number for the graph into which the current stream of the rank's GPU is captured."""
+    world = _world.active
+    if world is None or world.gpu is None:
+        return None
+    ordinal, gpu = world.gpu
+    return gpu.stream(_autograd.current_stream(ordinal), guards_memory=True).capture
+
+
+def refuse_capture(what: str, why: str) -> None:
+    """Raises if a CUDA graph is being captured, whose replays would leave this out."""
+    if capture() is not None:
+        raise ValueError(f"{what} cannot be captured in a CUDA graph: {why}")
 
 
 class BucketStreams:

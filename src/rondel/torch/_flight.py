@@ -4,6 +4,7 @@ import enum
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import torch
@@ -49,6 +50,8 @@ class News(enum.IntFlag):
     """Some gradient is not in its bucket: it came after that had left, or it is sparse."""
     STALE = 8
     """Some gradient has changed since a copy of it left."""
+    LOADED = 16
+    """Some rank has loaded state into its sharded optimizer since the last step."""
     JOINED = 128
     """Some rank has joined, and will not hold the result. The core's proxies set it."""
 
@@ -102,7 +105,7 @@ class Slot:
         return torch.empty(self.shape, dtype=self.dtype, device=self.device)
 
 
-_DTYPE, _NBYTES = operator.attrgetter("dtype"), operator.attrgetter("nbytes")
+_DTYPE, _NBYTES, _IS_SPARSE = map(operator.attrgetter, ("dtype", "nbytes", "is_sparse"))
 
 
 def _are_plain(gradients: Sequence[Any], dtype: torch.dtype, sizes: list[int]) -> bool:
@@ -132,12 +135,18 @@ class Bucket:
         self.gpu = slots[0].gpu
         self.parameters = [slot.parameter for slot in slots]
         self._sizes = [slot.nbytes for slot in slots]
-        self._row_major = not any(slot.strides for slot in slots)
+        self._is_row_major = [not slot.strides for slot in slots]
+        self._has_strides = [bool(slot.strides) for slot in slots]
+        self._strides = [slot.strides for slot in slots if slot.strides]
 
     def travels_as_it_is(self, gradients: Sequence[Any]) -> bool:
         """The usual case: every gradient is there, and its own memory can be reduced."""
         try:
-            dense = self._row_major and all(map(Tensor.is_contiguous, gradients))
+            dense = all(map(Tensor.is_contiguous, compress(gradients, self._is_row_major)))
+            if dense and self._strides:  # such as those of a model in channels_last
+                others = list(compress(gradients, self._has_strides))
+                dense = list(map(Tensor.stride, others)) == self._strides
+                dense = dense and not any(map(_IS_SPARSE, others))
         except (TypeError, RuntimeError):  # None, or a sparse gradient
             return False
         return dense and _are_plain(gradients, self.slots[0].dtype, self._sizes)

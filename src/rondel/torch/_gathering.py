@@ -37,19 +37,22 @@ class Gathering:
                         entries.append(describe(label, tensor.dtype, tensor.shape) + order)
                         shares[owner] += dense.nbytes
             if tensors:
-                manifest = _core.Manifest(
-                    [*entries, f"{shares} bytes"], [t.nbytes for t in tensors]
-                )
+                entries.append(f"{shares} bytes")
+                manifest = _core.Manifest(entries, [tensor.nbytes for tensor in tensors])
                 addresses = list(map(LIBRARY.address, tensors))
-                self._operations.append((on_gpu, manifest, addresses, tensors, shares))
+                streams = _cuda.LastingStreams(tensors) if on_gpu else None
+                self._operations.append((streams, entries, manifest, addresses, tensors, shares))
 
-    def run(self) -> None:
+    def run(self, note: str = "") -> None:
+        """The ranks must agree on the `note` too."""
         group = group_of(self._process_set)
         for tensor, dense, is_own in self._copies:
             if is_own:
                 dense.copy_(tensor)
-        for on_gpu, manifest, addresses, tensors, shares in self._operations:
-            stream = _cuda.stream_for(tensors) if on_gpu else None
+        for streams, entries, manifest, addresses, tensors, shares in self._operations:
+            if note:
+                manifest = _core.Manifest([note, *entries], [t.nbytes for t in tensors])
+            stream = streams.current() if streams else None
             arguments = _RECIPE, self._name, manifest, addresses, tensors
             group.start_many(*arguments, stream=stream, shares=shares).wait(stream)
         for tensor, dense, is_own in self._copies:

@@ -17,19 +17,28 @@ class Listener:
     It passes a gradient to `attend`, unless it has been told that the next few can only be noted.
     """
 
-    __slots__ = ("_attend", "_note", "_quiet")
+    __slots__ = ("_attend", "_note", "_quiet", "_stream", "_writers")
 
     def __init__(self, attend: Callable[[Tensor], None]) -> None:
         self._attend = attend
         self.only_note(0)
 
-    def only_note(self, count: int, note: Callable[[Tensor], object] = id) -> None:
-        self._note, self._quiet = note, count
+    def only_note(
+        self,
+        count: int,
+        note: Callable[[Tensor], object] = id,
+        writers: set[int] | None = None,
+        stream: Callable[[], int] = int,
+    ) -> None:
+        """On a GPU, `writers` gets the `stream` on which each of those gradients is made."""
+        self._note, self._quiet, self._writers, self._stream = note, count, writers, stream
 
     def hear(self, parameter: Tensor) -> None:
         if self._quiet > 0:
             self._quiet -= 1
             self._note(parameter)
+            if self._writers is not None:
+                self._writers.add(self._stream())
         else:
             self._attend(parameter)
 

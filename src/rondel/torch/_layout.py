@@ -24,7 +24,10 @@ class Layout:
         _cuda.require_one_gpu((slot.name, slot.parameter) for slot in slots)
         self.slots = slots
         self.parameters = [slot.parameter for slot in slots]
-        self.is_on_gpu = any(slot.gpu is not None for slot in slots)
+        gpus = {slot.gpu for slot in slots}
+        self.gpu = next(iter(gpus - {None}), None)
+        self.is_mixed = len(gpus) > 1
+        """Some parameters are on the CPU, and some on the GPU."""
         self.seen = seen
         self.index_of = {id(slot.parameter): index for index, slot in enumerate(slots)}
         order = list(dict.fromkeys([*(seen or ()), *reversed(range(len(slots)))]))

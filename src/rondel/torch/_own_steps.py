@@ -18,11 +18,18 @@ class OwnSteps(Trainer):
 
     def share_overflow(self) -> None:
         """A `GradScaler` must skip the step on all ranks, if any has a gradient that overflowed."""
-        gradients = [p.grad for p in self.parameters() if p.grad is not None]
+        parameters = self.parameters()
+        # The flag stays on the GPU, so that the host does not wait for it.
+        device = next((p.device for p in parameters if p.is_cuda), torch.device("cpu"))
+        gradients = [p.grad for p in parameters if p.grad is not None]
         values = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-        own = torch.tensor([not all(v.isfinite().all() for v in values)], device="cpu")
-        if rondel.allreduce(
-            own, name=f"overflow in {self.title}", op=rondel.Max, process_set=self.process_set
-        ):
-            for gradient in gradients:
-                gradient.mul_(torch.nan)
+        finite = [value.isfinite().all().to(device) for value in values]
+        all_finite = torch.stack([*finite, torch.ones((), dtype=torch.bool, device=device)])
+        all_finite = all_finite.all(0, keepdim=True)
+        name = f"overflow in {self.title}"
+        rondel.allreduce_(all_finite, name=name, op=rondel.Min, process_set=self.process_set)
+        # One gradient that is not finite is enough for the scaler, so the smallest is spoiled.
+        sized = [(v.numel(), g) for v, g in zip(values, gradients, strict=True) if v.numel()]
+        if sized:
+            smallest = min(sized, key=lambda pair: pair[0])[1]
+            smallest.mul_(torch.where(all_finite[0], 1.0, torch.nan).to(smallest.device))

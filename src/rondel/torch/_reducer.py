@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import operator
 import sys
 import threading
 import warnings
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from rondel import _collectives, _numpy, _recipes, _world
 from rondel._process_sets import ProcessSet, ranks_of
-from rondel.torch import _autograd, _drift
+from rondel.torch import _autograd, _cuda, _drift
 from rondel.torch._adoption import adopt
 from rondel.torch._attendance import Attendance
 from rondel.torch._census import Census
@@ -24,13 +25,20 @@ from rondel.torch._hooks import Hooks, Listener
 from rondel.torch._layout import Layout
 from rondel.torch._monitor import Gauge, GradientMonitor
 from rondel.torch._passes import Pass
+from rondel.torch._replays import Replays
 from rondel.torch._round import Round
+from rondel.torch._shard_state import Loads
 from rondel.torch._steps import Followers
 from rondel.torch._sums import Sums
 from rondel.torch._trainer import Trainer
 
 # Autograd runs the hooks of the CPU's parameters and of the GPU's on different threads.
 _hook_lock = threading.RLock()
+_GRAD = operator.attrgetter("grad")
+_NOT_AN_AVERAGE = (
+    "only an average stays right if a step reduces what a replay has reduced already. Use "
+    "op=Average."
+)
 
 
 def _on_gradient(reference: "weakref.ref[Reducer]", parameter: Tensor) -> None:
@@ -82,6 +90,9 @@ class Reducer(Trainer):
         self._model: list[Tensor] = []
         self.layout = Layout(self.title, [], reduction, bucket_bytes)
         self._sums: Sums | None = None
+        self._replays = Replays()
+        self.loads = Loads()
+        """Those of a sharded optimizer, whose ranks hear of them with the gradients."""
 
         self._pass: Pass | None = None
         self._round: Round | None = None
@@ -112,16 +123,21 @@ class Reducer(Trainer):
     def on_gradient(self, parameter: Tensor) -> None:
         if self._pass is None or not self._pass.running():
             self._begin_pass()
-        if self._round is None:
+        if (current := self._round) is None:
             self.listener.only_note(sys.maxsize)
         else:
-            self.listener.only_note(self._round.arrive(parameter), self._round.noted.append)
+            count = current.arrive(parameter)
+            self.listener.only_note(count, current.noted.append, current.writers, current.stream)
 
     def launch_after_pass(self) -> None:
         if self._round is not None and self._round.on_copies:
             self._round.launch_all_but_last()
         elif self._round is not None:
-            self._round.launch_rest(News.EARLY, _drift.mark_of_rates(self._optimizer()))
+            self._launch_rest(self._round, News.EARLY)
+
+    def _launch_rest(self, current: Round, news: News) -> None:
+        news = news | News.LOADED if self.loads.own else news
+        current.launch_rest(news, _drift.mark_of_rates(self._optimizer()))
 
     def end_pass(self) -> None:
         self._pass = None
@@ -132,6 +148,8 @@ class Reducer(Trainer):
 
     def synchronize(self, news: News = News.EARLY) -> None:
         """Reduces whatever is not reduced yet."""
+        if self._round is None and not self._reduced and self._replays.have_reduced():
+            self._reduced = True
         if self._round is None and (not self._reduced or self._gradients_were_replaced()):
             self._warn_if_altered()
             if self._sums is not None and not self._passes:
@@ -142,9 +160,7 @@ class Reducer(Trainer):
             self.refresh()
         while self._round is not None:
             is_stale = self._round.on_copies and self._round.layout is not self.layout
-            self._round.launch_rest(
-                news | News.STALE if is_stale else news, _drift.mark_of_rates(self._optimizer())
-            )
+            self._launch_rest(self._round, news | News.STALE if is_stale else news)
             if News.STALE in self._finish_round(news):
                 self._begin_round(on_copies=False)
         for owner in self._hooks.others():
@@ -176,6 +192,7 @@ class Reducer(Trainer):
         self._passes, self._reduced, self._local = 0, False, None
         self._attendance.start_over()
         self.followers.drop()
+        self._replays.note_step(map(_GRAD, self.layout.parameters))
 
     def before_zero_grad(self) -> None:
         if not (self._pass and self._pass.running()):
@@ -286,7 +303,11 @@ class Reducer(Trainer):
             self.followers.drop()
         self._passes += 1
         self._reduced = False
-        if self._round is None and not self.paused and self._passes >= self.passes_per_step:
+        reduces = not self.paused and self._passes >= self.passes_per_step
+        self._replays.note_pass(is_captured=_cuda.capture() is not None, reduces=reduces)
+        if self._sums is not None:
+            _cuda.refuse_capture(f"a backward pass of {self.title}", _NOT_AN_AVERAGE)
+        if self._round is None and reduces:
             self._begin_round(self._waits_in_step)
         else:
             self.refresh()
@@ -296,8 +317,30 @@ class Reducer(Trainer):
             self._sums.share_all()
         self._attendance.before_reducing()
         self.refresh()
+        if _cuda.capture() is not None:
+            if obstacle := self._obstacle_to_capture():
+                _cuda.refuse_capture(f"the reduction of {self.title}", obstacle)
+            on_copies = False  # a graph cannot end with buckets in flight
         if self.layout.buckets:
             self._round = self._new_round(on_copies)
+
+    def _obstacle_to_capture(self) -> str:
+        """What would need the host at each step. A replay runs no Python."""
+        if self.reduction.op != _recipes.Average:
+            return _NOT_AN_AVERAGE
+        if self.reduction.feedback is not None or self.reduction.wire is None:
+            return (
+                "its compression keeps state or runs code on the host at each step. Use "
+                "Compression.fp16, Compression.bf16 or none."
+            )
+        if self._gauge is not None:
+            return "its monitor counts steps on the host. Leave monitor= out."
+        for slot in self.layout.slots:
+            if slot.gpu is None:
+                return f"{slot.name} is on the CPU. Put the whole model on the GPU."
+            if slot.is_sparse:
+                return f"{slot.name} has a sparse gradient, whose size changes. Make it dense."
+        return ""
 
     def _new_round(self, on_copies: bool) -> Round:
         return Round(self.process_set, self.title, self.layout, self.steps, on_copies, self._gauge)
@@ -319,6 +362,7 @@ class Reducer(Trainer):
         self._rounds += 1
         self._reduced, self._local = True, None
         self.early_buckets = done.early_buckets
+        self.loads.anywhere = News.LOADED in news
         self._drift.note_marks(done.marks)
         self._attendance.after_reducing(News.JOINED in news, done.layout.parameters)
         self._census.expect_sparse(slot.parameter for slot in done.sparse)

@@ -41,6 +41,9 @@ class Round:
         """The slots that the pass has reached, in order."""
         self.noted: list[Tensor] = []
         """Parameters whose gradients have come, and have not been counted yet."""
+        self.writers: set[int] | None = None if layout.gpu is None else set()
+        """The streams on which gradients have been made, if any parameter is on a GPU."""
+        self.stream = int if layout.gpu is None else _autograd.stream_reader(layout.gpu)
         self.sparse: list[Slot] = []
         """Those that turned out to have sparse gradients."""
         self.early_buckets = 0
@@ -56,7 +59,6 @@ class Round:
         self._flights: list[Flight] = []
         self._taken = 0
         """How many flights have taken their gradients from the parameters."""
-        self._writers: list[set[int]] = [set() for _ in layout.buckets]
         self._late = False
         self._gauge = gauge if gauge is not None and gauge.is_due(step) else None
         self._own_norms: list[Tensor] = []
@@ -76,14 +78,14 @@ class Round:
         self._count_noted()
         number = self.layout.bucket_of[index]
         flights, missing = self._flights, self._missing
-        if (gpu := self.layout.buckets[number].gpu) is not None:
-            self._writers[number].add(_autograd.current_stream(gpu))
+        if self.writers is not None and self.layout.buckets[number].gpu is not None:
+            self.writers.add(self.stream())
         while not missing[len(flights)] and len(flights) not in (number, len(missing) - 1):
             self._launch(0)
             self.early_buckets += 1
             if not self.on_copies:
                 self._take_gradients()
-        if self.layout.is_on_gpu:  # each gradient's stream is known only now
+        if self.layout.is_mixed:  # hooks run on two threads then, so each needs the lock
             return 0
         return sys.maxsize if len(flights) == len(missing) - 1 else missing[len(flights)]
 
@@ -184,7 +186,7 @@ class Round:
         number = len(self._flights)
         bucket = self.layout.buckets[number]
         gradients = [parameter.grad for parameter in bucket.parameters]
-        options = self._step, news, self._writers[number], self.on_copies
+        options = self._step, news, self.writers or (), self.on_copies
         if self._gauge is not None:
             self._own_norms.append(squared_norm(gradients, bucket.slots[0].device))
         self._flights.append(self._take_off(self._group, bucket, gradients, *options))

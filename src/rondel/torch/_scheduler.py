@@ -237,6 +237,9 @@ class Scheduler(Reducer):
         assert isinstance(self._round, PriorityRound)
         return self._round.is_used(parameter)
 
+    def _obstacle_to_capture(self) -> str:
+        return "overlap_forward=True decides on the host when each update is made. Leave it out."
+
     def _new_round(self, on_copies: bool) -> Round:
         arguments = self.process_set, self.title, self.layout, self.steps, False, None
         return PriorityRound(*arguments, piece_bytes=self._bucket_bytes or 1, credit=self._credit)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,16 @@ def unfolded(state_dict: StateDict) -> StateDict:
     return state_dict | {"state": states} | extra
 
 
+@dataclass
+class Loads:
+    """What has been loaded into a sharded optimizer since its last step."""
+
+    own: int = 0
+    """A mark of it, or 0 for nothing. Ranks that have loaded alike have the same mark."""
+    anywhere: bool = True
+    """Whether any rank had loaded something when the gradients were last reduced."""
+
+
 class ShardState:
     def __init__(self, optimizer: Optimizer, shards: Shards, plain: Any) -> None:
         """It cuts down the state that the optimizer has."""
@@ -69,8 +80,7 @@ class ShardState:
         self._whole: dict[Any, Any] | None = None
         """What was loaded, on the CPU and until the next step, in case this rank broadcasts it."""
         states = self._own_parts(optimizer, plain.state_dict(optimizer))
-        self._loaded = _mark(optimizer.state)
-        """Of what was loaded since the last step. Ranks that have loaded alike have the same."""
+        self.loads = Loads(_mark(optimizer.state))
         for parameter in parameters_of(optimizer):
             optimizer.state.pop(parameter, None)
         self._install(optimizer, states)
@@ -90,7 +100,7 @@ class ShardState:
         def cut_down(_: Optimizer, given: StateDict) -> StateDict:
             parameters = numbered(optimizer, given := folded(given))
             own = given["state"] if is_local else self._own_numbered(parameters, given)
-            self._loaded = 1 if is_local else _mark(given["state"]) or 1
+            self.loads.own = 1 if is_local else _mark(given["state"]) or 1
             states.update({parameters[n]: state for n, state in own.items() if n in parameters})
             return unfolded(given | {"state": own})
 
@@ -104,24 +114,32 @@ class ShardState:
         if is_local:
             self._whole = None
 
-    def before_step(self) -> None:
-        self.require_alike()
-        self._whole, self._loaded = None, 0
+    def before_step(self) -> str:
+        """Returns a note of a load that came too late to be checked, for the ranks to compare."""
+        unchecked = self.loads.own
+        if self.loads.anywhere:
+            self.require_alike()
+            unchecked = 0
+        self._whole, self.loads.own, self.loads.anywhere = None, 0, False
+        return f"state #{unchecked:x}, loaded after backward()" if unchecked else ""
 
     def require_alike(self) -> None:
         """The weights would be the same on all ranks, so nothing else would show this mistake."""
         if (process_set := self.shards.process_set) is None:
             return
-        name, own = f"step of sharded {self.shards.title}", np.array([self._loaded, -self._loaded])
+        name, own = (
+            f"step of sharded {self.shards.title}",
+            np.array([self.loads.own, -self.loads.own]),
+        )
         if rondel.allreduce_(own, name=name, op=rondel.Max, process_set=process_set).sum():
-            self._refuse_loads(rondel.allgather_object(self._loaded, name, process_set))
+            self._refuse_loads(rondel.allgather_object(self.loads.own, name, process_set))
 
     def broadcast(self, optimizer: Optimizer, root_rank: int, process_set: ProcessSet) -> None:
         assert self.shards.process_set is not None
         if ranks_of(process_set) != ranks_of(self.shards.process_set):
             raise ValueError("pass the process set that the optimizer is sharded over")
         root = place_in(process_set, root_rank, "root_rank")
-        own = self._whole is not None, self._loaded
+        own = self._whole is not None, self.loads.own
         are_whole, have_loaded = zip(
             *rondel.allgather_object(own, "optimizer state", process_set), strict=True
         )
@@ -135,7 +153,7 @@ class ShardState:
             with _outlines.same_containers(optimizer):
                 kept = {} if are_whole[root] else {"state": local["state"]}
                 self.load(optimizer, state_dict | kept, is_local=not are_whole[root])
-        self._whole, self._loaded = None, 0
+        self._whole, self.loads.own = None, 0
 
     def whole_if_at_hand(self, optimizer: Optimizer) -> StateDict | None:
         if self._whole is None:
@@ -192,7 +210,7 @@ class ShardState:
         # Whichever rank's error is printed first, it shows this name.
         name = f"state_dict() of sharded {shards.title}, which every rank must call"
         with _advising():
-            answers = rondel.allgather_object((outline, self._loaded), name, shards.process_set)
+            answers = rondel.allgather_object((outline, self.loads.own), name, shards.process_set)
         outlines, have_loaded = zip(*answers, strict=True)
         if len(set(have_loaded)) > 1:
             self._refuse_loads(have_loaded)

@@ -25,6 +25,7 @@ class Sharding(ShardState):
         shards = Shards(optimizer, plain, title, names, process_set, has_masters)
         super().__init__(optimizer, shards, plain)
         self.is_closed = False
+        self._late_load = ""
         # The program's own hooks see whole gradients before the step, and whole weights after it.
         begin, end = map(torch.compiler.disable, (self._begin_step, self._end_step))
         self.last_before = optimizer.register_step_pre_hook(begin)
@@ -48,8 +49,8 @@ class Sharding(ShardState):
             with torch.enable_grad():
                 loss = closure()
             args, kwargs = _closures.with_closure(args, kwargs, lambda: loss)
-        self.before_step()
+        self._late_load = self.before_step()
         return (self.shards.begin_step(optimizer), *args[1:]), kwargs
 
     def _end_step(self, optimizer: Optimizer, *_: object) -> None:
-        self.shards.end_step(optimizer)
+        self.shards.end_step(optimizer, self._late_load)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rondel._process_sets import ProcessSet, own_place, ranks_of
-from rondel.torch import _autograd, _placement, _shardable
+from rondel.torch import _autograd, _cuda, _placement, _shardable
 from rondel.torch._gathering import Gathering
 from rondel.torch._pieces import Piece, axis_of, cut, whole_of
 from rondel.torch._tensors import in_order_of, parameters_of
@@ -124,7 +124,8 @@ class Shards:
         return twin
 
     @torch.no_grad()
-    def end_step(self, optimizer: Optimizer) -> None:
+    def end_step(self, optimizer: Optimizer, note: str) -> None:
+        """The ranks must agree on the `note`."""
         assert self._running is not None
         (twin, pairs), self._running = self._running, None
         _autograd.take_attributes(optimizer, twin)
@@ -138,7 +139,7 @@ class Shards:
                 self._own_part(parameter, parameter).copy_(stand_in)
                 self.masters[parameter] = stand_in.detach()  # the step may have assigned its data
         if self.process_set is not None:
-            self._gather(self._trained(), self.process_set)
+            self._gather(self._trained(), self.process_set, note)
 
     def describe(self) -> str:
         own = self._loads[True][self.place] / max(sum(self._loads[True]), 1)
@@ -172,6 +173,10 @@ class Shards:
     def _master_of(self, parameter: Tensor, weights: Tensor) -> Tensor:
         master = self.masters.get(parameter)
         if master is None:
+            _cuda.refuse_capture(
+                f"the first step of {self.title}",
+                "each replay would make the master weights anew. Take a step before the capture.",
+            )
             master = self.masters[parameter] = weights.detach().float()
         else:
             master = self.masters[parameter] = master.to(weights.device)
@@ -181,7 +186,7 @@ class Shards:
         vars(stand_in).update(vars(parameter))  # some optimizers read marks on a parameter
         return stand_in
 
-    def _gather(self, trained: list[Tensor], process_set: ProcessSet) -> None:
+    def _gather(self, trained: list[Tensor], process_set: ProcessSet, note: str) -> None:
         marks = [list(map(read, trained)) for read in (id, Tensor.data_ptr, _NBYTES)]
         if self._gathering is None or self._gathering[0] != marks:
             by_owner: list[list[tuple[str, Tensor]]] = [[] for _ in range(self.ranks)]
@@ -192,7 +197,7 @@ class Shards:
                     part = parameter if len(owners) == 1 else cut(parameter, piece, axis)
                     by_owner[owner].append((name, part))
             self._gathering = marks, Gathering(f"weights of {self.title}", by_owner, process_set)
-        self._gathering[1].run()
+        self._gathering[1].run(note)
         # A backward pass that still needs the old weights must fail on every rank alike.
         torch.autograd.graph.increment_version(trained)
 

@@ -1,4 +1,4 @@
-"""The native way of the usual blocking call: unnamed, among all ranks, on a plain CPU tensor.
+"""The native way of the usual blocking call: unnamed, among all ranks, on a plain tensor.
 
 Any other call goes on to the Python function, as all do with a torch that lacks DLPack's C table.
 """
@@ -17,7 +17,7 @@ from rondel.torch._tensors import LIBRARY
 
 Function = TypeVar("Function", bound=Callable)
 
-TYPES: list[type] = [Tensor, torch.nn.Parameter]
+_TYPES: list[type] = [Tensor, torch.nn.Parameter]
 """A subclass may mean something else by its memory."""
 _KEYWORDS = {
     Kind.ALLREDUCE: ("op", "algorithm"),
@@ -43,7 +43,9 @@ def shortcut(kind: Kind, in_place: bool = False) -> Callable[[Function], Functio
 
     def wrap(general: Function) -> Function:
         exchange = getattr(Tensor, "__dlpack_c_exchange_api__", None)
-        shortcut = _core.Shortcut(in_place, TYPES, exchange, plan, torch.empty_like)
+        shortcut = _core.Shortcut(
+            in_place, _TYPES, exchange, plan, torch.empty_like, LIBRARY.stream
+        )
         option, algorithm = _KEYWORDS.get(kind, (None, None))
         native = shortcut.before(general, vars(_world), option, algorithm, kind is Kind.BROADCAST)
         return cast(Function, functools.update_wrapper(native, general))

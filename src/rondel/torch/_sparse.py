@@ -9,6 +9,7 @@ from torch import Tensor
 from rondel import _collectives, _handles
 from rondel._process_sets import ProcessSet, ranks_of
 from rondel._recipes import Average, Sum
+from rondel.torch import _cuda
 from rondel.torch._tensors import LIBRARY
 
 
@@ -21,6 +22,8 @@ def start_allreduce(
         raise ValueError(f"expected a sparse COO tensor, but its layout is {tensor.layout}")
     if op not in (Average, Sum):
         raise ValueError(f"sparse tensors are reduced with op=Average or op=Sum, not {op!r}")
+    if tensor.is_cuda:
+        _cuda.refuse_capture("a sparse allreduce", "its size changes. Make the tensor dense.")
     own, ranks = tensor.detach().coalesce(), len(ranks_of(process_set))
     parts = {"indices": own.indices().T, "values": own.values()}
     handles = []

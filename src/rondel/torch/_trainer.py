@@ -12,6 +12,7 @@ import rondel
 from rondel import _world
 from rondel._groups import Membership
 from rondel._process_sets import ProcessSet, global_process_set, registered
+from rondel.torch import _cuda
 from rondel.torch._broadcast import broadcast_tensors
 from rondel.torch._drift import DriftCheck
 from rondel.torch._tensors import in_order_of, parameters_of
@@ -62,6 +63,8 @@ class Trainer:
 
     def check_for_drift(self, others: Sequence[Tensor] = (), count: int | None = None) -> None:
         """Before a step, of its own parameters and of `others`. `count` replaces that of steps."""
+        if _cuda.capture() is not None:  # the host could not read the result of a replay's check
+            return
         self._drift.look()
         optimizer = self._optimizer()
         if optimizer is not None and self._drift.is_due(self.steps, count):

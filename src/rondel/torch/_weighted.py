@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 import rondel
 from rondel._process_sets import ProcessSet, global_process_set, ranks_of
-from rondel.torch import _autograd, _unready
+from rondel.torch import _autograd, _cuda, _unready
 from rondel.torch._hooks import remove_all
 from rondel.torch._steps import Followers
 from rondel.torch._tensors import parameters_of
@@ -37,7 +37,11 @@ class Tally:
         self.samples: Tensor | None = None
         self.number = next(_numbers)
         self._pass: _autograd.BackwardPass | None = None
-        self._is_accumulating = False
+        self._earlier: Tensor | None = None
+        """The samples that the running pass adds to."""
+        self._may_be_zeroed = False
+        self._capture: int | None = None
+        """The CUDA graph in whose capture `samples` was last set or cleared."""
         self._versions: list[tuple[int, int]] = []
         self._optimizer = weakref.ref(optimizer)
         _tallies.add(self)
@@ -45,7 +49,7 @@ class Tally:
     def begins_pass(self) -> bool:
         """Whether this is the pass's first weighted loss. Call it inside the pass."""
         if self._pass is not None and self._pass.running():
-            if self._is_accumulating:
+            if self._earlier is not None and (not self._may_be_zeroed or self._earlier > 0):
                 raise RuntimeError(
                     "a pass that accumulates can hold only one weighted_loss, since the earlier "
                     "gradients have only one count. Pass it the sum of the losses."
@@ -55,11 +59,35 @@ class Tally:
             _unready.land_gradient(parameter)
         # The model's zero_grad() tells nobody.
         is_changed = self.samples is not None and self._versions != self._look()
-        if is_changed and self._versions and not any(g.any() for g in self._gradients()):
-            self.reset()
-        self._is_accumulating = self.samples is not None
+        self._follow_capture()
+        self._may_be_zeroed = self.samples is not None and is_changed and bool(self._versions)
+        if self._may_be_zeroed:
+            self._forget_if_zeroed()
+        self._earlier = self.samples
         self._pass = _autograd.BackwardPass(self._after_reduction)
         return True
+
+    def _forget_if_zeroed(self) -> None:
+        gradients, samples = self._gradients(), self.samples
+        if samples is not None and gradients and gradients[0].is_cuda and not self.followers:
+            # A count of 0 weighs as no count does, and the host need not wait to learn it.
+            used = [g.any().to(samples.device) for g in gradients]
+            self.samples = samples * torch.stack(used).any()
+        elif not any(g.any() for g in gradients):
+            self.reset()
+
+    def _follow_capture(self) -> None:
+        """A replay cannot know how many samples other passes have put into the gradients."""
+        capture = _cuda.capture()
+        if capture is not None and capture != self._capture:
+            if self._gradients():
+                _cuda.refuse_capture(
+                    "a weighted_loss that adds to earlier gradients",
+                    "their count would stay that of the capture. Call optimizer.zero_grad() in "
+                    "the graph or just before the capture, and capture all passes of a step.",
+                )
+            self.samples = None
+        self._capture = capture
 
     def _after_reduction(self) -> None:
         """That comes at the end of the pass too, so this queues up behind it."""
@@ -72,7 +100,7 @@ class Tally:
         return [(id(gradient), _autograd.version(gradient)) for gradient in self._gradients()]
 
     def reset(self, *_: object) -> None:
-        self.samples = None
+        self.samples, self._capture = None, _cuda.capture()
 
     def close(self) -> None:
         _tallies.discard(self)

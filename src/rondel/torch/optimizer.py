@@ -19,6 +19,7 @@ from rondel.torch import (
     _closures,
     _combinations,
     _cores,
+    _cuda,
     _extras,
     _options,
     _outlines,
@@ -172,7 +173,8 @@ def DistributedOptimizer(
         optimizer._shard_state = Sharding(optimizer, plain, title, names, over, master_weights)
     if reducer is not None:
         optimizer._tally.followers = reducer.followers
-        if is_sharded:
+        if optimizer._shard_state is not None and is_sharded:
+            reducer.loads = optimizer._shard_state.loads
             reducer.refuses_join = (
                 "has shard=True: a rank that has joined would no longer update its part of the "
                 "weights"
@@ -234,6 +236,11 @@ def _before_step(
     optimizer: Any, args: tuple, kwargs: dict[str, Any]
 ) -> tuple[tuple, dict[str, Any]] | None:
     if optimizer._deltas is not None:
+        _cuda.refuse_capture(
+            f"the step of {optimizer._deltas.title}",
+            "with averaging= or op=Adasum the host decides at each step what travels. Capture "
+            "only the forward and backward passes, and call step() after each replay.",
+        )
         return optimizer._deltas.before_step()
     reducer = optimizer._reducer
     was_synchronized, optimizer._was_synchronized = optimizer._was_synchronized, False

@@ -1,4 +1,5 @@
-// For the one wait that no watchdog covers: that of `init()` for the other ranks to start.
+// For the waits that no watchdog covers: that of `init()` for the other ranks to start, and those
+// of a rank that has failed and must end.
 #pragma once
 
 #include <condition_variable>

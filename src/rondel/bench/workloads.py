@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 from rondel.bench import resnet
+from rondel.bench.gpt2 import GPT2, POSITIONS
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,14 @@ def resnet50(batch_size: int, image_size: int) -> Workload:
     images = torch.randn(batch_size, 3, image_size, image_size)
     labels = torch.randint(resnet.CLASSES, (batch_size,))
     return Workload(resnet.resnet50(), images, labels, cross_entropy)
+
+
+def gpt2(batch_size: int, length: int, *, layers: int = 12, vocabulary: int = 50257) -> Workload:
+    """GPT-2 small: 124 M parameters, of which 39 M are in the tied embedding."""
+    if not 1 <= length <= POSITIONS:
+        raise ValueError(f"GPT-2 takes sequences of 1 to {POSITIONS} tokens, got length={length}.")
+    tokens, targets = torch.randint(vocabulary, (2, batch_size, length))
+    return Workload(GPT2(layers, vocabulary), tokens, targets.flatten(), cross_entropy)
 
 
 def _regression(layers: Sequence[nn.Module], batch_size: int, width: int) -> Workload:

@@ -59,6 +59,17 @@ def test_a_wrong_launcher_beside_gpus(tmp_path):
     assert "Allreduce: not tried" in job.output
 
 
+def test_an_nccl_that_is_too_old(tmp_path):
+    env = standin.ENVIRONMENT | {"RONDEL_CUDA_LIBRARY": tmp_path / "cuda.so"}
+    script = "c++ -shared -fPIC cuda.cpp -o cuda.so; rondel doctor"
+    env |= {"STANDIN_NCCL_VERSION": 22605}
+    job = shell.run(script, tmp_path, env=env, files={"cuda.cpp": DRIVER})
+    assert job.status == 1, job.output
+    assert re.search(
+        r"PROBLEM  NCCL: .*2.26.5.* needs 2.27.0.*\n +Remedy: .*install -U", job.output
+    )
+
+
 def test_no_mpi_at_all(tmp_path):
     env = {"MPI4PY_LIBMPI": "/none.so", "RONDEL_MPIRUN": "/none"}
     job = shell.run("rondel run --check-build; rondel doctor", tmp_path, env=env)

@@ -17,6 +17,14 @@ cupy, gpu = standin.install_cupy(), standin.calls()
 rondel.select_gpu()
 rank, size = rondel.rank(), rondel.size()
 
+def capture(function):
+    # Returns a function that replays the graph, and waits for that.
+    with cupy.cuda.Stream() as stream:
+        graph = gpu.begin_capture(stream.ptr)
+        function()
+        assert gpu.end_capture(stream.ptr)
+    return lambda: (gpu.replay(graph, 0, gpu.graph_size(graph)), stream.synchronize())
+
 def total(**options):
     array = cupy.array(np.full(50_000, rank + 1.0))
     return set(cupy.asnumpy(rondel.allreduce_(array, op=rondel.Sum, **options)).tolist())
@@ -27,6 +35,8 @@ def total(**options):
 def on_standin(program):
     def run(source, before="", ranks=2, hosts=None, mpi="openmpi", **variables):
         env = standin.ENVIRONMENT | {"PYTHONPATH": standin.TESTS} | variables
+        if "RONDEL_TIMEOUT" in variables:  # starting MPI may take longer than the limit
+            before += "\nfrom mpi4py import MPI"
         source = START.format(before=before) + textwrap.dedent(source)
         return program(source, ranks=ranks, hosts=hosts, mpi=mpi, env=env)
 
@@ -39,10 +49,12 @@ def on_standin(program):
         ({"ranks": 4}, "over NCCL 2.29.7"),
         ({"ranks": 5, "mpi": "mpich"}, "over NCCL 2.29.7"),
         ({"ranks": 3, "STANDIN_GPUS": 2, "RONDEL_NCCL_LIBRARY": "absent"}, "through host memory"),
+        ({"ranks": 3, "NCCL_COMM_BLOCKING": 0}, "over NCCL 2.29.7"),
+        ({"STANDIN_MIG": 1}, "through host memory"),
         ({"hosts": ["h1", "h1", "h2"], "RONDEL_TRANSPORT": "mpi"}, "through host memory"),
         ({"mpi": None, "RONDEL_NCCL_LIBRARY": "absent"}, ""),
     ],
-    ids=["nccl", "five", "shared", "hosts", "alone"],
+    ids=["nccl", "five", "shared", "non_blocking", "mig", "hosts", "alone"],
 )
 def test_cupy_needs_no_torch_and_auto_finds_a_route(on_standin, options, route):
     job = on_standin(
@@ -62,6 +74,7 @@ def test_cupy_needs_no_torch_and_auto_finds_a_route(on_standin, options, route):
     assert job.status == 0, job.output
     assert f"cuda:0 {route}".strip() + "," in job.output
     assert job.output.count("ranks 0, 2 share a GPU") == ("STANDIN_GPUS" in options)
+    assert job.output.count("ranks 0-1 share a GPU, or have MIG") == ("STANDIN_MIG" in options)
 
 
 def test_users_of_the_cpu_load_none_of_nvidias_libraries(program):
@@ -91,6 +104,7 @@ def test_users_of_the_cpu_load_none_of_nvidias_libraries(program):
         ({"STANDIN_NCCL_VERSION": 2708}, "is NCCL 2.7.8, but Rondel needs 2.27.0.*pip install"),
         ({"STANDIN_NCCL_VERSION": 22605}, "is NCCL 2.26.5, but Rondel needs 2.27.0.*pip install"),
         ({"STANDIN_GPUS": 1, "RONDEL_TRANSPORT": "nccl"}, "Duplicate GPU.*lets ranks share a GPU"),
+        ({"STANDIN_MIG": 1, "RONDEL_TRANSPORT": "nccl"}, "Duplicate GPU.*lets ranks share a GPU"),
         ({"STANDIN_NCCL_REFUSES": 1}, "ncclAllReduce failed: unhandled system error.*NCCL_DEBUG"),
     ],
     ids=lambda value: (
@@ -191,6 +205,252 @@ def test_a_result_that_nobody_took_yet_raises_instead(on_standin):
     assert "raised NCCL failed" in job.output
 
 
+def test_all_communicators_are_aborted_together(on_standin):
+    job = on_standin(
+        """
+        sets = [rondel.global_process_set, rondel.add_process_set([0, 1])]
+        sets = [each for each in sets if each.included()]
+        for each in sets:
+            total(process_set=each)
+        gpu.close_gate(None)
+        handles = [rondel.allreduce_async(cupy.array(np.ones(5)), process_set=s) for s in sets]
+        while gpu.count(b"groups") < 2 * len(sets):
+            time.sleep(0.01)
+        if rank == 0:
+            gpu.break_network()
+            while not gpu.count(b"aborts"):
+                time.sleep(0.01)
+            for handle in handles:
+                try:
+                    rondel.synchronize(handle)
+                except rondel.RondelError:
+                    print("raised after", gpu.count(b"aborts"), "abort")
+        else:
+            time.sleep(600)
+        """,
+        ranks=3,
+    )
+    assert job.status == 1, job.output
+    assert job.output.count("raised after 1 abort") == 2, job.output
+
+
+def test_sets_that_overlap_connect_and_launch_in_any_order(on_standin):
+    job = on_standin(
+        """
+        import random
+
+        draw = random.Random(rank)
+        for cycle in range(6):
+            sets = [rondel.add_process_set(ranks) for ranks in ([0, 1], [1, 2], [0, 2])]
+            sets = [each for each in (rondel.global_process_set, *sets) if each.included()]
+            for _ in range(6):
+                calls = []
+                for each in draw.sample(2 * sets, 2 * len(sets)):
+                    time.sleep(draw.choice([0, 0, 0.002]))
+                    array = cupy.array(np.full(9, rank + 1.0))
+                    options = {"process_set": each, "algorithm": ["auto", "ring"][cycle % 2]}
+                    calls.append((each, rondel.allreduce_async(array, op=rondel.Sum, **options)))
+                for each, handle in calls:
+                    result = cupy.asnumpy(rondel.synchronize(handle))
+                    assert set(result) == {sum(each.ranks) + len(each.ranks)}
+            rondel.shutdown()
+            rondel.init()
+        """,
+        ranks=3,
+        STANDIN_PATIENCE=20,
+    )
+    assert job.status == 0, job.output
+
+
+LATE = r"rank 1 on \S+ is late: its GPU has not reached the call.\n"
+LOSS = r'allreduce "loss" at program.py:\d+\n'
+
+
+@pytest.mark.parametrize("transport", ["nccl", "mpi"])
+def test_a_stuck_kernel_is_reported_while_the_host_waits_for_the_gpu(on_standin, transport):
+    job = on_standin(
+        """
+        import threading
+
+        total()
+        if rank == 1:
+            gpu.close_gate(None)
+            threading.Timer(2.5, gpu.open_gate).start()
+        assert total(name="loss") == {3}
+        """,
+        RONDEL_TRANSPORT=transport,
+        RONDEL_STALL_WARNING=1,
+    )
+    assert job.status == 0, job.output
+    waited = f"  ranks 0-1 have waited \\d s for the GPU to finish {LOSS}"
+    assert re.search(f"Rondel: {LATE}{waited}Python stack of rank 1", job.output), job.output
+
+
+@pytest.mark.parametrize(
+    ("trouble", "cause"),
+    [
+        ("rank == 1 and gpu.close_gate(None)", LATE),
+        ("gpu.close_gate(None)", r"ranks 0-2 on \S+ are late: their GPUs have not reached the.*\n"),
+        ("gpu.stall_network()", "every rank's GPU has begun the call, so a link may be slow.*\n"),
+    ],
+    ids=["one_gpu", "every_gpu", "network"],
+)
+def test_the_timeout_ends_a_job_whose_kernel_is_stuck(on_standin, trouble, cause):
+    job = on_standin(
+        f"""
+        total()
+        {trouble}
+        print("read", total(name="loss"))
+        """,
+        ranks=3,
+        RONDEL_TIMEOUT=1.5,
+    )
+    assert job.status == 1, job.output
+    waited = f"  ranks 0-2 have waited \\d s for the GPU to finish {LOSS}"
+    assert len(re.findall(f"rondel.StallError: {cause}{waited}", job.output)) == 1, job.output
+    assert "read {" not in job.output
+
+
+def test_the_gpu_at_the_end_of_a_chain_of_waits_is_named(on_standin):
+    job = on_standin(
+        """
+        first, second = rondel.add_process_set([1, 2]), rondel.add_process_set([0, 2])
+        sets = [each for each in (first, second) if each.included()]
+        for each in sets:
+            total(process_set=each)
+        if rank == 1:
+            gpu.close_gate(None)
+        arrays = [rondel.allreduce(cupy.array(np.ones(3)), process_set=each) for each in sets]
+        cupy.asnumpy(arrays[-1])
+        """,
+        ranks=3,
+        RONDEL_TIMEOUT=1.5,
+    )
+    assert job.status == 1, job.output
+    assert re.search(f"StallError: {LATE}", job.output), job.output
+
+
+def test_a_set_that_takes_a_removed_ones_number_starts_its_counts_anew(on_standin):
+    job = on_standin(
+        """
+        for ranks in [0, 1], [1, 2]:
+            pair = rondel.add_process_set(ranks)
+            for _ in range(5 * pair.included()):
+                total(process_set=pair)
+            if 0 in ranks:
+                rondel.remove_process_set(pair)
+        if rank == 1:
+            gpu.close_gate(None)
+        if pair.included():
+            total(process_set=pair)
+        """,
+        ranks=3,
+        RONDEL_TIMEOUT=1.5,
+    )
+    assert re.search(f"StallError: {LATE}  ranks 1-2 have", job.output), job.output
+
+
+def test_torch_may_train_on_the_cpu_beside_cupy(on_standin):
+    job = on_standin(
+        """
+        import torch
+        import rondel.torch as hvd
+
+        total()
+        model = torch.nn.Linear(1, 1, bias=False)
+        optimizer = hvd.distribute(model, torch.optim.SGD(model.parameters()))
+        optimizer.zero_grad()
+        model(torch.tensor([rank + 1.0])).backward()
+        optimizer.step()
+        assert model.weight.grad.item() == 1.5
+        """
+    )
+    assert job.status == 0, job.output
+
+
+@pytest.mark.thorough
+def test_a_call_to_nccl_that_never_returns_is_reported_and_ends_the_job(on_standin):
+    job = on_standin('total(name="loss")', STANDIN_NCCL_HANGS=1, RONDEL_TIMEOUT=1.5)
+    assert job.status == 1, job.output
+    assert re.search(f"(?s)StallError: .*{LOSS}.*NCCL does not return", job.output), job.output
+
+
+REPLAYS = """
+array = cupy.array(np.full(5, rank + 1.0))
+total()
+replay = capture(lambda: rondel.allreduce_(array, op=rondel.Sum, name="loss"))
+for _ in range(3):
+    replay()
+assert set(cupy.asnumpy(array)) == {sum(range(size + 1)) * size**2}
+"""
+
+
+@pytest.mark.parametrize("mpi", ["openmpi", None], ids=["two", "alone"])
+def test_a_job_may_end_while_its_graph_lives(on_standin, mpi):
+    job = on_standin(f"{REPLAYS}time.sleep(2)", mpi=mpi, RONDEL_TIMEOUT=1.5)
+    assert (job.status, job.output) == (0, ""), job.output
+
+
+@pytest.mark.parametrize(
+    ("instead", "message"),
+    [
+        (
+            "time.sleep(600)",
+            f"StallError: {LATE}  rank 0 has waited . s for a CUDA graph to replay ",
+        ),
+        (
+            "exit()",
+            r"PeerError: rank 1 on \S+ shut down without replaying the CUDA graph that holds ",
+        ),
+    ],
+    ids=["late", "gone"],
+)
+def test_a_replay_that_a_rank_leaves_out_is_reported(on_standin, instead, message):
+    limits = {"RONDEL_TIMEOUT": 1.5} if "sleep" in instead else {}
+    job = on_standin(f"{REPLAYS}{instead} if rank else replay()", **limits)
+    assert job.status == 1, job.output
+    assert re.search(message + LOSS, job.output), job.output
+
+
+def test_a_failure_ends_a_rank_whose_graph_could_be_replayed(on_standin):
+    job = on_standin(f"{REPLAYS}rondel.barrier()\nrank or gpu.break_network()\ntime.sleep(600)")
+    assert job.status == 1, job.output
+    assert re.search("(?s)cable was cut.*A CUDA graph holds calls", job.output), job.output
+
+
+def test_watching_a_kernel_spoils_no_capture(on_standin):
+    job = on_standin(
+        """
+        total()
+        gpu.close_gate(None)
+        result = rondel.allreduce(cupy.array(np.ones(5)), op=rondel.Sum)
+        capture(lambda: time.sleep(0.4))
+        gpu.open_gate()
+        assert set(cupy.asnumpy(result)) == {2}
+        """
+    )
+    assert job.status == 0, job.output
+
+
+def test_a_call_that_its_capture_has_not_waited_for_fails(on_standin):
+    job = on_standin(
+        """
+        total()
+        array, handles = cupy.array(np.ones(5)), []
+        time.sleep(0.3 * rank)
+
+        def start():
+            handles.append(rondel.allreduce_async_(array, name="loss"))
+            time.sleep(rank)
+
+        capture(start)
+        rondel.synchronize(handles[0])
+        """
+    )
+    assert job.status == 1, job.output
+    assert 'the capture of a CUDA graph has ended without allreduce "loss"' in job.output
+
+
 @pytest.mark.parametrize("transport", ["nccl", "mpi"])
 @pytest.mark.parametrize("dropped", [0, 1, 2], ids=["none", "for_the_input", "for_the_result"])
 def test_removing_a_wait_gives_a_wrong_result(on_standin, dropped, transport):
@@ -217,12 +477,18 @@ from mpi4py import MPI
 class Id(Structure):
     _fields_ = [("bytes", c_char * 128)]
 
-nccl, name, comm, context = CDLL(str(standin.LIBRARY)), Id(), c_void_p(), c_void_p()
+def connect():
+    name, made = Id(), c_void_p()
+    if rank == 0:
+        nccl.ncclGetUniqueId(byref(name))
+    shared = Id.from_buffer_copy(MPI.COMM_WORLD.bcast(bytes(name)))
+    nccl.ncclCommInitRank(byref(made), 2, shared, rank)
+    return made
+
+nccl, context = CDLL(str(standin.LIBRARY)), c_void_p()
 nccl.cuDevicePrimaryCtxRetain(byref(context), rank)
 nccl.cuCtxPushCurrent_v2(context)
-if rank == 0:
-    nccl.ncclGetUniqueId(byref(name))
-nccl.ncclCommInitRank(byref(comm), 2, Id.from_buffer_copy(MPI.COMM_WORLD.bcast(bytes(name))), rank)
+comm = connect()
 array = cupy.array(np.ones(8, np.uint8))
 data, count = c_void_p(array.data.ptr), c_size_t(8)
 
@@ -240,8 +506,11 @@ def broadcast(): nccl.ncclBroadcast(data, data, count, 1, 0, comm, None)
         ("send(); receive()", "never met a send"),
         ("[call() for call in [allreduce, broadcast][:: 1 - 2 * rank]]", "in the wrong order"),
         ("gpu.free(data, None); allreduce()", "after its memory was freed"),
+        ("gpu.begin_capture(None); allreduce(); nccl.ncclCommAbort(comm)", "until a graph"),
+        ("gpu.begin_capture(None); nccl.cuMemAlloc_v2(byref(data), count)", "spoils a capture"),
+        ("allreduce(); nccl.ncclCommAbort(connect())", "another communicator's kernel"),
     ],
-    ids=["unmatched", "ungrouped", "wrong_order", "freed"],
+    ids=["unmatched", "ungrouped", "wrong_order", "freed", "graph", "capture_mode", "lone_abort"],
 )
 def test_the_standin_fails_on_misuse(on_standin, calls, complaint):
     job = on_standin(

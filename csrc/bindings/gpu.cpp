@@ -63,6 +63,7 @@ void bind_gpu(nb::module_& module) {
         gpu.hold(self.stream, gpu.mark(stream_at(other)));
       });
 
+  module.attr("OLDEST_NCCL") = nccl::kOldestVersion;
   module.def("compile_kernels", [](Text nvrtc, int architecture, int driver_major) {
     const auto [cubin, log] = nvrtc::compile_kernels(nvrtc, architecture, driver_major);
     return std::pair(nb::bytes(cubin.data(), cubin.size()), log);

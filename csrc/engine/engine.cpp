@@ -209,6 +209,7 @@ void Engine::stop() {
   wake_progress_thread();
   give_up(Error("Rondel was shut down before the operation finished"));
   progress_thread_.join();
+  if (const std::shared_ptr<GpuAccess> access = gpu()) access->watch.stop();
 }
 
 // The GPU's queues are read second: a rank that is seen to have left has no work there any more.

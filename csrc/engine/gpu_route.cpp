@@ -46,7 +46,7 @@ std::optional<Error> nccl_refusal(std::span<const Card> cards) {
   if (const auto lacking = std::ranges::find_if(cards, lacks); lacking != cards.end()) {
     return Error(rank_list(ranks_where(cards, lacks)) +
                  " cannot use NCCL: " + lacking->nccl_problem +
-                 "\nInstall it with `pip install nvidia-nccl-cu13` (or -cu12), name a libnccl.so.2 "
+                 "\nInstall it with `pip install -U nvidia-nccl-cu13` (or -cu12), name a libnccl.so.2 "
                  "in RONDEL_NCCL_LIBRARY" +
                  otherwise);
   }
@@ -113,6 +113,11 @@ Routine GpuRoute::connect(std::shared_ptr<GpuAccess> access, std::optional<Error
 }
 
 Routine GpuRoute::close(std::uint64_t group) {
+  if (nccl_is_open_) co_await close_nccl(group);
+  if (access_) access_->watch.forget(group);
+}
+
+Routine GpuRoute::close_nccl(std::uint64_t group) {
   const Event last = access_->gpu.mark(access_->gpu.stream());
   Until drained([&] { return access_->gpu.has_reached(last); });
   co_await drained;

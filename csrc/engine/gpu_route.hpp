@@ -39,6 +39,8 @@ class GpuRoute {
   const Path& path() const { return *path_; }
 
  private:
+  Routine close_nccl(std::uint64_t group);
+
   const Topology& topology_;
   const int world_rank_;
   HostTransport& host_;

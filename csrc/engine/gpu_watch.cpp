@@ -7,11 +7,8 @@ namespace rondel {
 GpuWatch::GpuWatch(Gpu& gpu)
     : gpu_(gpu), thread_(start_thread("rondel-gpu", [this] { keep_looking(); })) {}
 
-GpuWatch::~GpuWatch() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
+void GpuWatch::stop() {
+  if (const std::lock_guard lock(mutex_); std::exchange(stopping_, true)) return;
   stopped_.notify_one();
   thread_.join();
 }
@@ -52,6 +49,16 @@ bool GpuWatch::has_graph(std::optional<std::uint64_t> group) {
   });
 }
 
+void GpuWatch::forget(std::uint64_t group) {
+  const std::lock_guard lock(mutex_);
+  begun_.erase(group);
+  replayed_.erase(group);
+  std::erase_if(followed_, [&](const Followed& entry) { return entry.group == group; });
+  for (Queued& entry : queued_) {
+    if (entry.group == group) entry.group.reset();
+  }
+}
+
 void GpuWatch::keep_looking() {
   std::unique_lock lock(mutex_);
   while (!stopped_.wait_for(lock, std::chrono::milliseconds(100), [&] { return stopping_; })) {
@@ -74,7 +81,7 @@ bool GpuWatch::retire_front(std::unique_lock<std::mutex>& lock) {
   const bool is_over = result && is_reached(result->ready);
   const bool has_begun = is_over || front.has_begun || is_reached(front.input_ready);
   lock.lock();
-  if (has_begun && !std::exchange(front.has_begun, true)) ++begun_[front.group];
+  if (has_begun && !std::exchange(front.has_begun, true) && front.group) ++begun_[*front.group];
   if (!is_over) return false;
   queued_.pop_front();
   ++first_ticket_;
@@ -91,10 +98,10 @@ std::vector<Status::Queue> GpuWatch::status(double now) {
     return queues.emplace_back(Status::Queue{.group = group, .stage = stage});
   };
   for (const auto& [group, count] : begun_) queue_of(group, Status::Stage::Gpu).sequence = count;
-  if (!queued_.empty()) {
+  if (!queued_.empty() && queued_.front().group) {
     Queued& front = queued_.front();
     front.first_since = front.first_since.value_or(now);
-    queue_of(front.group, Status::Stage::Gpu)
+    queue_of(*front.group, Status::Stage::Gpu)
         .add_wait({front.call, now - *front.first_since, false, front.has_begun});
   }
 

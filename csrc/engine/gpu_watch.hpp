@@ -19,7 +19,9 @@ namespace rondel {
 class GpuWatch {
  public:
   explicit GpuWatch(Gpu& gpu);
-  ~GpuWatch();
+  ~GpuWatch() { stop(); }
+  // Ends the thread, which must not call the driver while the process exits.
+  void stop();
 
   struct Result {
     Event ready;
@@ -43,13 +45,16 @@ class GpuWatch {
   // Whether a graph that can still be replayed holds an operation of this group, or of any.
   bool has_graph(std::optional<std::uint64_t> group = {});
 
+  // For a group that has been left. Its id may be given to one with other ranks.
+  void forget(std::uint64_t group);
+
   // `now` is by the watchdog's clock.
   std::vector<Status::Queue> status(double now);
 
  private:
   struct Queued {
     Call call;
-    std::uint64_t group;
+    std::optional<std::uint64_t> group;  // empty once it is forgotten
     Event input_ready;
     std::optional<Result> result{};
     bool has_begun = false;

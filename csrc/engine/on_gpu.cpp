@@ -97,10 +97,10 @@ Routine queue_on_gpu(Operation& operation, const Context& context, Mover move_da
 }
 
 Routine close_gpus(const Context& context) {
-  if (!context.gpus.uses_nccl()) co_return;
-  co_await context.token.take(context.group, context.exchange);
+  const bool uses_nccl = context.gpus.uses_nccl();
+  if (uses_nccl) co_await context.token.take(context.group, context.exchange);
   co_await context.gpus.close(context.group);
-  context.token.give_back();
+  if (uses_nccl) context.token.give_back();
 }
 
 }  // namespace rondel

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 BELL_BYTES: int
+OLDEST_NCCL: int
+"""As `ncclGetVersion` gives it."""
 
 class Kind(enum.Enum):
     ALLREDUCE = ...

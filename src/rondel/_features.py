@@ -2,7 +2,7 @@
 
 import ctypes
 
-from rondel import _gpu, _world
+from rondel import _core, _gpu, _world
 
 
 def mpi_built() -> bool:
@@ -35,7 +35,7 @@ def nccl_built() -> int:
             ctypes.CDLL(_gpu.find("nccl")).ncclGetVersion(ctypes.byref(version))
     except _gpu.MissingLibrary:
         return 0
-    return version.value
+    return version.value if version.value >= _core.OLDEST_NCCL else 0
 
 
 def gloo_built() -> bool:

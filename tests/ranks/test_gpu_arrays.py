@@ -231,3 +231,19 @@ def test_no_memory_of_the_gpu_is_left_behind(cupy, rank):
         return standin.calls().allocated_bytes()
 
     assert allocated() == allocated() == allocated()
+
+
+@pytest.mark.gpu("standin")
+@pytest.mark.several_ranks
+def test_staging_moves_mebibytes_with_each_kernel(cupy, read, layout, rank, size):
+    if layout.transport == "nccl":
+        pytest.skip("nothing is staged")
+    gpu, count = standin.calls(), size * (3 << 20) + 5
+    array = cupy.array(np.full(count, rank + 1, np.float32))
+    rondel.allreduce_(array, op=rondel.Max, algorithm="ring")
+    launches, allocations = gpu.count(b"launches"), gpu.count(b"allocations")
+    rondel.allreduce_(array, op=rondel.Sum, algorithm="ring")
+    assert (read(array) == size * size).all()
+    crossings = 4 * array.nbytes * (size - 1) / size  # over the bus, both ways and in both halves
+    assert crossings / (gpu.count(b"launches") - launches) > 2 << 20
+    assert gpu.count(b"allocations") == allocations

@@ -153,6 +153,21 @@ def test_a_load_on_one_rank_alone_is_refused_before_anything_changes(run, rank, 
     go_on_alike(run, model, optimizer, twin, plain)
 
 
+def test_a_load_between_backward_and_the_step_must_be_on_every_rank_too(run, rank):
+    model, optimizer, *_ = pair(run)
+    saved = optimizer.state_dict()
+    for loads in True, rank == 1:
+        optimizer.zero_grad()
+        run.loss(model, 0).backward()
+        if loads:
+            optimizer.load_state_dict(saved)
+        if all(peers.gather(loads)):
+            optimizer.step()
+            peers.assert_same_bits(*model.parameters())
+    with pytest.raises(hvd.MismatchError, match=r"rank 1 +state #\w+, loaded after backward"):
+        optimizer.step()
+
+
 @pytest.mark.layouts(LOOPS[0])
 def test_state_dict_on_rank_0_alone_tells_every_rank_what_to_do(run, rank):
     model, optimizer, twin, plain = pair(run)

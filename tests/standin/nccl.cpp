@@ -60,6 +60,7 @@ struct ncclComm {
   std::vector<Peer> peers;
   ncclResult_t error = ncclSuccess;
   std::function<void()> in_progress{};
+  Point last{};
   int polls_left = 0, groups_running = 0, graphs = 0;
   bool finalized = false, ended = false, is_stalled = false, is_in_a_call = false;
 };
@@ -189,8 +190,11 @@ void complete(ncclComm_t comm, const Call& call) {
   call.finish(received);
 }
 
+// A communicator's kernels run in the order of their launches, whatever their streams.
 void launch(ncclComm_t comm, CUstream stream, std::vector<Call> calls) {
+  if (comm->last.stream && comm->last.stream != resolve(stream)) enqueue_wait(stream, comm->last);
   const Point point{end_of(stream).stream, end_of(stream).position + 1};
+  comm->last = point;
   bool is_wanted = false;
   const auto number = [&](Direction& direction) {
     is_wanted |= ++direction.queued <= direction.met;

@@ -114,7 +114,7 @@ def _for_gpus(name: str, part: Part, gpus: int, package: str) -> Finding:
         return Finding(name, part.version)
     if not gpus:
         return Finding(name, "not found, and not needed without a GPU")
-    remedy = f"Run `pip install {package}`, or name the library in RONDEL_{name}_LIBRARY."
+    remedy = f"Run `pip install -U {package}`, or name the library in RONDEL_{name}_LIBRARY."
     return Finding(name, f"cannot be loaded: {part.trouble}", remedy)
 
 

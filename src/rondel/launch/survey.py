@@ -94,4 +94,11 @@ def _nccl() -> Part:
         ctypes.CDLL(_gpu.find("nccl")).ncclGetVersion(ctypes.byref(code))
     except _gpu.MissingLibrary as problem:
         return Part(trouble=str(problem))
-    return Part(f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}")
+    if code.value < _core.OLDEST_NCCL:
+        found, oldest = _nccl_version(code.value), _nccl_version(_core.OLDEST_NCCL)
+        return Part(trouble=f"it is version {found}, but Rondel needs {oldest} or later")
+    return Part(_nccl_version(code.value))
+
+
+def _nccl_version(code: int) -> str:
+    return f"{code // 10000}.{code // 100 % 100}.{code % 100}"

@@ -14,7 +14,7 @@ from rondel import (
     broadcast_object,
     describe,
 )
-from rondel.torch import elastic
+from rondel.torch import _compiler, elastic
 from rondel.torch._checkpoint import load_checkpoint, save_checkpoint
 from rondel.torch._cuda import select_gpu
 from rondel.torch._monitor import GradientMonitor
@@ -93,6 +93,8 @@ from rondel.torch.mpi_ops import (
 )
 from rondel.torch.optimizer import DistributedOptimizer, distribute
 from rondel.torch.sync_batch_norm import SyncBatchNorm
+
+_compiler.keep_out_of_collectives(globals())
 
 __all__ = [
     "Adasum",

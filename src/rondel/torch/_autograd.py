@@ -7,7 +7,7 @@ import traceback
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
@@ -17,6 +17,21 @@ from torch.utils.hooks import RemovableHandle
 # Older versions never call a hook that is added to the running node, and weights would go wrong.
 if torch.__version__ < "2.8.0a0":
     raise ImportError(f"Rondel needs torch 2.8 or later, but this is {torch.__version__}")
+
+
+Function = TypeVar("Function", bound=Callable)
+
+
+def not_traced(function: Function) -> Function:
+    """`torch.compile` breaks its graph at the function, and compiles nothing that runs inside it.
+
+    Unlike `never_compiled` this adds no wrapper, so a call costs no more than before.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True
+    return function
 
 
 class BackwardPass:
@@ -41,11 +56,13 @@ class _AtEnd:
         self._hook: Any = None
         self.called = False
 
+    @not_traced
     def queue(self, *_: object) -> None:
         if self._hook is not None:
             self._hook.remove()
         torch.autograd.Variable._execution_engine.queue_callback(self)
 
+    @not_traced
     def __call__(self) -> None:
         # A reentrant checkpoint runs a pass of its own inside a node of the outer pass.
         outer_node = torch._C._current_autograd_node()
@@ -188,10 +205,17 @@ def _is_hook_table(name: str) -> bool:
 
 
 def plain_twin(
-    optimizer: torch.optim.Optimizer, plain: Any, groups: list[dict[str, Any]], state: Any
+    optimizer: torch.optim.Optimizer,
+    plain: Any,
+    groups: list[dict[str, Any]],
+    state: Any,
+    into: torch.optim.Optimizer | None = None,
 ) -> torch.optim.Optimizer:
-    """A shallow copy of that class, with no hooks, and without a scheduler's `step`."""
-    twin = object.__new__(plain)
+    """A shallow copy of that class, with no hooks, and without a scheduler's `step`.
+
+    `into` is an empty object of the class, to be filled in place of a new one.
+    """
+    twin = object.__new__(plain) if into is None else into
     vars(twin).update(
         {name: OrderedDict() if _is_hook_table(name) else v for name, v in vars(optimizer).items()},
         param_groups=groups,
@@ -207,6 +231,10 @@ def take_attributes(optimizer: torch.optim.Optimizer, twin: torch.optim.Optimize
     vars(optimizer).update(
         {name: v for name, v in vars(twin).items() if not (name in apart or _is_hook_table(name))}
     )
+
+
+def has_cuda() -> bool:
+    return hasattr(torch._C, "_cuda_getCurrentRawStream")
 
 
 def current_stream(ordinal: int) -> int:

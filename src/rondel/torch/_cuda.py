@@ -77,7 +77,7 @@ class LastingStreams:
 def capture() -> int | None:
     """CUDA's number for the graph into which the current stream of the rank's GPU is captured."""
     world = _world.active
-    if world is None or world.gpu is None:
+    if world is None or world.gpu is None or not _autograd.has_cuda():  # the GPU may be CuPy's
         return None
     ordinal, gpu = world.gpu
     return gpu.stream(_autograd.current_stream(ordinal), guards_memory=True).capture

@@ -10,6 +10,7 @@ from rondel import _collectives, _grouped
 from rondel._handles import synchronize
 from rondel._process_sets import ProcessSet, own_place, ranks_of
 from rondel._recipes import Average, Sum
+from rondel.torch import _autograd
 from rondel.torch._tensors import LIBRARY
 from rondel.torch.compression import _wire_of
 
@@ -21,6 +22,7 @@ class _Collective(torch.autograd.Function):
         return run(tensor)
 
     @staticmethod
+    @_autograd.not_traced
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None]:
         return ctx.gradient(incoming), None, None
 
@@ -32,6 +34,7 @@ class _Grouped(torch.autograd.Function):
         return run(tensors)
 
     @staticmethod
+    @_autograd.not_traced
     def backward(ctx: Any, *incoming: Tensor) -> tuple:
         return None, None, *ctx.gradient(incoming)
 

@@ -33,6 +33,7 @@ class Listener:
         """On a GPU, `writers` gets the `stream` on which each of those gradients is made."""
         self._note, self._quiet, self._writers, self._stream = note, count, writers, stream
 
+    @_autograd.not_traced
     def hear(self, parameter: Tensor) -> None:
         if self._quiet > 0:
             self._quiet -= 1

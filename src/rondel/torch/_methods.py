@@ -55,6 +55,7 @@ class Distributed(Optimizer):
             for index, parameter in enumerate(options["params"])
         }
 
+    @_autograd.not_traced
     def synchronize(self) -> None:
         """Reduces the gradients now, unless `backward()` has done so already."""
         self._reduce()
@@ -64,6 +65,7 @@ class Distributed(Optimizer):
         """Whether whatever needs all gradients at once has to be refused."""
         return self._overlaps_forward and not self._was_synchronized
 
+    @_autograd.not_traced
     def _reduce(self) -> None:
         if self._reducer is not None:
             self._reducer.synchronize()
@@ -178,6 +180,7 @@ class Distributed(Optimizer):
         with _outlines.same_containers(self):
             self.load_state_dict(whole)
 
+    @_autograd.not_traced
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._was_synchronized = False
         self._tally.reset()

@@ -30,6 +30,7 @@ class Pass:
         return cls._current
 
 
+@_autograd.not_traced
 def _wake(references: "list[weakref.ref[Reducer]]", _: object = None) -> None:
     """However a pass ends, the next gradient begins another."""
     for reference in references:

@@ -24,6 +24,7 @@ def reduce_before_unscaling() -> None:
 
     def reducing_first(method: Callable) -> Callable:
         @functools.wraps(method)
+        @_autograd.not_traced
         def wrapped(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
             if not isinstance(optimizer, Distributed) or not scaler.is_enabled():
                 return method(scaler, optimizer, *args, **kwargs)

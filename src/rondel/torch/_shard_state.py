@@ -252,7 +252,7 @@ class ShardState:
 
     def _install(self, optimizer: Optimizer, states: dict[Tensor, State]) -> None:
         """torch has loaded them already, if at all, but in each parameter's own dtype."""
-        self.shards.masters.clear()
+        self.shards.forget_masters()
         for parameter, state in states.items():
             if loaded := optimizer.state.get(parameter) or {
                 k: state[k] for k in state if k != _MASTER

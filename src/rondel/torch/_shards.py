@@ -49,6 +49,9 @@ class Shards:
         self._shapes: dict[int, torch.Size] = {}
         # Frozen parameters are shared out on their own, since they may never have any state.
         self._loads = {trains: [0] * self.ranks for trains in (True, False)}
+        # torch.compile knows the twin and its tensors by identity, and would compile new ones anew.
+        self._twin: Optimizer = object.__new__(plain)
+        self._stand_ins: dict[int, Tensor] = {}
         self._running: tuple[Optimizer, list[tuple[Tensor, Tensor]]] | None = None
         self._gathering: tuple[object, Gathering] | None = None
         self.refresh(optimizer)
@@ -61,6 +64,7 @@ class Shards:
             return
         _shardable.require_apart(parameters, self.names)
         earlier, self._shapes = self._shapes, shapes
+        self._stand_ins.clear()
         self._gathering = None  # a parameter may get new owners and keep its memory
         # A parameter that takes another's place may have been given its state.
         heirs = [p for p in parameters if id(p) not in earlier]
@@ -85,6 +89,10 @@ class Shards:
 
     def piece_of(self, parameter: Tensor) -> Piece | None:
         return self._owners[id(parameter)][1].get(self.place)
+
+    def forget_masters(self) -> None:
+        self.masters.clear()
+        self._stand_ins.clear()
 
     def is_mastered(self, parameter: Tensor) -> bool:
         return self.has_masters and parameter.dtype in HALVES
@@ -116,7 +124,8 @@ class Shards:
                 if (kept := optimizer.state.get(parameter)) is not None:
                     state[stand_in] = kept
             groups.append(group | own)
-        twin = _autograd.plain_twin(optimizer, self._plain, groups, state)
+        vars(self._twin).clear()
+        twin = _autograd.plain_twin(optimizer, self._plain, groups, state, into=self._twin)
         if scale is not None or overflow is not None:
             left = None, overflow if self.skips_by_itself else None
             vars(twin).update(zip(_autograd.SCALER_ATTRIBUTES, left, strict=True))
@@ -138,6 +147,9 @@ class Shards:
             if self.is_mastered(parameter):
                 self._own_part(parameter, parameter).copy_(stand_in)
                 self.masters[parameter] = stand_in.detach()  # the step may have assigned its data
+            if stand_in is not parameter:
+                stand_in.grad = None
+        vars(twin).clear()
         if self.process_set is not None:
             self._gather(self._trained(), self.process_set, note)
 
@@ -167,8 +179,13 @@ class Shards:
             gradient = gradient.to(torch.float32, copy=True)
             if scale_on:
                 gradient.div_(scale_on(parameter.device))
-        weights.requires_grad_().grad = gradient
-        return weights
+        stand_in = self._stand_ins.get(id(parameter))
+        if stand_in is None or not _is_same_memory(stand_in, weights):
+            stand_in = self._stand_ins[id(parameter)] = weights
+        if is_mastered:
+            vars(stand_in).update(vars(parameter))  # some optimizers read marks on a parameter
+        stand_in.requires_grad_().grad = gradient
+        return stand_in
 
     def _master_of(self, parameter: Tensor, weights: Tensor) -> Tensor:
         master = self.masters.get(parameter)
@@ -182,9 +199,7 @@ class Shards:
             master = self.masters[parameter] = master.to(weights.device)
             # The program may have written weights since, as by loading or clamping them.
             torch.where(master.to(weights.dtype) == weights, master, weights, out=master)
-        stand_in = master.detach()
-        vars(stand_in).update(vars(parameter))  # some optimizers read marks on a parameter
-        return stand_in
+        return master.detach()
 
     def _gather(self, trained: list[Tensor], process_set: ProcessSet, note: str) -> None:
         marks = [list(map(read, trained)) for read in (id, Tensor.data_ptr, _NBYTES)]
@@ -200,6 +215,10 @@ class Shards:
         self._gathering[1].run(note)
         # A backward pass that still needs the old weights must fail on every rank alike.
         torch.autograd.graph.increment_version(trained)
+
+
+def _is_same_memory(one: Tensor, other: Tensor) -> bool:
+    return (one.dtype, one.device) == (other.dtype, other.device) and one.is_set_to(other)
 
 
 def _has_rows(parameter: Tensor) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from rondel import _core, _recipes, _world
 from rondel._core import Kind
 from rondel._recipes import Average, Sum
+from rondel.torch import _autograd
 from rondel.torch._tensors import LIBRARY
 
 Function = TypeVar("Function", bound=Callable)
@@ -27,6 +28,7 @@ _KEYWORDS = {
 
 
 def shortcut(kind: Kind, in_place: bool = False) -> Callable[[Function], Function]:
+    @_autograd.not_traced
     def plan(tensor: Tensor, option: Any, algorithm: Any) -> _core.Recipe | None:
         if tensor.is_complex():  # DLPack does not say whether it is conjugated
             return None

@@ -52,6 +52,7 @@ class Sums:
             self.share(index)
 
 
+@_autograd.not_traced
 def _before_accumulating(sums: "weakref.ref[Sums]", index: int, _: Any) -> None:
     if (alive := sums()) is not None:
         alive.share(index)

@@ -9,7 +9,7 @@ import torch
 
 from rondel import _core
 from rondel._arrays import refuse_overlap
-from rondel.torch import _cuda
+from rondel.torch import _autograd, _cuda
 
 _core.skip_frames_in(f"{Path(torch.__file__).parent}/")
 
@@ -49,6 +49,7 @@ class Tensors:
             raise ValueError(f"this {type(dense).__name__} has no memory of its own to send")
         return address
 
+    @_autograd.not_traced
     def stream(self, *dense: torch.Tensor, like: _core.Stream | None = None) -> _core.Stream | None:
         return _cuda.stream_for(dense, like) if dense[0].is_cuda else None
 

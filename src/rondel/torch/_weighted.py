@@ -99,6 +99,7 @@ class Tally:
     def _look(self) -> list[tuple[int, int]]:
         return [(id(gradient), _autograd.version(gradient)) for gradient in self._gradients()]
 
+    @_autograd.not_traced
     def reset(self, *_: object) -> None:
         self.samples, self._capture = None, _cuda.capture()
 
@@ -110,6 +111,7 @@ class Tally:
         return [*own, *self.model] if own else []
 
 
+@_autograd.not_traced
 def weighted_loss(
     loss_sum: Tensor, count: float | Tensor, process_set: ProcessSet = global_process_set
 ) -> Tensor:
@@ -155,6 +157,7 @@ class _Accumulate(torch.autograd.Function):
         return loss.clone()
 
     @staticmethod
+    @_autograd.not_traced
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None]:
         reached = [tally for tally in ctx.tallies if _autograd.accumulates_into(tally.parameters())]
         tallies = [tally for tally in reached if tally.begins_pass()]

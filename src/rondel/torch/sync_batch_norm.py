@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import rondel
 from rondel._process_sets import ProcessSet, global_process_set
-from rondel.torch._autograd import BatchNorm
+from rondel.torch._autograd import BatchNorm, not_traced
 
 __all__ = ["SyncBatchNorm"]
 
@@ -119,6 +119,7 @@ def _statistics_beside(parameters: Sequence[Tensor]) -> list[Tensor]:
     return [b for p in parameters if id(p) in layers for b in layers[id(p)].buffers()]
 
 
+@not_traced
 def _total(tensor: Tensor, name: str, process_set: ProcessSet) -> Tensor:
     return rondel.allreduce_(tensor, name=name, op=rondel.Sum, process_set=process_set)
 

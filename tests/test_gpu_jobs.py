@@ -7,7 +7,7 @@ import pytest
 import standin
 
 START = """
-import os, sys, time
+import os, sys, threading, time
 import numpy as np
 import standin
 import rondel
@@ -17,9 +17,11 @@ cupy, gpu = standin.install_cupy(), standin.calls()
 rondel.select_gpu()
 rank, size = rondel.rank(), rondel.size()
 
+stream = cupy.cuda.Stream()
+
 def capture(function):
     # Returns a function that replays the graph, and waits for that.
-    with cupy.cuda.Stream() as stream:
+    with stream:
         graph = gpu.begin_capture(stream.ptr)
         function()
         assert gpu.end_capture(stream.ptr)
@@ -262,6 +264,32 @@ def test_sets_that_overlap_connect_and_launch_in_any_order(on_standin):
     assert job.status == 0, job.output
 
 
+@pytest.mark.thorough
+def test_a_set_that_waits_for_its_gpu_keeps_no_rank_from_the_worlds_call(on_standin):
+    job = on_standin(
+        """
+        import signal
+
+        for each in rondel.add_process_set([1, 3]), rondel.add_process_set([1, 2]):
+            if each.included():
+                total(process_set=each)
+        total()
+        pids = rondel.allgather_object(os.getpid())
+        # Rank 0 stops in the middle of the exchange, so ranks 1 and 3 launch, and rank 2 cannot.
+        if rank == 2:
+            threading.Timer(3.5, os.kill, (pids[0], signal.SIGCONT)).start()
+        time.sleep(1.2 * (rank > 0))
+        rondel.allreduce_async_(cupy.array(np.ones(8)))
+        time.sleep([0.5, 0.6, 1, 0.3][rank])
+        if rank == 0:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        rondel.shutdown()
+        """,
+        ranks=4,
+    )
+    assert job.status == 0, job.output
+
+
 LATE = r"rank 1 on \S+ is late: its GPU has not reached the call.\n"
 LOSS = r'allreduce "loss" at program.py:\d+\n'
 
@@ -270,8 +298,6 @@ LOSS = r'allreduce "loss" at program.py:\d+\n'
 def test_a_stuck_kernel_is_reported_while_the_host_waits_for_the_gpu(on_standin, transport):
     job = on_standin(
         """
-        import threading
-
         total()
         if rank == 1:
             gpu.close_gate(None)
@@ -432,23 +458,23 @@ def test_watching_a_kernel_spoils_no_capture(on_standin):
     assert job.status == 0, job.output
 
 
-def test_a_call_that_its_capture_has_not_waited_for_fails(on_standin):
+def test_a_replay_too_many_is_not_paired_with_the_next_call(on_standin):
     job = on_standin(
-        """
-        total()
-        array, handles = cupy.array(np.ones(5)), []
-        time.sleep(0.3 * rank)
-
-        def start():
-            handles.append(rondel.allreduce_async_(array, name="loss"))
-            time.sleep(rank)
-
-        capture(start)
-        rondel.synchronize(handles[0])
-        """
+        REPLAYS
+        + textwrap.dedent(
+            """
+            if rank == 0:
+                threading.Thread(target=replay, daemon=True).start()
+                time.sleep(0.3)
+            with stream:
+                print("read", cupy.asnumpy(rondel.allreduce_(array, op=rondel.Sum, name="metric")))
+            """
+        )
     )
     assert job.status == 1, job.output
-    assert 'the capture of a CUDA graph has ended without allreduce "loss"' in job.output
+    waits = r'MismatchError: rank 1 on \S+ waits in allreduce "metric" .* without having replayed '
+    assert re.search(f"{waits}the CUDA graph that holds {LOSS}", job.output), job.output
+    assert "read [" not in job.output
 
 
 @pytest.mark.parametrize("transport", ["nccl", "mpi"])

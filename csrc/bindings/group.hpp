@@ -19,18 +19,25 @@ struct GroupRef {
       operation->call.on_gpu = true;
       operation->call.is_captured = stream->graph != nullptr;
       operation->access = stream->access;
-      operation->caller = stream->stream;
       operation->graph = stream->graph;
       operation->input_ready = stream->access->gpu.mark(stream->stream);
     }
-    // NCCL pairs calls in the order of their launches. If a replay could overtake this call on some
-    // ranks, it would be paired with the wrong one.
-    const bool precedes_replays =
-        !wait && stream && !stream->graph && stream->access->watch.has_graph(group->id());
+    // NCCL pairs kernels in the order of their launches, and the hosts cannot see replays. So
+    // beside a graph, a call begins only once the earlier replays are over, which shows that every
+    // rank has made them. It returns only once it is queued, so that no later replay overtakes it.
+    const bool is_captured = stream && stream->graph;
+    const bool is_beside_graph =
+        stream && !is_captured && stream->access->watch.has_graph(group->id());
+    if (is_beside_graph) wait_for_gpu(stream->access->gpu, operation->input_ready);
+    // A capture may end at any moment, as by an exception, and must not leave work behind then.
+    const bool is_queued_at_once = is_captured || is_beside_graph;
     Handle handle(engine, operation, std::move(owners));
-    engine->submit(group, std::move(operation), wait || precedes_replays);
-    if (wait) handle.wait(stream);
-    if (precedes_replays) handle.wait_until_done();
+    engine->submit(group, std::move(operation), wait || is_queued_at_once);
+    if (wait) {
+      handle.wait(stream);
+    } else if (is_queued_at_once) {
+      handle.wait_until_done();
+    }
     return handle;
   }
 

@@ -35,6 +35,18 @@ void count_this_thread() {
           : nullptr;
 }
 
+void wait_for_gpu(const Gpu& gpu, const Event& event) {
+  using namespace std::chrono_literals;
+  for (const Clock::time_point start = Clock::now(); !gpu.has_reached(event);) {
+    {
+      const nb::gil_scoped_release released;
+      std::this_thread::sleep_for(
+          std::clamp<Clock::duration>((Clock::now() - start) / 64, 5us, 5ms));
+    }
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  }
+}
+
 Handle::Handle(std::shared_ptr<Engine> engine, std::shared_ptr<Operation> operation,
                nb::object owners)
     : engine_(std::move(engine)), operation_(std::move(operation)), owners_(std::move(owners)) {

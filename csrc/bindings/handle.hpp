@@ -10,6 +10,9 @@ namespace rondel {
 // As one that makes calls. One that Python did not start, such as autograd's, works for another.
 void count_this_thread();
 
+// Blocks without the GIL until the GPU has reached the event. Ctrl-C interrupts it.
+void wait_for_gpu(const Gpu& gpu, const Event& event);
+
 class Handle {
  public:
   Handle(std::shared_ptr<Engine> engine, std::shared_ptr<Operation> operation, nb::object owners);

@@ -44,11 +44,11 @@ std::optional<Error> nccl_refusal(std::span<const Card> cards) {
   const std::string otherwise = ", or set RONDEL_TRANSPORT=mpi to go through host memory.";
   const auto lacks = [](const Card& card) { return !card.nccl_version; };
   if (const auto lacking = std::ranges::find_if(cards, lacks); lacking != cards.end()) {
-    return Error(rank_list(ranks_where(cards, lacks)) +
-                 " cannot use NCCL: " + lacking->nccl_problem +
-                 "\nInstall it with `pip install -U nvidia-nccl-cu13` (or -cu12), name a libnccl.so.2 "
-                 "in RONDEL_NCCL_LIBRARY" +
-                 otherwise);
+    return Error(
+        rank_list(ranks_where(cards, lacks)) + " cannot use NCCL: " + lacking->nccl_problem +
+        "\nInstall it with `pip install -U nvidia-nccl-cu13` (or -cu12), name a libnccl.so.2 "
+        "in RONDEL_NCCL_LIBRARY" +
+        otherwise);
   }
   const int first = cards[0].nccl_version;
   const auto other =

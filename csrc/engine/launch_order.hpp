@@ -3,7 +3,8 @@
 // Two ranks that queued two sets' operations in opposite orders would wait for each other for ever.
 // So each rank has one token, and an operation is queued only while its set holds the token of
 // every member. A set waits for a token that a lesser set holds, and gives way to a greater one, so
-// no cycle of waits can form and the greatest always gets through.
+// no cycle of waits can form and the greatest always gets through. It also gives way to a set that
+// has won all of its tokens, since that one may be waiting for the GPU.
 //
 // The set of all ranks, which carries the gradients, needs no exchange for this. It takes each
 // rank's token as soon as that is free, and every other set gives way to it. Another set goes ahead
@@ -26,11 +27,12 @@ class LaunchToken {
       Until free([&] { return !holder_; });
       co_await free;
       holder_ = kWorld;
+      is_won_ = true;
       ++world_turns_;
       co_return;
     }
     for (;;) {
-      Until decided([&] { return !holder_ || *holder_ > set || *holder_ == kWorld; });
+      Until decided([&] { return !holder_ || *holder_ > set || is_won_; });
       co_await decided;
       const bool taken = !holder_;
       if (taken) holder_ = set;
@@ -40,7 +42,10 @@ class LaunchToken {
                         exchange.words().begin());
       co_await exchange;
       const std::span<std::uint64_t> words = exchange.words();
-      if (!words[0] && !(words[1] & words[2])) co_return;
+      if (!words[0] && !(words[1] & words[2])) {
+        is_won_ = true;
+        co_return;
+      }
       if (taken) give_back();
       // The pause lets a waiting set have the token. Waiting for it to be free could close a cycle.
       const Clock::time_point retry_at = Clock::now() + std::chrono::microseconds(200);
@@ -49,12 +54,16 @@ class LaunchToken {
     }
   }
 
-  void give_back() { holder_.reset(); }
+  void give_back() {
+    holder_.reset();
+    is_won_ = false;
+  }
 
  private:
   static constexpr std::uint64_t kWorld = 0;
 
   std::optional<std::uint64_t> holder_;
+  bool is_won_ = false;
   std::uint64_t world_turns_ = 0;
 };
 

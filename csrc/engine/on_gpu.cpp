@@ -62,10 +62,6 @@ Routine launch(Operation& operation, const Context& context, Mover move_data) {
 Routine capture(Operation& operation, const Context& context, Mover move_data) {
   Gpu& gpu = operation.access->gpu;
   GpuWatch& watch = operation.access->watch;
-  if (gpu.graph_of(operation.caller) != operation.graph) {
-    throw Error("the capture of a CUDA graph has ended without " + describe_call(operation.call) +
-                ". Synchronize every call before the capture ends.");
-  }
   const GpuWatch::Ticket ticket = watch.open(operation.call, context.group, nullptr);
   gpu.hold(gpu.stream(), operation.input_ready);
   const volatile std::uint64_t* const begun = gpu.count_passes();

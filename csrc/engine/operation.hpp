@@ -34,7 +34,6 @@ struct Operation {
 
   // For memory on a GPU.
   std::shared_ptr<GpuAccess> access;
-  cu::Stream caller = nullptr;
   std::shared_ptr<Graph> graph;  // into which the caller's stream is being captured
   Event input_ready;             // on the caller's stream
   bool reached_gpu = false;      // work has been queued, which a capture does not do

@@ -134,22 +134,31 @@ std::optional<Error> Inquiry::find_deadlock(std::span<const Edge> edges) {
   return Error(describe_deadlock(sides), Cause::Mismatch);
 }
 
-// A rank lets its replays finish before it leaves, so one that it lacks then will never come.
+// A rank lets its replays finish before it leaves, and before it makes an ordinary call on the same
+// GPUs. So a replay that it lacks then will never come.
 std::optional<Error> Inquiry::find_lost_replay(std::span<const Edge> edges) const {
+  const std::string remedy = "\nEvery rank must replay the same graphs, in the same order.";
   std::set<const std::vector<int>*> checked;
   for (const Edge& edge : edges) {
     if (edge.queue->stage != Status::Stage::Replay || !checked.insert(edge.missing.get()).second)
       continue;
-    std::vector<int> gone = *edge.missing;
-    std::erase_if(gone, [&](int rank) {
-      const Status::Queue* world = statuses_[rank].find(0, Status::Stage::Host);
-      return !world || !world->has_left;
-    });
-    if (gone.empty()) continue;
-    return Error(with_hosts(gone) + " shut down without replaying the CUDA graph that holds " +
-                     describe_call(edge.wait->call) +
-                     "\nEvery rank must replay the same graphs, in the same order.",
-                 Cause::Peer);
+    const std::string graph = "the CUDA graph that holds " + describe_call(edge.wait->call);
+    for (const int rank : *edge.missing) {
+      const Status& status = statuses_[rank];
+      const Status::Queue* world = status.find(0, Status::Stage::Host);
+      if (world && world->has_left)
+        return Error(with_hosts({rank}) + " shut down without replaying " + graph + remedy,
+                     Cause::Peer);
+      const Status::Queue* queue = status.find(edge.queue->group, Status::Stage::Host);
+      if (!queue || !status.is_stuck || edge.wait->seconds < kDeadlockGrace) continue;
+      for (const Status::Wait& wait : queue->waits) {
+        if (!wait.blocks || !wait.call.on_gpu || wait.is_running || wait.seconds < kDeadlockGrace)
+          continue;
+        return Error(with_hosts({rank}) + " waits in " + describe_call(wait.call) +
+                         " without having replayed " + graph + remedy,
+                     Cause::Mismatch);
+      }
+    }
   }
   return std::nullopt;
 }

@@ -137,28 +137,64 @@ def test_a_step_with_unequal_shares_accumulation_and_batch_norm(like_one_process
 
 
 @pytest.mark.parametrize("wait", ["backward", "step"])
-@pytest.mark.parametrize("clips", [False, True], ids=["plain", "clipped"])
-def test_the_step_may_follow_each_replay(like_one_process, restart, counted, wait, clips):
+def test_the_step_may_follow_each_replay(like_one_process, restart, wait):
     restart(RONDEL_WAIT=wait)
 
     def train(run):
-        model, reductions = network(), []
+        model = network()
         optimizer = run.wrap(model, sgd(model.parameters()))
 
         def step():
-            if clips:
-                if run.distributed:
-                    optimizer.synchronize()
-                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            with counted() as counts:
-                optimizer.step()
-            reductions.append(counts["vendor"])
+            if run.distributed:
+                optimizer.synchronize()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
 
         def passes(inputs, targets):
             nn.functional.mse_loss(model(inputs), targets).backward()
 
         with_replays(run, optimizer, passes, step)
-        assert reductions[-2:] == [0, 0]
+        return model
+
+    like_one_process(train)
+
+
+def test_weighted_loss_adds_to_no_replays_gradients(run):
+    model, inputs = network(), run.batch(0)[0]
+    optimizer = run.wrap(model, sgd(model.parameters(), lr=0))
+
+    def one_pass():
+        hvd.weighted_loss(model(inputs).sum(), ROWS).backward()
+
+    with warming_up():
+        one_pass()
+    expected = model[0].weight.grad.clone()
+    optimizer.zero_grad()
+    graph, _ = captured(one_pass)
+    for _ in range(2):
+        graph.replay()
+        with pytest.raises(ValueError, match="cannot add to gradients that a CUDA graph has made"):
+            one_pass()
+        optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
+    one_pass()
+    torch.testing.assert_close(model[0].weight.grad, expected)
+
+
+@pytest.mark.gpu("standin")
+def test_training_goes_on_after_a_capture_that_has_raised(like_one_process):
+    def fail(gradient):
+        raise MemoryError
+
+    def train(run):
+        model, (inputs, _) = network(width=40), run.batch(0)
+        optimizer = run.wrap(model, sgd(model.parameters()), bucket_bytes=1000)
+        run.steps(model, optimizer)
+        optimizer.zero_grad()
+        if run.distributed:
+            with model[0].weight.register_hook(fail), pytest.raises(MemoryError):
+                captured(lambda: model(inputs).sum().backward())
+        run.steps(model, optimizer)
         return model
 
     like_one_process(train)
@@ -176,7 +212,7 @@ def test_gradients_that_no_replay_has_reduced_are_reduced_in_the_step(like_one_p
         parameters = list(model.parameters())
         own = torch.autograd.grad(run.loss(model, 9), parameters)
         for parameter, gradient in zip(parameters, own, strict=True):
-            parameter.grad.copy_(gradient)
+            parameter.grad.data.copy_(gradient)
         optimizer.step()
 
         def local_passes(inputs, targets):

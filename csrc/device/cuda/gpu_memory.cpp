@@ -61,7 +61,7 @@ Piece Gpu::new_block(std::size_t bytes) {
 // NCCL looks a buffer up when it is captured, so the memory must exist by then. That of a pool
 // would exist only during a replay.
 Piece Gpu::new_block(std::size_t bytes, Graph& graph) {
-  Piece block = of_dead_graphs_.take(bytes);
+  Piece block = of_dead_graphs_.take(bytes, 2 * bytes);
   if (block.empty()) {
     const Scope scope(*this);
     cu::Address address = 0;

@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import operator
 import sys
 import threading
 import warnings
@@ -25,7 +24,6 @@ from rondel.torch._hooks import Hooks, Listener
 from rondel.torch._layout import Layout
 from rondel.torch._monitor import Gauge, GradientMonitor
 from rondel.torch._passes import Pass
-from rondel.torch._replays import Replays
 from rondel.torch._round import Round
 from rondel.torch._shard_state import Loads
 from rondel.torch._steps import Followers
@@ -34,7 +32,6 @@ from rondel.torch._trainer import Trainer
 
 # Autograd runs the hooks of the CPU's parameters and of the GPU's on different threads.
 _hook_lock = threading.RLock()
-_GRAD = operator.attrgetter("grad")
 _NOT_AN_AVERAGE = (
     "only an average stays right if a step reduces what a replay has reduced already. Use "
     "op=Average."
@@ -90,7 +87,6 @@ class Reducer(Trainer):
         self._model: list[Tensor] = []
         self.layout = Layout(self.title, [], reduction, bucket_bytes)
         self._sums: Sums | None = None
-        self._replays = Replays()
         self.loads = Loads()
         """Those of a sharded optimizer, whose ranks hear of them with the gradients."""
 
@@ -148,8 +144,6 @@ class Reducer(Trainer):
 
     def synchronize(self, news: News = News.EARLY) -> None:
         """Reduces whatever is not reduced yet."""
-        if self._round is None and not self._reduced and self._replays.have_reduced():
-            self._reduced = True
         if self._round is None and (not self._reduced or self._gradients_were_replaced()):
             self._warn_if_altered()
             if self._sums is not None and not self._passes:
@@ -192,7 +186,6 @@ class Reducer(Trainer):
         self._passes, self._reduced, self._local = 0, False, None
         self._attendance.start_over()
         self.followers.drop()
-        self._replays.note_step(map(_GRAD, self.layout.parameters))
 
     def before_zero_grad(self) -> None:
         if not (self._pass and self._pass.running()):
@@ -303,11 +296,9 @@ class Reducer(Trainer):
             self.followers.drop()
         self._passes += 1
         self._reduced = False
-        reduces = not self.paused and self._passes >= self.passes_per_step
-        self._replays.note_pass(is_captured=_cuda.capture() is not None, reduces=reduces)
         if self._sums is not None:
             _cuda.refuse_capture(f"a backward pass of {self.title}", _NOT_AN_AVERAGE)
-        if self._round is None and reduces:
+        if self._round is None and not self.paused and self._passes >= self.passes_per_step:
             self._begin_round(self._waits_in_step)
         else:
             self.refresh()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rondel._errors import RondelError
 from rondel._process_sets import ProcessSet, group_of
-from rondel.torch import _autograd
+from rondel.torch import _autograd, _cuda
 from rondel.torch._coded import take_off
 from rondel.torch._flight import Flight, News, Slot
 from rondel.torch._late import Late, reduce_late
@@ -55,6 +55,7 @@ class Round:
         self._group = group_of(process_set)
         self._title = title
         self._step = step
+        self._capture = _cuda.capture()
         self._missing = [len(bucket.slots) for bucket in layout.buckets]
         self._flights: list[Flight] = []
         self._taken = 0
@@ -149,6 +150,8 @@ class Round:
     def discard(self) -> None:
         """Keeps the ranks in step after a pass that raised, whose gradients are of no use."""
         self._take_gradients()
+        if self._capture not in (None, _cuda.capture()):  # its buckets went into a failed capture
+            return
         for bucket in self.layout.buckets[len(self._flights) :]:
             nothing = [None] * len(bucket.slots)
             self._flights.append(take_off(self._group, bucket, nothing, self._step, News.EARLY))

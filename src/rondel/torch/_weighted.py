@@ -42,6 +42,8 @@ class Tally:
         self._may_be_zeroed = False
         self._capture: int | None = None
         """The CUDA graph in whose capture `samples` was last set or cleared."""
+        self._of_graphs: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        """By id, the gradients into which replays write."""
         self._versions: list[tuple[int, int]] = []
         self._optimizer = weakref.ref(optimizer)
         _tallies.add(self)
@@ -57,10 +59,10 @@ class Tally:
             return False
         for parameter in self.parameters() if self.samples is not None else ():
             _unready.land_gradient(parameter)
+        self._follow_capture()
         # The model's zero_grad() tells nobody.
         is_changed = self.samples is not None and self._versions != self._look()
-        self._follow_capture()
-        self._may_be_zeroed = self.samples is not None and is_changed and bool(self._versions)
+        self._may_be_zeroed = is_changed and bool(self._versions)
         if self._may_be_zeroed:
             self._forget_if_zeroed()
         self._earlier = self.samples
@@ -77,21 +79,33 @@ class Tally:
             self.reset()
 
     def _follow_capture(self) -> None:
-        """A replay cannot know how many samples other passes have put into the gradients."""
+        """Neither a replay nor a pass beside it can know how many samples the other has added."""
         capture = _cuda.capture()
-        if capture is not None and capture != self._capture:
-            if self._gradients():
+        if capture != self._capture:
+            if capture is not None and self._gradients():
                 _cuda.refuse_capture(
                     "a weighted_loss that adds to earlier gradients",
                     "their count would stay that of the capture. Call optimizer.zero_grad() in "
                     "the graph or just before the capture, and capture all passes of a step.",
                 )
-            self.samples = None
-        self._capture = capture
+            self.samples, self._capture = None, capture
+        if capture is None and self.samples is None and self._of_graphs:
+            replayed = (g for g in self._gradients() if self._of_graphs.get(id(g)) is g)
+            if any(gradient.any() for gradient in replayed):
+                raise ValueError(
+                    "weighted_loss cannot add to gradients that a CUDA graph has made, since it "
+                    "does not know their count. Capture all passes of a step, or none of them, "
+                    "and call optimizer.zero_grad() before a step that is not replayed."
+                )
 
     def _after_reduction(self) -> None:
         """That comes at the end of the pass too, so this queues up behind it."""
-        _autograd.BackwardPass(lambda: setattr(self, "_versions", self._look()))
+        _autograd.BackwardPass(self._note_gradients)
+
+    def _note_gradients(self) -> None:
+        self._versions = self._look()
+        if self._capture is not None:
+            self._of_graphs.update({id(gradient): gradient for gradient in self._gradients()})
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.parameters() if parameter.grad is not None]

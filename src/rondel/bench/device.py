@@ -1,6 +1,8 @@
 """Where a benchmark's tensors live, and what follows from that."""
 
 import os
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,13 +11,20 @@ import rondel.torch as hvd
 from rondel._mpi import Comm
 from rondel.bench.outcome import BenchError
 
+# No GPU's clock is much faster than this, so a pause lasts at least about as long as was asked.
+_CYCLES_A_SECOND = 2.5e9
+# These make `torch.distributed` keep no record of its calls, and give it a stream like Rondel's.
+_BEST_FOR_TORCH = {"TORCH_FR_BUFFER_SIZE": "0", "TORCH_NCCL_HIGH_PRIORITY": "1"}
+
 
 @dataclass(frozen=True)
 class Device:
     place: torch.device
     backend: str
     """The backend of `torch.distributed` for tensors in that place."""
-    note: str = ""
+    card: str = ""
+    is_shared: bool = False
+    """Whether any two ranks of the job take turns on one GPU."""
 
     @classmethod
     def select(cls, kind: str, comm: Comm) -> "Device":
@@ -27,15 +36,42 @@ class Device:
         except hvd.RondelError as error:
             raise BenchError(str(error)) from None
         properties = torch.cuda.get_device_properties(place)
-        note, gpus = properties.name, comm.allgather(str(properties.uuid))
-        if len(set(gpus)) < len(gpus):
+        gpus = comm.allgather(str(properties.uuid))
+        is_shared = len(set(gpus)) < len(gpus)
+        if is_shared:
             os.environ.update(nccl_on_one_gpu(hvd.rank()))
-            note += "; ranks take turns on a GPU, so times of communication mean nothing"
-        return cls(place, "nccl", note)
+        for variable, value in _BEST_FOR_TORCH.items():
+            os.environ.setdefault(variable, value)
+        return cls(place, "nccl", properties.name, is_shared)
+
+    @property
+    def note(self) -> str:
+        warning = "; ranks take turns on a GPU, so times of communication mean nothing"
+        return self.card + (warning if self.is_shared else "")
 
     def wait(self) -> None:
         """Returns when the device has finished its work. Call it before reading a clock."""
         torch.get_device_module(self.place).synchronize(self.place)
+
+    def time(self, work: Callable[[], object], head_start: float) -> tuple[float, bool]:
+        """The seconds that the device spends on `work`, and whether all of it was queued in time.
+
+        A GPU first pauses for `head_start` seconds, in which the host can queue the work. If the
+        host needs longer, or fills the queue, the time may include gaps between launches.
+        """
+        if self.place.type == "cpu":
+            clock = time.perf_counter()
+            work()
+            self.wait()
+            return time.perf_counter() - clock, True
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(int(head_start * _CYCLES_A_SECOND))
+        start.record()
+        work()
+        end.record()
+        was_queued = not start.query()
+        self.wait()
+        return start.elapsed_time(end) / 1e3, was_queued
 
 
 def nccl_on_one_gpu(rank: int) -> dict[str, str]:

@@ -1,6 +1,18 @@
-"""Times the kernel that adds two buffers, beside a plain copy on the same device."""
+"""Times the kernel that adds two buffers, beside a plain copy on the same device.
 
+On 16 MiB a GPU needs less time than the host takes to launch the work, and its cache holds all of
+it. So a turn is a train of launches, each on memory of its own, which is queued ahead and timed by
+the device. A copy moves as many bytes as a kernel, so that a launch's fixed cost weighs alike.
+
+Rondel's kernel runs on a stream of its own, which follows the caller's and is then followed by it.
+The copy does the same. Two callers' streams alternate, so that each of those handovers hides behind
+the launch before it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from tabulate import tabulate
@@ -8,47 +20,95 @@ from tabulate import tabulate
 from rondel import _core
 from rondel.bench.job import Job
 from rondel.bench.outcome import Outcome
-from rondel.bench.timing import time_in_turns
+from rondel.bench.timing import time_on_device
 from rondel.torch._tensors import LIBRARY
 
 # Their numbers in csrc/device/kernel.hpp.
 _VERBS = {"sum": 1, "mean": 2}
-_TYPES = {torch.float32: 11, torch.bfloat16: 10, torch.float16: 9}
+TYPES = {"float32": 11, "bfloat16": 10, "float16": 9}
+
+_BYTES_OF_A_TRAIN = 512 << 20
+_MOST_LAUNCHES = 33
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Bytes read and written, in 1e9 a second."""
+
+    copy: float
+    kernels: dict[str, float]
+    was_busy: bool
+    wrong: list[str]
+
+
+def measure(job: Job, name: str, size: int, *, rounds: int, warmup: int) -> Speeds:
+    """`name` is one of `TYPES`, and `size` is the bytes in each of a kernel's three buffers."""
+    dtype, place = getattr(torch, name), job.device.place
+    count = max(size // dtype.itemsize // 2, 1) * 2
+    # The number is odd, so that the first and the last launch come from the stream that is timed.
+    launches = min(_BYTES_OF_A_TRAIN // size, _MOST_LAUNCHES) | 1
+    triples = torch.randint(100, (launches, 3, count), dtype=dtype, device=place)
+    module = torch.get_device_module(place)
+    callers, own = (module.current_stream(), module.Stream()), module.Stream(priority=-1)
+
+    def kernel(verb: int, triple: torch.Tensor, caller: Any) -> Callable[[], None]:
+        with module.stream(caller):
+            processor = LIBRARY.stream(triple) or _core.instruction_sets()[0]
+        code, addresses = TYPES[name], [buffer.data_ptr() for buffer in triple]
+        return partial(_core.run_kernel, processor, verb, code, code, count, *addresses, (1, 1, 2))
+
+    def copy(triple: torch.Tensor, caller: Any) -> Callable[[], None]:
+        to, source = triple.view(2, -1)
+
+        def launch() -> None:
+            own.wait_stream(caller)
+            with module.stream(own):
+                to.copy_(source)
+            caller.wait_stream(own)
+
+        return launch
+
+    binders: dict[str, Callable] = {verb: partial(kernel, code) for verb, code in _VERBS.items()}
+    turns = {
+        who: partial(_launch, [bind(each, callers[i % 2]) for i, each in enumerate(triples)])
+        for who, bind in (binders | {"copy": copy}).items()
+    }
+    seconds, was_busy = time_on_device(job, turns, rounds=rounds, warmup=warmup)
+
+    wrong = []
+    out, first, second = triples.unbind(1)
+    for verb in _VERBS:
+        turns[verb]()
+        job.device.wait()
+        if not torch.equal(out, (first + second) / (2 if verb == "mean" else 1)):
+            wrong.append(f"{verb} of {name}")
+    everyone = dict.fromkeys(each for some in job.comm.allgather(wrong) for each in some)
+    speeds = {who: triples.nbytes / time / 1e9 for who, time in seconds.items()}
+    return Speeds(speeds.pop("copy"), speeds, was_busy, list(everyone))
 
 
 def run(job: Job, *, size: int, rounds: int, warmup: int) -> Outcome:
     job.say(job.describe())
     job.say(
         f"# Bytes read and written a second, on buffers of {size} bytes: the median of {rounds} "
-        f"turns, after {warmup} to warm up.\n# A kernel moves three buffers, and a copy two."
+        f"turns, after {warmup} to warm up.\n# A copy moves as many bytes as a kernel."
     )
-    rows, wrong = [], []
-    for dtype, code in _TYPES.items():
-        name, count = str(dtype).removeprefix("torch."), max(size // dtype.itemsize, 1)
-        first, second, out = (
-            torch.randint(100, (count,), dtype=dtype, device=job.device.place) for _ in range(3)
-        )
-        processor = LIBRARY.stream(out) or _core.instruction_sets()[0]
-        operands = code, code, count, out.data_ptr(), first.data_ptr(), second.data_ptr(), (1, 1, 2)
-        kernels = {
-            verb: partial(_core.run_kernel, processor, number, *operands)
-            for verb, number in _VERBS.items()
-        }
-        turns: dict[str, partial] = {"copy": partial(out.copy_, first), **kernels}
-        seconds = time_in_turns(job, turns, rounds=rounds, warmup=warmup)
-        copy = 2 * out.nbytes / seconds["copy"] / 1e9
-        for verb, kernel in kernels.items():
-            kernel()
-            if not torch.equal(out, (first + second) / (2 if verb == "mean" else 1)):
-                wrong.append(f"{verb} of {name}")
-            speed = 3 * out.nbytes / seconds[verb] / 1e9
-            rows.append(
-                {"type": name, "op": verb, "kernel": speed, "copy": copy, "ratio": speed / copy}
-            )
-
+    found = {name: measure(job, name, size, rounds=rounds, warmup=warmup) for name in TYPES}
+    rows = [
+        {"type": name, "op": verb, "kernel": speed, "copy": each.copy, "ratio": speed / each.copy}
+        for name, each in found.items()
+        for verb, speed in each.kernels.items()
+    ]
     body = [list(row.values()) for row in rows]
     headers = ["type", "op", "kernel (GB/s)", "copy (GB/s)", "kernel / copy"]
     job.say("\n" + tabulate(body, headers, floatfmt=".2f"))
-    everyone = dict.fromkeys(name for names in job.comm.allgather(wrong) for name in names)
+    if not all(each.was_busy for each in found.values()):
+        job.say("\nThe device waited for the host's launches, so these are not its own speeds.")
+    wrong = ", ".join(kernel for each in found.values() for kernel in each.wrong)
     figures = {"size": size, "rounds": rounds, "warmup": warmup, "unit": "GB/s", "rows": rows}
-    return Outcome(figures, f"wrong results from the {', '.join(everyone)}" if everyone else None)
+    return Outcome(figures, f"wrong results from the {wrong}" if wrong else None)
+
+
+def _launch(train: Sequence[Callable[[], None]]) -> None:
+    for launch in train:
+        launch()

@@ -62,7 +62,7 @@ def compare(
     }
     seconds = time_in_turns(job, turns, rounds=rounds, warmup=warmup)
     host = None
-    if place.type != "cpu":
+    if job.device.card:
         host = time_in_turns(job, turns, rounds=rounds, warmup=0, host_only=True)
     ours, theirs = [trained[n] for n in ("rondel", "sharded") if n in trained], trained["ddp"][0]
     path = ours[0][1].describe()

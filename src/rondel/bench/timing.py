@@ -8,10 +8,12 @@ import numpy as np
 
 from rondel.bench.job import Job
 
+Turn = Callable[[], object]
+
 
 def time_in_turns(
     job: Job,
-    turns: Mapping[str, Callable[[], object]],
+    turns: Mapping[str, Turn],
     *,
     rounds: int,
     warmup: int,
@@ -22,21 +24,59 @@ def time_in_turns(
 
     With `host_only`, a turn ends when its work is queued on the device, not when it is done.
     """
+
+    def on_host(turn: Turn) -> float:
+        start = time.perf_counter()
+        turn()
+        queued = time.perf_counter()
+        job.device.wait()
+        return (queued if host_only else time.perf_counter()) - start
+
+    return _medians(job, turns, on_host, rounds, warmup, prepare)
+
+
+def time_on_device(
+    job: Job, turns: Mapping[str, Turn], *, rounds: int, warmup: int
+) -> tuple[dict[str, float], bool]:
+    """The median seconds of each turn by the device's own clock, with the work queued ahead, and
+    whether the device always had work. If it had not, the times are partly the host's.
+    """
+    host = time_in_turns(job, turns, rounds=3, warmup=warmup, host_only=True)
+    head_start = 1.5 * max(host.values()) + 1e-3
+    were_queued: dict[Turn, list[bool]] = {turn: [] for turn in turns.values()}
+
+    def on_device(turn: Turn) -> float:
+        seconds, was_queued = job.device.time(turn, head_start)
+        were_queued[turn].append(was_queued)
+        return seconds
+
+    seconds = _medians(job, turns, on_device, rounds, 0, lambda: None)
+    # A long turn overflows the queue of launches. The host still stays ahead if it is the faster.
+    was_busy = all(
+        2 * sum(were_queued[turn]) > rounds or seconds[name] > host[name]
+        for name, turn in turns.items()
+    )
+    return seconds, all(job.comm.allgather(was_busy))
+
+
+def _medians(
+    job: Job,
+    turns: Mapping[str, Turn],
+    clock: Callable[[Turn], float],
+    rounds: int,
+    warmup: int,
+    prepare: Callable[[], object],
+) -> dict[str, float]:
     names = list(turns)
     seconds = np.zeros((warmup + rounds, len(names)))
     # A turn inherits its predecessor's cache and heap, so the order changes, alike on every rank.
     shuffler = random.Random(0)
     for row in seconds:
         for column in shuffler.sample(range(len(names)), len(names)):
-            turn = turns[names[column]]
             prepare()
             job.device.wait()
             job.comm.Barrier()
-            start = time.perf_counter()
-            turn()
-            queued = time.perf_counter()
-            job.device.wait()
-            row[column] = (queued if host_only else time.perf_counter()) - start
+            row[column] = clock(turns[names[column]])
             job.comm.Barrier()
     slowest = np.max(job.comm.allgather(seconds[warmup:]), axis=0)
     return dict(zip(names, np.median(slowest, axis=0).tolist(), strict=True))

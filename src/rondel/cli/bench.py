@@ -22,6 +22,7 @@ from rondel.cli.parser import (
 )
 
 _WORKLOADS = ("wide", "transformer", "many")
+_TARGETS = ("kernel", "call", "resnet50", "gpt2", "many", "wide", "transformer")
 _METHODS: tuple[str, ...]
 _METHODS = ("none", "fp16", "bf16", "int8", "qsgd", "terngrad", "sign", "top_k", "dgc", "random_k")
 _METHODS += ("power_sgd", "local_sgd", "diloco", "sma", "pairs", "overlap_forward")
@@ -41,6 +42,7 @@ def register(commands: Any) -> None:
     _register_step(benchmarks)
     _register_memory(benchmarks)
     _register_kernel(benchmarks)
+    _register_targets(benchmarks)
     _register_overhead(benchmarks)
     _register_commit(benchmarks)
     _register_slow_links(benchmarks)
@@ -98,6 +100,19 @@ def _register_kernel(benchmarks: Any) -> None:
     add_count(parser, "-w", "--warmup_iters", 0, 5, "untimed turns before them")
     _add_shared(parser)
     parser.set_defaults(run=_kernel)
+
+
+def _register_targets(benchmarks: Any) -> None:
+    summary = "the kernel, a small allreduce and training steps against their targets on a GPU"
+    parser = benchmarks.add_parser("targets", help=summary, description=f"Judge {summary}.")
+    flag = parser.add_argument
+    add_names(parser, ("--parts",), _TARGETS, "all")
+    add_count(parser, "-n", "--iters", 1, 21, "timed turns of each contender")
+    add_count(parser, "-w", "--warmup_iters", 0, 4, "untimed turns before them")
+    flag("--tiny", action="store_true", help="try the code on tiny sizes, and judge nothing")
+    flag("--journal", type=Path, metavar="FILE", help="append each figure as a line of JSON")
+    _add_shared(parser)
+    parser.set_defaults(run=_targets)
 
 
 def _register_overhead(benchmarks: Any) -> None:
@@ -203,6 +218,14 @@ def _kernel(arguments: argparse.Namespace) -> int:
 
     turns = {"rounds": arguments.iters, "warmup": arguments.warmup_iters}
     return _run(partial(kernel.run, size=arguments.size, **turns), arguments)
+
+
+def _targets(arguments: argparse.Namespace) -> int:
+    from rondel.bench import targets
+
+    what = {"parts": arguments.parts, "tiny": arguments.tiny, "journal": arguments.journal}
+    turns = {"rounds": arguments.iters, "warmup": arguments.warmup_iters}
+    return _run(partial(targets.run, **what, **turns), arguments)
 
 
 def _overhead(arguments: argparse.Namespace) -> int:

@@ -1,0 +1,171 @@
+"""Measures the figures that have a target on a GPU, and judges each as soon as it is known."""
+
+import copy
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from tabulate import tabulate
+from torch import nn
+
+import rondel.torch as hvd
+from rondel.bench import judging, kernel, sweep, trainers, workloads
+from rondel.bench.contenders import Call, Rondel, TorchDistributed
+from rondel.bench.job import Job
+from rondel.bench.judging import GPU_STEP, HOST_CALL, HOST_STEP, KERNEL, Conditions, Target
+from rondel.bench.operands import Operands
+from rondel.bench.outcome import Outcome
+from rondel.bench.timing import time_in_turns, time_on_device
+from rondel.bench.workloads import Workload
+
+_KERNEL_SIZES, _TINY_KERNEL_SIZES = (16 << 20, 64 << 20, 256 << 20, 1 << 30), (16 << 10,)
+_CALL = sweep.Case(256, "float", "sum")
+# Each workload at its full size, and at a tiny one.
+_WORKLOADS: dict[str, tuple[Callable[[], Workload], Callable[[], Workload]]] = {
+    "resnet50": (partial(workloads.resnet50, 64, 224), partial(workloads.resnet50, 2, 64)),
+    "gpt2": (
+        partial(workloads.gpt2, 8, 512),
+        partial(workloads.gpt2, 2, 8, layers=1, vocabulary=512),
+    ),
+    "many": (workloads.many, partial(workloads.many, 2)),
+    "wide": (workloads.wide, partial(workloads.wide, 2)),
+    "transformer": (workloads.transformer, partial(workloads.transformer, 2, 8)),
+}
+# Rounding, even TF32's, stays far below this gap. Gradients that were never averaged give about 1.
+_LARGEST_GAP = 0.05
+
+
+@dataclass(frozen=True)
+class Figure:
+    ours: float
+    theirs: float
+    is_right: bool
+    was_busy: bool = True
+
+
+def run(
+    job: Job, *, parts: Sequence[str], tiny: bool, journal: Path | None, rounds: int, warmup: int
+) -> Outcome:
+    """The journal first gets every figure as not run, so a job that is cut short leaves a list."""
+    plans = [_plan(job, part, tiny, {"rounds": rounds, "warmup": warmup}) for part in parts]
+    device, rows, wrong = job.device, [], []
+
+    def record(target: Target, case: str, **found: Any) -> dict[str, Any]:
+        row = {"target": target.name, "aim": target.aim, "case": case, "unit": target.unit}
+        row = row | {"card": device.card or "CPU", "ranks": job.size} | found
+        if journal:
+            job.on_rank_zero(partial(_append, journal, row), "write the --journal file")
+        return row
+
+    for cases, _ in plans:
+        for target, case in cases:
+            record(target, case, verdict="not run")
+    job.say(job.describe())
+    job.say(f"# A figure is the median of {rounds} turns, after {warmup} to warm up.")
+    for cases, figures in plans:
+        for (target, case), figure in zip(cases, figures, strict=True):
+            ratio, is_gpu = figure.ours / figure.theirs, device.place.type != "cpu"
+            conditions = Conditions(
+                job.size, is_gpu, device.is_shared, tiny, figure.was_busy, figure.is_right
+            )
+            verdict, reason = judging.judge(target, ratio, conditions)
+            found = {"rondel": figure.ours, "peer": figure.theirs, "ratio": ratio}
+            rows.append(record(target, case, **found, verdict=verdict, reason=reason))
+            job.say(f"# {target.name}, {case}: {ratio:.3f}, {verdict}")
+            wrong += [] if figure.is_right else [case]
+    job.say("\n" + tabulate(rows, "keys", floatfmt=".3f"))
+    failure = f"wrong results in {', '.join(dict.fromkeys(wrong))}" if wrong else None
+    return Outcome({"rounds": rounds, "warmup": warmup, "rows": rows}, failure)
+
+
+def _plan(
+    job: Job, part: str, tiny: bool, counts: dict[str, int]
+) -> tuple[list[tuple[Target, str]], Iterator[Figure]]:
+    """The part's cases, and an iterator that measures them in that order."""
+    if part == "kernel":
+        sizes = _TINY_KERNEL_SIZES if tiny else _KERNEL_SIZES
+        pairs = [(name, size) for size in sizes for name in kernel.TYPES]
+        cases = [(KERNEL, f"{sweep.size_text(size)} of {name}") for name, size in pairs]
+        return cases, (_kernel(job, *pair, counts) for pair in pairs)
+    if part == "call":
+        return [(HOST_CALL, sweep.size_text(_CALL.size))], _call(job, counts)
+    return [(HOST_STEP, part), (GPU_STEP, part)], _step(job, _WORKLOADS[part][tiny], counts)
+
+
+def _kernel(job: Job, name: str, size: int, counts: dict[str, int]) -> Figure:
+    """The slower of the sum and the mean counts."""
+    speeds = kernel.measure(job, name, size, **counts)
+    return Figure(min(speeds.kernels.values()), speeds.copy, not speeds.wrong, speeds.was_busy)
+
+
+def _call(job: Job, counts: dict[str, int]) -> Iterator[Figure]:
+    operands = Operands(_CALL, job.rank, job.size, job.device.place)
+
+    def turn(calls: Sequence[Call]) -> None:
+        for call in calls:
+            call()
+
+    turns = {
+        name: partial(turn, [contender.in_place(_CALL, tensor) for tensor in operands.inputs])
+        for name, contender in (("rondel", Rondel("auto")), ("torch", TorchDistributed(job)))
+    }
+    wrong = 0
+    for checked in turns.values():
+        operands.refill()
+        checked()
+        wrong += sum(operands.count_wrong(*pair) for pair in enumerate(operands.inputs))
+    seconds = time_in_turns(job, turns, **counts, prepare=operands.refill, host_only=True)
+    ours, theirs = (1e6 * seconds[name] / operands.calls for name in turns)
+    yield Figure(ours, theirs, job.comm.allreduce(wrong) == 0)
+
+
+def _step(job: Job, build: Callable[[], Workload], counts: dict[str, int]) -> Iterator[Figure]:
+    job.start_torch_distributed()
+    # Nobody trains without the tensor cores, and slow products would hide both libraries' costs.
+    torch.set_float32_matmul_precision("high" if job.device.place.type != "cpu" else "highest")
+    torch.manual_seed(job.rank)
+    work = build()
+    model = work.model.to(job.device.place)
+    inputs, targets = work.inputs.to(job.device.place), work.targets.to(job.device.place)
+    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    job.device.wait()
+    pairs = {}
+    for name in ("rondel", "ddp"):
+        pairs[name] = trainers.make(name, copy.deepcopy(model), fused=True)
+        job.device.wait()  # NCCL can deadlock if two libraries' communicators run at once
+
+    def turns(samples: int) -> dict[str, Call]:
+        batch = inputs[:samples], targets[: len(targets) // len(inputs) * samples]
+        return {
+            who: partial(trainers.step, *pair, *batch, work.loss) for who, pair in pairs.items()
+        }
+
+    # The first step's gradients are compared, since later steps amplify differences in rounding.
+    whole = turns(len(inputs))
+    time_in_turns(job, whole, rounds=1, warmup=0)
+    is_right = all(job.comm.allgather(_gap(pairs["rondel"][0], pairs["ddp"][0]) <= _LARGEST_GAP))
+
+    # A small batch launches the same work, and keeps the host from waiting at a full queue.
+    host = time_in_turns(job, turns(max(len(inputs) // 8, 1)), **counts, host_only=True)
+    yield Figure(1e3 * host["rondel"], 1e3 * host["ddp"], is_right)
+    seconds, was_busy = time_on_device(job, whole, **counts)
+    pairs["rondel"][1].close()
+    yield Figure(1e3 * seconds["rondel"], 1e3 * seconds["ddp"], is_right, was_busy)
+
+
+def _gap(ours: nn.Module, theirs: nn.Module) -> float:
+    """The distance between the two models' gradients, over the length of the second one's."""
+    one, other = (
+        torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+        for model in (ours, theirs)
+    )
+    return (torch.dist(one, other) / other.norm()).item()
+
+
+def _append(journal: Path, row: dict[str, Any]) -> None:
+    with journal.open("a") as file:
+        file.write(json.dumps(row) + "\n")

@@ -25,6 +25,7 @@ def main():
     from standin import posing
 
     posing.install()
+    torch.cuda.get_device_capability = lambda device=None: (9, 0)  # torch's broadcast asks
     select_gpu = hvd.select_gpu
 
     def select_posing_gpu():

@@ -54,8 +54,9 @@ def measure(job: Job, name: str, size: int, *, rounds: int, warmup: int) -> Spee
     def kernel(verb: int, triple: torch.Tensor, caller: Any) -> Callable[[], None]:
         with module.stream(caller):
             processor = LIBRARY.stream(triple) or _core.instruction_sets()[0]
-        code, addresses = TYPES[name], [buffer.data_ptr() for buffer in triple]
-        return partial(_core.run_kernel, processor, verb, code, code, count, *addresses, (1, 1, 2))
+        out, first, second = (buffer.data_ptr() for buffer in triple)
+        operands = TYPES[name], TYPES[name], count, out, first, second, (1, 1, 2)
+        return partial(_core.run_kernel, processor, verb, *operands)
 
     def copy(triple: torch.Tensor, caller: Any) -> Callable[[], None]:
         to, source = triple.view(2, -1)

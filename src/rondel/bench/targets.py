@@ -55,8 +55,8 @@ def run(
     device, rows, wrong = job.device, [], []
 
     def record(target: Target, case: str, **found: Any) -> dict[str, Any]:
-        row = {"target": target.name, "aim": target.aim, "case": case, "unit": target.unit}
-        row = row | {"card": device.card or "CPU", "ranks": job.size} | found
+        row: dict[str, Any] = {"target": target.name, "aim": target.aim, "case": case}
+        row |= {"unit": target.unit, "card": device.card or "CPU", "ranks": job.size, **found}
         if journal:
             job.on_rank_zero(partial(_append, journal, row), "write the --journal file")
         return row
@@ -83,7 +83,7 @@ def run(
 
 
 def _plan(
-    job: Job, part: str, tiny: bool, counts: dict[str, int]
+    job: Job, part: str, tiny: bool, counts: dict[str, Any]
 ) -> tuple[list[tuple[Target, str]], Iterator[Figure]]:
     """The part's cases, and an iterator that measures them in that order."""
     if part == "kernel":
@@ -96,13 +96,13 @@ def _plan(
     return [(HOST_STEP, part), (GPU_STEP, part)], _step(job, _WORKLOADS[part][tiny], counts)
 
 
-def _kernel(job: Job, name: str, size: int, counts: dict[str, int]) -> Figure:
+def _kernel(job: Job, name: str, size: int, counts: dict[str, Any]) -> Figure:
     """The slower of the sum and the mean counts."""
     speeds = kernel.measure(job, name, size, **counts)
     return Figure(min(speeds.kernels.values()), speeds.copy, not speeds.wrong, speeds.was_busy)
 
 
-def _call(job: Job, counts: dict[str, int]) -> Iterator[Figure]:
+def _call(job: Job, counts: dict[str, Any]) -> Iterator[Figure]:
     operands = Operands(_CALL, job.rank, job.size, job.device.place)
 
     def turn(calls: Sequence[Call]) -> None:
@@ -123,7 +123,7 @@ def _call(job: Job, counts: dict[str, int]) -> Iterator[Figure]:
     yield Figure(ours, theirs, job.comm.allreduce(wrong) == 0)
 
 
-def _step(job: Job, build: Callable[[], Workload], counts: dict[str, int]) -> Iterator[Figure]:
+def _step(job: Job, build: Callable[[], Workload], counts: dict[str, Any]) -> Iterator[Figure]:
     job.start_torch_distributed()
     # Nobody trains without the tensor cores, and slow products would hide both libraries' costs.
     torch.set_float32_matmul_precision("high" if job.device.place.type != "cpu" else "highest")

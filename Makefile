@@ -7,6 +7,10 @@ SEED ?= 0
 KILLS ?= 50
 CUDA ?= 13
 WHEELS ?= wheelhouse
+GPU ?= cuda
+RESULTS ?= gpu-results
+BUDGET ?= 570
+COMMIT ?= $(shell git describe --always --dirty 2>/dev/null)
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -32,18 +36,27 @@ MPIRUN := $(call mpirun,$(BIN)) -n 2
 stress = timeout $$(($(2) + 240)) env $(call mpirun,$(BIN)) -n $(1) \
 	$(3) $(BIN)/python tests/stress.py $(2) $(SEED)
 
-GPU_BIN := .venv-gpu/bin
+ifeq ($(filter cuda standin,$(GPU)),)
+$(error GPU must be cuda or standin, got '$(GPU)')
+endif
+GPU_VENV := .venv-gpu
+GPU_BIN := $(GPU_VENV)/bin
+GPU_PACKAGES_cuda := cupy-cuda$(CUDA)x
+GPU_PACKAGES_standin := $(NVIDIA)
+# Where the folder of wheels exists, pip takes everything from there and leaves the network alone.
+OFFLINE := $(if $(wildcard $(WHEELS)),PIP_NO_INDEX=1 PIP_FIND_LINKS=$(WHEELS))
 GPU_MPIRUN := $(call mpirun,$(GPU_BIN))
 GPU_LAYOUTS := 1-auto 2-nccl 3-nccl 2-mpi 3-shm
+GPU_BENCH := $(GPU_BIN)/$(if $(filter standin,$(GPU)),python tests/standin/rehearse.py -m rondel.cli,rondel) bench
 # One for each GPU, but at least two: a single rank would communicate nothing.
 GPU_RANKS = $$($(GPU_BIN)/python -c 'import torch; print(max(2, torch.cuda.device_count()))')
 
 .PHONY: help setup build demo test test-all lint format bench wheel clean
 .PHONY: stress chaos sanitize sanitize-address sanitize-thread
-.PHONY: gpu-wheels setup-gpu test-gpu bench-gpu
+.PHONY: gpu-wheels setup-gpu test-gpu bench-gpu gpu-verdict
 
 help:
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' Makefile
 
 setup: build $(VENV)/.mpich $(STANDIN)/libstandin.so ## Create .venv with Rondel (editable), both MPI libraries and the tools
 
@@ -87,23 +100,33 @@ format: $(VENV)/.tools ## Format the Python and the C++
 bench: build $(VENV)/.gpt2 ## Measure the docs' figures again, or only the sections in ARGS
 	$(BIN)/python scripts/update_figures.py $(ARGS)
 
-gpu-wheels: | $(BIN)/pip ## Fetch all but torch that the next two need, for a machine with no network
-	$(PIP) download --only-binary :all: --dest $(WHEELS) $(ARGS) \
-		-r requirements-gpu.txt cupy-cuda$(CUDA)x
+gpu-wheels: | $(BIN)/pip ## Fetch all but torch that the next three need, for a machine with no network
+	$(BIN)/python scripts/gather_wheels.py --dest $(WHEELS) --have "$(HAVE)" \
+		--packages $(GPU_PACKAGES_$(GPU)) $(ARGS)
 
 setup-gpu:
-	$(LOCKED) scripts/setup-gpu.sh $(PYTHON) .venv-gpu $(WHEELS)
-	@$(GPU_BIN)/python -c 'import torch; torch.cuda.is_available() or exit("torch sees no GPU")'
+	$(OFFLINE) $(LOCKED) scripts/setup-gpu.sh $(PYTHON) $(GPU_VENV) $(GPU)
+ifeq ($(GPU),standin)
+	$(OFFLINE) $(MAKE) --jobs $$(nproc) VENV=$(GPU_VENV) $(STANDIN)/libstandin.so
+endif
 
 test-gpu: setup-gpu ## Run the collective and training tests on real GPUs, with PYTHON's torch
 	$(GPU_BIN)/python -m pytest tests/ranks tests/test_real_gpus.py \
-		$(GPU_LAYOUTS:%=--layout openmpi-%-cuda) $(ARGS)
+		$(GPU_LAYOUTS:%=--layout openmpi-%-$(GPU)) $(ARGS)
 
 bench-gpu: setup-gpu ## Time the kernels, allreduce and a training step on real GPUs
-	$(GPU_MPIRUN) -n 1 $(GPU_BIN)/rondel bench kernel --device cuda
+	$(GPU_MPIRUN) -n 1 $(GPU_BENCH) kernel --device cuda
+	$(GPU_MPIRUN) -n 1 $(GPU_BENCH) targets --device cuda
 	RONDEL_TRANSPORT=nccl $(GPU_MPIRUN) -n $(GPU_RANKS) \
-		$(GPU_BIN)/rondel bench allreduce --device cuda -b 1K -e 256M -f 8
-	RONDEL_TRANSPORT=nccl $(GPU_MPIRUN) -n $(GPU_RANKS) $(GPU_BIN)/rondel bench step --device cuda
+		$(GPU_BENCH) targets --device cuda --parts call,resnet50,gpt2,many,wide,transformer
+	RONDEL_TRANSPORT=nccl $(GPU_MPIRUN) -n $(GPU_RANKS) \
+		$(GPU_BENCH) allreduce --device cuda -b 1K -e 256M -f 8
+	RONDEL_TRANSPORT=nccl $(GPU_MPIRUN) -n $(GPU_RANKS) $(GPU_BENCH) step --device cuda
+
+gpu-verdict: ## Build, test and measure on real GPUs within BUDGET seconds, and fill RESULTS
+	PYTHONPATH=scripts$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m verdict --gpu $(GPU) \
+		--venv $(GPU_VENV) --results "$(RESULTS)" --budget $(BUDGET) --commit "$(COMMIT)" \
+		--layouts $(GPU_LAYOUTS)
 
 wheel: $(VENV)/.wheel-tools ## Build an sdist and a manylinux wheel into dist/
 	PATH="$(CURDIR)/$(BIN):$$PATH" CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/build-wheel.sh

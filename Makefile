@@ -39,6 +39,9 @@ stress = timeout $$(($(2) + 240)) env $(call mpirun,$(BIN)) -n $(1) \
 ifeq ($(filter cuda standin,$(GPU)),)
 $(error GPU must be cuda or standin, got '$(GPU)')
 endif
+ifneq ($(and $(filter standin,$(GPU)),$(filter test-gpu bench-gpu,$(MAKECMDGOALS))),)
+$(error test-gpu and bench-gpu need real GPUs. To rehearse them, make gpu-verdict GPU=standin)
+endif
 GPU_VENV := .venv-gpu
 GPU_BIN := $(GPU_VENV)/bin
 GPU_PACKAGES_cuda := cupy-cuda$(CUDA)x
@@ -47,7 +50,7 @@ GPU_PACKAGES_standin := $(NVIDIA)
 OFFLINE := $(if $(wildcard $(WHEELS)),PIP_NO_INDEX=1 PIP_FIND_LINKS=$(WHEELS))
 GPU_MPIRUN := $(call mpirun,$(GPU_BIN))
 GPU_LAYOUTS := 1-auto 2-nccl 3-nccl 2-mpi 3-shm
-GPU_BENCH := $(GPU_BIN)/$(if $(filter standin,$(GPU)),python tests/standin/rehearse.py -m rondel.cli,rondel) bench
+GPU_BENCH := $(GPU_BIN)/rondel bench
 # One for each GPU, but at least two: a single rank would communicate nothing.
 GPU_RANKS = $$($(GPU_BIN)/python -c 'import torch; print(max(2, torch.cuda.device_count()))')
 
@@ -112,7 +115,7 @@ endif
 
 test-gpu: setup-gpu ## Run the collective and training tests on real GPUs, with PYTHON's torch
 	$(GPU_BIN)/python -m pytest tests/ranks tests/test_real_gpus.py \
-		$(GPU_LAYOUTS:%=--layout openmpi-%-$(GPU)) $(ARGS)
+		$(GPU_LAYOUTS:%=--layout openmpi-%-cuda) $(ARGS)
 
 bench-gpu: setup-gpu ## Time the kernels, allreduce and a training step on real GPUs
 	$(GPU_MPIRUN) -n 1 $(GPU_BENCH) kernel --device cuda

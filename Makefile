@@ -50,6 +50,7 @@ GPU_PACKAGES_standin := $(NVIDIA)
 OFFLINE := $(if $(wildcard $(WHEELS)),PIP_NO_INDEX=1 PIP_FIND_LINKS=$(WHEELS))
 GPU_MPIRUN := $(call mpirun,$(GPU_BIN))
 GPU_LAYOUTS := 1-auto 2-nccl 3-nccl 2-mpi 3-shm
+WITH_SCRIPTS := PYTHONPATH=scripts$${PYTHONPATH:+:$$PYTHONPATH}
 GPU_BENCH := $(GPU_BIN)/rondel bench
 # One for each GPU, but at least two: a single rank would communicate nothing.
 GPU_RANKS = $$($(GPU_BIN)/python -c 'import torch; print(max(2, torch.cuda.device_count()))')
@@ -114,8 +115,8 @@ ifeq ($(GPU),standin)
 endif
 
 test-gpu: setup-gpu ## Run the collective and training tests on real GPUs, with PYTHON's torch
-	$(GPU_BIN)/python -m pytest tests/ranks tests/test_real_gpus.py \
-		$(GPU_LAYOUTS:%=--layout openmpi-%-cuda) $(ARGS)
+	$(WITH_SCRIPTS) $(GPU_BIN)/python -m pytest -p verdict.selection \
+		tests/ranks tests/test_real_gpus.py $(GPU_LAYOUTS:%=--layout openmpi-%-cuda) $(ARGS)
 
 bench-gpu: setup-gpu ## Time the kernels, allreduce and a training step on real GPUs
 	$(GPU_MPIRUN) -n 1 $(GPU_BENCH) kernel --device cuda
@@ -127,7 +128,7 @@ bench-gpu: setup-gpu ## Time the kernels, allreduce and a training step on real 
 	RONDEL_TRANSPORT=nccl $(GPU_MPIRUN) -n $(GPU_RANKS) $(GPU_BENCH) step --device cuda
 
 gpu-verdict: ## Build, test and measure on real GPUs within BUDGET seconds, and fill RESULTS
-	PYTHONPATH=scripts$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m verdict --gpu $(GPU) \
+	$(WITH_SCRIPTS) $(PYTHON) -m verdict --gpu $(GPU) \
 		--venv $(GPU_VENV) --results "$(RESULTS)" --budget $(BUDGET) --commit "$(COMMIT)" \
 		--layouts $(GPU_LAYOUTS)
 

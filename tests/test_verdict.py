@@ -7,14 +7,16 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from harness.layouts import Layout
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "scripts"))
 
 import gather_wheels  # noqa: E402
-from verdict import journal, schedule, summary  # noqa: E402
+from verdict import journal, schedule, selection, summary  # noqa: E402
 from verdict.plan import Plan  # noqa: E402
 from verdict.stage import Stage  # noqa: E402
 
@@ -184,3 +186,21 @@ def test_what_a_machine_has_is_left_out_unless_it_may_be_too_old_or_cannot_be_bo
         assert gather_wheels.lacking(wanted, gather_wheels.names_in(have)) == wanted[1:]
     with pytest.raises(ValueError, match=r"absent\.txt, which does not exist"):
         gather_wheels.names_in("absent.txt")
+
+
+@pytest.mark.parametrize(
+    ("file", "marks", "is_kept"),
+    [
+        ("test_any.py", {}, True),
+        ("test_any.py", {"layouts": ("alone", "mpich-h1h2-auto")}, True),
+        ("test_any.py", {"layouts": ("alone", "openmpi-3-shm")}, False),
+        ("test_gpu_any.py", {"layouts": ("openmpi-3-shm",), "gpu": ("standin", "cuda")}, True),
+        ("test_gpu_any.py", {"gpu": ("standin",)}, False),
+    ],
+)
+def test_a_case_runs_only_on_a_number_of_ranks_that_it_was_written_for(file, marks, is_kept):
+    found = {name: SimpleNamespace(args=args) for name, args in marks.items()}
+    layout = Layout.parse("openmpi-2-nccl-standin")
+    items = [SimpleNamespace(layout=layout, path=Path(file), get_closest_marker=found.get)]
+    selection.pytest_collection_modifyitems(items)
+    assert bool(items) == is_kept

@@ -78,7 +78,7 @@ class Plan:
             "PYTHONPATH": str(_SCRIPTS),
             # The plugins that the machine happens to have would load in every rank.
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-            "PYTEST_PLUGINS": "pytest_timeout,verdict.plugin",
+            "PYTEST_PLUGINS": "pytest_timeout,verdict.plugin,verdict.selection",
         }
         limit, cores = (share or 0.4) * self.budget, _ranks(layout) + 1
         return Stage(name, command, limit, _TESTS_LOG, cores, bool(share), variables)

@@ -13,12 +13,6 @@ import pytest
 _REPORTS = pytest.StashKey[list[pytest.TestReport]]()
 
 
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """A rehearsal runs the cases that a real GPU would. The others need layouts of their own."""
-    marks = ((item, item.get_closest_marker("gpu")) for item in items)
-    items[:] = [item for item, mark in marks if mark is None or "cuda" in mark.args]
-
-
 def pytest_collection_finish(session: pytest.Session) -> None:
     for item in session.items:
         if not _is_in_rank(item):

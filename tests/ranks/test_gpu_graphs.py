@@ -26,7 +26,7 @@ REFUSED = "cannot be captured in a CUDA graph"
 
 @pytest.fixture(autouse=True)
 def over_nccl(layout, request):
-    if (layout.transport == "nccl") == ("staging" in request.node.name):
+    if (layout.transport == "nccl") == ("staging" in request.node.originalname):
         pytest.skip("this case is for another transport")
     hvd.allreduce(torch.ones(1))
     yield

@@ -74,6 +74,13 @@ void bind_wiring(nb::module_& module) {
                                                          {Verb::Max, handles.at("MAX")}}})};
       });
 
+  module.def("memfd_create", [](const std::string& name) {
+    const int file = open_memory_file(name);
+    if (file >= 0) return file;
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw nb::python_error();
+  });
+
   module.attr("BELL_BYTES") = sizeof(Bell);
   module.def("channel_bytes", [](int rank, std::vector<int> hosts) {
     return HostTransport::channel_bytes(Topology(rank, std::move(hosts)));

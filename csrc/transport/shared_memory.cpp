@@ -15,10 +15,14 @@
 
 namespace rondel {
 
+int open_memory_file(const std::string& name) {
+  return int(syscall(SYS_memfd_create, name.c_str(), MFD_CLOEXEC));
+}
+
 SharedMemory::SharedMemory(std::size_t bytes) : bytes_(bytes) {
   std::random_device random;
   name_ = "rondel-" + std::to_string(random()) + "-" + std::to_string(random());
-  file_ = int(syscall(SYS_memfd_create, name_.c_str(), MFD_CLOEXEC));
+  file_ = open_memory_file(name_);
   if (file_ < 0) fail("memfd_create");
   if (fchmod(file_, 0600) != 0 || ftruncate(file_, off_t(bytes)) != 0) fail("sizing a memfd");
   map();

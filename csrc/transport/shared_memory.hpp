@@ -7,6 +7,9 @@
 
 namespace rondel {
 
+// Opens a new file that lives in memory, or returns -1. Older C libraries lack `memfd_create`.
+int open_memory_file(const std::string& name);
+
 class SharedMemory {
  public:
   // New memory, full of zeros. Pages cost nothing until they are touched.

@@ -29,7 +29,7 @@ class Watchdog:
         settings: Settings,
     ) -> None:
         self._comm = comm.Dup()
-        self._file: int | None = os.memfd_create("stacks")
+        self._file: int | None = _core.memfd_create("stacks")
         faulthandler.register(_STACK_SIGNAL, self._file)
         channel = _mpi.for_core(mpi), self._comm.handle, mpi.ANY_SOURCE, comm.rank
         hostnames = [place.hostname for place in places]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rondel import _api, _supervision, _world
+from rondel import _api, _core, _supervision, _world
 from rondel._commits import files
 from rondel._commits.files import Commit, Store
 from rondel._errors import RondelError
@@ -89,7 +89,7 @@ def _receive(
     store: Store, commit: Commit, part: int, size: int, source: int, kept: contextlib.ExitStack
 ) -> tuple[str, bool]:
     with contextlib.ExitStack() as memory:
-        descriptor = os.memfd_create("commit")
+        descriptor = _core.memfd_create("commit")
         memory.callback(os.close, descriptor)
         os.ftruncate(descriptor, size)
         data = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)

@@ -257,6 +257,35 @@ def test_a_forked_child_neither_uses_nor_ends_its_parents_world(program, path):
     assert (job.status, job.output.count("went on")) == (0, 2), job.output
 
 
+@pytest.mark.parametrize("mpi", ["openmpi", "mpich"])
+@pytest.mark.parametrize("first", ["from mpi4py import MPI", "import rondel"])
+def test_a_forked_child_exits_whichever_was_imported_first(program, mpi, first):
+    job = program(
+        f"""
+        {first}
+        import os, sys
+        import rondel
+        from mpi4py import MPI
+
+        def fork_children():
+            for leave, status in (sys.exit, 0), (lambda: sys.exit(3), 3), (lambda: 1 / 0, 1):
+                if (pid := os.fork()) == 0:
+                    print("buffered", status, file=open(f"{{os.getpid()}}.txt", "w"))
+                    leave()
+                assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == status
+                assert open(f"{{pid}}.txt").read() == f"buffered {{status}}\\n"
+
+        fork_children()
+        rondel.init()
+        fork_children()
+        print("went on", rondel.allgather_object(MPI.COMM_WORLD.allreduce(1)))
+        """,
+        mpi=mpi,
+        timeout=30,
+    )
+    assert (job.status, job.output.count("[2, 2]")) == (0, 2), job.output
+
+
 def test_data_loader_workers(program):
     job = program(
         """

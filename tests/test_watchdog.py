@@ -298,11 +298,20 @@ def test_an_exit_that_is_caught_is_no_failure(job_of):
 
 
 @pytest.mark.parametrize(
-    ("failure", "status"), [("return 3", 3), ("sys.excepthook = print; raise KeyError", 1)]
+    ("failure", "status"),
+    [
+        ("return 3", 3),
+        ("raise SystemExit(3)", 3),
+        ("raise SystemExit('no data')", 1),
+        ("raise type('Done', (SystemExit,), {})(4)", 4),
+        ("leave(5)", 5),
+        ("sys.excepthook = print; raise KeyError", 1),
+    ],
 )
 def test_a_failure_in_main_ends_the_job_whatever_the_hook(program, failure, status):
     source = f"""
     import sys, time
+    from sys import exit as leave
     import rondel
 
     def main():

@@ -33,6 +33,7 @@ void bind_engine(nb::module_& module);
 void bind_shortcut(nb::module_& module);
 void bind_gpu(nb::module_& module);
 void bind_watchdog(nb::module_& module);
+void bind_exits(nb::module_& module);
 void bind_thin(nb::module_& module);
 void bind_inspection(nb::module_& module);
 

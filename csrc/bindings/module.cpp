@@ -29,6 +29,7 @@ NB_MODULE(_core, module) {
   rondel::bind_engine(module);
   rondel::bind_shortcut(module);
   rondel::bind_watchdog(module);
+  rondel::bind_exits(module);
   rondel::bind_thin(module);
   rondel::bind_inspection(module);
 }

@@ -214,6 +214,12 @@ class Reminder:
 def memfd_create(name: str, /) -> int:
     """As `os.memfd_create`, which Pythons that were built on an old C library lack."""
 
+def make_exit_raise_an_instance() -> None:
+    """Before Python 3.12, `sys.exit` raises a bare status unless something catches it."""
+
+def exit_after_python(status: int, /) -> None:
+    """Ends the process once Python is finalized, before mpi4py can finalize MPI."""
+
 def rehearse_planning(hosts: Sequence[int], /) -> int: ...
 def rehearse_a_wait(ranks: int, calls_differ: bool, /) -> str: ...
 def sample_control_message(is_report: bool, /) -> bytes: ...

@@ -1,78 +1,83 @@
-"""Finds out with what status the program is ending, which Python tells no exit handler."""
+"""Finds out with what status the program is ending, which Python tells no exit handler.
 
-import builtins
-import dis
+When a `SystemExit` ends the program, the interpreter reads its `code` with no Python frame running.
+Rondel puts a property in that attribute's place, which sees that one read.
+"""
+
+import atexit
+import ctypes
 import functools
+import gc
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
-from rondel import _mpi
+from rondel import _core
 
 
 class Exit(NamedTuple):
     status: int
     line: str
-    outermost: FrameType
 
 
 _last: Exit | None = None
 
 
-class _Witness:
-    """Rides on a `SystemExit`. If that is dropped while the program runs, it was caught."""
-
-    def __init__(self, record: Exit) -> None:
-        self._record = record
-
-    def __del__(self) -> None:
-        global _last
-        if _last is self._record and sys._getframe().f_back is not None:
-            _last = None
-
-
 def current() -> Exit | None:
-    """In an exit handler: the call of `sys.exit`, or the exception, that is ending the program."""
+    """In an exit handler: the `SystemExit`, or the other exception, that is ending the program."""
     if _last is not None:
-        frame = _last.outermost
-        has_returned = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
-        return None if has_returned else _last
+        return _last
     # An exception gets here if the program has put a hook of its own in place of Rondel's.
     trace = getattr(sys, "last_traceback", None)
     if trace is None or trace.tb_frame.f_back is not None or hasattr(sys, "ps1"):
         return None
-    return Exit(1, _line(*list(traceback.walk_tb(trace))[-1]), trace.tb_frame)
+    return Exit(1, _line(*list(traceback.walk_tb(trace))[-1]))
+
+
+@functools.cache
+def watch() -> None:
+    plain = vars(SystemExit)["code"]
+    frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    scripts = [frame for frame, _ in frames if frame.f_globals.get("__name__") == "__main__"]
+    script = scripts[-1] if scripts else None
+
+    def read(error: SystemExit) -> Any:
+        global _last
+        code = plain.__get__(error)
+        if sys._getframe().f_back is None and _last is None:
+            status = code % 256 if isinstance(code, int) else int(code is not None)
+            _last = Exit(status, _where(error, script))
+        return code
+
+    (attributes,) = gc.get_referents(vars(SystemExit))
+    attributes["code"] = property(read, plain.__set__, plain.__delete__, plain.__doc__)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+    _core.make_exit_raise_an_instance()
+
+
+def _where(error: SystemExit, script: FrameType | None) -> str:
+    """Before Python 3.12 an exception that nobody has caught does not know its own traceback."""
+    if line := vars(error).get("_rondel_line"):
+        return line
+    raised = traceback.walk_tb(error.__traceback__)
+    own = [place for place in raised if "_sitebuiltins" not in place[0].f_code.co_filename]
+    if own:
+        return _line(*own[-1])
+    return "an unknown line" if script is None else _line(script, script.f_lineno)
 
 
 def _line(frame: FrameType, number: int) -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{number}"
 
 
-def _exit(plain: Callable, status: Any = None, /, *, code: Any = None) -> Any:
-    global _last
-    status = code if status is None else status
-    try:
-        plain(status)
-    except SystemExit as error:
-        if threading.current_thread() is threading.main_thread():
-            frames = list(traceback.walk_stack(sys._getframe().f_back or sys._getframe()))
-            number = status % 256 if isinstance(status, int) else int(status is not None)
-            _last = Exit(number, _line(*frames[0]), frames[-1][0])
-            vars(error)["_rondel_witness"] = _Witness(_last)
-        raise
+def _spare_a_forked_child() -> None:
+    """If mpi4py has started MPI, it would finalize that in a child too, and wait for ever."""
+    if "mpi4py.MPI" in sys.modules:
+        watch()
+        atexit.register(lambda: _core.exit_after_python((current() or Exit(0, "")).status))
 
 
-@functools.cache
-def watch() -> None:
-    for module, name in (sys, "exit"), (builtins, "exit"), (builtins, "quit"):
-        if hasattr(module, name):
-            setattr(module, name, functools.partial(_exit, getattr(module, name)))
-
-
-# `sys.exit(main())` looks the function up before `main` has called `init()`.
-if (_mpi.launched_size(os.environ) or ("", 1))[1] > 1:
-    watch()
+os.register_at_fork(after_in_child=_spare_a_forked_child)

@@ -388,6 +388,19 @@ def test_the_model_plots_its_winners_and_gives_its_error(tmp_path, capsys):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize(("flags", "ranks"), [("", 2), ("-np 3", 3), ("-np 1", 1)])
+def test_a_benchmark_with_no_launcher_starts_its_own_ranks(flags, ranks, tmp_path):
+    brief = "-b 4K -e 4K -n 1 -w 0 --contenders auto,mpi --json 'a b.json'"
+    job = shell.run(f"rondel bench allreduce {flags} {brief}", tmp_path)
+    assert job.status == 0, job.output
+    assert json.loads((tmp_path / "a b.json").read_text())["ranks"] == ranks
+
+
+def test_a_count_of_ranks_that_is_not_the_launchers_is_refused(launch):
+    job = launch([*BENCH, "barrier", "-np", "3"])
+    assert job.status == 1 and "-np is 3, but the launcher has started 2" in job.output, job.output
+
+
 def test_the_elastic_benchmarks_give_their_figures(launch, tmp_path):
     job = launch([*BENCH, "commit", "-p", "1", *BRIEFLY], env={"TMPDIR": tmp_path})
     assert job.status == 0 and re.search(r"sharded( +\d+\.\d+){4}", job.output), job.output

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from rondel import _hosts, _mpi
+from rondel import _hosts, _launchers
 from rondel._hosts import Place
 
 
@@ -40,11 +40,10 @@ def test_hosts_and_local_ranks_however_ranks_are_dealt_out():
         ({}, None),
         ({"SLURM_NTASKS": "8", "WORLD_SIZE": "8"}, None),
         ({"SLURM_STEP_NUM_TASKS": "2", "OMPI_COMM_WORLD_SIZE": "16"}, 16),
-        ({"SLURM_STEP_NUM_TASKS": "1", "WORLD_SIZE": "4", "TORCHELASTIC_RUN_ID": "x"}, 4),
     ],
 )
 def test_the_innermost_launcher_gives_the_size(environment, size):
-    assert (_mpi.launched_size(environment) or (None, None))[1] == size
+    assert (_launchers.launched_size(environment) or (None, None))[1] == size
 
 
 @pytest.mark.parametrize(

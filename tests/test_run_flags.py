@@ -132,6 +132,30 @@ def test_each_launcher_gets_its_own_spelling(mpi, parts, dry, tmp_path):
     assert found.command == ["python", "train.py"]
 
 
+@pytest.mark.parametrize(
+    ("flags", "spelling"),
+    [
+        ("--nproc-per-node 4 train.py", "-np 4"),
+        ("--nproc_per_node=4 train.py", "-np 4"),
+        ("--nnodes 2 -np 4 python train.py", "-H a:4,b:4"),
+        ("-np 2 -x NCCL_DEBUG=INFO python train.py", "NCCL_DEBUG=INFO before `rondel run`"),
+        ("-np 2 -x PATH python train.py", "--mpi-args='-x PATH'"),
+        ("-np 2 --bind-to core python train.py", "--binding-args='--bind-to core'"),
+        ("-np 4 -H a:2 b:2 python train.py", "-H a:2,b:2"),
+        ("-np 6 -H a:2, b:2, c:2 python train.py", "-H a:2,b:2,c:2"),
+        ("-np 2 -H host1 host2 python train.py", "-H host1,host2"),
+        ("-np 4 -H 'a:2 b:2' python train.py", "a:2,b:2"),
+    ],
+)
+def test_another_launchers_spelling_gets_the_right_one(flags, spelling, dry):
+    found = dry(flags)
+    assert found.status != 0 and spelling in found.said, found.said
+
+
+def test_a_program_that_only_other_hosts_have_is_no_host(dry):
+    assert dry("-np 4 -H a:2,b:2 trainer -x 1").command == ["trainer", "-x", "1"]
+
+
 def test_open_mpi_4_cannot_take_a_login(dry):
     assert " --host me@a:1 " in dry("-np 1 -H me@a true").options
     assert "~/.ssh/config" in dry("-np 1 -H me@a true", "openmpi4").said
@@ -318,7 +342,7 @@ def test_the_launcher_beside_the_library_comes_before_path(tmp_path):
     [{"OMPI_COMM_WORLD_SIZE": "2"}, {"PMI_SIZE": "4"}, {"SLURM_STEP_NUM_TASKS": "2"}],
 )
 def test_the_ranks_of_a_job_cannot_each_start_one(variables):
-    with pytest.raises(rondel.RondelError, match="without mpirun or srun"):
+    with pytest.raises(rondel.RondelError, match="without mpirun, srun or torchrun"):
         environment.outside_any_job(variables)
 
 

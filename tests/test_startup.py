@@ -3,7 +3,10 @@
 import re
 
 import pytest
-from harness.launcher import MPICH, PROGRAMS
+from harness.launcher import MPICH, PROGRAMS, TESTS
+
+from rondel import RondelError
+from rondel._settings import VARIABLES, Settings
 
 INIT = "import rondel\nrondel.init()\nprint('started')"
 
@@ -102,6 +105,49 @@ def test_an_unknown_value_is_quoted_beside_the_choices(program, name, value, cho
     assert job.status != 0
     assert "started" not in job.output.splitlines()
     assert all(word in job.output.splitlines()[-1] for word in (name, value, choice)), job.output
+
+
+@pytest.mark.parametrize(
+    ("name", "nearest"),
+    [
+        ("RONDEL_TIMOUT", "RONDEL_TIMEOUT"),
+        ("RONDEL_ALGO", "RONDEL_ALGORITHM"),
+        ("RONDEL_STATE_DIRECTORY", "RONDEL_STATE_DIR"),
+        ("rondel_transport", "RONDEL_TRANSPORT"),
+    ],
+)
+def test_an_unknown_variable_is_refused_with_the_nearest(name, nearest):
+    with pytest.raises(RondelError, match=f"{name} is set.*Did you mean {nearest}\\?"):
+        Settings.read({name: "1"})
+
+
+def test_the_variables_of_a_kubernetes_service_are_not_rondels():
+    service = ("SERVICE_HOST", "SERVICE_PORT", "PORT", "PORT_22_TCP_ADDR")
+    assert Settings.read({f"RONDEL_WORKER_{name}": "1" for name in service}) == Settings.read({})
+
+
+def test_the_known_variables_are_those_of_the_docs_and_the_source():
+    for folder, pattern in ("docs", "*.md"), ("src", "*.py"):
+        texts = (file.read_text() for file in (TESTS.parent / folder).rglob(pattern))
+        named = {name for text in texts for name in re.findall(r"\bRONDEL_[A-Z_]+", text)}
+        assert named <= set(VARIABLES)
+        assert folder == "src" or named == set(VARIABLES)
+
+
+def test_a_python_without_memfd_create_still_shares_memory(program):
+    job = program(
+        """
+        import os
+        vars(os).pop("memfd_create", None)
+        import numpy as np
+        import rondel
+
+        rondel.init()
+        assert (rondel.allreduce(np.full(100_000, rondel.rank() + 1), op=rondel.Sum) == 3).all()
+        """,
+        env={"RONDEL_TRANSPORT": "shm"},
+    )
+    assert (job.status, job.output) == (0, "")
 
 
 def test_an_empty_setting_is_the_default(program):

@@ -6,66 +6,37 @@ import operator
 import os
 import re
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rondel import _core
+from rondel import _core, _launchers
 from rondel._errors import RondelError
 
 Comm = Any  # mpi4py's Intracomm, which cannot be named without starting MPI
 
-_OPEN_MPI_LAUNCHER = "Open MPI's mpirun"
-
-# Where launchers put the size of a job. Inner launchers come first: mpirun may run under srun.
-_SIZE_VARIABLES = {
-    "OMPI_COMM_WORLD_SIZE": _OPEN_MPI_LAUNCHER,
-    "PMI_SIZE": "MPICH's mpiexec, or another PMI launcher,",
-    "MV2_COMM_WORLD_SIZE": "MVAPICH's launcher",
-    "WORLD_SIZE": "torchrun",
-    "SLURM_STEP_NUM_TASKS": "srun",
-}
-# These launchers give a rank, but no size.
-_RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID")
-# Together these tell one rank of one job from any other.
-_PLACE_VARIABLES = (*_SIZE_VARIABLES, *_RANK_VARIABLES, "PMIX_NAMESPACE", "PMI_FD", "SLURM_STEP_ID")
 _CLAIM = "_RONDEL_RANK"
-
-
-def launched_size(environment: Mapping[str, str]) -> tuple[str, int] | None:
-    """Who started this process, and how many ranks it started."""
-    for variable, launcher in _SIZE_VARIABLES.items():
-        if launcher == "torchrun" and "TORCHELASTIC_RUN_ID" not in environment:
-            continue  # anybody may set WORLD_SIZE
-        if environment.get(variable, "").isdecimal():
-            return launcher, int(environment[variable])
-    return None
-
-
-def launched_rank(environment: Mapping[str, str]) -> int | None:
-    texts = (environment.get(variable, "") for variable in _RANK_VARIABLES)
-    return next((int(text) for text in texts if text.isdecimal()), None)
 
 
 def start() -> ModuleType | None:
     """mpi4py's `MPI` module, or `None` for a process on its own, which needs no MPI library."""
-    launched = launched_size(os.environ)
-    if launched:
-        wanted = launched[1] > 1
-    else:
-        wanted = any(variable in os.environ for variable in _RANK_VARIABLES)
+    _launchers.refuse_to_share_a_rank(os.environ)
+    launched = _launchers.launched_size(os.environ)
+    wanted = launched[1] > 1 if launched else _launchers.launched_rank(os.environ) is not None
     if not wanted and "mpi4py.MPI" not in sys.modules:
+        why = f"{launched[0]} started only this one" if launched else "no MPI launcher started it"
+        _launchers.refuse_to_be_alone(os.environ, why)
         return None
 
     if wanted:
         _claim_rank()
     mpi = _load()
+    why = f"{library_name(mpi)} cannot connect them"
     if mpi.Is_finalized():
         raise RondelError("MPI has been finalized, and cannot start again in this process")
     if not mpi.Is_initialized():
-        if launched and launched[0] == _OPEN_MPI_LAUNCHER and mpi.get_vendor()[0] != "Open MPI":
-            raise _wrong_launcher(mpi, *launched)  # MPI_Init would abort, with no word of why
+        if launched and launched[0] == _launchers.OPEN_MPI and mpi.get_vendor()[0] != "Open MPI":
+            _launchers.refuse_to_be_alone(os.environ, why)  # MPI_Init would abort, and not say why
         mpi.Init_thread(mpi.THREAD_MULTIPLE)
         atexit.register(_finalize, mpi, os.getpid())
     if mpi.Query_thread() < mpi.THREAD_MULTIPLE:
@@ -73,14 +44,14 @@ def start() -> ModuleType | None:
             "Rondel needs MPI_THREAD_MULTIPLE, but MPI was started with less. Leave "
             "mpi4py.rc.thread_level at 'multiple', and use an MPI library that supports it."
         )
-    if launched and mpi.COMM_WORLD.size == 1 < launched[1]:
-        raise _wrong_launcher(mpi, *launched)
+    if mpi.COMM_WORLD.size == 1:
+        _launchers.refuse_to_be_alone(os.environ, why)
     return mpi
 
 
 def _claim_rank() -> None:
     """A child inherits the launcher's variables, and would wait in MPI_Init for ever."""
-    place = " ".join(os.environ.get(name, "") for name in _PLACE_VARIABLES)
+    place = " ".join(os.environ.get(name, "") for name in _launchers.PLACE)
     pid, _, claimed = os.environ.get(_CLAIM, "").partition(" ")
     if pid and claimed == place and pid != str(os.getpid()):
         raise RondelError(
@@ -125,15 +96,6 @@ def unlink_segments() -> None:
     ):
         with contextlib.suppress(OSError):
             os.unlink(path)
-
-
-def _wrong_launcher(mpi: ModuleType, launcher: str, ranks: int) -> RondelError:
-    return RondelError(
-        f"{launcher} started {ranks} ranks, but {library_name(mpi)} cannot connect them, so they "
-        "would all train alone.\nStart the job with the mpirun that belongs to this MPI library, "
-        "or with srun --mpi=pmix (Open MPI) or --mpi=pmi2 (MPICH). To load another library, set "
-        "MPI4PY_LIBMPI to its libmpi.so."
-    )
 
 
 def communicator(mpi: ModuleType | None, comm: Any) -> Comm | None:

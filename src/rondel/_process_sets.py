@@ -137,6 +137,8 @@ def place_in(process_set: ProcessSet, rank: int, argument: str) -> int:
     """The place in the set of a rank of the job, which the user passed as `argument`."""
     ranks = ranks_of(process_set)
     try:
+        if isinstance(rank, bool):
+            raise TypeError
         rank = operator.index(rank)
     except TypeError:
         raise TypeError(f"{argument} must be an integer, not {rank!r}") from None

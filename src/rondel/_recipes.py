@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Hashable
 
-from rondel import _core
+from rondel import _checks, _core
 from rondel._arrays import Library
 
 
@@ -30,12 +30,12 @@ def op_of(average: bool | None, op: int | None) -> int:
     if op is not None:
         raise ValueError("pass either op or average, not both: op supersedes average")
     warnings.warn("average is deprecated: pass op=Average or op=Sum", DeprecationWarning, 3)
-    return Average if average else Sum
+    return Average if _checks.flag("average", average) else Sum
 
 
 # Bounded, since a program may pass a new factor at every step. The factors must be floats: a tensor
 # would be looked up by its identity, whatever it holds by now.
-@functools.lru_cache(1024)
+@functools.lru_cache(1024, typed=True)
 def reduction(
     kind: _core.Kind,
     library: Library,
@@ -46,7 +46,7 @@ def reduction(
     algorithm: str,
     wire: str,
 ) -> _core.Recipe:
-    if op not in list(ReduceOp):
+    if not _checks.is_whole(op) or op not in list(ReduceOp):
         raise ValueError(f"op is {op!r}, but must be Average, Sum, Adasum, Min, Max or Product")
     if not (math.isfinite(prescale) and math.isfinite(postscale)):
         raise ValueError(f"scale factors must be finite, but are {prescale} and {postscale}")

@@ -1,5 +1,6 @@
 """Settings from the environment. They are read once, at `init()`, and compared across ranks."""
 
+import difflib
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,14 @@ ALGORITHMS = ("auto", *_core.allreduce_algorithms(), "vendor")
 TRANSPORTS = ("auto", "shm", "mpi", "nccl")
 _LOG_LEVELS = ("warning", "trace", "debug", "info", "error", "fatal")
 _NO, _YES = ("0", "false", "no", "off"), ("1", "true", "yes", "on")
+
+VARIABLES = tuple(
+    f"RONDEL_{name}"
+    for name in (
+        *("ALGORITHM", "TRANSPORT", "WAIT", "STALL_WARNING", "TIMEOUT", "TIMELINE"),
+        *("STATE_DIR", "MPIRUN", "CUDA_LIBRARY", "NVRTC_LIBRARY", "NCCL_LIBRARY"),
+    )
+)
 
 # Horovod's settings for parts that Rondel does not have.
 _WITHOUT_EFFECT = """
@@ -47,6 +56,7 @@ class Settings:
     @classmethod
     def read(cls, environment: Mapping[str, str]) -> "Settings":
         given = {name: value.strip() for name, value in environment.items() if value.strip()}
+        _refuse_unknown(given)
         timeline = given.get("RONDEL_TIMELINE") or given.get("HOROVOD_TIMELINE", "")
         ignored = (f"HOROVOD_{name}" for name in _WITHOUT_EFFECT.split())
         unchecked = _choice(environment, "HOROVOD_STALL_CHECK_DISABLE", _NO + _YES) in _YES
@@ -79,6 +89,22 @@ class Settings:
             "RONDEL_TIMEOUT": self.timeout,
             "HOROVOD_FUSION_THRESHOLD": self.bucket_bytes,
         }
+
+
+def _refuse_unknown(given: Mapping[str, str]) -> None:
+    # Kubernetes gives a pod variables for each service, which may have a name like "rondel-worker".
+    services = [
+        name.removesuffix("SERVICE_HOST") for name in given if name.endswith("_SERVICE_HOST")
+    ]
+    of_services = tuple(service + part for service in services for part in ("SERVICE_", "PORT"))
+    for name in given:
+        is_ours = name.startswith("RONDEL_") or name.upper() in VARIABLES
+        if is_ours and name not in VARIABLES and not name.startswith(of_services):
+            (nearest,) = difflib.get_close_matches(name.upper(), VARIABLES, 1, 0)
+            raise RondelError(
+                f"{name} is set, but Rondel has no such variable. Did you mean {nearest}? If it is "
+                "your own, give it a name that does not begin with RONDEL_."
+            )
 
 
 def _seconds(given: Mapping[str, str], variable: str, default: float) -> float:

@@ -9,7 +9,7 @@ import socket
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
-from rondel import _core, _mpi
+from rondel import _core, _launchers, _mpi
 from rondel._errors import RondelError
 from rondel._hosts import Place
 from rondel._settings import Settings
@@ -56,7 +56,11 @@ def watching_init() -> Iterator[None]:
     settings, reminders = Settings(), []
     with contextlib.suppress(RondelError):  # the ranks raise it together, once they have met
         settings = Settings.read(os.environ)
-    speaks = _mpi.launched_rank(os.environ) in (None, 0, 1)  # not both can be the one that is late
+    speaks = _launchers.launched_rank(os.environ) in (
+        None,
+        0,
+        1,
+    )  # not both can be the one that is late
     for seconds, exits in (
         (settings.stall_warning if speaks else math.inf, False),
         (settings.timeout, True),

@@ -7,7 +7,7 @@ from collections import Counter
 from types import ModuleType
 
 import rondel
-from rondel import _core, _hosts, _mpi, _wiring
+from rondel import _checks, _core, _hosts, _mpi, _wiring
 from rondel._errors import RondelError
 from rondel._groups import Groups
 from rondel._hosts import Place
@@ -201,7 +201,7 @@ def is_homogeneous() -> bool:
 def start_timeline(file_path: str | os.PathLike, mark_cycles: bool = False) -> None:
     """Starts a trace of this rank's calls. Rank 0 writes those of all ranks into its file."""
     known()
-    current().timeline.start(os.fspath(file_path), mark_cycles)
+    current().timeline.start(os.fspath(file_path), _checks.flag("mark_cycles", mark_cycles))
 
 
 def stop_timeline() -> None:

@@ -25,5 +25,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     words, command = list(sys.argv[1:] if argv is None else argv), list[str]()
     if words[:1] == ["run"]:
         words[1:], command = run.split(launcher, words[1:])
-    arguments = parser.parse_args(words, argparse.Namespace(command=command))
+    arguments = parser.parse_args(words, argparse.Namespace(command=command, words=words))
     return arguments.run(arguments)

@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rondel import _launchers
 from rondel._settings import ALGORITHMS
 from rondel.bench import sweep
 from rondel.bench.outcome import BenchError, Outcome
@@ -17,6 +19,7 @@ from rondel.cli.parser import (
     add_count,
     add_names,
     add_sizes,
+    at_least,
     size_in_bytes,
     speaks_for_job,
 )
@@ -33,8 +36,8 @@ def register(commands: Any) -> None:
         "bench",
         help="time Rondel beside its alternatives",
         description="Time Rondel beside its alternatives, in turns within one job. "
-        "Start one with a launcher, as in `rondel run -np 2 rondel bench allreduce`, "
-        "or let `rondel bench sweep` launch them all.",
+        "A benchmark starts its own ranks on this host, unless a launcher has started it, as in "
+        "`rondel run -np 8 -H a:4,b:4 rondel bench allreduce`. `sweep` launches them all.",
     )
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
     for collective in sweep.COLLECTIVES:
@@ -98,7 +101,7 @@ def _register_kernel(benchmarks: Any) -> None:
     parser.add_argument("--size", type=size_in_bytes, default="1G", help="of each buffer" + DEFAULT)
     add_count(parser, "-n", "--iters", 1, 20, "timed turns of each contender")
     add_count(parser, "-w", "--warmup_iters", 0, 5, "untimed turns before them")
-    _add_shared(parser)
+    _add_shared(parser, ranks=1)
     parser.set_defaults(run=_kernel)
 
 
@@ -155,7 +158,10 @@ def _register_slow_links(benchmarks: Any) -> None:
     parser.set_defaults(run=_digits)
 
 
-def _add_shared(parser: argparse.ArgumentParser) -> None:
+def _add_shared(parser: argparse.ArgumentParser, ranks: int = 2) -> None:
+    to_start = f"ranks to start, if no launcher has (default: {ranks})"
+    parser.add_argument("-np", "--num-proc", type=at_least(1), metavar="N", help=to_start)
+    parser.set_defaults(default_ranks=ranks)
     devices = tuple(sweep.PEERS_BY_DEVICE)
     parser.add_argument("--device", choices=devices, default="cpu", help="of the data" + DEFAULT)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
@@ -259,11 +265,17 @@ def _digits(arguments: argparse.Namespace) -> int:
 
 
 def _run(benchmark: Callable[..., Outcome], arguments: argparse.Namespace) -> int:
+    ranks = arguments.num_proc or arguments.default_ranks
+    if ranks > 1 and not _launchers.is_launched(os.environ):
+        rondel = [sys.executable, "-m", "rondel.cli"]
+        os.execv(sys.executable, [*rondel, "run", "-np", str(ranks), *rondel, *arguments.words])
     from rondel.bench.job import Job
 
     destination: Path | None = arguments.json
     try:
         with Job(arguments.device) as job:
+            if arguments.num_proc not in (None, job.size):
+                raise BenchError(f"-np is {ranks}, but the launcher has started {job.size} ranks")
             if destination:
                 # Find out before minutes of measuring, and without emptying an earlier result.
                 job.on_rank_zero(lambda: destination.open("a").close(), "write the --json file")

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rondel import _mpi
+from rondel import _launchers
 from rondel._settings import ALGORITHMS
 from rondel.bench import sweep
 from rondel.bench.outcome import BenchError
@@ -83,7 +83,7 @@ def _network(text: str) -> tuple[float, float, int]:
 
 
 def _alone(action: Callable, parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
-    if (_mpi.launched_size(os.environ) or ("", 1))[1] > 1:
+    if (_launchers.launched_size(os.environ) or ("", 1))[1] > 1:
         parser.error("start this one without a launcher")
     try:
         action(parser, arguments)

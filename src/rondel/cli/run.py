@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import rondel
-from rondel.cli import elastic, hosts
+from rondel.cli import elastic, hosts, spellings
 from rondel.cli.parser import at_least
 from rondel.launch import arguments
 from rondel.launch.elastic.rules import Rules
@@ -89,6 +89,9 @@ def split(parser: argparse.ArgumentParser, words: Sequence[str]) -> tuple[list[s
         word = rest.pop(0)
         if word == "--":
             break
+        is_known = word.partition("=")[0] in values
+        if not is_known and (advice := spellings.of_flag(word, rest)):
+            parser.exit(2, f"rondel run: error: {advice}\n")
         meant = [word] if word in values else [name for name in values if name.startswith(word)]
         count = max((values[name] for name in meant), default=0)
         taken, rest = rest[:count], rest[count:]
@@ -128,6 +131,8 @@ def _request(flags: argparse.Namespace, rules: Rules) -> Request:
     given = vars(flags)
     if not flags.command or not flags.command[0]:
         raise ValueError("say what to run, as in: rondel run -np 4 python train.py")
+    if flags.hosts and (advice := spellings.of_hosts(flags.hosts, flags.command, flags.num_proc)):
+        raise ValueError(advice)
     unused = [name for name in _UNUSED if given[name[2:].replace("-", "_")]]
     variables = {o.variable: given[o.variable] for o in OPTIONS if given[o.variable] is not None}
     if flags.config_file is not None:

@@ -37,10 +37,11 @@ def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
     sizes = [environment.get(name) for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")]
     # The shell of `srun --pty` counts all of its step's tasks, but is the only one that works.
     tasks = None if "SLURM_PTY_PORT" in environment else environment.get("SLURM_STEP_NUM_TASKS")
-    if any(size not in (None, "1") for size in (*sizes, tasks)):
+    workers = environment.get("WORLD_SIZE") if "TORCHELASTIC_RUN_ID" in environment else None
+    if any(size not in (None, "1") for size in (*sizes, tasks, workers)):
         raise RondelError(
             "this process is itself one rank of a job, so every rank would start a job of its own. "
-            "Rondel calls mpirun itself: start it without mpirun or srun in front."
+            "Rondel calls mpirun itself: start it without mpirun, srun or torchrun in front."
         )
     if not any(sizes):
         return dict(environment)

@@ -39,6 +39,9 @@ def parse_list(text: str) -> list[Host]:
     """`a:2,b:4`. A bare name is one slot."""
     found = []
     for entry in filter(None, map(str.strip, text.split(","))):
+        if "=" not in entry and len(_close_up(entry, ":").split()) > 1:
+            joined = ",".join(_close_up(text, ":").replace(",", " ").split())
+            raise ValueError(f"separate hosts with commas, and no spaces: {_quote(joined)}")
         try:
             found.append(_parse_entry(entry))
         except ValueError as error:

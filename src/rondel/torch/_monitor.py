@@ -5,7 +5,6 @@ variance. So one sample's is S = V b n / (n - 1), the true gradient's squared no
 G = |g|^2 - V / (n - 1), and the noise scale is S / G (McCandlish et al. 2018).
 """
 
-import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import rondel
+from rondel import _checks
 from rondel._process_sets import ProcessSet, ranks_of
 from rondel.torch import _options
 from rondel.torch._steps import Follower
@@ -33,7 +33,7 @@ class GradientMonitor:
     _sums: Tensor
 
     def __init__(self, batch_size: float, decay: float = 0.9, interval: int = 1) -> None:
-        if not isinstance(decay, numbers.Real) or not 0 <= decay < 1:
+        if not _checks.is_real(decay) or not 0 <= decay < 1:
             raise ValueError(f"decay must be from 0 to below 1, but is {decay!r}")
         _options.require_count("interval", interval)
         self.batch_size, self.decay, self.interval = batch_size, decay, interval
@@ -46,7 +46,7 @@ class GradientMonitor:
 
     @batch_size.setter
     def batch_size(self, samples: float) -> None:
-        if not isinstance(samples, numbers.Real) or not 0 < float(samples) < float("inf"):
+        if not _checks.is_real(samples) or not 0 < float(samples) < float("inf"):
             raise ValueError(f"batch_size must be a number above 0, but is {samples!r}")
         self._batch_size: float = samples
 

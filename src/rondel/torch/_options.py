@@ -1,7 +1,6 @@
 """Checks the arguments of `DistributedOptimizer`."""
 
 import math
-import numbers
 import warnings
 from collections import Counter
 from collections.abc import Iterable
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rondel import _core, _recipes, _world
+from rondel import _checks, _core, _recipes, _world
 from rondel._recipes import Average
 from rondel.torch._flight import Reduction
 from rondel.torch._tensors import LIBRARY, parameters_of
@@ -20,15 +19,16 @@ from rondel.torch._tensors import LIBRARY, parameters_of
 def reduction(
     op: int, predivide: float, algorithm: str | None, compression: Any, sparse_as_dense: bool
 ) -> Reduction:
-    if not (math.isfinite(predivide) and predivide > 0):
-        raise ValueError(f"gradient_predivide_factor must be above 0, but is {predivide}")
+    if not (_checks.is_real(predivide) and math.isfinite(predivide) and predivide > 0):
+        raise ValueError(f"gradient_predivide_factor must be above 0, but is {predivide!r}")
     if predivide != 1 and op != Average:
         raise ValueError("gradient_predivide_factor needs op=Average")
     if algorithm is None:
         algorithm = _world.known().settings.algorithm
     _recipes.reduction(_core.Kind.ALLREDUCE, LIBRARY, torch.float32, op, 1.0, 1.0, algorithm, "")
     factors = 1 / float(predivide), float(predivide)
-    return Reduction(op, *factors, algorithm, compression, bool(sparse_as_dense))
+    as_dense = _checks.flag("sparse_as_dense", sparse_as_dense)
+    return Reduction(op, *factors, algorithm, compression, as_dense)
 
 
 def groups(given: Any, num_groups: int) -> dict[int, int] | int | None:
@@ -55,8 +55,8 @@ def groups(given: Any, num_groups: int) -> dict[int, int] | int | None:
     return numbers
 
 
-def require_count(name: str, value: object) -> None:
-    if not isinstance(value, numbers.Integral) or value < 1:
+def require_count(name: str, value: Any) -> None:
+    if not _checks.is_whole(value) or value < 1:
         raise ValueError(f"{name} must be a whole number above 0, but is {value!r}")
 
 

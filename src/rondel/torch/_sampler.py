@@ -1,12 +1,12 @@
 """Splits a data set among the ranks."""
 
-import numbers
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Sampler
 
+from rondel import _checks
 from rondel._process_sets import ProcessSet, global_process_set, own_place, ranks_of
 from rondel.torch import _autograd
 
@@ -34,10 +34,11 @@ class ShardSampler(Sampler[int]):
             raise TypeError(
                 f"ShardSampler needs a data set with a length, not {type(dataset).__name__}"
             )
+        pad, drop_last = _checks.flag("pad", pad), _checks.flag("drop_last", drop_last)
         if pad and drop_last:
             raise ValueError("pass either pad or drop_last, not both")
         self._dataset, self._pad, self._drop_last = dataset, pad, drop_last
-        self._shuffle, self._seed = bool(shuffle), _whole("seed", seed, 2**32)
+        self._shuffle, self._seed = _checks.flag("shuffle", shuffle), _whole("seed", seed, 2**32)
         self._place, self._ranks = own_place(process_set), len(ranks_of(process_set))
         self._epoch = 0
         self._start = self._next_start = 0
@@ -112,6 +113,6 @@ class ShardSampler(Sampler[int]):
 
 
 def _whole(name: str, value: Any, limit: int) -> int:
-    if not isinstance(value, numbers.Integral) or not 0 <= int(value) < limit:
+    if not _checks.is_whole(value) or not 0 <= int(value) < limit:
         raise ValueError(f"{name} must be a whole number from 0 to {limit - 1}, but is {value!r}")
     return int(value)

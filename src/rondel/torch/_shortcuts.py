@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from rondel import _core, _recipes, _world
+from rondel import _checks, _core, _recipes, _world
 from rondel._core import Kind
 from rondel._recipes import Average, Sum
 from rondel.torch import _autograd
@@ -35,7 +35,7 @@ def shortcut(kind: Kind, in_place: bool = False) -> Callable[[Function], Functio
         if kind in (Kind.ALLGATHER, Kind.ALLTOALL):
             return _recipes.movement(kind, LIBRARY, tensor.dtype)
         if kind is Kind.BROADCAST:
-            is_rank = option is not None and 0 <= option < 2**31
+            is_rank = _checks.is_whole(option) and 0 <= option < 2**31
             return _recipes.movement(kind, LIBRARY, tensor.dtype, int(option)) if is_rank else None
         op = Average if option is None else option
         if kind is Kind.REDUCESCATTER and op not in (Average, Sum):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import rondel
-from rondel import _collectives
+from rondel import _checks, _collectives, _launchers, _world
 from rondel._process_sets import ProcessSet, global_process_set, registered
 from rondel._recipes import Adasum, Average, Sum
 from rondel.torch import (
@@ -91,6 +91,9 @@ def DistributedOptimizer(
             f"{type(optimizer).__name__} does not call Optimizer.__init__, so Rondel cannot see "
             "its steps. If it wraps another optimizer, pass that one to Rondel first."
         )
+    shard = _checks.flag("shard", shard)
+    master_weights = _checks.flag("master_weights", master_weights)
+    overlap_forward = _checks.flag("overlap_forward", overlap_forward)
     names = _options.names(optimizer, named_parameters)
     passes, predivide = backward_passes_per_step, gradient_predivide_factor
     _options.require_count("backward_passes_per_step", passes)
@@ -100,6 +103,10 @@ def DistributedOptimizer(
     compression = _made(compression)
     reduction = _options.reduction(op, predivide, algorithm, compression, sparse_as_dense)
     membership = registered(process_set)
+    mpi = _world.known().mpi
+    has_no_peers = mpi is None or mpi.COMM_WORLD.size == 1
+    if has_no_peers:
+        _launchers.refuse_torchs_group()
     _collectives.refuse_adasum(op, process_set)
     plain: Any = getattr(optimizer, "_plain_class", type(optimizer))
     pieces = "shard=True" if shard else "master_weights=True" if master_weights else ""
@@ -151,7 +158,7 @@ def DistributedOptimizer(
     optimizer.op, optimizer.sparse_as_dense = op, sparse_as_dense
     optimizer.process_set, optimizer._names = process_set, names
     optimizer._reducer, optimizer._deltas = reducer, deltas
-    optimizer._holder, optimizer._overlaps_forward = holder, bool(overlap_forward)
+    optimizer._holder, optimizer._overlaps_forward = holder, overlap_forward
     optimizer._tally = Tally(optimizer, sums=op == Sum)
     optimizer._step_hooks = (optimizer.register_step_post_hook(optimizer._tally.reset),)
     if (trainer := reducer or deltas) is not None:
@@ -164,6 +171,9 @@ def DistributedOptimizer(
                 torch.compiler.disable(lambda *_: trainer.after_step())
             ),
         )
+    if has_no_peers:
+        check = _autograd.not_traced(_launchers.refuse_torchs_group)
+        optimizer._step_hooks += (optimizer.register_step_pre_hook(check),)
     is_sharded = shard and reducer is not None
     if master_weights or overlap_forward:
         reduce_before_unscaling()

@@ -5,11 +5,10 @@
 So momentum is applied before compression, and must not be applied again after it.
 """
 
-import numbers
-
 import torch
 from torch import Tensor
 
+from rondel import _checks
 from rondel.torch._compressors.method import Parts, Turn, whole
 from rondel.torch._compressors.top_k import TopK
 
@@ -24,7 +23,7 @@ class Dgc(TopK):
         self, ratio: float = 0.01, momentum: float | None = None, warmup_steps: int = 0
     ) -> None:
         super().__init__(ratio)
-        is_number = isinstance(momentum, numbers.Real)
+        is_number = _checks.is_real(momentum)
         if momentum is not None and not (is_number and 0 <= momentum < 1):
             raise ValueError(f"momentum must be from 0 to below 1, but is {momentum!r}")
         self.momentum, self.warmup_steps = momentum, whole("warmup_steps", warmup_steps, 0)

@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
+from rondel import _checks
 from rondel.torch._compressors import levels
 from rondel.torch._compressors.method import Parts, whole
 
 
 class Int8(levels.Quantizer):
     def __init__(self, block: int = 256, error_feedback: bool = True) -> None:
-        self.block, self.error_feedback = whole("block", block), bool(error_feedback)
+        self.block = whole("block", block)
+        self.error_feedback = _checks.flag("error_feedback", error_feedback)
 
     def encode(self, values: Tensor) -> Parts:
         rows = levels.in_rows(values, self._block_of(len(values)))

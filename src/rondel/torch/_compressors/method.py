@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rondel import _checks
 from rondel.torch import _autograd
 
 Parts = Sequence[Tensor]
@@ -134,12 +135,12 @@ def _shares(part: Tensor, values: Tensor) -> bool:
 
 
 def whole(name: str, value: Any, least: int = 1, most: int = 2**31 - 1) -> int:
-    if not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+    if not _checks.is_whole(value) or not least <= int(value) <= most:
         raise ValueError(f"{name} must be a whole number from {least} to {most}, but is {value!r}")
     return int(value)
 
 
 def fraction(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real) or not 0 < float(value) <= 1:
+    if not _checks.is_real(value) or not 0 < float(value) <= 1:
         raise ValueError(f"{name} must be above 0 and at most 1, but is {value!r}")
     return float(value)

@@ -12,13 +12,15 @@ import zlib
 
 import torch
 
+from rondel import _checks
 from rondel.torch._compressors.method import Exchange, Method, Turn, fraction
 from rondel.torch._compressors.top_k import how_many
 
 
 class RandomK(Method):
     def __init__(self, ratio: float = 0.1, error_feedback: bool = False) -> None:
-        self.ratio, self.error_feedback = fraction("ratio", ratio), bool(error_feedback)
+        self.ratio = fraction("ratio", ratio)
+        self.error_feedback = _checks.flag("error_feedback", error_feedback)
 
     @property
     def reduces_once(self) -> bool:  # type: ignore[override]

@@ -2,18 +2,17 @@
 deviations, and each value becomes 0, or plus or minus the largest, at random and with no bias.
 """
 
-import numbers
-
 import torch
 from torch import Tensor
 
+from rondel import _checks
 from rondel.torch._compressors import levels
 from rondel.torch._compressors.qsgd import Qsgd
 
 
 class TernGrad(Qsgd):
     def __init__(self, clip: float | None = 2.5) -> None:
-        if clip is not None and not (isinstance(clip, numbers.Real) and float(clip) > 0):
+        if clip is not None and not (_checks.is_real(clip) and float(clip) > 0):
             raise ValueError(f"clip must be a number above 0, or None, but is {clip!r}")
         super().__init__(levels=1, block=2**31 - 1)
         self.clip = clip

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import Sampler
 
-from rondel import _world
+from rondel import _checks, _world
 
 __all__ = ["ElasticSampler"]
 
@@ -23,7 +23,9 @@ class ElasticSampler(Sampler[int]):
             raise TypeError(
                 f"ElasticSampler needs a data set with a length, not {type(dataset).__name__}"
             )
-        self.dataset, self.shuffle, self.seed = dataset, shuffle, seed
+        if not _checks.is_whole(seed):
+            raise ValueError(f"seed must be a whole number, but is {seed!r}")
+        self.dataset, self.shuffle, self.seed = dataset, _checks.flag("shuffle", shuffle), int(seed)
         self.epoch = self.processed_num = 0
         self._is_resuming = False
         """A state has brought it back, and the epoch has not gone on yet."""

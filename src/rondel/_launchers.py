@@ -1,0 +1,132 @@
+"""What a process can tell of its peers before MPI starts, from launchers' variables and torch."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from rondel._errors import RondelError
+
+OPEN_MPI = "Open MPI's mpirun"
+_PMI = "MPICH's mpiexec, or another PMI launcher,"
+_TORCH = "torchrun, or whoever sets torch's variables,"
+
+# Where the launchers of MPI put the size of a job. Inner launchers come first: mpirun may run under
+# srun.
+_MPI_SIZES = {
+    "OMPI_COMM_WORLD_SIZE": OPEN_MPI,
+    "PMI_SIZE": _PMI,
+    "MV2_COMM_WORLD_SIZE": "MVAPICH's launcher",
+    "SLURM_STEP_NUM_TASKS": "srun",
+}
+# These launchers of MPI give a rank, and perhaps no size.
+MPI_RANKS = {
+    "PMIX_RANK": "a PMIx launcher",
+    "PMI_RANK": _PMI,
+    "PMI_ID": _PMI,
+    "PALS_RANKID": "Cray's PALS",
+}
+# Together these tell one rank of one job from any other.
+PLACE = (*_MPI_SIZES, *MPI_RANKS, "PMIX_NAMESPACE", "PMI_FD", "SLURM_STEP_ID")
+
+# A size above 1, or a rank above 0, says that there are peers.
+_SIZES = _MPI_SIZES | {
+    "WORLD_SIZE": _TORCH,
+    "LOCAL_WORLD_SIZE": _TORCH,
+    "MPI_LOCALNRANKS": _PMI,
+    "PALS_LOCAL_SIZE": "Cray's PALS",
+    "JSM_NAMESPACE_SIZE": "jsrun",
+    "FLUX_JOB_SIZE": "Flux",
+    "HOROVOD_SIZE": "horovodrun or rondel run",
+}
+_RANKS = MPI_RANKS | {
+    "RANK": _TORCH,
+    "LOCAL_RANK": _TORCH,
+    "SLURM_PROCID": "srun",
+    "ALPS_APP_PE": "Cray's aprun",
+}
+_OF_RONDEL_RUN = "_RONDEL_TOKEN"
+
+
+class Sign(NamedTuple):
+    launcher: str
+    variable: str
+    value: int
+
+    def __str__(self) -> str:
+        did = f"{self.value} ranks" if self.variable in _SIZES else f"this one as rank {self.value}"
+        return f"{self.launcher} started {did} ({self.variable}={self.value})"
+
+
+def launched_size(environment: Mapping[str, str]) -> tuple[str, int] | None:
+    """Which launcher of MPI started this process, and how many ranks it started."""
+    return next(((s.launcher, s.value) for s in _signs(_MPI_SIZES, environment)), None)
+
+
+def launched_rank(environment: Mapping[str, str]) -> int | None:
+    return next((sign.value for sign in _signs(MPI_RANKS, environment)), None)
+
+
+def is_launched(environment: Mapping[str, str]) -> bool:
+    """Whether any launcher started this process, though perhaps as its only rank."""
+    return bool(_signs(_MPI_SIZES | MPI_RANKS, environment) or signs_of_peers(environment))
+
+
+def signs_of_peers(environment: Mapping[str, str]) -> list[Sign]:
+    sizes = [sign for sign in _signs(_SIZES, environment) if sign.value > 1]
+    return sizes + [sign for sign in _signs(_RANKS, environment) if sign.value > 0]
+
+
+def refuse_to_share_a_rank(environment: Mapping[str, str]) -> None:
+    """The workers of one torchrun inherit one rank of an outer launcher, and would all claim it."""
+    workers = _signs({"LOCAL_WORLD_SIZE": "torchrun"}, environment)
+    if "TORCHELASTIC_RUN_ID" in environment and workers and workers[0].value > 1:
+        raise _alone([*map(str, signs_of_peers(environment))], "torchrun cannot start MPI ranks")
+
+
+def refuse_to_be_alone(environment: Mapping[str, str], why: str) -> None:
+    """For a process that is about to be a world of one. `why` says how that came about."""
+    if signs := [*map(str, signs_of_peers(environment)), *_torchs_group()]:
+        raise _alone(signs, why)
+
+
+def refuse_torchs_group(*_: object) -> None:
+    """For a world of one that has begun already, since torch's group may be made later."""
+    if signs := _torchs_group():
+        raise _alone(signs, "Rondel's world has only this process")
+
+
+def _torchs_group() -> list[str]:
+    distributed = sys.modules.get("torch.distributed")
+    if not (distributed and distributed.is_available() and distributed.is_initialized()):
+        return []
+    size = distributed.get_world_size()
+    return [f"torch.distributed is running with {size} ranks"] if size > 1 else []
+
+
+def _alone(signs: list[str], why: str) -> RondelError:
+    return RondelError(
+        f"{', and '.join(signs[:3])}. But {why}, so the ranks would all train alone.\n"
+        "Start the job with one launcher: `rondel run -np N`, the mpirun that belongs to the MPI "
+        "library, or srun --mpi=pmix (Open MPI) or --mpi=pmi2 (MPICH). To load another library, "
+        "set MPI4PY_LIBMPI to its libmpi.so. If this process is meant to be alone, start it "
+        "without those variables."
+    )
+
+
+def _signs(launchers: Mapping[str, str], environment: Mapping[str, str]) -> list[Sign]:
+    texts = {variable: environment.get(variable, "").strip() for variable in launchers}
+    return [
+        Sign(launchers[variable], variable, int(text))
+        for variable, text in texts.items()
+        if text.isascii() and text.isdecimal() and len(text) < 19
+        if not (variable.startswith("SLURM_") and _slurms_tasks_are_no_ranks(environment))
+    ]
+
+
+def _slurms_tasks_are_no_ranks(environment: Mapping[str, str]) -> bool:
+    """Under `rondel run` the tasks are MPI's daemons. Of those of `srun --pty`, one has a shell."""
+    is_first = environment.get("SLURM_PROCID", "0") == "0"
+    is_the_task = environment.get("SLURM_TASK_PID") == str(os.getpid())
+    in_a_shell = "SLURM_PTY_PORT" in environment and is_first and not is_the_task
+    return in_a_shell or _OF_RONDEL_RUN in environment

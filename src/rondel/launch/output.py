@@ -1,10 +1,10 @@
 """Shows the ranks' lines as horovodrun does, and keeps them in files."""
 
-import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from rondel.launch import logs, screen
 from rondel.launch.lines import Text
 
 STREAMS = ("stdout", "stderr")
@@ -42,11 +42,14 @@ class Tagger:
 class Output:
     """This process's own streams, and with a `folder`, `rank.N/stdout` and `stderr` in it."""
 
-    def __init__(self, ranks: int, folder: str | None, timestamps: bool) -> None:
+    def __init__(
+        self, ranks: int, folder: str | None, timestamps: bool, resumes: bool = False
+    ) -> None:
+        """A job that `resumes` adds to the files that are there. Any other sets them aside."""
         self._screens = {stream: Tagger(stream, timestamps) for stream in STREAMS}
-        self._files: dict[tuple[int | None, str], tuple[Path, Tagger]] = {}
-        self._folder, self._timestamps = folder, timestamps
-        self._digits = 0
+        self._files: dict[tuple[int | None, str], tuple[logs.Log, Tagger]] = {}
+        self._folder, self._timestamps, self._resumes = folder, timestamps, resumes
+        self._digits = logs.digits_in(folder) if folder and resumes else 0
         self.make_room(ranks)
 
     def make_room(self, ranks: int) -> None:
@@ -54,13 +57,13 @@ class Output:
         if not self._folder or not ranks:
             return
         self._digits = self._digits or len(str(ranks - 1))
+        is_first = not self._files
         try:
             for rank in range(len(self._files) // len(STREAMS), ranks):
-                own = Path(self._folder, f"rank.{rank:0{self._digits}}")
-                own.mkdir(parents=True, exist_ok=True)
                 for stream in STREAMS:
-                    (own / stream).write_bytes(b"")
-                    self._files[rank, stream] = own / stream, Tagger(stream, self._timestamps)
+                    log = logs.Log(Path(self._folder, f"rank.{rank:0{self._digits}}", stream))
+                    log.begin(self._resumes, must_work=is_first)
+                    self._files[rank, stream] = log, Tagger(stream, self._timestamps)
         except OSError as error:
             raise ValueError(f"cannot write the output to {self._folder}: {error}") from None
 
@@ -70,9 +73,8 @@ class Output:
             if (text.rank, stream) in self._files:
                 by_rank.setdefault(text.rank, []).append(text)
         for rank, own in by_rank.items():
-            path, tagger = self._files[rank, stream]
-            with path.open("ab") as file:  # a large job has more files than may be open at once
-                file.write(tagger.render(own))
+            log, tagger = self._files[rank, stream]
+            log.add(tagger.render(own))
         self.show(stream, self._screens[stream].render(texts))
 
     def close(self) -> None:
@@ -80,15 +82,7 @@ class Output:
             self.show(stream, tagger.end_line())
 
     def show(self, stream: str, data: bytes) -> None:
-        if not data:
-            return
-        screen = getattr(sys, stream)
-        if hasattr(screen, "buffer"):
-            screen.flush()
-            screen.buffer.write(data)
-        else:  # a notebook's takes only text
-            screen.write(data.decode(errors="replace"))
-        screen.flush()
+        screen.show(stream, data)
 
 
 class Kept(Output):

@@ -2,14 +2,15 @@
 
 import os
 import shlex
-import sys
 from collections.abc import Iterable, Sequence
+
+from rondel.launch import screen
 
 
 def say_unused(given: Sequence[str]) -> None:
     if given:
         verb = "has" if len(given) == 1 else "have"
-        print(f"Rondel: {', '.join(given)} {verb} no effect.", file=sys.stderr)
+        screen.print_line(f"Rondel: {', '.join(given)} {verb} no effect.")
 
 
 def absolute(path: str | os.PathLike[str] | None) -> str | None:

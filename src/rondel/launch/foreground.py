@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 
+from rondel.launch import screen
 from rondel.launch.elastic.supervisor import Supervisor
 from rondel.launch.job import Job
 from rondel.launch.plan import Plan
@@ -49,7 +50,7 @@ def _conclude(follow: Callable[[list[int]], tuple[int, str]]) -> int:
     if endings:
         return 128 + endings[0]
     if failure:
-        print(f"rondel run: {failure}", file=sys.stderr)
+        screen.say(failure)
     return status
 
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 
 from rondel._errors import RondelError
 from rondel._messages import Message
+from rondel.launch import screen
 from rondel.launch.lines import Splitter, Text
 from rondel.launch.mpirun import OPEN_MPI
 from rondel.launch.output import STREAMS, Output
@@ -48,7 +49,7 @@ class Job:
         self._stop_at = self._kill_at = math.inf
         self._start_by = time.monotonic() + plan.start_timeout if plan.token else math.inf
         if request.verbose:
-            print(plan, file=sys.stderr, flush=True)
+            screen.print_line(str(plan))
         try:
             # In a session of its own it gets Ctrl-C once, from us: a second makes Open MPI leave
             # its ranks running. The kernel tells it if we are killed.

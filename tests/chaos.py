@@ -96,12 +96,13 @@ def main(kills, seed):
         (folder / "hosts").write_text("localhost:2")
         flags = "-np", "2", "--host-discovery-script", f"cat {folder}/hosts"
         command = sys.executable, "-m", "rondel.cli", "run", *flags, sys.executable, __file__, name
-        with subprocess.Popen(command, stdout=log, stderr=log) as job:
+        variables = os.environ | {"TMPDIR": name}  # A job that fails keeps its commits there.
+        with subprocess.Popen(command, stdout=log, stderr=log, env=variables) as job:
             try:
                 kill(job, folder, kills, random.Random(seed))
                 assert job.wait(120) == 0, (folder / "log").read_text()
             finally:
-                job.terminate()
+                job.send_signal(signal.SIGINT)  # SIGTERM would wait for a commit.
         import torch
 
         epochs, weights = torch.load(folder / "result.pt")

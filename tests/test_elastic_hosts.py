@@ -72,7 +72,8 @@ def test_a_bug_on_one_host_blacklists_nothing(tmp_path):
     disturb = "if (step, host) == (3, 'h3'): 1 / 0"
     job = elastic.run(f"{RUN} python train.py", tmp_path, disturb, hosts=4, mpi="mpich")
     assert job.status == 1 and "ZeroDivisionError" in job.output and len(launches(job)) == 1
-    assert "blacklisted" not in job.output and elastic.left_in(tmp_path) == []
+    assert "blacklisted" not in job.output and "--resume" in elastic.resuming(job)
+    assert len(elastic.left_in(tmp_path)) == 4
 
 
 def test_a_full_disk_costs_no_earlier_commit(tmp_path):

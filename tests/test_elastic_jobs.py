@@ -66,13 +66,15 @@ def test_a_bug_ends_the_job(tmp_path, fault, status, said, mpi):
     disturb = f"if (step, rank) == (3, 1): {fault}"
     job = elastic.run(f"{TWO} python train.py", tmp_path, disturb, mpi=mpi)
     assert job.status == status and said in job.output, job.output
-    assert launches(job) == [(0, 2)] and elastic.left_in(tmp_path) == []
+    (kept,) = elastic.left_in(tmp_path)
+    assert launches(job) == [(0, 2)] and f"--resume {tmp_path / kept} " in elastic.resuming(job)
 
 
 def test_a_script_that_cannot_start_is_not_tried_again(tmp_path):
     job = elastic.run(f"{TWO} python -c 'import nothing_at_all'", tmp_path)
     assert job.status == 1 and "ModuleNotFoundError" in job.output
-    assert "launching again" not in job.output
+    assert "launching again" not in job.output and "resume" not in job.output
+    assert elastic.left_in(tmp_path) == []
 
 
 def test_a_crash_that_comes_every_time_ends_the_job(tmp_path):
@@ -85,6 +87,7 @@ def test_an_internal_error_is_tried_again_up_to_the_reset_limit(tmp_path):
     disturb = "if rank and step % 4 == 0 and once(step): raise rondel.HorovodInternalError('x')"
     job = elastic.run(f"{TWO} --reset-limit 1 python train.py", tmp_path, disturb)
     assert job.status == 1 and len(launches(job)) == 2 and "reset limit of 1" in job.output
+    assert "--resume" in elastic.resuming(job)
 
 
 @shell.each_mpi
@@ -162,6 +165,7 @@ def test_sigterm_stops_at_a_commit_and_the_next_job_resumes(tmp_path, mpi, targe
     script = "echo $$ >launcher; exec rondel run -np 2 --state-dir a/state python train.py"
     job = elastic.run(script, tmp_path, _SIGTERM % targets, mpi=mpi)
     assert job.status == 143 and "stopped at a commit" in job.output, job.output
+    assert elastic.resuming(job).endswith("rondel run -np 2 --state-dir a/state python train.py")
     for path in (tmp_path / "a").rglob("*"):
         assert stat.S_IMODE(path.stat().st_mode) == (0o700 if path.is_dir() else 0o600)
     job = elastic.run("RONDEL_STATE_DIR=a/state rondel run -np 3 python train.py", tmp_path)
@@ -231,7 +235,7 @@ def test_commits_that_have_vanished_end_the_job(tmp_path):
     disturb = "if step == 5: time.sleep(0.3), os.system('rm -r tmp/rondel-*'), die()"
     job = elastic.run("rondel run -np 1 --min-np 1 python train.py", tmp_path, disturb)
     assert job.status == 1 and "commit 5 has counted, but is on none of the hosts" in job.output
-    assert launches(job) == [(0, 1)]
+    assert launches(job) == [(0, 1)] and "To resume" not in job.output
 
 
 @shell.each_mpi

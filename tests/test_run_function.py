@@ -145,7 +145,7 @@ def test_the_arguments_are_in_horovods_order():
     parameters = inspect.signature(rondel.run).parameters
     named_only = [name for name, one in parameters.items() if one.kind is one.KEYWORD_ONLY]
     assert list(parameters) == expected.split() + named_only
-    assert named_only == ["as_horovod", "state_dir"]
+    assert named_only == ["as_horovod", "state_dir", "resume"]
 
 
 def test_importing_rondel_loads_no_launcher_and_gives_no_horovod():

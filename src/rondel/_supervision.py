@@ -3,6 +3,9 @@
 The line is the standard output and input of the process that `rondel run` puts between mpirun and
 the rank's command, so it works wherever the command sends its own. A rank may say:
 
+    joining    it is in init(), where only native code can end it without a word
+    joined     it has left init(), in whatever way
+    folder     where its host keeps the commits
     training   it is in a function of `@run`, and so can pause at a commit
     counted    a commit counts: the number of its state, and its own
     holds      its host holds all of that commit
@@ -15,10 +18,12 @@ This module may import only the standard library, and modules that do likewise.
 """
 
 import contextlib
+import json
 import os
+from pathlib import Path
 
 from rondel import _messages
-from rondel._errors import MismatchError, RondelError
+from rondel._errors import MismatchError, RondelError, StallError
 
 LINE = "_RONDEL_LINE"
 """The number of that process, its rank and the job's token."""
@@ -26,9 +31,13 @@ RESETS = "_RONDEL_RESETS"
 """How many launches of this job came before."""
 JOB = "_RONDEL_JOB"
 """The folder of a job that has no state directory. Each host puts its temporary one in front."""
+RESUMED = "_RONDEL_RESUMED"
+"""Where the hosts had that folder in the job that this one resumes, as a list in JSON."""
 COUNTED = "_RONDEL_COUNTED"
 """The last commit that has counted, as STATE:NUMBER for each state."""
 STATE_DIR = "RONDEL_STATE_DIR"
+COMMITS = "state-*/commit-*"
+"""The files of commits, within their folder."""
 PAUSED = 75
 """The exit status. It is not 0, or a script around the program would take training as done."""
 
@@ -46,6 +55,21 @@ def tell(kind: str, text: object = "") -> None:
     _, rank, token = os.environ[LINE].split()
     with contextlib.suppress(OSError), open(_open(1, os.O_WRONLY), "wb", 0) as line:
         _messages.send(line.fileno(), token, _messages.Message(int(rank), kind, f"{text}".encode()))
+
+
+def holds_commits(folder: str | Path) -> bool:
+    return os.access(folder, os.R_OK | os.X_OK) and any(Path(folder).glob(COMMITS))
+
+
+def resumed_folders() -> list[str]:
+    return json.loads(os.environ.get(RESUMED, "[]")) if is_on() else []
+
+
+def settle_folder() -> None:
+    """A host's temporary folder may be another than in the job that this one resumes."""
+    own = os.environ[JOB]
+    os.environ[JOB] = next(filter(holds_commits, [own, *resumed_folders()]), own)
+    tell("folder", json.dumps(os.environ[JOB]))
 
 
 def last_counted(series: int) -> int:
@@ -69,7 +93,8 @@ def tell_failure(error: BaseException | None, engine_is_broken: bool) -> None:
     if has_had_sigterm:
         return tell("ousted")
     is_ours = isinstance(error, RondelError) and not isinstance(error, MismatchError)
-    tell("broken" if is_ours and (engine_is_broken or hasattr(error, _MARK)) else "bug")
+    is_broken = engine_is_broken or hasattr(error, _MARK) or isinstance(error, StallError)
+    tell("broken" if is_ours and is_broken else "bug")
 
 
 def is_asked_to_pause() -> bool:

@@ -85,5 +85,11 @@ def assert_trained(job, folder):
     np.testing.assert_allclose(np.load(folder / "weights.npy"), weights, rtol=0, atol=1e-12)
 
 
+def resuming(job):
+    """The one command that the job has printed for resuming it."""
+    (command,) = re.findall(r"To resume:\n  (.*)", job.output)
+    return command
+
+
 def left_in(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.glob("tmp*/rondel-*"))

@@ -6,10 +6,11 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from rondel import _lifecycle, _supervision, _world
-from rondel._commits import keeper
+from rondel._commits import files, keeper
 from rondel._errors import HostsUpdatedInterrupt, MismatchError, PeerError, RondelError
 from rondel._objects import allgather_object
 from rondel._settings import require_equal
@@ -38,9 +39,10 @@ class Run:
             return
         self.has_begun = True
         state._attributes.mark(state)
-        folder = keeper.root()
         require_equal(allgather_object({_supervision.STATE_DIR: keeper.is_named()}, "@run"))
-        if folder is None:
+        if _supervision.is_on() and not keeper.is_named():
+            _find_default_folder()
+        if (folder := keeper.root()) is None:
             return
         self._keeper = keeper.Keeper(folder)
         if parts := self._keeper.resume():
@@ -72,6 +74,23 @@ class Run:
             return
         if self._keeper.meet("check_host_updates()", False, waits=False)[0]:
             self.commit(state)
+
+
+def _find_default_folder() -> None:
+    """A job that was told to resume must not start afresh."""
+    _supervision.settle_folder()
+    folder, earlier = Path(os.environ[_supervision.JOB]), _supervision.resumed_folders()
+    if not any(allgather_object(_supervision.holds_commits(folder), "@run")) and earlier:
+        raise RondelError(
+            f"cannot resume, since none of the hosts has a commit in {Path(earlier[0]).parent}. "
+            "Run on the hosts that the job had, or leave out --resume to start afresh."
+        )
+    try:
+        files.make_private(folder.parent)  # Another user may have learnt its name on another host.
+    except OSError as error:
+        raise RondelError(
+            f"cannot keep commits in {folder.parent}: {error}. Name a --state-dir"
+        ) from None
 
 
 def run_fn(
@@ -136,6 +155,8 @@ def _running(run: Run) -> Iterator[None]:
         if not isinstance(error, RondelError) or isinstance(error, MismatchError):
             with contextlib.suppress(RondelError):
                 keeper.finish(_AFTER_FAILURE)
+        elif _world.is_broken():  # After a `finally: shutdown()`, nothing would show that it was.
+            _supervision.tell_broken(error)
         raise
     else:
         _finish_writing()
@@ -187,9 +208,8 @@ def _pausing_on_sigterm() -> Iterator[None]:
         os.kill(os.getpid(), number)
 
     is_free = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    handles = (
-        keeper.is_named() and is_free and threading.current_thread() is threading.main_thread()
-    )
+    is_main = threading.current_thread() is threading.main_thread()
+    handles = keeper.root() is not None and is_free and is_main
     if handles:
         signal.signal(signal.SIGTERM, handle)
     try:

@@ -1,7 +1,9 @@
 """The flags of an elastic job."""
 
 import argparse
+import dataclasses
 import os
+import sys
 from functools import partial
 from typing import Any
 
@@ -26,6 +28,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("script", "prints a line of HOST:SLOTS for each host; runs every second", metavar="FILE")
     count("slots", "for a host that the script prints with none")
     flag("state_dir", "keep commits here on each host, and resume from them", metavar="FOLDER")
+    flag("resume", "go on from the default folder that a job has left", metavar="FOLDER")
     seconds("timeout", "to wait for slots (default: HOROVOD_ELASTIC_TIMEOUT, or 600)")
     seconds("host_timeout", "for a host or the discovery script to answer (default: 30)")
     count("reset_limit", "launch again at most so often (default: no limit)", type=at_least(0))
@@ -33,4 +36,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def rules(flags: argparse.Namespace) -> Rules:
-    return Rules(**{name: getattr(flags, name) for name in FLAGS}).with_environment(os.environ)
+    given = {name: getattr(flags, name) for name in FLAGS}
+    rules, words = Rules(**given).with_environment(os.environ), sys.argv[2:]
+    if rules.state_dir and not flags.state_dir:  # The shell that resumes may lack the variable.
+        words = [FLAGS["state_dir"], rules.state_dir, *words]
+    return dataclasses.replace(rules, words=words)

@@ -40,6 +40,7 @@ def run(
     *,
     as_horovod: bool = False,
     state_dir: str | os.PathLike[str] | None = None,
+    resume: str | os.PathLike[str] | None = None,
 ) -> list[_Result]:
     """Calls `func(*args, **kwargs)` on `num_proc` new ranks, and returns the results by rank.
 
@@ -49,7 +50,7 @@ def run(
 
     The other arguments are `horovod.run`'s, and mean what the flags of `rondel run` do.
     `executable` is the Python that runs the function. An elastic job gives the results of its last
-    launch.
+    launch. If it does not finish, it prints the `resume` or `state_dir` to call it again with.
     """
     from rondel.launch import arguments, driver
     from rondel.launch import hosts as host_lists
@@ -64,6 +65,7 @@ def run(
         reset_limit=reset_limit,
         cooldown=cooldown_range,
         state_dir=None if state_dir is None else os.fspath(state_dir),
+        resume=None if resume is None else os.fspath(resume),
     ).with_environment(os.environ)
     if not callable(func):
         raise TypeError(f"func must be a function, not {type(func).__name__}")

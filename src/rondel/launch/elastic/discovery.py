@@ -54,6 +54,8 @@ class Discovery:
                 self.answers.put(hosts.parse_discovered(self._run(), self._slots))
             except ValueError as error:
                 self.answers.put(Trouble(f"the discovery script {error}"))
+            except OSError as error:  # Its errors go to a temporary file, whose disk may be full.
+                self.answers.put(Trouble(f"the discovery script cannot be run: {error}"))
             self._closing.wait(_PERIOD)
 
     def _run(self) -> bytes:

@@ -3,12 +3,12 @@
 import math
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
+from rondel import _supervision
 from rondel._errors import RondelError
 from rondel.launch import command, hosts, plan, slurm
 from rondel.launch.elastic.discovery import Discovery, Trouble, command_of
@@ -17,14 +17,11 @@ from rondel.launch.elastic.rules import Rules
 from rondel.launch.elastic.visits import Visits
 from rondel.launch.hosts import Host
 from rondel.launch.request import Request
+from rondel.launch.screen import say
 
 _TIMEOUT, _HOST_TIMEOUT = 600, 30
 _BETWEEN_VISITS = 3.0
 _BETWEEN_COMPLAINTS = 60.0
-
-
-def say(text: str) -> None:
-    print(f"rondel run: {text}", file=sys.stderr, flush=True)
 
 
 class Roster:
@@ -51,7 +48,7 @@ class Roster:
         most = rules.most or (self._first if is_fixed else math.inf)
         self.pool = Pool(rules.least or self._first, most, rules.cooldown)
         self.pool.update(self._named(fixed), are_trusted=True)
-        self._visits = Visits(request, self.host_timeout)
+        self.visits = Visits(request, self.host_timeout)
         self._discovery: Discovery | None = None
         self._has_answered = self._has_launched = False
         self._probes: dict[str, Future[str]] = {}
@@ -95,7 +92,7 @@ class Roster:
         self.pool.doubtful.discard(self._here)
         for name in self.pool.awaited():
             if name not in self._probes and now >= self._next_probes.get(name, 0):
-                self._probes[name] = self._visits.probe(name)
+                self._probes[name] = self.visits.probe(name)
         for name in [name for name, probe in self._probes.items() if probe.done()]:
             self._next_probes[name] = now + _BETWEEN_VISITS
             if problem := self._probes.pop(name).result():
@@ -113,7 +110,7 @@ class Roster:
         return sorted(wanted) != sorted(placement)
 
     def unreachable(self, names: Iterable[str]) -> dict[str, str]:
-        probes = {name: self._visits.probe(name) for name in names if name != self._here}
+        probes = {name: self.visits.probe(name) for name in names if name != self._here}
         return {name: probe.result() for name, probe in probes.items() if probe.result()}
 
     def lose(self, lost: Mapping[str, str], names: Sequence[str]) -> None:
@@ -130,17 +127,21 @@ class Roster:
             span = "the rest of the job" if math.isinf(seconds) else f"{seconds:.0f} s"
             say(f"{name} is blacklisted for {span}.")
 
-    def close(self, folder: str = "", names: Sequence[str] = ()) -> list[str]:
-        """Removes a temporary folder on these hosts, and returns those where it could not."""
+    def ask_holders(self) -> None:
+        """The hosts that had the last commit of a resumed job may have gone since."""
+        holders = {name for one in self.pool.custody.values() for name in one.holders}
+        self.pool.doubtful.update(self.unreachable(holders))
+
+    def close(self) -> None:
         if self._discovery is not None:
             self._discovery.close()
-        return [name for name, problem in self._visits.close(folder, names).items() if problem]
+        self.visits.close()
 
     def _may_share_commits(self, waited: float) -> bool:
         """Whether to try other hosts than those that wrote the commit."""
-        if (folder := self._rules.state_dir) is None:
+        if (folder := self._rules.state_dir or self._rules.resume) is None:
             return False
-        return waited > self.host_timeout or any(Path(folder).glob("commits/*/commit-*"))
+        return waited > self.host_timeout or _supervision.holds_commits(Path(folder, "commits"))
 
     def _take(self, answer: list[Host] | Trouble) -> None:
         is_first, self._has_answered = not self._has_answered, True

@@ -3,11 +3,13 @@
 import dataclasses
 import math
 import numbers
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rondel._supervision import STATE_DIR
 from rondel.launch.arguments import absolute
+from rondel.launch.elastic.folder import NAME
 from rondel.launch.hosts import MOST_RANKS
 
 FLAGS = {
@@ -20,6 +22,7 @@ FLAGS = {
     "cooldown": "--blacklist-cooldown-range",
     "state_dir": "--state-dir",
     "host_timeout": "--host-timeout",
+    "resume": "--resume",
 }
 
 
@@ -36,10 +39,14 @@ class Rules:
     cooldown: Sequence[float] | None = None
     state_dir: str | None = None
     host_timeout: float | None = None
+    resume: str | None = None
+    words: Sequence[str] | None = None
+    """What followed `rondel run`, if that started the job."""
 
     @property
     def is_elastic(self) -> bool:
-        return any(value is not None for value in (self.least, self.script, self.state_dir))
+        given = self.least, self.script, self.state_dir, self.resume
+        return any(value is not None for value in given)
 
     def unused(self) -> list[str]:
         given = [flag for name, flag in FLAGS.items() if getattr(self, name) is not None]
@@ -51,7 +58,14 @@ class Rules:
         if self.state_dir is not None and not self.state_dir.strip():
             raise ValueError("--state-dir must name a folder")
         named = self.state_dir or environment.get(STATE_DIR, "").strip()
-        rules = dataclasses.replace(self, state_dir=absolute(named))
+        rules = dataclasses.replace(self, state_dir=absolute(named), resume=absolute(self.resume))
+        if self.resume is not None and named:
+            raise ValueError(f"give --resume, or else --state-dir or {STATE_DIR}, but not both")
+        if self.resume is not None and not NAME.fullmatch(os.path.basename(rules.resume or "")):
+            raise ValueError(
+                f"--resume takes the rondel-* folder that a job named at its end, not "
+                f"{self.resume!r}. For a folder of your own, use --state-dir"
+            )
         text = environment.get("HOROVOD_ELASTIC_TIMEOUT", "").strip()
         if self.timeout is not None or not text or not rules.is_elastic:
             return rules

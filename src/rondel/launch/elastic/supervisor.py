@@ -2,30 +2,35 @@
 
 import contextlib
 import dataclasses
-import secrets
+import json
 import shutil
 import signal
 import socket
 import subprocess
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from rondel import _supervision
+from rondel._errors import RondelError
 from rondel._messages import Message
 from rondel.launch import plan
-from rondel.launch.elastic import state_dir
+from rondel.launch.elastic import endings, resume, state_dir
+from rondel.launch.elastic.folder import Folder
 from rondel.launch.elastic.launch import Launch
 from rondel.launch.elastic.pool import slots_of
-from rondel.launch.elastic.roster import Roster, say
+from rondel.launch.elastic.roster import Roster
 from rondel.launch.elastic.rules import Rules
 from rondel.launch.elastic.strikes import Strikes
 from rondel.launch.elastic.verdict import Cause, Verdict, judge
+from rondel.launch.elastic.visits import KEPT
 from rondel.launch.hosts import Host
 from rondel.launch.job import Job
 from rondel.launch.output import Output
 from rondel.launch.request import Request
+from rondel.launch.screen import say
 
+_Result = TypeVar("_Result")
 _TO_EXIT = 30
 """Seconds for the ranks, once they have paused or been told to end."""
 _FAILURES = {"bug": "failed", "broken": "could not communicate", "ousted": "failed after SIGTERM"}
@@ -38,8 +43,11 @@ class Supervisor:
     def __init__(self, request: Request, rules: Rules, listener: Listener | None = None) -> None:
         self._roster = Roster(request, rules)
         self._request, self._rules, self._listener = request, rules, listener
-        self._folder = f"rondel-{secrets.token_hex(8)}"
-        self._output = Output(0, request.output_folder, request.timestamps)
+        self._here = socket.gethostname()
+        self._folder = Folder.of(rules.resume)
+        # Only the ranks can tell whether a state directory has commits, as each host has its own.
+        resumes = bool(rules.state_dir or rules.resume)
+        self._output = Output(0, request.output_folder, request.timestamps, resumes)
         self._launch: Launch | None = None
         self._resets = 0
         self._strikes = Strikes()
@@ -55,11 +63,25 @@ class Supervisor:
 
     def run(self) -> tuple[int, str]:
         """The exit status, and what there is to say about a failure."""
-        with state_dir.claimed(self._rules.state_dir):
+        return self.run_and_conclude(lambda status, failure: (status, failure))
+
+    def run_and_conclude(self, conclude: Callable[[int, str], _Result]) -> _Result:
+        """`conclude` gets what `run` returns. If it raises, the job has not succeeded."""
+        with endings.put_off(self.stop_at_commit, lambda: self.stop_in(0)):
+            has_claimed = has_succeeded = False
             try:
-                return self._run()
+                with state_dir.claimed(self._rules.state_dir or str(self._folder.path)):
+                    has_claimed = True
+                    with contextlib.closing(self._roster):
+                        status, failure = self._run()
+                    result = conclude(status, failure)
+                    # A program may answer Ctrl-C by exiting with 0, long before its end.
+                    has_succeeded = not status and not self._is_ending
+                    return result
             finally:
-                self._clean_up()
+                if has_claimed:
+                    with contextlib.suppress(BrokenPipeError):
+                        self._leave(has_succeeded)
 
     def pass_on(self, number: int) -> None:
         if self._launch is not None:
@@ -71,22 +93,25 @@ class Supervisor:
             self._launch.job.stop_in(seconds)
 
     def stop_at_commit(self) -> bool:
-        """Returns whether it will, which has a use only with a state directory."""
-        self._ends_at_commit = self._rules.state_dir is not None
-        self._is_ending |= self._ends_at_commit
-        return self._ends_at_commit
+        """Returns whether it will."""
+        self._ends_at_commit = self._is_ending = True
+        return True
 
     def _run(self) -> tuple[int, str]:
-        while hosts := self._roster.wait(lambda: self._is_ending, is_first=not self._resets):
+        if self._folder.is_resumed:
+            self._folder.read_record(self._roster.pool.custody)
+            self._roster.ask_holders()
+        is_new = not self._folder.is_resumed
+        while hosts := self._roster.wait(lambda: self._is_ending, is_new and not self._resets):
             if self._resets:
                 where = ", ".join(f"{name}:{slots}" for name, slots in hosts[:8])
                 say(f"launching again, on {where}{', ...' if hosts[8:] else ''}.")
-            launch = self._follow(hosts)
+            launch = self._follow(hosts, self._plan_for(hosts))
             status, failure = launch.job.outcome()
             verdict = judge(status, launch.events)
             if self._is_ending:
                 if verdict.cause is Cause.PAUSED and self._ends_at_commit:
-                    say("stopped at a commit. Submit the job again to resume.")
+                    say("stopped at a commit.")
                 is_done = verdict.cause is Cause.FINISHED and not launch.job.was_stopped
                 return (0 if is_done else status or 1), ""
             if verdict.cause is Cause.FINISHED and not launch.silent:
@@ -101,7 +126,7 @@ class Supervisor:
         return 1, ""
 
     def _request_for(self, hosts: list[Host]) -> Request:
-        variables = {_supervision.RESETS: str(self._resets), _supervision.JOB: self._folder}
+        variables = {_supervision.RESETS: str(self._resets)} | self._folder.variables()
         custody = self._roster.pool.custody
         variables[_supervision.COUNTED] = " ".join(f"{n}:{custody[n].number}" for n in custody)
         if self._rules.state_dir is not None:
@@ -114,11 +139,20 @@ class Supervisor:
             heartbeat=min(1.0, self._roster.host_timeout / 5),
         )
 
-    def _follow(self, hosts: list[Host]) -> Launch:
-        planned = plan.make(self._request_for(hosts))
+    def _plan_for(self, hosts: list[Host]) -> plan.Plan:
+        """An mpirun that has launched the job before may be slow for a while, as on a busy NFS."""
+        while True:
+            try:
+                return plan.make(self._request_for(hosts))
+            except RondelError as error:
+                is_late = self._resets and isinstance(error.__context__, subprocess.TimeoutExpired)
+                if not is_late or self._is_ending or self._strikes.add(Cause.CRASHED, 0):
+                    raise
+                say(f"{error.__context__}, so it is tried again.")
+
+    def _follow(self, hosts: list[Host], planned: plan.Plan) -> Launch:
         self._output.make_room(planned.ranks)
-        shields = self._rules.state_dir is not None
-        with Job(planned, subprocess.PIPE, self._output, shields) as job:
+        with Job(planned, subprocess.PIPE, self._output, shields=True) as job:
             launch = self._launch = Launch(job, hosts, self._roster.pool)
             listen = self._listener(job) if self._listener else None
             if self._is_ending:
@@ -127,7 +161,9 @@ class Supervisor:
                 for message in job.messages(lambda: self._watch(launch)):
                     launch.hear(message)
                     self._used.add(launch.host_of[message.rank])
-                    if message.kind == "paused":
+                    if message.kind == "folder":
+                        self._folder.note_place(json.loads(message.data))
+                    elif message.kind == "paused":
                         job.stop_in(_TO_EXIT)
                     elif message.kind == "failed":
                         job.stop_in(_TO_EXIT if int(message.data) == _supervision.PAUSED else 0)
@@ -179,13 +215,41 @@ class Supervisor:
                 self._crashed |= {host} if cause is Cause.CRASHED else set()
         return ""
 
-    def _clean_up(self) -> None:
-        is_temporary = self._rules.state_dir is None
-        if is_temporary:
-            shutil.rmtree(Path(tempfile.gettempdir(), self._folder), ignore_errors=True)
-        others = self._used - {socket.gethostname()} if is_temporary else set()
-        for name in self._roster.close(self._folder, sorted(others)):
-            say(f"{name} cannot be reached, so its temporary folder may still hold {self._folder}.")
+    def _leave(self, has_succeeded: bool) -> None:
+        """Only success removes commits. Otherwise it says how to resume from them."""
+        custody, named = self._roster.pool.custody, self._rules.state_dir
+        folder = named or str(self._folder.path)
+        elsewhere = {name for one in custody.values() for name in one.holders} - {self._here}
+        keeps = not has_succeeded and (bool(elsewhere) or _holds_commits(folder))
+        if named is None:
+            self._folder.hosts |= self._used
+            keeps = keeps or self._remove_folder(spares_commits=not has_succeeded)
+            if keeps:
+                self._folder.write_record(custody)
+        if keeps:
+            line = resume.command(self._rules, folder)
+            where = " or ".join([folder] if named else self._folder.paths()[:8])
+            say(f"the last commit is kept in {where}. To resume:\n  {line}")
+
+    def _remove_folder(self, spares_commits: bool) -> bool:
+        """Returns whether a host has a commit after all, of which no word had come."""
+        paths, others = self._folder.paths(), self._folder.hosts - {self._here}
+        if spares_commits and any(map(_holds_commits, paths)):
+            return True
+        spared = f"commits/{_supervision.COMMITS}" if spares_commits else ""
+        answers = self._roster.visits.remove(paths, sorted(others), spared)
+        if KEPT in answers.values():
+            return True
+        for path in paths:
+            shutil.rmtree(path, ignore_errors=True)
+        for name in filter(answers.get, answers):
+            held = self._folder.path.name
+            say(f"{name} cannot be reached, so its temporary folder may still hold {held}.")
+        return False
+
+
+def _holds_commits(folder: str) -> bool:
+    return _supervision.holds_commits(Path(folder, "commits"))
 
 
 def _failure_of(launch: Launch, status: int) -> str:

@@ -4,7 +4,7 @@ import dataclasses
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from rondel._errors import RondelError
@@ -15,10 +15,17 @@ from rondel.launch.output import Kept
 from rondel.launch.request import Request
 
 _AT_ONCE = 16
-_REMOVE = (
-    "import os, shutil, sys, tempfile; "
-    "shutil.rmtree(os.path.join(tempfile.gettempdir(), sys.argv[1]), ignore_errors=True)"
-)
+KEPT = "it holds commits"
+_REMOVE = f"""
+import pathlib, shutil, sys, tempfile
+spared, *paths = sys.argv[1:]
+own = pathlib.Path(tempfile.gettempdir(), pathlib.Path(paths[0]).name)
+for path in [*map(pathlib.Path, paths), own]:
+    if spared and any(path.glob(spared)):
+        print({KEPT!r})
+    else:
+        shutil.rmtree(path, ignore_errors=True)
+"""
 
 
 class Visits:
@@ -33,13 +40,16 @@ class Visits:
     def probe(self, name: str) -> Future[str]:
         return self._threads.submit(self._visit, name, ["true"], self._closing)
 
-    def close(self, folder: str, names: Iterable[str]) -> dict[str, str]:
-        """Removes a temporary folder on these hosts."""
-        self._closing.set()
-        command = [sys.executable, "-IS", "-c", _REMOVE, folder]
-        with self._threads as threads:
+    def remove(self, paths: Sequence[str], names: Iterable[str], spared: str) -> dict[str, str]:
+        """Removes the default folder on these hosts. One with files like `spared` gives `KEPT`."""
+        command = [sys.executable, "-IS", "-c", _REMOVE, spared, *paths]
+        with ThreadPoolExecutor(_AT_ONCE) as threads:
             visits = {n: threads.submit(self._visit, n, command, threading.Event()) for n in names}
             return {name: visit.result() for name, visit in visits.items()}
+
+    def close(self) -> None:
+        self._closing.set()
+        self._threads.shutdown()
 
     def _visit(self, name: str, command: list[str], cancelled: threading.Event) -> str:
         request = dataclasses.replace(self._request, hosts=[Host(name, 1)], command=command)
@@ -53,7 +63,7 @@ class Visits:
         except (RondelError, ValueError, OSError) as error:
             return str(error)
         if job.hosts and not job.outcome()[0]:
-            return ""
+            return KEPT if KEPT.encode() in kept.data else ""
         lines = (line.strip() for line in kept.data.decode(errors="replace").splitlines())
         said = next((line for line in lines if line.strip("-")), "")
         return repr(said[:200]) if said else f"no answer in {request.start_timeout:g} s"

@@ -51,8 +51,8 @@ def call(
         ) from error
     listener = _Listener(pickled)
     if rules is not None and rules.is_elastic:
-        status, trouble = Supervisor(request, rules, listener.begin).run()
-        return listener.results(status, trouble, "")
+        supervisor = Supervisor(request, rules, listener.begin)
+        return supervisor.run_and_conclude(listener.results)
     planned = plan.make(request)
     if not planned.token:
         raise ValueError("mpi_args must leave the output alone, since the results come back in it")
@@ -80,7 +80,7 @@ class _Listener:
         self._failures: dict[int, worker.Failure] = {}
         return self._hear
 
-    def results(self, status: int, trouble: str, late: str) -> list[Any]:
+    def results(self, status: int, trouble: str, late: str = "") -> list[Any]:
         failures, ranks = self._failures, range(self._job.plan.ranks)
         causes = [rank for rank, failure in failures.items() if not failure.is_echo]
         for rank in causes or ([] if trouble else list(failures)):

@@ -9,7 +9,7 @@ import socket
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
-from rondel import _core, _mpi
+from rondel import _core, _mpi, _supervision
 from rondel._errors import RondelError
 from rondel._hosts import Place
 from rondel._settings import Settings
@@ -68,8 +68,10 @@ def watching_init() -> Iterator[None]:
                 "cannot reach each other: `rondel doctor` tests that.\n"
             )
             reminders.append(_core.Reminder(seconds, text, int(exits)))
+    _supervision.tell("joining")
     try:
         yield
     finally:
         for reminder in reminders:
             reminder.cancel()
+        _supervision.tell("joined")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import cloudpickle
 
 import rondel
-from rondel import _messages, _mpi, _supervision, _world
+from rondel import _messages, _mpi, _supervision, _watchdog, _world
 from rondel.launch import sources
 from rondel.launch.rank import TOKEN
 
@@ -51,6 +51,8 @@ def main() -> None:
         tell(kind, str(len(data)).encode())
 
     try:
+        with _watchdog.watching_init():  # MPI's start waits for every rank.
+            _mpi.start()
         before, after, version, call = pickle.loads(_spread(_receive(tell) if rank == 0 else None))
         if version != sys.version_info[:2]:  # its bytecode would crash this one
             raise rondel.RondelError(

@@ -23,6 +23,7 @@ class Launch:
         self.is_training = self.is_pausing = False
         self.silent: list[str] = []
         self._silence: dict[str, float] = {}
+        self._joining: set[int] = set()
         self._running = dict(placement)
         self._looked = time.monotonic()
 
@@ -40,7 +41,11 @@ class Launch:
             else:
                 self._pool.custody[series].note_whole(number, host)
         elif kind in ("failed", "bug", "broken", "ousted", "starved", "paused"):
-            self.events.append(message)
+            self._note_event(message)
+        elif kind == "joining":
+            self._joining.add(message.rank)
+        elif kind == "joined":
+            self._joining.discard(message.rank)
         elif kind == "ended":
             self._running[host] -= 1
         if not self._running[host]:
@@ -61,3 +66,14 @@ class Launch:
         """Asks the ranks to stop at their next commit."""
         self.is_pausing = True
         self.job.send(b"p")
+
+    def _note_event(self, message: Message) -> None:
+        if message.kind == "ousted" and self.events:
+            return  # That SIGTERM came from mpirun, which is ending the launch for another's fault.
+        # A launch that was stopped with no fault of a rank has timed out, and failures follow.
+        is_echo = self.job.was_stopped and not self.events
+        is_in_init = message.kind == "failed" and message.rank in self._joining
+        if is_echo or is_in_init:
+            self.events.append(Message(message.rank, "broken", b""))
+        if not (is_echo and message.kind == "ousted"):
+            self.events.append(message)

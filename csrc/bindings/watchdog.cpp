@@ -155,6 +155,7 @@ void bind_watchdog(nb::module_& module) {
       .def(nb::init<double, std::string, int>())
       .def("cancel", &Reminder::cancel);
 
+  module.def("report_sudden_exits", &SuddenExit::report_to);
   module.def("rehearse_a_wait", &rehearse_a_wait);
   module.def("sample_control_message", &sample_control_message);
   module.def("read_control_message", [](bool is_report, nb::bytes message, int ranks) {

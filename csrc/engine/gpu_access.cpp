@@ -1,7 +1,8 @@
 #include "engine/gpu_access.hpp"
 
 #include <cstdio>
-#include <cstdlib>
+
+#include "engine/exit.hpp"
 
 namespace rondel {
 namespace {
@@ -32,7 +33,8 @@ void GpuAccess::hand_over(const GpuWatch::Result& result, cu::Stream stream) {
 std::unique_ptr<Reminder> GpuAccess::deadline(const Error& error, std::chrono::seconds pause) {
   constexpr double kSeconds = 10;
   return std::make_unique<Reminder>(kSeconds + double(pause.count()),
-                                    last_words(error, "A call to CUDA or NCCL does not return"), 1);
+                                    last_words(error, "A call to CUDA or NCCL does not return"), 1,
+                                    error.cause());
 }
 
 void GpuAccess::abort(std::span<Nccl* const> communicators, const Error& error,
@@ -50,7 +52,7 @@ void GpuAccess::abort(std::span<Nccl* const> communicators, const Error& error,
   if (!reason) return Nccl::abort(communicators);
   std::this_thread::sleep_for(pause);
   std::fputs(last_words(error, reason).c_str(), stderr);
-  std::_Exit(1);
+  SuddenExit::now(1, error.cause());
 }
 
 }  // namespace rondel

@@ -8,6 +8,7 @@
 #include <string>
 #include <utility>
 
+#include "engine/exit.hpp"
 #include "engine/thread.hpp"
 
 namespace rondel {
@@ -15,14 +16,14 @@ namespace rondel {
 // Prints its text after a time, unless it is cancelled first. It may then end the process.
 class Reminder {
  public:
-  Reminder(double seconds, std::string text, int exit_status)
+  Reminder(double seconds, std::string text, int exit_status, Cause cause = Cause::Failure)
       : thread_(start_thread("rondel-reminder", [=, this] {
           std::unique_lock lock(mutex_);
           if (changed_.wait_for(lock, std::chrono::duration<double>(seconds),
                                 [&] { return cancelled_; }))
             return;
           std::fputs(text.c_str(), stderr);
-          if (exit_status != 0) std::_Exit(exit_status);
+          if (exit_status != 0) SuddenExit::now(exit_status, cause);
         })) {}
   ~Reminder() { cancel(); }
 

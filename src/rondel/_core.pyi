@@ -214,6 +214,9 @@ class Reminder:
 def memfd_create(name: str, /) -> int:
     """As `os.memfd_create`, which Pythons that were built on an old C library lack."""
 
+def report_sudden_exits(path: str, line: str, /) -> None:
+    """The core writes `line` to `path` before it ends the rank, except after a mismatch."""
+
 def make_exit_raise_an_instance() -> None:
     """Before Python 3.12, `sys.exit` raises a bare status unless something catches it."""
 

@@ -9,7 +9,7 @@ import socket
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
-from rondel import _core, _launchers, _mpi
+from rondel import _core, _launchers, _mpi, _supervision
 from rondel._errors import RondelError
 from rondel._hosts import Place
 from rondel._settings import Settings
@@ -56,11 +56,8 @@ def watching_init() -> Iterator[None]:
     settings, reminders = Settings(), []
     with contextlib.suppress(RondelError):  # the ranks raise it together, once they have met
         settings = Settings.read(os.environ)
-    speaks = _launchers.launched_rank(os.environ) in (
-        None,
-        0,
-        1,
-    )  # not both can be the one that is late
+    # Ranks 0 and 1 cannot both be the one that is late.
+    speaks = _launchers.launched_rank(os.environ) in (None, 0, 1)
     for seconds, exits in (
         (settings.stall_warning if speaks else math.inf, False),
         (settings.timeout, True),
@@ -72,8 +69,12 @@ def watching_init() -> Iterator[None]:
                 "cannot reach each other: `rondel doctor` tests that.\n"
             )
             reminders.append(_core.Reminder(seconds, text, int(exits)))
+    if _supervision.is_on():
+        _core.report_sudden_exits(*_supervision.path_and_line("broken"))
+    _supervision.tell("joining")
     try:
         yield
     finally:
         for reminder in reminders:
             reminder.cancel()
+        _supervision.tell("joined")

@@ -29,7 +29,7 @@ def test_a_host_is_cut_off(tmp_path, mpi):
     disturb = "if (step, host) == (5, 'h3'): time.sleep(0.5), once('cut'), time.sleep(1)"
     end = "ip netns pids h3 | xargs -r kill -9"
     script = f"trap '{end}' EXIT\n{cut}{RUN} --tcp --host-timeout 4 python train.py"
-    job = elastic.run(script, tmp_path, disturb, env=shell.APART, hosts=4, mpi=mpi)
+    job = elastic.run(script, tmp_path, disturb, hosts=4, mpi=mpi)
     assert_trained(job, tmp_path)
     assert launches(job) == [(0, 3), (5, 2)] and "h3 is lost: no word in 4 s" in job.output
     assert "h3 cannot be reached, so its temporary folder may still hold" in job.output

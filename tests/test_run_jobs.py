@@ -232,7 +232,7 @@ def test_a_subnet_takes_the_traffic_whatever_its_interfaces_are_called(mpi, tmp_
         rondel run -np 2 -H h1,h2 --network-interfaces 10.88.0.0/24 python report.py
         cat /sys/class/net/eth0/statistics/tx_bytes >unwanted
         cat /sys/class/net/second1/statistics/tx_bytes >wanted"""
-    found = reports(script, tmp_path, mpi=mpi, hosts=2, env=shell.APART)
+    found = reports(script, tmp_path, mpi=mpi, hosts=2)
     assert [report["env"]["NCCL_SOCKET_IFNAME"] for report in found] == ["second1", "second2"]
     assert [report["total"] for report in found] == [3, 3]
     assert int((tmp_path / "unwanted").read_text()) < 10_000  # the allreduce sends 400,000

@@ -19,13 +19,10 @@ while [[ $1 == -* ]]; do shift; done
 [[ -e /run/netns/$1 ]] || {{ echo "ssh: Could not resolve hostname $1" >&2; exit 255; }}
 [[ ! -e {folder}/$1.down ]] || {{ echo "ssh: connect to host $1: No route to host" >&2; exit 255; }}
 [[ -z $DISK ]] || mkdir -p "$DISK.$1"
-exec ${{APART:+unshare --ipc}} env -i PATH=/usr/bin:/bin HOME="$HOME" {testnet} on "$1" \\
+exec env -i PATH=/usr/bin:/bin HOME="$HOME" {testnet} on "$1" \\
   "${{PRIVATE:+mount -t tmpfs none $PRIVATE; }}${{DISK:+mount --bind $DISK.$1 $DISK; }}" \\
   "cd; ${{*:2}}"
 """
-
-APART = {"APART": 1}
-"""For a test of links. Without it, MPICH's UCX may reach other hosts through shared memory."""
 
 # What MPI's launchers need of srun: it starts their daemon on each node that they name.
 SRUN = f"""#!/bin/bash

@@ -107,6 +107,7 @@ def test_which_launchers_fit_which_libraries(library, vendor, version, fits):
     ("change", "problems"),
     [
         ({}, []),
+        ({"python_on_path": "/usr/bin/python"}, ["`python` on PATH"]),
         ({"torch": "2.9.0+cpu"}, ["torch on b", "Versions of torch"]),
         ({"nvrtc": Part(trouble="no file")}, ["NVRTC on b"]),
         ({"nccl": Part("2.29.7")}, ["Versions of NCCL"]),

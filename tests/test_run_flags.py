@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import rondel
 from rondel import cli
-from rondel.launch import config, environment, mpirun, rank
+from rondel.launch import config, mpirun, nesting, rank
 
 VERSIONS = {
     "openmpi4": "mpirun (Open MPI) 4.1.4\n\nReport bugs",
@@ -319,7 +319,7 @@ def test_the_launcher_beside_the_library_comes_before_path(tmp_path):
 )
 def test_the_ranks_of_a_job_cannot_each_start_one(variables):
     with pytest.raises(rondel.RondelError, match="without mpirun or srun"):
-        environment.outside_any_job(variables)
+        nesting.outside_any_job(variables)
 
 
 def test_an_interactive_slurm_shell_may_start_a_job_beside_its_own_step(dry, monkeypatch):

@@ -47,10 +47,14 @@ def options(
     placement: Sequence[Host],
     variables: Sequence[str],
     address: str | None,
+    forks: bool = True,
 ) -> list[str]:
-    """`variables` are the names to forward, and `address` is where other hosts reach this one."""
+    """`variables` are the names to forward, and `address` is where other hosts reach this one.
+
+    Unless mpirun `forks` this host's ranks, a daemon starts them as on any other host.
+    """
     if mpirun.vendor == OPEN_MPI:
-        groups = _open_mpi(mpirun, request, placement)
+        groups = _open_mpi(mpirun, request, placement, forks)
         export = [word for name in variables for word in ("-x", name)]
     else:
         groups = _hydra(request, placement, address)
@@ -89,14 +93,16 @@ def is_local(placement: Sequence[Host]) -> bool:
     return [host.name for host in placement] == ["localhost"]
 
 
-def _open_mpi(mpirun: Mpirun, request: Request, placement: Sequence[Host]) -> list[list[str]]:
+def _open_mpi(
+    mpirun: Mpirun, request: Request, placement: Sequence[Host], forks: bool
+) -> list[list[str]]:
     taken = Taken.by(request.mpi_args)
     new = mpirun.version >= (5,)
     if not new and (login := next((h.name for h in placement if "@" in h.name), None)):
         raise ValueError(f"{mpirun} cannot take {login}. Give that host's user in ~/.ssh/config")
     count, hosts = _where("--host", placement)
     policy = "slot"
-    if not new and not taken.mapping and len(placement) > 1:
+    if not new and forks and not taken.mapping and len(placement) > 1:
         # Open MPI 4 would put this host first, unless it is told each rank's.
         each = ",".join(host.name for host in placement for _ in range(host.slots))
         if len(each) < _LONGEST_ARGUMENT:

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from rondel._errors import RondelError
 from rondel.launch import interfaces, rank
 from rondel.launch.request import Request
 
@@ -16,13 +15,8 @@ _LOCAL = re.compile(
     r"_|OLDPWD|PWD|SHLVL|HOST|HOSTNAME|DISPLAY|XDG_RUNTIME_DIR|HOROVOD_SECRET_KEY"
     r"|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|(SSH|SLURMD?|SRUN|OMPI|PRTE|PMIX?|HYDRA)_.*"
 )
-# What a launcher gives a rank. Another launcher that saw these would try to join that job.
-_OF_A_RANK = re.compile(
-    r"OMPI_(?!MCA_|ALLOW_).*|OMPI_MCA_(orte_.*|ess.*|pmix|initial_wdir|num_procs|shmem_RUNTIME.*)"
-    r"|(PMIX|PRTE)_(?!MCA_).*|PMI_.*|HYDI_.*|MPI_LOCAL.*|_RONDEL_.*"
-)
-HIDDEN = ("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK")
-"""From mpirun. Its srun starts one daemon for a node's ranks, which would get one task's share."""
+LAST = "_RONDEL_LAST"
+"""Ends mpirun's environment, since MPICH never forwards the variable that stands last."""
 _ONLY_TCP = {
     "NCCL_IB_DISABLE": "1",
     "OMPI_MCA_pml": "ob1",
@@ -30,26 +24,6 @@ _ONLY_TCP = {
     "FI_PROVIDER": "tcp",
     "UCX_TLS": interfaces.UCX_TCP,
 }
-
-
-def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
-    """The environment to launch from. A job of one rank may start another; a larger one may not."""
-    sizes = [environment.get(name) for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")]
-    # The shell of `srun --pty` counts all of its step's tasks, but is the only one that works.
-    tasks = None if "SLURM_PTY_PORT" in environment else environment.get("SLURM_STEP_NUM_TASKS")
-    if any(size not in (None, "1") for size in (*sizes, tasks)):
-        raise RondelError(
-            "this process is itself one rank of a job, so every rank would start a job of its own. "
-            "Rondel calls mpirun itself: start it without mpirun or srun in front."
-        )
-    if not any(sizes):
-        return dict(environment)
-    added = environment.get(rank.ADDED, "").split()
-    return {
-        name: value
-        for name, value in environment.items()
-        if name not in added and not _OF_A_RANK.fullmatch(name)
-    }
 
 
 def settings(request: Request, environment: Mapping[str, str], python: str) -> dict[str, str]:
@@ -64,11 +38,15 @@ def settings(request: Request, environment: Mapping[str, str], python: str) -> d
         defaults["PYTHONFAULTHANDLER"] = "1"
     if "SLURM_STEP_ID" in environment:  # or srun would wait for the CPUs of the step that we are in
         defaults["SLURM_OVERLAP"] = "1"
-    kept = {name: environment[name] for name in HIDDEN if name in environment}
     # Open MPI would put its own folder first, and so perhaps another Python.
-    kept["PATH"] = _with_folder(os.path.dirname(python), environment.get("PATH", os.defpath))
-    chosen |= {rank.KEPT + name: value for name, value in kept.items()}
+    path = environment.get("PATH", os.defpath)
+    chosen[rank.KEPT + "PATH"] = _with_folder(os.path.dirname(python), path)
     return {name: value for name, value in defaults.items() if not environment.get(name)} | chosen
+
+
+def kept(names: Iterable[str], environment: Mapping[str, str]) -> dict[str, str]:
+    """Carries these past mpirun, which gets other values or none, to the ranks' commands."""
+    return {rank.KEPT + name: environment[name] for name in names if name in environment}
 
 
 def forwarded(names: Iterable[str]) -> list[str]:

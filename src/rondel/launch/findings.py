@@ -64,6 +64,10 @@ def of_cluster(own: Survey, surveys: Sequence[Survey]) -> list[Finding]:
             sides = ", ".join(f"{host} has {v or 'none'}" for host, v in installed.items())
             remedy = f"Install the same {part} on every host."
             found.append(Finding(f"Versions of {part}", sides, remedy))
+    if len({survey.python_on_path for survey in surveys}) > 1:
+        sides = ", ".join(f"{h} has {s.python_on_path or 'none'}" for h, s in by_host.items())
+        remedy = "Give the job's command the whole path of its Python."
+        found.append(Finding("`python` on PATH", sides, remedy))
     return found
 
 

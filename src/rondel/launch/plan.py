@@ -10,7 +10,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rondel.launch import command, environment, hosts, interfaces, mpirun, rank, slurm
+from rondel.launch import (
+    command,
+    environment,
+    hosts,
+    interfaces,
+    mpirun,
+    nesting,
+    rank,
+    slurm,
+    slurm_step,
+)
 from rondel.launch.hosts import Host
 from rondel.launch.lines import Tags
 from rondel.launch.request import Request
@@ -32,6 +42,7 @@ class Plan:
     token: str
     """Marks the ranks' messages in their output. With none, they send none."""
     start_timeout: float
+    step: slurm_step.Step
 
     @property
     def ranks(self) -> int:
@@ -40,13 +51,26 @@ class Plan:
     @property
     def variables(self) -> dict[str, str]:
         """mpirun's whole environment."""
-        shown = {k: v for k, v in self.inherited.items() if k not in environment.HIDDEN}
-        return shown | dict(self.settings)
+        left_out = {*self.step.hidden, *self.settings}  # the settings keep their order
+        return {k: v for k, v in self.inherited.items() if k not in left_out} | dict(self.settings)
+
+    @property
+    def advice(self) -> str:
+        """What to check when ranks have not started on other hosts."""
+        ssh = command.ssh_arguments(self.request)
+        if self.step.nodes and not (self.launcher.vendor == mpirun.MPICH and ssh):
+            reach = "`srun --overlap --ntasks-per-node=1 true` works in this allocation"
+        else:
+            reach = "`ssh HOST true` works for each host without a question"
+        return (
+            f"Check that {reach}, that each host has {self.arguments[0]} and {sys.executable}, and "
+            "that no firewall keeps it from connecting back to this one."
+        )
 
     def __str__(self) -> str:
         """As one would type it."""
         assignments = [f"{name}={shlex.quote(value)}" for name, value in self.settings.items()]
-        hidden = [f"-u {name}" for name in environment.HIDDEN if name in self.inherited]
+        hidden = [f"-u {name}" for name in self.step.hidden]
         return " ".join(
             [*(["env", *hidden] if hidden else []), *assignments, shlex.join(self.arguments)]
         )
@@ -54,8 +78,9 @@ class Plan:
 
 def make(request: Request, supervised: bool = True) -> Plan:
     """Unless it is `supervised`, the command does not need a `Job` to read its output."""
-    inherited = environment.outside_any_job(os.environ)
-    placement = place(request, inherited, socket.gethostname())
+    inherited = nesting.outside_any_job(os.environ)
+    hostname = socket.gethostname()
+    placement = place(request, inherited, hostname)
     start_timeout = _start_timeout(request, inherited)
     ssh = command.ssh_arguments(request)
     if request.ssh_identity_file and not os.path.isfile(request.ssh_identity_file):
@@ -68,6 +93,13 @@ def make(request: Request, supervised: bool = True) -> Plan:
     launcher = mpirun.find(inherited)
     assigned = command.assignments(request.mpi_args)
     settings = assigned | environment.settings(request, inherited | assigned, sys.executable)
+    allocated = _allocated(inherited)
+    here = next((name for name in allocated if name.lower() in names_of(hostname)), None)
+    step = slurm_step.arrange(inherited, launcher, placement, allocated, here)
+    forks = all(node.name != here for node in step.nodes)
+    settings |= step.settings | environment.kept([*step.hidden, *step.settings], inherited)
+    if step.nodes and command.is_local(placement):
+        placement = list(step.nodes)
     address = None
     if launcher.vendor == mpirun.MPICH and not command.is_local(placement):
         if ssh:
@@ -84,15 +116,26 @@ def make(request: Request, supervised: bool = True) -> Plan:
         network=",".join(request.interfaces) or _default_network(launcher, placement),
     )
     names = environment.forwarded({*inherited, *settings})
+    if launcher.vendor == mpirun.MPICH:
+        settings[environment.LAST] = "1"
     arguments = [
         launcher.path,
-        *command.options(launcher, request, placement, names, address),
+        *command.options(launcher, request, placement, names, address, forks),
         *(sys.executable, "-IS", _START_RANK),
         *rank.encode(orders, request.command),
     ]
     tags = None if taken.output else command.tags(launcher)
     return Plan(
-        request, launcher, placement, arguments, inherited, settings, tags, token, start_timeout
+        request,
+        launcher,
+        placement,
+        arguments,
+        inherited,
+        settings,
+        tags,
+        token,
+        start_timeout,
+        step,
     )
 
 
@@ -102,6 +145,8 @@ def place(request: Request, variables: Mapping[str, str], hostname: str) -> list
     if ranks is not None and not (isinstance(ranks, int) and 1 <= ranks <= hosts.MOST_RANKS):
         raise ValueError(f"the number of ranks must be from 1 to {hosts.MOST_RANKS}, not {ranks!r}")
     if not request.hosts and (nodes := slurm.allocation(variables)):
+        if ranks is None:
+            slurm.check_tasks_are_known(variables)
         placement = slurm.place(nodes, ranks)
     elif ranks is None:
         raise ValueError("say how many ranks to start, as in -np 4")
@@ -117,6 +162,14 @@ def place(request: Request, variables: Mapping[str, str], hostname: str) -> list
 def names_of(hostname: str) -> tuple[str, ...]:
     """What users call this host, in lower case."""
     return *_LOOPBACK, hostname.lower(), hostname.lower().partition(".")[0]
+
+
+def _allocated(variables: Mapping[str, str]) -> list[str]:
+    """The names of the Slurm allocation's nodes."""
+    try:
+        return [node.name for node in slurm.allocation(variables)]
+    except ValueError:  # `place` has refused it already, unless the user has named the hosts
+        return []
 
 
 def _default_network(launcher: mpirun.Mpirun, placement: Sequence[Host]) -> str:

@@ -1,19 +1,39 @@
 """The Slurm allocation that this process is in."""
 
+import contextlib
 import itertools
 import math
 import re
-from collections.abc import Mapping
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from rondel.launch.hosts import MOST_RANKS, Host, checked_name
 
 _MOST_NODES = 100_000
+_ANSWER_SECONDS = 60
+
+
+class Record(NamedTuple):
+    """What Slurm's controller knows of a job, and its variables do not say."""
+
+    tasks: int
+    cpus_per_task: int
+    tasks_per_node: int
+    """Zero if the job has set no limit."""
+    cpus: Mapping[str, int]
+    gpus: Mapping[str, int]
+    other_resources: Sequence[str]
+    """The rest of `--gres`."""
+
+
+_records: dict[str, Record] = {}
 
 
 def allocation(environment: Mapping[str, str]) -> list[Host]:
     """Its nodes, each with a slot for each of its tasks. There are none outside an allocation."""
     nodes = environment.get("SLURM_JOB_NODELIST") or environment.get("SLURM_NODELIST")
-    if not nodes or not (environment.get("SLURM_JOB_ID") or environment.get("SLURM_JOBID")):
+    if not nodes or not _job_id(environment):
         return []
     tasks = environment.get("SLURM_TASKS_PER_NODE", "")
     try:
@@ -23,9 +43,25 @@ def allocation(environment: Mapping[str, str]) -> list[Host]:
             f"cannot read the Slurm allocation (nodes {nodes!r}, tasks {tasks!r}): {error}. "
             "Name the hosts with -H"
         ) from None
-    if len(counts) != len(names):  # inside a step, the counts are the step's
+    # Inside a step, the counts are the step's.
+    job = record(environment) if is_in_step(environment) else None
+    if job and (len(counts) != len(names) or sum(counts) < job.tasks):
+        counts = _deal(job, names)
+    elif len(counts) != len(names):
         counts = [1] * len(names)
     return [Host(*pair) for pair in zip(names, counts, strict=True)]
+
+
+def check_tasks_are_known(environment: Mapping[str, str]) -> None:
+    """For a job that takes its number of ranks from the allocation."""
+    if is_in_step(environment) and not record(environment):
+        cpus = sum(_expand_counts(environment.get("SLURM_JOB_CPUS_PER_NODE", "")))
+        each = int(environment.get("SLURM_CPUS_PER_TASK") or 1)
+        if cpus // each > int(environment["SLURM_STEP_NUM_TASKS"]):
+            raise ValueError(
+                "srun hides the job's number of tasks, and `scontrol show job $SLURM_JOB_ID` does "
+                "not work here. Say how many ranks to start, as in -np 4"
+            )
 
 
 def place(nodes: list[Host], ranks: int | None) -> list[Host]:
@@ -34,6 +70,71 @@ def place(nodes: list[Host], ranks: int | None) -> list[Host]:
         return [node for node in nodes if node.slots]
     each, extra = divmod(ranks, len(nodes))
     return [Host(node.name, each + (i < extra)) for i, node in enumerate(nodes[:ranks])]
+
+
+def is_in_step(environment: Mapping[str, str]) -> bool:
+    return "SLURM_STEP_NUM_TASKS" in environment
+
+
+def record(environment: Mapping[str, str]) -> Record | None:
+    """Asks the controller, once for each job. There is none if it cannot be asked."""
+    job = _job_id(environment)
+    if job not in _records:
+        with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError):
+            answer = subprocess.check_output(
+                ["scontrol", "--details", "show", "job", job],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                errors="replace",
+                timeout=_ANSWER_SECONDS,
+            )
+            _records[job] = parse_record(answer, job)
+    return _records.get(job)
+
+
+def parse_record(answer: str, job: str) -> Record:
+    # One task of an array has the whole array's number, and scontrol then shows all of them.
+    text = next(
+        (t for t in re.split(r"(?m)^(?=JobId=)", answer) if t.startswith(f"JobId={job} ")), ""
+    )
+    cpus: dict[str, int] = {}
+    gpus: dict[str, int] = {}
+    for nodes, ids, resources in re.findall(r"(?m)^ +Nodes=(\S+) CPU_IDs=(\S+) .*GRES=(\S*)", text):
+        names = _expand_names(nodes)
+        counts = re.findall(r"(?:^|,)gpu(?::[^:,(]+)?(?::|\(CNT:)(\d+)(?![^,()])", resources)
+        cpus |= dict.fromkeys(names, len(_expand_numbers(ids)))
+        gpus |= dict.fromkeys(names, sum(map(int, counts)))
+    if not cpus:
+        raise ValueError(f"scontrol shows no nodes of job {job}")
+
+    def number(name: str) -> int:
+        return int(match[1]) if (match := re.search(rf"\s{name}=(\d+)", text)) else 0
+
+    per_node = "".join(re.findall(r"\sTresPerNode=(\S+)", text)[:1])
+    named = re.findall(r"gres[:/]([^,]+)", per_node.replace("=", ":"))
+    others = [resource for resource in named if resource.partition(":")[0] != "gpu"]
+    each = number("CPUs/Task") or 1
+    return Record(number("NumTasks"), each, number("NtasksPerN:B:S:C"), cpus, gpus, others)
+
+
+def _job_id(environment: Mapping[str, str]) -> str:
+    return environment.get("SLURM_JOB_ID") or environment.get("SLURM_JOBID", "")
+
+
+def _deal(job: Record, names: Sequence[str]) -> list[int]:
+    """Each node's tasks. Slurm deals them out in turn, first to the nodes that have room."""
+    if job.tasks_per_node:
+        room = [job.tasks_per_node] * len(names)
+    else:
+        room = [job.cpus.get(name, 0) // job.cpus_per_task for name in names]
+    counts, left = [1] * len(names), job.tasks - len(names)
+    while left > 0:
+        free = [i for i, count in enumerate(counts) if count < room[i]] or range(len(names))
+        for i in free[:left]:
+            counts[i] += 1
+        left -= len(free)
+    return counts
 
 
 def _expand_names(text: str) -> list[str]:

@@ -3,6 +3,7 @@
 import ctypes
 import importlib.metadata
 import platform
+import shutil
 import socket
 from dataclasses import dataclass
 
@@ -32,6 +33,8 @@ class Survey:
     gpus: int
     nvrtc: Part
     nccl: Part
+    python_on_path: str = ""
+    """What a command that begins with `python` would run."""
 
 
 def take() -> Survey:
@@ -47,6 +50,7 @@ def take() -> Survey:
         gpus,
         _nvrtc(),
         _nccl(),
+        shutil.which("python") or "",
     )
 
 

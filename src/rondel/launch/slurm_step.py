@@ -1,0 +1,115 @@
+"""The Slurm step in which mpirun's `srun` starts one daemon on each node.
+
+That `srun` takes its options from variables, and what they leave open from the job's request. Both
+describe the job's tasks. A daemon stands for all of a node's tasks, so it needs other options.
+"""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from rondel._errors import RondelError
+from rondel.launch import slurm
+from rondel.launch.hosts import Host
+from rondel.launch.mpirun import OPEN_MPI, Mpirun
+
+# With these a daemon would get one task's share, an outer step's binding, or no environment.
+_FOR_TASKS = re.compile(
+    r"SRUN_(CPUS_PER_TASK|EXPORT_ENV)|SLURM_(CPUS_PER_(TASK|GPU)|GPUS(_PER_(TASK|SOCKET))?"
+    r"|TRES_PER_TASK|NTASKS_PER_\w+|(CPU|MEM|GPU|TRES)_BIND\w*|DISTRIBUTION|EXACT|EXPORT_ENV)"
+)
+# These ask for GPUs in a way that does not carry over to a step of one task on each node.
+_GPU_REQUESTS = (
+    "SLURM_GPUS",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_GPUS_PER_SOCKET",
+    "SLURM_NTASKS_PER_GPU",
+)
+
+
+class Step(NamedTuple):
+    nodes: Sequence[Host] = ()
+    """Where `srun` starts daemons. There are none if the job does not use it."""
+    settings: Mapping[str, str] = {}
+    hidden: Sequence[str] = ()
+    """The variables that mpirun must not see."""
+
+
+def arrange(
+    environment: Mapping[str, str],
+    launcher: Mpirun,
+    placement: Sequence[Host],
+    allocated: Sequence[str],
+    here: str | None,
+) -> Step:
+    """`allocated` names the allocation's nodes, and `here` is the one that is this host."""
+    if not allocated:
+        return Step()
+    hidden = sorted(filter(_FOR_TASKS.fullmatch, environment))
+    # Slurm's own PMI would give the ranks a second identity, at which MPICH aborts.
+    settings = {"SLURM_MPI_TYPE": "none"}
+    hosts = [Host(here, h.slots) if here and h.name == "localhost" else h for h in placement]
+    if not set(allocated).issuperset(host.name for host in hosts):
+        return Step((), settings, hidden)
+
+    is_open_mpi = launcher.vendor == OPEN_MPI
+    if is_open_mpi:  # it reads the allocation itself, and inside a step these two disagree
+        settings["SLURM_NODELIST"] = ",".join(host.name for host in hosts)
+        settings["SLURM_TASKS_PER_NODE"] = ",".join(str(host.slots) for host in hosts)
+    remote = [host for host in hosts if host.name != here]
+    # Open MPI forks this node's ranks itself. MPICH does so only if there are no others.
+    nodes = hosts if remote and not is_open_mpi else remote
+    if here and _lacks_its_share(environment, hosts, here):
+        nodes = hosts
+        if is_open_mpi:
+            prefix = "PRTE" if launcher.version >= (5,) else "OMPI"
+            settings[f"{prefix}_MCA_ras_base_launch_orted_on_hn"] = "1"
+        else:
+            settings["HYDRA_LAUNCHER"] = "slurm"
+    if nodes and (gpus := _all_gpus(environment, nodes)):
+        settings |= gpus
+        hidden += [name for name in ["SLURM_GPUS_PER_NODE"] if name in environment]
+    return Step(nodes, settings, [name for name in hidden if name not in settings])
+
+
+def _lacks_its_share(environment: Mapping[str, str], hosts: Sequence[Host], here: str) -> bool:
+    """Whether the ranks are meant to fill the allocation, but this process lacks its node's part.
+
+    A batch script has all of that part, a step may have less, and the command of `salloc` has
+    been given nothing. A smaller job stays inside its step, so that several can share a node.
+    """
+    is_batch = "SLURMD_NODENAME" in environment and not slurm.is_in_step(environment)
+    record = None if is_batch else slurm.record(environment)
+    ranks = {host.name: host.slots for host in hosts}
+    if not record or here not in ranks:
+        return False
+    if len(hosts) == 1 and not ranks[here] == record.tasks > 1:
+        return False
+    gpus = int(environment.get("SLURM_GPUS_ON_NODE") or 0)
+    lacks_gpus = gpus < min(ranks[here], record.gpus.get(here, 0))
+    return lacks_gpus or len(os.sched_getaffinity(0)) < record.cpus.get(here, 0)
+
+
+def _all_gpus(environment: Mapping[str, str], nodes: Sequence[Host]) -> dict[str, str]:
+    """The options that give the daemons all of the job's GPUs on these nodes."""
+    asked = [name for name in _GPU_REQUESTS if name in environment]
+    asked += ["SLURM_TRES_PER_TASK"] * ("gpu" in environment.get("SLURM_TRES_PER_TASK", ""))
+    if not asked and not slurm.is_in_step(environment):
+        return {}
+    if not (record := slurm.record(environment)):
+        if not asked:
+            return {}
+        raise RondelError(
+            f"this job has GPUs ({asked[0]}), but `scontrol -d show job $SLURM_JOB_ID` does not "
+            "say how many are on each node. Make that command work on this host, or ask for the "
+            "GPUs with --gpus-per-node."
+        )
+    counts = [record.gpus.get(node.name, 0) for node in nodes]
+    if not any(counts):
+        return {}
+    # A step that names GPUs inherits none of the job's other generic resources.
+    others = {"SLURM_GRES": ",".join(record.other_resources)} if record.other_resources else {}
+    if len(set(counts)) == 1:
+        return others | {"SLURM_GPUS_PER_NODE": str(counts[0])}
+    return others | {"SLURM_GPUS": str(sum(counts))}

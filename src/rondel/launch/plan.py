@@ -97,7 +97,7 @@ def make(request: Request, supervised: bool = True) -> Plan:
     here = next((name for name in allocated if name.lower() in names_of(hostname)), None)
     step = slurm_step.arrange(inherited, launcher, placement, allocated, here)
     forks = all(node.name != here for node in step.nodes)
-    settings |= step.settings | environment.kept([*step.hidden, *step.settings], inherited)
+    settings |= {**step.settings, **environment.kept([*step.hidden, *step.settings], inherited)}
     if step.nodes and command.is_local(placement):
         placement = list(step.nodes)
     address = None

@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 
 import pytest
 from harness import shell
@@ -44,7 +45,7 @@ def test_a_variable_that_speaks_of_peers_is_named(program, variables, named):
     [
         {"WORLD_SIZE": 1, "RANK": 0, "LOCAL_RANK": -1},
         {"SLURM_NTASKS": 8, "SLURM_PROCID": 0},
-        {"SLURM_STEP_NUM_TASKS": 8, "SLURM_PROCID": 0, "SLURM_PTY_PORT": 1, "SLURM_TASK_PID": 1},
+        {"SLURM_STEP_NUM_TASKS": 8, "SLURM_PROCID": 0, "SLURM_PTY_PORT": 1, "PMIX_RANK": 0},
     ],
     ids=["torchrun with one worker", "a batch script", "the shell of srun --pty"],
 )
@@ -56,6 +57,12 @@ def test_a_process_that_is_really_alone_starts(program, variables):
 def test_the_first_task_of_a_step_with_a_terminal_still_has_peers():
     step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0", "SLURM_PTY_PORT": "1"}
     assert _launchers.launched_size(step | {"SLURM_TASK_PID": str(os.getpid())}) == ("srun", 2)
+
+
+def test_a_step_that_an_interactive_shell_starts_still_has_peers():
+    step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0", "SLURM_PTY_PORT": "1"}
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as task:
+        assert _launchers.launched_size(step | {"SLURM_TASK_PID": str(task.pid)}) == ("srun", 2)
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import rondel
 from rondel import cli
-from rondel.launch import config, environment, mpirun, rank
+from rondel.launch import config, mpirun, nesting, rank
 
 VERSIONS = {
     "openmpi4": "mpirun (Open MPI) 4.1.4\n\nReport bugs",
@@ -342,8 +342,8 @@ def test_the_launcher_beside_the_library_comes_before_path(tmp_path):
     [{"OMPI_COMM_WORLD_SIZE": "2"}, {"PMI_SIZE": "4"}, {"SLURM_STEP_NUM_TASKS": "2"}],
 )
 def test_the_ranks_of_a_job_cannot_each_start_one(variables):
-    with pytest.raises(rondel.RondelError, match="without mpirun, srun or torchrun"):
-        environment.outside_any_job(variables)
+    with pytest.raises(rondel.RondelError, match="without mpirun or srun"):
+        nesting.outside_any_job(variables)
 
 
 def test_an_interactive_slurm_shell_may_start_a_job_beside_its_own_step(dry, monkeypatch):

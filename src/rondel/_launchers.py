@@ -45,6 +45,7 @@ _RANKS = MPI_RANKS | {
     "SLURM_PROCID": "srun",
     "ALPS_APP_PE": "Cray's aprun",
 }
+VARIABLES = (*_SIZES, *_RANKS)
 _OF_RONDEL_RUN = "_RONDEL_TOKEN"
 
 
@@ -120,13 +121,23 @@ def _signs(launchers: Mapping[str, str], environment: Mapping[str, str]) -> list
         Sign(launchers[variable], variable, int(text))
         for variable, text in texts.items()
         if text.isascii() and text.isdecimal() and len(text) < 19
-        if not (variable.startswith("SLURM_") and _slurms_tasks_are_no_ranks(environment))
+        if not _is_no_sign(variable, environment)
     ]
 
 
-def _slurms_tasks_are_no_ranks(environment: Mapping[str, str]) -> bool:
-    """Under `rondel run` the tasks are MPI's daemons. Of those of `srun --pty`, one has a shell."""
+def _is_no_sign(variable: str, environment: Mapping[str, str]) -> bool:
+    """Slurm's tasks are not always ranks: under `rondel run`, they are MPI's daemons."""
+    if variable.startswith("SLURM_"):
+        return _OF_RONDEL_RUN in environment or _is_in_slurms_shell(environment)
+    has_mpirun = "OMPI_COMM_WORLD_SIZE" in environment or "MPI_LOCALNRANKS" in environment
+    return variable.startswith("PMI") and not has_mpirun and _is_in_slurms_shell(environment)
+
+
+def _is_in_slurms_shell(environment: Mapping[str, str]) -> bool:
+    """The shell of `srun --pty` counts all of its step's tasks, but is the only one that works."""
+    task = environment.get("SLURM_TASK_PID", "")
     is_first = environment.get("SLURM_PROCID", "0") == "0"
-    is_the_task = environment.get("SLURM_TASK_PID") == str(os.getpid())
-    in_a_shell = "SLURM_PTY_PORT" in environment and is_first and not is_the_task
-    return in_a_shell or _OF_RONDEL_RUN in environment
+    if "SLURM_PTY_PORT" not in environment or not is_first or task == str(os.getpid()):
+        return False
+    # A step that the shell starts inherits the variable, but its tasks read from pipes.
+    return "/pipe:" not in os.path.realpath(f"/proc/{task}/fd/0")

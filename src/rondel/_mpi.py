@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rondel import _core, _launchers
+from rondel import _core, _launchers, _pmix
 from rondel._errors import RondelError
 
 Comm = Any  # mpi4py's Intracomm, which cannot be named without starting MPI
@@ -37,6 +37,7 @@ def start() -> ModuleType | None:
     if not mpi.Is_initialized():
         if launched and launched[0] == _launchers.OPEN_MPI and mpi.get_vendor()[0] != "Open MPI":
             _launchers.refuse_to_be_alone(os.environ, why)  # MPI_Init would abort, and not say why
+        _pmix.drop_missing_munge()
         mpi.Init_thread(mpi.THREAD_MULTIPLE)
         atexit.register(_finalize, mpi, os.getpid())
     if mpi.Query_thread() < mpi.THREAD_MULTIPLE:

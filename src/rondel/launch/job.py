@@ -8,7 +8,6 @@ import re
 import selectors
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -191,11 +190,7 @@ class Job:
         text = f"{cause}, and ranks have not started on {listed}."
         if missing == ["localhost"]:
             return f"{text} Run `rondel doctor`."
-        return (
-            f"{text} Check that `ssh HOST true` works for each host without a question, that each "
-            f"has {self.plan.arguments[0]} and {sys.executable}, and that no firewall keeps it "
-            "from connecting back to this one."
-        )
+        return f"{text} {self.plan.advice}"
 
 
 def _prepare(ending: int) -> None:

@@ -129,3 +129,32 @@ def test_the_offset_is_found_to_within_the_latency(seed):
         pairs.append(((own[0] - true_offset, own[1] - true_offset), first))
     assert abs(_clocks.offset(0, pairs, is_trusted=True) - true_offset) <= latency
     assert _clocks.offset(true_offset, pairs, is_trusted=False) == true_offset
+
+
+@pytest.mark.parametrize("room", [0, 20_000])
+def test_a_full_disk_costs_the_timeline_which_still_opens(program, tmp_path, room):
+    job = run(
+        program,
+        f"""
+        import warnings
+        warnings.simplefilter("error")
+        rondel.init()
+
+        def on_small_disk(descriptor, data, offset, write=os.pwrite):
+            if offset >= {room}:
+                raise OSError(28, os.strerror(28))
+            return write(descriptor, data[: {room} - offset], offset)
+
+        os.pwrite = on_small_disk
+        rondel.start_timeline("trace.json")
+        for step in range(200):
+            rondel.allreduce(np.ones(3), name="loss")
+            time.sleep(0.3 * (step == 0))
+        rondel.stop_timeline()
+        """,
+    )
+    assert job.output.count("cannot write trace.json: No space left on device") == 1
+    if room:
+        assert 0 < len(read(tmp_path / "trace.json")[0, "allreduce.loss"]) < 200
+    else:
+        assert not (tmp_path / "trace.json").exists()

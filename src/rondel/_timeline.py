@@ -3,7 +3,6 @@
 Starting and stopping are not collective, since Horovod's scripts may do them on rank 0 alone.
 """
 
-import contextlib
 import threading
 import time
 import warnings
@@ -149,8 +148,7 @@ class Timeline:
     def _close_file(self) -> None:
         merger, self._merger = self._merger, None
         if merger is not None:
-            with contextlib.suppress(OSError):  # the write that failed has been reported
-                merger.file.close()
+            merger.file.close()
 
     def _run(self) -> None:
         while not self._closing.wait(_PERIOD):
@@ -175,13 +173,9 @@ class Timeline:
             return
         for batch in batches:
             self._mail[batch.rank].append(batch)
-        try:
-            self._merger.add_own(list(map(Span._make, own)))
-            for queue in self._mail.values():
-                self._merger.take(queue, at_once=self._path is None)
-        except OSError as error:  # a full disk must not cost the training
-            self._close_file()
-            warnings.warn(f"Rondel: the timeline ends early: {error}", RuntimeWarning, stacklevel=1)
+        self._merger.add_own(list(map(Span._make, own)))
+        for queue in self._mail.values():
+            self._merger.take(queue, at_once=self._path is None)
 
     def _await_others(self, merger: _Merger) -> None:
         def wait(is_over: Callable[[], bool], seconds: float) -> None:
@@ -194,6 +188,6 @@ class Timeline:
         for rank, trace in merger.running.items():
             self._post.send(rank, Topic.TRACE_ENDS, trace)
         wait(lambda: not merger.running, _PATIENCE)
-        if merger.running and self._merger is not None:
+        if merger.running:
             late = _core.rank_list(sorted(merger.running))
             warnings.warn(f"Rondel: the timeline lacks the last calls of {late}", RuntimeWarning, 4)

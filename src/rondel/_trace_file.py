@@ -1,13 +1,17 @@
 """Writes a timeline in Chrome's trace format, with a process for each rank."""
 
+import contextlib
+import errno
 import json
 import os
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 _END = b"\n]\n"
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT
 
 
 class Span(NamedTuple):
@@ -34,10 +38,21 @@ class Span(NamedTuple):
 
 
 class TraceFile:
-    """It is valid JSON after every write, so a job that dies leaves a trace that opens."""
+    """It is valid JSON after every write, so a job that dies leaves a trace that opens.
+
+    A write that fails is taken back and reported, and ends the trace. It never costs the job.
+    """
 
     def __init__(self, path: str, hostnames: Sequence[str], mark_cycles: bool) -> None:
-        self._file = open(path, "wb")  # noqa: SIM115 (it lives until close)
+        self._path, self._length = path, 0
+        """The file's length counts the bytes before its closing bracket."""
+        self._descriptor: int | None = None
+        try:
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            self._report(error)
         self._mark_cycles = mark_cycles
         self._start = time.monotonic_ns()
         # Spans on one row must nest, so each goes on the first row that is free. By rank and row:
@@ -49,7 +64,7 @@ class TraceFile:
             "name": "process_sort_index",
             "args": {"sort_index": 0} | start,
         }
-        self._file.write(b"[\n" + json.dumps(first).encode() + _END)
+        self._append(b"[\n" + json.dumps(first).encode())
         self._write(
             {
                 "ph": "M",
@@ -65,7 +80,12 @@ class TraceFile:
         self._write(event for span in spans for event in self._events(rank, span, offset))
 
     def close(self) -> None:
-        self._file.close()
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            try:
+                os.close(descriptor)
+            except OSError as error:  # NFS may keep an error until now.
+                self._report(error)
 
     def _events(self, rank: int, span: Span, offset: int) -> list[dict[str, Any]]:
         if span.finished + offset < self._start:
@@ -108,7 +128,39 @@ class TraceFile:
         return events
 
     def _write(self, events: Iterable[dict[str, Any]]) -> None:
-        if text := "".join(",\n" + json.dumps(event) for event in events):
-            self._file.seek(-len(_END), os.SEEK_END)
-            self._file.write(text.encode() + _END)
-            self._file.flush()
+        if self._descriptor is not None:
+            self._append("".join(",\n" + json.dumps(event) for event in events).encode())
+
+    def _append(self, text: bytes) -> None:
+        if self._descriptor is None or not text:
+            return
+        data, done = memoryview(text + _END), 0
+        try:
+            while done < len(data):
+                done += os.pwrite(self._descriptor, data[done:], self._length + done)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                self._take_back(self._descriptor)
+            self._report(error)
+            self.close()
+        else:
+            self._length += len(text)
+
+    def _take_back(self, descriptor: int) -> None:
+        """The bracket goes where it stood before, so it needs no new room on the disk."""
+        if self._length:
+            os.ftruncate(descriptor, self._length + len(_END))
+            os.pwrite(descriptor, _END, self._length)
+        else:  # An empty file is no JSON. A device refuses the first call, and so stays.
+            os.ftruncate(descriptor, 0)
+            if not os.path.islink(self._path):
+                os.unlink(self._path)
+
+    def _report(self, error: OSError) -> None:
+        """A warning would not do, since a filter can turn it into an exception."""
+        with contextlib.suppress(OSError):  # The job's output may be on the same disk.
+            print(
+                f"Rondel: the timeline ends early, and the job goes on: cannot write "
+                f"{self._path}: {error.strerror}. For a whole one, name a file on another disk.",
+                file=sys.stderr,
+            )

@@ -35,14 +35,11 @@ def test_no_damage_to_a_file_goes_unseen(tmp_path):
         sound = file.read()
     for place in range(len(sound)):
         flipped = sound[:place] + bytes([sound[place] ^ 4]) + sound[place + 1 :]
-        for data in (sound[:place], flipped):
+        for data in (sound[:place], flipped, sound + bytes(1 + place)):
             (tmp_path / "copy").write_bytes(data)
-            try:
-                part = files.read(str(tmp_path / "copy"), verify=True)
-            except files.Damaged:
-                continue
-            assert sound[place] == 0  # only padding means nothing
-            assert part["a"].thaw()["x"].tolist() == [0, 1, 2, 3, 4]
+            with pytest.raises(files.Damaged):
+                files.read(str(tmp_path / "copy"), verify=True)
+    assert files.read(path, verify=True)["a"].thaw()["x"].tolist() == [0, 1, 2, 3, 4]
 
 
 def test_a_later_format_is_not_taken_for_damage(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import collections
 import enum
 import itertools
+import json
 import pathlib
 import random
 import shutil
@@ -16,7 +17,7 @@ from harness.training import network
 from torch import nn
 
 import rondel.torch as hvd
-from rondel._commits import keeper
+from rondel._commits import files, keeper
 from rondel.common.exceptions import HostsUpdatedInterrupt
 from rondel.torch.elastic import ElasticSampler, State, TorchState
 from rondel.torch.elastic import state as handlers
@@ -163,6 +164,61 @@ def test_a_damaged_copy_gives_way_to_another_and_then_to_the_commit_before(disk,
     on_each_host(lambda: damage(4))
     with pytest.raises(hvd.RondelError, match="commit 4 is not whole"):
         resumed()
+
+
+@pytest.mark.several_ranks
+@pytest.mark.parametrize("fault", ["flipped", "removed", "cut_off"])
+def test_only_a_first_commit_that_never_counted_is_given_up(run, disk, monkeypatch, fault):
+    def spoil():
+        for path in disk.glob("commit-1-*.part-1-*"):
+            path.write_bytes(b"?" + path.read_bytes()[1:]) if fault == "flipped" else path.unlink()
+
+    mark = files.Store.mark
+    with monkeypatch.context() as patch:
+        if fault == "cut_off":  # The job is killed before it gets to take the mark away.
+            patch.setattr(files.Store, "mark", lambda *a, is_pending: mark(*a, True))
+        launch(trainer(run, shard=True), until(run, 1))
+    on_each_host(spoil)
+    before, state = sorted(disk.iterdir()), trainer(run, shard=True)
+    if fault == "cut_off":
+        launch(state)
+        assert state.step == 0 and not list(disk.iterdir())
+    else:
+        with pytest.raises(hvd.RondelError, match="commit 1 is not whole"):
+            launch(state)
+        assert sorted(disk.iterdir()) == before
+
+
+def test_a_commit_that_cannot_be_read_stays_until_a_later_one_counts(disk, monkeypatch):
+    def count(state):
+        for _ in range(2):
+            state.step += 1
+            state.commit()
+
+    def refuse(*_):
+        raise OSError(5, "Input/output error")
+
+    launch(TorchState(step=0), count)
+    mapped = files.mapped
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "mapped", lambda p: refuse() if "commit-2-" in p else mapped(p))
+        patch.setattr(files.Store, "write", refuse)
+        launch(state := TorchState(step=0), TorchState.commit)
+        assert state.step == 1
+    launch(state := TorchState(step=0))
+    assert state.step == 2
+
+
+def test_a_job_that_has_lost_its_folder_to_another_commits_no_more(disk):
+    def work(state):
+        lock = disk.parent / files.RANKS_LOCK
+        if hvd.rank() == 0:
+            lock.write_text(json.dumps(json.loads(lock.read_text()) | {"job": "another"}))
+        with pytest.raises(hvd.RondelError, match="another job is using the state directory"):
+            state.commit()
+
+    launch(TorchState(step=0), work)
+    assert not list(disk.iterdir())
 
 
 def test_the_second_host_holds_the_state_of_rank_0_and_not_its_own(disk, rank):

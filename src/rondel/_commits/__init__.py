@@ -8,6 +8,7 @@ of the next, so the commit outlives any one host.
     files     the format of a part, and a folder of them
     writer    stores a commit in the background
     spread    brings all parts of a commit to every host
+    claim     keeps other jobs out of the folder
     keeper    the commits of one state, and the way back to the last
     attributes   what a user's own state has saved
     running   what `commit()` and `@run` do

@@ -5,6 +5,7 @@
 A file is `RONDELCM`; the format's version, the length of the index and a CRC-32 of those two and
 the index, each in four bytes, least first; the index; and the blobs, each at a multiple of 64. The
 index is JSON: for each name in the state, the size and CRC-32 of its pickle and of its arrays.
+The padding is zeros, and the file ends with its last blob, so that every byte is checked.
 """
 
 import contextlib
@@ -28,6 +29,8 @@ from rondel._errors import RondelError
 
 VERSION = 1
 CHUNK = 1 << 20
+JOB_LOCK, RANKS_LOCK = "lock", "ranks.lock"
+_PENDING = ".pending"
 _MAGIC = b"RONDELCM"
 _START = struct.Struct("<8sIII")
 _ALIGNMENT = 64
@@ -96,14 +99,19 @@ def read(path: str, verify: bool) -> dict[str, Frozen]:
     for name, entries in json.loads(text).items():
         blobs = []
         for size, expected in entries:
+            padding = data[position : position + -position % _ALIGNMENT]
+            if verify and padding.any():
+                raise Damaged(f"the padding in {name!r} has changed")
             position += -position % _ALIGNMENT
             blobs.append(data[position : position + size])
             position += size
-            if len(blobs[-1]) != size:
+            if position > len(data):
                 raise Damaged("it is cut short")
             if verify and zlib.crc32(blobs[-1].data) != expected:
                 raise Damaged(f"{name!r} does not match its checksum")
         part[name] = Frozen(blobs[0].tobytes(), blobs[1:])
+    if position != len(data):
+        raise Damaged(f"it has {len(data)} bytes, but {position} were written")
     return part
 
 
@@ -119,6 +127,14 @@ def mapped(path: str) -> Blob:
 
 def _check_of(version: int, text: bytes) -> int:
     return zlib.crc32(text, zlib.crc32(struct.pack("<II", version, len(text))))
+
+
+def refusal(folder: Path, holder: Exception) -> str:
+    """What a job is told when another job holds this folder of commits."""
+    return (
+        f"another job is using the state directory {folder.parent}: {holder}. Wait until that job "
+        "has ended, or name another --state-dir"
+    )
 
 
 def make_private(folder: Path) -> None:
@@ -149,13 +165,23 @@ class Store:
         """Those of which it has some part."""
         return {commit for commit, _, path in self._files() if path.suffixes[2:] == []}
 
+    def pending(self) -> set[Commit]:
+        """Those that are known never to have counted."""
+        return {commit for commit, _, path in self._files() if path.suffix == _PENDING}
+
+    def mark(self, commit: Commit, is_pending: bool) -> None:
+        """The mark tells a first commit that was cut off from one that has lost a part since."""
+        path = self.folder / (self._name(commit, 0) + _PENDING)
+        with contextlib.suppress(OSError):
+            path.touch(0o600) if is_pending else path.unlink()
+
     def copies(self, commit: Commit, part: int) -> list[str]:
         found = (path for *key, path in self._files() if key == [commit, part])
         return sorted(str(path) for path in found if path.suffixes[2:] == [])
 
     def write(self, commit: Commit, part: int, pieces: Iterable[Any]) -> str:
         """The file is there whole or not at all. After an error, some `pieces` may be left."""
-        name = f"commit-{commit.number}-{commit.launch}.part-{part}-of-{commit.parts}.{self._host}"
+        name = self._name(commit, part)
         self.prepare()  # a cleaner of old files may have removed it
         descriptor, temporary = tempfile.mkstemp(prefix=f"{name}.", dir=self.folder)
         try:
@@ -183,8 +209,12 @@ class Store:
         """Later numbers stay, since another host may be writing them."""
         with contextlib.suppress(OSError):
             for commit, _, path in self._files():
-                if commit.number < below and commit not in kept:
+                is_cut_off = path.suffixes[2:] not in ([], [_PENDING])
+                if commit.number < below and (is_cut_off or commit not in kept):
                     path.unlink(missing_ok=True)
+
+    def _name(self, commit: Commit, part: int) -> str:
+        return f"commit-{commit.number}-{commit.launch}.part-{part}-of-{commit.parts}.{self._host}"
 
     def _files(self) -> list[tuple[Commit, int, Path]]:
         matches = (_NAME.fullmatch(name) for name in os.listdir(self.folder))

@@ -14,6 +14,7 @@ import numpy as np
 
 from rondel import _api, _supervision, _world
 from rondel._commits import files, spread
+from rondel._commits.claim import Claim
 from rondel._commits.files import Commit, Part, Store
 from rondel._commits.writer import Task, Writer
 from rondel._errors import RondelError
@@ -71,24 +72,31 @@ class Keeper:
         self._kept: list[Commit] = []
         """The last two that count."""
         self._failures = 0
+        self._claim = Claim(folder)
         try:
             self._store.prepare()
-            found, problem = self._store.commits(), ""
+            found, pending, problem = self._store.commits(), self._store.pending(), ""
         except OSError as error:
-            found, problem = set(), f"on {socket.gethostname()}, {error}"
+            found, pending, problem = set(), set(), f"on {socket.gethostname()}, {error}"
         own = (
             found,
+            pending,
             problem,
             secrets.token_hex(4),
             {"the number of states": self._store.folder.name},
         )
-        founds, problems, launches, names = zip(*allgather_object(own, "@run"), strict=True)
+        founds, pendings, problems, launches, names = zip(
+            *allgather_object(own, "@run"), strict=True
+        )
         require_equal(names)
         for problem in filter(None, problems):
             raise RondelError(
                 f"cannot keep commits in {folder}: {problem}. Name another --state-dir"
             )
         self._found: list[Commit] = sorted(set().union(*founds), reverse=True)
+        self._pending: set[Commit] = set().union(*pendings)
+        self._spared = self._found
+        """Until a commit of this launch counts, nothing has replaced these, whole here or not."""
         self._last = Commit(self._found[0].number if self._found else 0, launches[0], 1)
 
     def resume(self) -> list[Part]:
@@ -105,17 +113,20 @@ class Keeper:
                 problems.append(f"commit {commit.number} is not whole: {missing}")
                 continue
             self._kept = [commit]
+            self._spared = [other for other in self._found if other.number >= commit.number]
+            self._store.mark(commit, is_pending=False)
             say("; ".join([*problems, f"resuming from commit {commit.number}."]))
             return parts
         # A kill in the first commit leaves some parts, but nothing that has ever counted.
-        if counted or any(commit.number > 1 or commit.parts == 1 for commit in self._found):
+        if counted or not self._pending.issuperset(self._found):
             raise RondelError(
                 f"cannot resume from {self._store.folder}: {'; '.join(problems)}. Run on the hosts "
                 "that have the rest, or remove that folder on every host to start afresh."
             )
         if problems:
             say(f"{problems[0]}, so training starts afresh.")
-            self._store.prune(2, ())
+            self._store.prune(self._last.number + 1, ())
+            self._spared = []
             self._last = self._last._replace(number=0)
             allgather_object(None, "@run")  # before any host writes into a shared folder
         return []
@@ -129,10 +140,14 @@ class Keeper:
         if _world.rank() == 0 and _supervision.is_asked_to_pause():
             request_pause()
         patience = Patience()
+        problem = self._claim.problem() if waits else ""
         while True:
-            own = np.array([[_wants_pause, has_own_part, waits and not finish(0)]], np.uint8)
+            flags = _wants_pause, has_own_part, waits and not finish(0), bool(problem)
+            own = np.array([flags], np.uint8)
             everyone = _api.allgather(own, name=f"{call}, which every rank must call")
-            pauses, has_parts, is_busy = everyone.any(axis=0).tolist()
+            pauses, has_parts, is_busy, is_ousted = everyone.any(axis=0).tolist()
+            if is_ousted:
+                self._claim.require(problem)
             if not is_busy:
                 return pauses, has_parts
             patience.check()
@@ -149,18 +164,24 @@ class Keeper:
         commit = self._last = Commit(self._last.number + 1, self._last.launch, parts)
         hostnames = [place.hostname for place in world.places]
 
-        def work() -> None:
+        def prune() -> None:
             if world.local_rank == 0:
-                self._store.prune(commit.number, self._kept)
+                self._store.prune(commit.number, [*self._kept, *self._spared])
+
+        def work() -> None:
+            prune()
+            if is_first := not self._kept:
+                self._store.mark(commit, is_pending=True)
             errors = writer.write(commit, common, own)
             if any(errors):
                 self._note_failure(commit, errors, hostnames, world.rank == 0)
             else:
-                self._kept, self._failures = [*self._kept[-1:], commit], 0
+                self._kept, self._spared, self._failures = [*self._kept[-1:], commit], [], 0
+                if is_first:
+                    self._store.mark(commit, is_pending=False)
                 if world.rank == 0:
                     _supervision.tell("counted", f"{self._store.series}:{commit.number}")
-            if world.local_rank == 0:
-                self._store.prune(commit.number, self._kept)
+            prune()
 
         _writing = Task(work)
 

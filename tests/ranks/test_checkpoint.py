@@ -1,9 +1,13 @@
 """`save_checkpoint` and `load_checkpoint`, which gather nothing."""
 
 import argparse
+import contextlib
 import copy
+import errno
+import fcntl
 import json
 import os
+import random
 import shutil
 from pathlib import Path
 
@@ -15,6 +19,9 @@ from harness.training import network
 from torch import nn, optim
 
 import rondel.torch as hvd
+from rondel._checkpoints import folder as folders
+from rondel._checkpoints import sums
+from rondel._lock import Lock
 
 pytestmark = [pytest.mark.layouts(*LOOPS), pytest.mark.several_ranks]
 
@@ -107,7 +114,7 @@ def test_a_load_that_fails_names_the_cause_and_changes_nothing(run, folder, rank
     if rank == 0 and fault == "truncated":
         os.truncate(next(folder.glob("*/rank-1.pt")), 500)
     elif rank == 0 and fault in ("newer", "path"):
-        change = {"version": 2} if fault == "newer" else {"save": "../.."}
+        change = {"version": 3} if fault == "newer" else {"save": "../.."}
         index.write_text(json.dumps(json.loads(index.read_text()) | change))
     elif rank == 0 and fault == "none":
         shutil.rmtree(folder)
@@ -115,7 +122,7 @@ def test_a_load_that_fails_names_the_cause_and_changes_nothing(run, folder, rank
     weights = copy.deepcopy(model.state_dict())
     text = {
         "truncated": "rank-1.pt is damaged",
-        "newer": "version 2",
+        "newer": "version 3",
         "path": "no save",
         "other_model": r"0.weight has the shape \[17, 6\], but \[16, 6\]",
         "other_kind": "of Adam, not of SGD",
@@ -126,9 +133,138 @@ def test_a_load_that_fails_names_the_cause_and_changes_nothing(run, folder, rank
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("source", ["checkpoint_1", "master_weights_1.pt"])
+def on_first(action):
+    peers.meet()
+    if hvd.rank() == 0:
+        action()
+    peers.meet()
+
+
+def damaged(sound, draw):
+    place = draw.randrange(len(sound))
+    flipped = sound[:place] + bytes([sound[place] ^ 1 << draw.randrange(8)]) + sound[place + 1 :]
+    return draw.choice([flipped] * 4 + [sound[:place], sound + draw.choice([b"\0", b" "])])
+
+
+@pytest.mark.parametrize("tries", [4, pytest.param(150, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("shard", [True, False])
+def test_damage_anywhere_is_found_on_every_rank(run, folder, monkeypatch, shard, tries):
+    monkeypatch.setattr(sums, "BLOCK", 4096)
+    options = {"shard": shard, "compression": hvd.Compression.sign()}
+    hvd.save_checkpoint(folder, *trained(run, 32, **options))
+    model, optimizer = trained(run, 32, **options)
+    weights, draw = copy.deepcopy(model.state_dict()), random.Random(tries)
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    assert len(paths) == 3 + hvd.size() + (hvd.size() if shard else 1)
+    for path, sound in [(path, path.read_bytes()) for path in paths]:
+        for data in [damaged(sound, draw) for _ in range(tries)]:
+            on_first(lambda path=path, data=data: path.write_bytes(data))
+            with pytest.raises(hvd.RondelError, match=f"{path.name}.* damaged"):
+                hvd.load_checkpoint(folder, model, optimizer)
+        on_first(lambda path=path, sound=sound: path.write_bytes(sound))
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    hvd.load_checkpoint(folder, model, optimizer)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_flipped_weight_is_found_in_a_ranks_own_copy(run, tmp_path, rank, version):
+    own = shutil.copytree(FIXTURES / f"checkpoint_{version}", tmp_path / f"copy-{rank}")
+    model = nn.Linear(2, 9, bias=False).bfloat16()
+    if rank == 1:
+        path = next(own.glob("*/common.pt"))
+        weight = torch.load(path)["model"]["weight"].view(torch.uint8).numpy().tobytes()
+        path.write_bytes(path.read_bytes().replace(weight, weight[:-1] + b"\1"))
+    with pytest.raises(hvd.RondelError, match=r"on rank 1, .*common.pt is damaged"):
+        hvd.load_checkpoint(own, model, optim.SGD(model.parameters()))
+
+
+@pytest.mark.parametrize("fault", ["missing", "empty"])
+def test_saves_without_an_index_are_damaged_and_stay(run, folder, fault):
+    pair, index = trained(run, shard=True), folder / "checkpoint.json"
+    hvd.save_checkpoint(folder, *pair, "earlier")
+    (earlier,) = folder.glob("save-*")
+    on_first(index.unlink if fault == "missing" else lambda: index.write_text(""))
+    with pytest.raises(hvd.RondelError, match=f"is damaged.*Copy {earlier}"):
+        hvd.load_checkpoint(folder, *pair)
+    for extra in "later", "last":
+        hvd.save_checkpoint(folder, *pair, extra)
+    assert hvd.load_checkpoint(folder, *pair) == "last"
+    assert len(list(folder.glob("save-*"))) == 2
+    on_first(lambda: shutil.copy(earlier / index.name, index))
+    assert hvd.load_checkpoint(folder, *pair) == "earlier"
+
+
+def test_a_save_under_way_refuses_another_and_is_no_checkpoint_yet(run, folder):
+    pair, other = trained(run, shard=True), folders.Replacement(folder)
+    on_first(lambda: (other.begin(), other.save.mkdir()))
+    with pytest.raises(hvd.RondelError, match=r"another job is saving there: process \d+ on"):
+        hvd.save_checkpoint(folder, *pair)
+    assert list(folder.glob("save-*")) == [peers.gather(other.save)[0]]
+    on_first(other.close)
+    with pytest.raises(FileNotFoundError):
+        hvd.load_checkpoint(folder, *pair)
+    hvd.save_checkpoint(folder, *pair)
+    assert len(list(folder.iterdir())) == 2
+    on_first(lambda: ((lock := Lock(folder / "lock")).acquire(), lock.release()))
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_a_save_by_another_job_does_not_hurt_a_load(run, folder, rank, monkeypatch, has_locks):
+    pair, later = trained(run, shard=True), folder.with_name("later")
+    hvd.save_checkpoint(folder, *pair, "earlier")
+    hvd.save_checkpoint(later, *pair, "later")
+    check, sources = sums.check, list(later.glob("save-*"))
+
+    def save_meanwhile():
+        with contextlib.closing(folders.Replacement(folder)) as other:
+            other.begin()
+            shutil.copytree(sources[0], other.save)
+            other.commit({path.name: sums.of_file(path) for path in other.save.glob("*.pt")})
+            other.remove_earlier()
+
+    def disturbed(*arguments):
+        monkeypatch.setattr(sums, "check", check)
+        on_first(save_meanwhile)
+        check(*arguments)
+
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(sums, "check", disturbed)
+    monkeypatch.setattr(fcntl, "flock", fcntl.flock if has_locks else refuse)
+    assert hvd.load_checkpoint(folder, *pair) == ("earlier" if has_locks else "later")
+    hvd.save_checkpoint(folder, *pair)
+    assert len(list(folder.iterdir())) == 2
+
+
+def test_a_full_disk_is_named_with_the_file(run, folder, rank, monkeypatch):
+    pair, opened = trained(run, 200, shard=True), Path.open
+
+    def on_full_disk(path, mode="r", *arguments, **options):
+        is_full = (path.name, mode) == ("rank-1.pt", "wb")
+        return opened(Path("/dev/full") if is_full else path, mode, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", on_full_disk)
+    with pytest.raises(hvd.RondelError, match=r"on rank 1, .*rank-1.pt: No space left on device"):
+        hvd.save_checkpoint(folder, *pair)
+    assert not list(folder.iterdir())
+
+
+def test_large_state_loads_as_a_copy_in_its_memory_format(folder):
+    model = nn.Conv2d(512, 256, 3).to(memory_format=torch.channels_last)
+    saved, loaded = (optim.SGD(model.parameters(), momentum=0.9) for _ in range(2))
+    expected = torch.arange(float(model.weight.numel())).view_as(model.weight)
+    saved.state[model.weight]["momentum_buffer"] = torch.empty_like(model.weight).copy_(expected)
+    hvd.save_checkpoint(folder, model, saved)
+    hvd.load_checkpoint(folder, model, loaded)
+    found = loaded.state[model.weight]["momentum_buffer"]
+    assert torch.equal(found, expected) and found.stride() == model.weight.stride()
+    assert str(folder) not in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.parametrize("source", ["checkpoint_1", "checkpoint_2", "master_weights_1.pt"])
 def test_the_stored_formats_load(run, source, device):
-    """Three ranks made both, by one step of SGD whose gradient was 1 more than each weight."""
+    """Three ranks made each, by one step of SGD whose gradient was 1 more than each weight."""
     model = nn.Linear(2, 9, bias=False).bfloat16()
     optimizer = optim.SGD(model.parameters())
     run.wrap(model, optimizer, shard=True, master_weights=True)

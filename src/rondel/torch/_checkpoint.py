@@ -1,6 +1,7 @@
 """Saves a model and its optimizer so that no rank needs more than its own part of the state.
 
-    folder/checkpoint.json        the format's version, and which save is the latest whole one
+    folder/checkpoint.json        which save is the latest whole one, and its files' checksums
+    folder/save-ID/checkpoint.json   a copy, from which a damaged index can be restored
     folder/save-ID/common.pt      the model, the optimizer's groups, `extra`, and who has which rows
     folder/save-ID/rank-N.pt      the optimizer's state of that rank's pieces
     folder/save-ID/own-N.pt       with compression, that rank's residuals
@@ -8,32 +9,32 @@
 A save counts from the moment at which checkpoint.json is replaced.
 """
 
+import contextlib
 import copy
 import functools
-import json
 import os
 import pickle
-import re
 import shutil
-import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 import rondel
+from rondel import _core
+from rondel._checkpoints import folder as folders
+from rondel._checkpoints import index, sums
+from rondel._checkpoints.folder import COMMON
 from rondel._process_sets import global_process_set, own_place, ranks_of
 from rondel.torch import _extras
 from rondel.torch._pieces import Piece, assemble, whole_of
 from rondel.torch._shard_state import ShardState, folded, numbered, unfolded
 from rondel.torch._tensors import in_order_of
 
-_VERSION = 1
-_INDEX, _COMMON = "checkpoint.json", "common.pt"
-_SAVE = re.compile("save-[0-9a-f]{32}")
+_WORTH_HUGE_PAGES = 4 << 20
 
 
 def save_checkpoint(
@@ -48,26 +49,33 @@ def save_checkpoint(
     if hasattr(optimizer, "average_weights"):
         optimizer.average_weights()
     is_sharded = state is not None and state.shards.process_set is not None
-    save = Path(folder) / ranks.gather(f"save-{uuid.uuid4().hex}")[0]
+    replacement = folders.Replacement(Path(folder))
+    save = Path(folder) / ranks.gather(replacement.save.name)[0]
     if state is not None:
         state.require_alike()
 
     entry = _extras.save(optimizer)
 
+    written: dict[str, index.Sums] = {}
+
+    def store(name: str, value: object) -> None:
+        save.mkdir(parents=True, exist_ok=True)
+        folders.write(save / name, functools.partial(torch.save, value))
+        _read(save / name)  # What would be refused later must not replace a good checkpoint.
+        written[name] = sums.of_file(save / name)
+
     def write() -> None:
         if entry is not None:
-            save.mkdir(parents=True, exist_ok=True)
-            _store(save / f"own-{ranks.place}.pt", entry["own"])
+            store(f"own-{ranks.place}.pt", entry["own"])
         if not (is_sharded or ranks.is_first):
             return
         own = state.local(optimizer) if state else folded(_extras.plain_state(optimizer))
         parameters = numbered(optimizer, own)
-        save.mkdir(parents=True, exist_ok=True)
         # Ranks may list their parameters in different orders, so files go by that of the names.
         ordered = in_order_of(state.shards.names if state else (), parameters.values())
         number_of = {id(parameter): number for number, parameter in parameters.items()}
         numbers = [number_of[id(parameter)] for parameter in ordered]
-        _store(save / f"rank-{ranks.place}.pt", [own["state"].get(n, {}) for n in numbers])
+        store(f"rank-{ranks.place}.pt", [own["state"].get(n, {}) for n in numbers])
         if not ranks.is_first:
             return
         owners = [state.shards.owners_of(p) if state else {0: whole_of(p.shape)} for p in ordered]
@@ -84,26 +92,24 @@ def save_checkpoint(
             "extra": extra,
             _extras.KEY: (_extras.without_own(entry), ranks.count),
         }
-        _store(save / _COMMON, common)
+        store(COMMON, common)
 
-    def commit() -> None:
-        if not ranks.is_first:
-            return
-        names = [f"rank-{place}.pt" for place in range(ranks.count if is_sharded else 1)]
-        for name in names + [f"own-{place}.pt" for place in range(ranks.count) if entry]:
-            if not (save / name).exists():
-                raise OSError(f"it cannot see {name}: use a folder that all hosts share")
-        index = json.dumps({"version": _VERSION, "save": save.name}).encode()
-        _write(save / _INDEX, lambda file: file.write(index))
-        _sync(save)
-        os.replace(save / _INDEX, save.parent / _INDEX)
+    def commit() -> str | None:
+        files = {name: its for some in ranks.gather(written) for name, its in some.items()}
+        return ranks.attempt_on_first(lambda: replacement.commit(files))
 
-    for action in (write, commit):
-        if problem := ranks.attempt(action):
-            shutil.rmtree(save, ignore_errors=True)
-            raise rondel.RondelError(f"cannot save to {folder}, which is as it was: {problem}")
-    if problem := ranks.attempt(lambda: _remove_all_but(save) if ranks.is_first else None):
-        raise rondel.RondelError(f"the save to {folder} may not be on the disk yet: {problem}")
+    with contextlib.closing(replacement):
+        if problem := ranks.attempt_on_first(replacement.begin) or ranks.attempt(write) or commit():
+            if not folders.counts(save):
+                shutil.rmtree(save, ignore_errors=True)
+            ranks.gather(None)  # No rank's files are left when the lock goes.
+            failure = f"cannot save to {folder}, which is as it was"
+        else:
+            problem = ranks.attempt_on_first(replacement.remove_earlier)
+            failure = f"the save to {folder} may not be on the disk yet"
+    ranks.gather(None)  # The lock is free before any rank goes on to save with another set.
+    if problem:
+        raise rondel.RondelError(f"{failure}: {problem}")
 
 
 def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: Optimizer) -> Any:
@@ -112,16 +118,15 @@ def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: Opti
     The optimizer may be sharded, or not, or a plain one in a process that has not called `init()`.
     """
     ranks, state = _Ranks(optimizer, "load_checkpoint()"), _shard_state(optimizer)
-    index = Path(folder) / _INDEX
     if getattr(state, "is_closed", False):
         state = None  # it takes a whole state, to go on alone
-    if not any(ranks.gather(index.exists())):
-        raise FileNotFoundError(f"there is no checkpoint in {folder}: it has no {_INDEX}")
     found: dict[str, Any] = {}
 
-    def read() -> None:
-        save = _latest(index)
-        found.update(_read(save / _COMMON))
+    def read(save: Path) -> None:
+        found.update(_read(save / COMMON))
+        # The files are mapped, and a later save removes them.
+        for key in found.keys() & {"optimizer", "extra", _extras.KEY}:
+            found[key] = copy.deepcopy(found[key])
         _require_fit(model.state_dict(), found["model"])
         if found["kind"] not in (kind.__name__ for kind in type(optimizer).__mro__):
             raise ValueError(f"it is of {found['kind']}, not of {type(optimizer).__name__}")
@@ -152,18 +157,52 @@ def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: Opti
                     (p, of_rank(rank)[place]) for rank, p in pieces.items() if p.overlap(wanted)
                 ]
                 own = assemble(parts, wanted, parameter)
-                # The files are mapped, and a later save removes them.
-                found["optimizer"]["state"][number_of[id(parameter)]] = copy.deepcopy(own)
+                copied = {key: _copy(value) for key, value in own.items()}
+                found["optimizer"]["state"][number_of[id(parameter)]] = copied
 
-    if problem := ranks.attempt(read):
-        raise rondel.RondelError(f"cannot load {folder}, and nothing has changed: {problem}")
-    model.load_state_dict(found["model"])
+    with contextlib.ExitStack() as pins:
+        if problem := _read_latest(Path(folder), ranks, pins, read):
+            raise rondel.RondelError(f"cannot load {folder}, and nothing has changed: {problem}")
+        model.load_state_dict(found["model"])
+        ranks.gather(None)  # The save stays until every rank has copied the model out of it.
     if state is None:
         optimizer.load_state_dict(unfolded(found["optimizer"]))
     else:
         state.load(optimizer, found["optimizer"], is_local=True)
     _extras.load(optimizer, found[_extras.KEY])
-    return copy.deepcopy(found["extra"])
+    return found["extra"]
+
+
+def _read_latest(
+    folder: Path, ranks: "_Ranks", pins: contextlib.ExitStack, read: Callable[[Path], None]
+) -> str | None:
+    """All ranks check one save, and then read it. Returns the problem, if any rank has one."""
+    latest = index.EMPTY
+
+    def pin() -> None:
+        nonlocal latest
+        latest = folders.pin_latest(folder, pins)
+
+    if problem := ranks.attempt_on_first(pin):
+        return problem
+    latest = ranks.gather(latest)[0]
+    if latest.save is None:
+        # The first rank looks last, since another job may be making its first save meanwhile.
+        is_seen = any(ranks.gather(os.path.exists(folder / index.NAME)))
+        if is_seen and not ranks.gather(os.path.exists(folder / index.NAME))[0]:
+            return "the first rank cannot see it: use a folder that all hosts share"
+        raise FileNotFoundError(f"there is no checkpoint in {folder}: nothing has been saved there")
+    save = folder / latest.save
+    # Hosts may have copies of their own, and then each copy is checked by the ranks that see it.
+    copies = ranks.gather(_identity(save / COMMON))
+    own = copies[ranks.place]
+    place, count = copies[: ranks.place].count(own), copies.count(own)
+    problem = ranks.attempt(lambda: sums.check(save, latest, place, count))
+    problem = problem or ranks.attempt(lambda: read(save))
+    # On a file system with no locks, a later save may have removed this one meanwhile.
+    if problem and not ranks.gather(ranks.is_first and folders.counts(save))[0]:
+        return _read_latest(folder, ranks, pins, read)
+    return problem
 
 
 class _Ranks:
@@ -194,20 +233,21 @@ class _Ranks:
                 return f"on rank {self._ranks[place]}, {text}" if self.count > 1 else text
         return None
 
+    def attempt_on_first(self, action: Callable[[], object]) -> str | None:
+        return self.attempt(action if self.is_first else lambda: None)
+
 
 def _shard_state(optimizer: Optimizer) -> ShardState | None:
     return getattr(optimizer, "_shard_state", None)
 
 
-def _latest(index: Path) -> Path:
-    facts = json.loads(index.read_text())
-    if facts["version"] != _VERSION:
-        raise ValueError(
-            f"it has format version {facts['version']}, but this Rondel reads only {_VERSION}"
-        )
-    if not _SAVE.fullmatch(facts["save"]):
-        raise ValueError(f"{_INDEX} names {facts['save']!r}, which is no save")
-    return index.parent / facts["save"]
+def _identity(path: Path) -> tuple[int, int] | None:
+    """It is the same on all hosts that share the file, and differs for a copy of the file."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_ctime_ns
 
 
 def _require_fit(own: dict[str, Any], saved: dict[str, Any]) -> None:
@@ -234,28 +274,11 @@ def _read(path: Path) -> Any:
         raise ValueError(f"{path} is damaged: {error}") from None
 
 
-def _store(path: Path, value: object) -> None:
-    _write(path, functools.partial(torch.save, value))
-    _read(path)  # what would be refused later must not replace a good checkpoint
-
-
-def _write(path: Path, write: Callable[[BinaryIO], object]) -> None:
-    with path.open("wb") as file:
-        write(file)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _remove_all_but(save: Path) -> None:
-    _sync(save.parent)
-    for other in save.parent.iterdir():
-        if other != save and _SAVE.fullmatch(other.name):
-            shutil.rmtree(other, ignore_errors=True)
+def _copy(value: Any) -> Any:
+    """Most of a load goes on faults in new memory. Huge pages win back the time of the check."""
+    is_dense = type(value) is torch.Tensor and value.layout == torch.strided
+    if not is_dense or value.is_quantized or value.nbytes < _WORTH_HUGE_PAGES:
+        return copy.deepcopy(value)
+    new = torch.empty_like(value)
+    _core.prefer_huge_pages(new.data_ptr(), new.nbytes)
+    return new.copy_(value.detach())

@@ -281,4 +281,4 @@ def _copy(value: Any) -> Any:
         return copy.deepcopy(value)
     new = torch.empty_like(value)
     _core.prefer_huge_pages(new.data_ptr(), new.nbytes)
-    return new.copy_(value.detach())
+    return new.copy_(value.detach()).requires_grad_(value.requires_grad)

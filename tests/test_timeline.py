@@ -131,7 +131,7 @@ def test_the_offset_is_found_to_within_the_latency(seed):
     assert _clocks.offset(true_offset, pairs, is_trusted=False) == true_offset
 
 
-@pytest.mark.parametrize("room", [0, 20_000])
+@pytest.mark.parametrize("room", [pytest.param(0, marks=pytest.mark.thorough), 20_000])
 def test_a_full_disk_costs_the_timeline_which_still_opens(program, tmp_path, room):
     job = run(
         program,

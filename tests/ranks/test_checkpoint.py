@@ -178,6 +178,24 @@ def test_a_flipped_weight_is_found_in_a_ranks_own_copy(run, tmp_path, rank, vers
         hvd.load_checkpoint(own, model, optim.SGD(model.parameters()))
 
 
+@pytest.mark.thorough
+def test_no_damage_to_format_1_loads_as_other_values(folder):
+    def load():
+        model = nn.Linear(2, 9, bias=False).bfloat16()
+        optimizer = optim.SGD(model.parameters())
+        extra = hvd.load_checkpoint(folder, model, optimizer)
+        return extra, model.state_dict(), optimizer.state_dict()["state"]
+
+    on_first(lambda: shutil.copytree(FIXTURES / "checkpoint_1", folder))
+    expected, draw = load(), random.Random(1)
+    for path, sound in [(path, path.read_bytes()) for path in sorted(folder.glob("*/*.pt"))]:
+        for data in [damaged(sound, draw) for _ in range(150)]:
+            on_first(lambda path=path, data=data: path.write_bytes(data))
+            with contextlib.suppress(hvd.RondelError):
+                torch.testing.assert_close(load(), expected, rtol=0, atol=0)
+        on_first(lambda path=path, sound=sound: path.write_bytes(sound))
+
+
 @pytest.mark.parametrize("fault", ["missing", "empty"])
 def test_saves_without_an_index_are_damaged_and_stay(run, folder, fault):
     pair, index = trained(run, shard=True), folder / "checkpoint.json"

@@ -1,17 +1,17 @@
 """Ends the job when one rank's program fails, with one message however many ranks fail."""
 
 import contextlib
+import itertools
 import os
 import re
 import socket
-import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
 
-from rondel import _core, _exits, _supervision, _world
-from rondel._errors import PeerError
+from rondel import _core, _exits, _mpi, _reports, _supervision, _tracebacks, _world
+from rondel._errors import MismatchError, PeerError, RondelError, StallError
 from rondel._watchdog import Watchdog
 
 _EXITED = re.compile(r"exited with status (\d+)")
@@ -27,7 +27,7 @@ class Failures:
         self._rank = "" if mpi is None else f"rank {mpi.COMM_WORLD.rank} on {socket.gethostname()}"
         self._is_alone = mpi is None or mpi.COMM_WORLD.size == 1
         if not self._is_alone:
-            self._earlier_hook, sys.excepthook = sys.excepthook, self._on_exception
+            _tracebacks.intercept(self._on_exception)
             _exits.watch()
 
     def others_wait(self) -> bool:
@@ -39,7 +39,7 @@ class Failures:
         try:
             if (watchdog := self._watchdog()) is not None and not watchdog.is_first_to_fail():
                 time.sleep(2 * _GRACE)
-            print(f"Rondel: {self._rank} failed, so the job ends.", file=sys.stderr)
+            _tracebacks.write(f"Rondel: {self._rank} failed, so the job ends.\n")
             show()
         finally:
             self.abort(status)
@@ -48,7 +48,7 @@ class Failures:
         """MPI_Finalize would wait for ranks that are waiting for this one."""
         if self._mpi is None or not self.others_wait():
             return
-        _flush()
+        _tracebacks.flush()
         time.sleep(0.1)  # for the launcher to pass on the traceback
         self._mpi.COMM_WORLD.Abort(status)
 
@@ -63,7 +63,8 @@ class Failures:
         else:
             number, line = ending.status, ending.line
             how = f"exited with status {number} at {line}"
-            _flush()
+            _tracebacks.flush()
+            _reports.send("exiting", how=how, status=number, ends_job=True)
             _supervision.tell("bug")
             reminder = _core.Reminder(
                 _GRACE, f"Rondel: {self._rank} {how}, so the job ends.\n", number
@@ -73,17 +74,48 @@ class Failures:
             finally:
                 reminder.cancel()
 
-    def _on_exception(self, *exception: Any) -> None:
-        if self.others_wait():
-            _supervision.tell_failure(exception[1], _world.is_broken())
-            # A rank that only fails for want of another passes on that one's status.
-            cause = isinstance(exception[1], PeerError) and _EXITED.search(str(exception[1]))
-            self.end_job(lambda: self._earlier_hook(*exception), int(cause[1]) if cause else 1)
-        else:
-            self._earlier_hook(*exception)
+    def _on_exception(self, error: BaseException, show: Callable[[], None]) -> None:
+        if not self.others_wait():
+            return _on_lone_exception(error, show)
+        _supervision.tell_failure(error, _world.is_broken())
+        # A rank that only fails for want of another passes on that one's status.
+        cause = isinstance(error, PeerError) and _EXITED.search(str(error))
+        status = int(cause[1]) if cause else 1
+
+        def report_and_show() -> None:
+            _report(error, status, ends_job=True)
+            show()
+
+        self.end_job(report_and_show, status)
 
 
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()
+def _on_lone_exception(error: BaseException, show: Callable[[], None]) -> None:
+    """No rank waits for this process, so Python may end it as usual."""
+    _report(error, 1, ends_job=False)
+    show()
+
+
+def _report(error: BaseException, status: int, ends_job: bool) -> None:
+    lines = traceback.format_exception_only(error)
+    # A SyntaxError's first lines, which are indented, quote the source.
+    text = "".join(itertools.dropwhile(lambda line: line.startswith(" "), lines)).strip()
+    fields = {"status": status, "ends_job": ends_job, "is_echo": _is_echo(error)}
+    _reports.send("uncaught", exception=_reports.shortened(text), **fields)
+
+
+def _is_echo(error: BaseException) -> bool:
+    """Whether this rank fails only for want of another. A trainer may have wrapped the error."""
+    return any(
+        isinstance(link, PeerError | StallError)
+        or (
+            isinstance(link, RondelError)
+            and not isinstance(link, MismatchError)
+            and _world.is_broken()
+        )
+        for link in (error, error.__cause__, error.__context__)
+    )
+
+
+# A rank may fail before it calls `init()`.
+if _reports.is_on() or (_mpi.launched_size(os.environ) or ("", 1))[1] > 1:
+    _tracebacks.intercept(_on_lone_exception)

@@ -7,7 +7,7 @@ from collections import Counter
 from types import ModuleType
 
 import rondel
-from rondel import _core, _hosts, _mpi, _wiring
+from rondel import _core, _hosts, _mpi, _reports, _wiring
 from rondel._errors import RondelError
 from rondel._groups import Groups
 from rondel._hosts import Place
@@ -24,6 +24,7 @@ class World:
 
     def __init__(self, mpi: ModuleType | None, comm: _mpi.Comm | None) -> None:
         """It takes over `comm`, which nothing else may use."""
+        _reports.send("joined")
         self.mpi, self.comm = mpi, comm
         self.number = next(_numbers)
         if mpi is not None and self.comm is not None:
@@ -71,6 +72,7 @@ class World:
 
     def leave(self, how: str) -> None:
         """Every rank calls it. Operations that all have started finish first."""
+        _reports.send("left", how=how)
         if self.gpu is not None:
             self.gpu[1].finish_replays()
         self.groups.leave(how)

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -92,13 +91,10 @@ class Job:
 
     def start_torch_distributed(self) -> None:
         """Starts torch's default process group on the same ranks, unless it is running."""
-        hook = sys.excepthook
         try:
             hvd.init_process_group(self.device.backend)
         except rondel.RondelError as error:
             raise BenchError(str(error)) from None
-        # torch's hook prints a traceback only after Rondel's hook, which ends the job first.
-        sys.excepthook = hook
 
     def _share_cores(self) -> None:
         """Divides cores among the ranks that may run on them, unless the user chose a number."""

@@ -1,0 +1,138 @@
+"""Prints an uncaught exception once, whatever the program has done to its hooks and streams.
+
+The traceback goes to the process's standard error before any other hook runs, since a hook may
+print nothing, fail or end the process. The hooks then run as usual, but a second copy of the
+traceback is kept off the standard streams.
+"""
+
+import contextlib
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from types import TracebackType
+from typing import Any
+
+Hook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
+Handler = Callable[[BaseException, Callable[[], None]], None]
+"""It takes the exception, and the function that prints it and calls the program's hooks."""
+
+_handler: Handler
+_is_handling = False
+
+
+class _Tripwire:
+    """Puts Rondel's hook in front of those that were installed after it.
+
+    Python replaces `sys.last_type`, and so drops this object, just before it looks up the hook.
+    """
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            _go_in_front()
+
+
+def intercept(handler: Handler) -> None:
+    """From now on, uncaught exceptions go to this handler."""
+    global _handler
+    _handler = handler
+    _go_in_front()
+    vars(sys)["last_type"] = _Tripwire()
+
+
+def write(text: str) -> None:
+    """Writes to the process's standard error, wherever `sys.stderr` points."""
+    flush()
+    with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stream:
+        stream.write(text.encode(errors="backslashreplace"))
+
+
+def flush() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(Exception):  # The program may have put any object there.
+            if stream is not None:
+                stream.flush()
+
+
+def _go_in_front() -> None:
+    hook = getattr(sys, "excepthook", sys.__excepthook__)
+    if getattr(hook, "func", None) is not _on_exception:
+        sys.excepthook = functools.partial(_on_exception, hook)
+
+
+def _on_exception(
+    hook: Hook, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    global _is_handling
+    if _is_handling:  # A later hook is passing the exception on.
+        hook(kind, error, trace)
+        return
+    _is_handling = True
+    try:
+        _handler(error, lambda: _show(hook, kind, error, trace))
+    finally:
+        _is_handling = False
+
+
+def _show(
+    hook: Hook, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    text = "".join(traceback.format_exception(kind, error, trace))
+    write(text)
+    try:
+        with _without(text, sys.__stdout__), _without(text, sys.__stderr__):
+            hook(kind, error, trace)
+    except SystemExit:
+        raise
+    except BaseException as fault:
+        lines = traceback.format_exception(fault, chain=False)
+        write("".join(["Error in sys.excepthook:\n", *lines]))
+
+
+class _Sieve:
+    """Passes on what is written to it, except for copies of a text, whose lines may be prefixed."""
+
+    def __init__(self, text: str, write: Callable[[str], object]) -> None:
+        self._lines = [line.strip() for line in text.splitlines() if line.strip()]
+        self._write = write
+        self._left: list[str] = []
+        """The lines that are still to come, while a copy is being written."""
+        self._unfinished = ""
+
+    def write(self, text: str) -> int:
+        *lines, self._unfinished = (self._unfinished + text).split("\n")
+        for line in lines:
+            if not self._left and line.rstrip().endswith(self._lines[0]):
+                self._left = self._lines
+            found = next((i for i, known in enumerate(self._left) if known in line), None)
+            if found is not None:
+                self._left = self._left[found + 1 :]
+            elif not self._left or line.strip(" ^~"):
+                self._write(f"{line}\n")
+        return len(text)
+
+    def release(self) -> None:
+        rest, self._unfinished = self._unfinished, ""
+        self._write(rest)
+
+
+@contextlib.contextmanager
+def _without(text: str, stream: Any) -> Iterator[None]:
+    """It changes the stream itself, since loggers and wrappers hold their own references to it."""
+    if stream is None or stream.closed:
+        yield
+        return
+    sieve, plain_flush, before = _Sieve(text, stream.write), stream.flush, dict(vars(stream))
+
+    def flush_all() -> None:
+        sieve.release()
+        plain_flush()
+
+    stream.write, stream.flush = sieve.write, flush_all
+    try:
+        yield
+    finally:
+        del stream.write, stream.flush
+        vars(stream).update(before)
+        with contextlib.suppress(OSError, ValueError):
+            flush_all()

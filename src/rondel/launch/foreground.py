@@ -1,15 +1,18 @@
 """Runs a job as this process's whole purpose: its signals, input and status are the job's."""
 
-import contextlib
+import dataclasses
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 
+from rondel.launch import feed, rank
 from rondel.launch.elastic.supervisor import Supervisor
 from rondel.launch.job import Job
+from rondel.launch.mpirun import OPEN_MPI
 from rondel.launch.plan import Plan
 
 _GRACE = 30
@@ -20,11 +23,22 @@ def run(plan: Plan) -> int:
     """Returns the exit status."""
 
     def follow(endings: list[int]) -> tuple[int, str]:
-        with Job(plan, subprocess.DEVNULL if _in_background() else None) as job:
+        order = _input_order(plan)
+        arguments = [*plan.arguments, *rank.encode(rank.Orders(input=order), [])]
+        stdin = subprocess.PIPE if order == rank.FED else None
+        if stdin is None and feed.in_background():
+            stdin = subprocess.DEVNULL  # In its own session, mpirun would take what is typed.
+        with Job(dataclasses.replace(plan, arguments=arguments), stdin) as job:
             _take_signals(job, endings, lambda: False)
-            for _ in job.messages():
-                pass
-        return job.outcome()
+            is_near = plan.placement[0].name in ("localhost", socket.gethostname())
+            sender = feed.Sender(job.send, is_near, bool(plan.token)) if order == rank.FED else None
+            for message in job.messages():
+                if sender and message.kind == feed.WANTED:
+                    sender.note_request()
+        status, failure = job.outcome()
+        if status and not failure and plan.token:
+            failure = f"mpirun exited with status {status}, and no rank could say why"
+        return status, failure
 
     return _conclude(follow)
 
@@ -75,8 +89,8 @@ def _take_signals(job: Job | Supervisor, endings: list[int], at_commit: Callable
         signal.signal(number, lambda number, _frame: job.pass_on(number))
 
 
-def _in_background() -> bool:
-    """If so, mpirun must not take what is typed: in its own session, nothing would stop it."""
-    with contextlib.suppress(OSError):
-        return os.tcgetpgrp(0) != os.getpgrp()
-    return False
+def _input_order(plan: Plan) -> str:
+    if any(word.lstrip("-").partition("=")[0] == "stdin" for word in plan.request.mpi_args):
+        return rank.UNTOUCHED
+    # With no token, rank 0 cannot ask for frames. MPICH then does as well without them.
+    return rank.FED if plan.token or plan.launcher.vendor == OPEN_MPI else ""

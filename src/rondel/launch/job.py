@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator
 
 from rondel._errors import RondelError
 from rondel._messages import Message
+from rondel.launch.blame import Blame, Cause, Weight, ending
+from rondel.launch.boilerplate import Boilerplate
 from rondel.launch.lines import Splitter, Text
 from rondel.launch.mpirun import OPEN_MPI
 from rondel.launch.output import STREAMS, Output
@@ -25,6 +27,8 @@ _BEFORE_KILL = 4.0
 """Seconds for mpirun to obey SIGTERM. Open MPI 4 needs two."""
 _AFTER_FAILURE = 2.0
 """Seconds for mpirun to end a failed job by itself. MPICH does not, if the rank never began MPI."""
+_FOR_THE_CAUSE = 1.0
+"""Seconds to wait for a better report, after one that may only echo another rank's end."""
 
 
 class Job:
@@ -39,13 +43,17 @@ class Job:
         """Of the ranks that have started."""
         self.plan = plan
         self._output = output or Output(plan.ranks, request.output_folder, request.timestamps)
-        self._failure: tuple[int, str] | None = None
+        self._late_start = ""
+        self._blame = Blame(self.hosts)
+        self._boilerplate = {stream: Boilerplate(stream) for stream in STREAMS}
+        self._has_results = False
         self._ended: set[int] = set()
         self.was_stopped = False
         self._ending = (
             signal.SIGHUP if shields and plan.launcher.vendor == OPEN_MPI else signal.SIGTERM
         )
         self._stop_at = self._kill_at = math.inf
+        self._listen_until: float | None = None
         self._start_by = time.monotonic() + plan.start_timeout if plan.token else math.inf
         if request.verbose:
             print(plan, file=sys.stderr, flush=True)
@@ -93,10 +101,7 @@ class Job:
             for stream, splitter in self._splitters.items():
                 now = time.monotonic()
                 found = [*splitter.feed(pieces.get(stream, b""), now), *splitter.overdue(now)]
-                texts = [item for item in found if isinstance(item, Text)]
-                if stream == "stderr":  # it would name the carrier, not the signal that was meant
-                    texts = [text for text in texts if not _FORWARDING.fullmatch(text.data)]
-                self._output.write(stream, texts)
+                self._show(stream, [item for item in found if isinstance(item, Text)], now)
                 for item in found:
                     if isinstance(item, Message):
                         self._note(item)
@@ -106,7 +111,9 @@ class Job:
             watch()
             self._keep_deadlines()
         for stream, splitter in self._splitters.items():
-            self._output.write(stream, splitter.finish())
+            self._show(stream, splitter.finish(), time.monotonic())
+            self._show(stream, [], math.inf)
+        self._conclude()
         self._output.close()
 
     def send(self, data: bytes) -> None:
@@ -134,8 +141,10 @@ class Job:
 
     def outcome(self) -> tuple[int, str]:
         """Once it has ended: the exit status, and what there is to say about a failure."""
-        if self._failure:
-            return self._failure
+        if self._late_start:
+            return 1, self._late_start
+        if cause := self._cause():
+            return cause.status, cause.text
         status = self._process.returncode
         if self._is_starting() and not self.was_stopped:
             return (128 - status if status < 0 else status or 1), self._not_started("mpirun failed")
@@ -143,7 +152,43 @@ class Job:
         if not status and (lost := [rank for rank in self.hosts if rank not in self._ended]):
             hosts = ", ".join(sorted({self.hosts[rank] for rank in lost})[:8])
             return 1, "" if self.was_stopped else f"mpirun ended before the ranks on {hosts} had"
-        return (status, "") if status >= 0 else (128 - status, f"mpirun {_ending(status)}")
+        return (status, "") if status >= 0 else (128 - status, f"mpirun {ending(status)}")
+
+    def _cause(self) -> Cause | None:
+        # A script around a rank's program may have made up for that program's failure.
+        has_failed = self._blame.has_deaths or self._process.returncode or self.was_stopped
+        return self._blame.cause() if has_failed else None
+
+    def _show(self, stream: str, texts: list[Text], now: float) -> None:
+        if stream == "stderr":  # it would name the carrier, not the signal that was meant
+            texts = [text for text in texts if not _FORWARDING.fullmatch(text.data)]
+        shown = self._boilerplate[stream].sift(texts, now, self._blame.has_suspects)
+        for rank, line in shown if stream == "stderr" else ():
+            if rank is not None:
+                self._blame.read(rank, line)
+        is_whole = self.plan.request.verbose or not self.plan.token
+        self._output.write(stream, texts if is_whole else shown)
+
+    def _conclude(self) -> None:
+        """Prints what could not be judged before the end."""
+        if not self.plan.token:
+            return
+        for rank, number in self._boilerplate["stderr"].signalled():
+            if rank in self.hosts and self._is_listening():
+                self._blame.note_death(rank, -number)
+        cause = self._cause()
+        if not self.plan.request.verbose and not (cause and cause.is_known):
+            only_aborts = cause is not None and cause.weight is not Weight.ECHO
+            for stream, boilerplate in self._boilerplate.items():
+                self._output.write(stream, boilerplate.held(only_aborts))
+        has_finished = not self.was_stopped and not self.outcome()[0]
+        # The ranks of `rondel.run` and `rondel doctor` are joined by the call that they serve.
+        if has_finished and self.plan.ranks > 1 and not (self._blame.joined or self._has_results):
+            notice = (
+                f"rondel run: no rank called init(), so the {self.plan.ranks} ranks ran as "
+                "separate copies. To train them as one job, call init() or distribute().\n"
+            )
+            self._output.write("stderr", [Text(None, notice.encode())])
 
     def _read(self) -> dict[str, bytes]:
         pieces = {}
@@ -153,7 +198,8 @@ class Job:
                 self._pipes.unregister(key.fd)
         if not pieces and self._is_starting() and time.monotonic() > self._start_by:
             late = f"{self.plan.start_timeout:g} s have passed (--start-timeout)"
-            self._fail(1, self._not_started(late))
+            if not self.was_stopped and not self._blame.has_suspects:
+                self._late_start = self._not_started(late)
             self.stop()
         return pieces
 
@@ -163,19 +209,27 @@ class Job:
             self.hosts[rank] = message.data.decode()
         elif message.kind == "ended":
             self._ended.add(rank)
-        elif message.kind == "failed":
-            status = int(message.data)
-            text = f"rank {rank} on {self.hosts[rank]} {_ending(status)}"
-            self._fail(status if status > 0 else 128 - status, text)
-            if not self.plan.request.heartbeat:
-                self.stop_in(_AFTER_FAILURE)
+        elif message.kind == "returned":
+            self._has_results = True
+        elif self._is_listening():
+            self._blame.hear(message)
+        if message.kind == "failed" and not self.plan.request.heartbeat:
+            self.stop_in(_AFTER_FAILURE)
+        if message.kind == "failed" and self._listen_until is None:
+            self._listen_until = time.monotonic() + _FOR_THE_CAUSE
 
-    def _fail(self, status: int, text: str) -> None:
-        if not self._failure and not self.was_stopped:
-            self._failure = status, text
+    def _is_listening(self) -> bool:
+        """If the job was stopped before any rank had failed, no rank is to blame."""
+        return not self.was_stopped or self._blame.has_suspects
+
+    def _awaits_the_cause(self) -> bool:
+        if time.monotonic() >= (self._listen_until or 0):
+            return False
+        cause = self._blame.cause()
+        return cause is not None and cause.weight < Weight.OWN
 
     def _keep_deadlines(self) -> None:
-        if time.monotonic() >= self._stop_at:
+        if time.monotonic() >= self._stop_at and not self._awaits_the_cause():
             self.stop()
         if time.monotonic() >= self._kill_at:
             self._process.kill()
@@ -203,10 +257,3 @@ def _prepare(ending: int) -> None:
     if ending != signal.SIGTERM:
         signal.signal(ending, signal.SIG_DFL)  # nohup would have it ignored
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-
-
-def _ending(status: int) -> str:
-    if status > 0:
-        return f"exited with status {status}"
-    hint = ", as when memory runs out" if status == -signal.SIGKILL else ""
-    return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"

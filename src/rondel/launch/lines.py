@@ -13,8 +13,10 @@ from rondel._messages import Message
 PATIENCE = 0.5
 """Seconds for which an unfinished line, such as a prompt, waits for its end."""
 
+BANNER = b"-" * 74 + b"\n"
+"""Open MPI puts this line before and after each of its notices."""
+
 _LONGEST = 1 << 20
-_BANNER = b"-" * 74 + b"\n"
 _START_OF_TAG = re.compile(rb"\[[\w,]*(\](<[a-z]*(>:?)?)?)?\Z")
 
 
@@ -76,7 +78,7 @@ class Splitter:
         found: list[Text | Message] = []
         for part in piece.splitlines(keepends=True):
             # This is how Open MPI opens its notices. They go to stderr, which has no messages.
-            if part == _BANNER and self._at_line_start and not self._marker:
+            if part == BANNER and self._at_line_start and not self._marker:
                 self._speaker = None
             self._at_line_start = part.endswith(b"\n")
             rank = self._speaker

@@ -6,6 +6,7 @@ likewise.
 """
 
 import ctypes
+import json
 import os
 import re
 import signal
@@ -13,14 +14,15 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
-from rondel import _messages, _supervision
+from rondel import _messages, _reports, _supervision
 from rondel._hosts import Place
-from rondel.launch import cores, interfaces
+from rondel.launch import cores, feed, interfaces
 
 KEPT = "_RONDEL_KEPT_"
 """Before the name of a variable that is for the command, and that mpirun must not see or alter."""
@@ -28,6 +30,7 @@ TOKEN = "_RONDEL_TOKEN"
 ADDED = "_RONDEL_ADDED"
 """Lists the variables that hold only for this rank, so that a job started from it can drop them."""
 NO_BRIDGES = "^bridges"
+FED, UNTOUCHED = "fed", "untouched"
 
 CARRIERS: Mapping[int, int] = {signal.SIGINT: signal.SIGURG, signal.SIGTERM: signal.SIGPWR}
 """Open MPI kills its ranks rather than pass on the first of each pair, so the second stands in."""
@@ -40,6 +43,8 @@ _PLACES = (
 _ENDINGS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 # Launchers signal a rank's whole process group, so the command gets its own copy of each.
 _WATCHED = _ENDINGS | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD}
+_FOR_THE_CAUSE = 0.5
+"""Seconds for which a failed rank puts off mpirun's end of the job, so that others can report."""
 
 
 class Orders(NamedTuple):
@@ -55,6 +60,8 @@ class Orders(NamedTuple):
     """Names and subnets, or `NO_BRIDGES`."""
     heartbeat: str = ""
     """In an elastic job, the seconds between signs of life."""
+    input: str = ""
+    """`FED` if rank 0's comes through `feed`, or `UNTOUCHED` if the user has told mpirun whose."""
 
 
 def encode(orders: Orders, command: Sequence[str]) -> list[str]:
@@ -104,29 +111,41 @@ def main(words: Sequence[str]) -> int:
     try:
         added = horovod_variables(rank, size, local_rank, local_size, counts)
         added |= {"HOROVOD_HOSTNAME": host, TOKEN: orders.token}
+        if orders.token:
+            added[_reports.ADDRESS] = _reports.address(rank, orders.token)
         if orders.heartbeat:
             added[_supervision.LINE] = f"{os.getpid()} {rank} {orders.token}"
             added[_supervision.JOB] = str(Path(tempfile.gettempdir(), os.environ[_supervision.JOB]))
         added |= _network(orders.network, os.environ)
         added |= _take_cores(local_rank, local_size, orders.cores == "bound")
     except ValueError as error:
-        print(f"rondel run: on {host}, {error}", file=sys.stderr)
-        status, stopped = 1, False
+        status, stopped = _refuse(f"on {host}, {error}", 1, tell), False
     else:
         os.environ.update(added | {ADDED: " ".join(added)})
         for name in [name for name in os.environ if name.startswith(KEPT)]:
             os.environ[name.removeprefix(KEPT)] = os.environ.pop(name)
         _enter(orders.folder, host, speaks=local_rank == 0)
         starved = _killed_for_memory()
-        status, stopped = _supervise(command, host, orders.heartbeat, tell)
+        status, stopped = _supervise(command, host, orders, _input(orders, rank), tell)
         if status and orders.heartbeat and _killed_for_memory() != starved:
             tell("starved", "")
     if status and not stopped:
         tell("failed", str(status))
+        # MPI may have aborted this rank for want of another. Status 1 is an exception's.
+        if orders.token and size > 1 and status > 1 and status != _supervision.PAUSED:
+            signal.sigtimedwait(_ENDINGS, _FOR_THE_CAUSE)
     tell("ended", "")
     if orders.heartbeat and status == _supervision.PAUSED:
         return 0  # or mpirun would cut the other ranks' exits short
     return status if status >= 0 else 128 - status
+
+
+def _refuse(problem: str, status: int, tell: Callable[[str, str], None]) -> int:
+    """Says why the command does not start, and returns the status."""
+    print(f"rondel run: {problem}", file=sys.stderr)
+    how = _reports.shortened(f"did not start: {problem}")
+    tell("exiting", json.dumps({"how": how, "status": status, "ends_job": True}))
+    return status
 
 
 def _network(wanted: str, environment: Mapping[str, str]) -> dict[str, str]:
@@ -176,28 +195,43 @@ def _killed_for_memory() -> list[str]:
     return re.findall(r"oom_kill \d+", counts.read_text()) if os.access(counts, os.R_OK) else []
 
 
+def _input(orders: Orders, rank: int) -> int | None:
+    """The command's standard input, as `subprocess` takes it."""
+    if orders.heartbeat:  # An elastic job's input is the supervisor's line.
+        return subprocess.DEVNULL
+    if orders.input == FED:
+        return subprocess.DEVNULL if rank else subprocess.PIPE
+    # MPICH gives the other ranks an input that never ends.
+    return subprocess.DEVNULL if rank and orders.input != UNTOUCHED else None
+
+
 def _supervise(
-    command: list[str], host: str, heartbeat: str, tell: Callable[[str, str], None]
+    command: list[str],
+    host: str,
+    orders: Orders,
+    stdin: int | None,
+    tell: Callable[[str, str], None],
 ) -> tuple[int, bool]:
     """The command's status, negative for a signal, and whether the job was being stopped."""
-    daemon = os.getppid()
+    daemon, heartbeat = os.getppid(), orders.heartbeat
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
     meanings = {carrier: number for number, carrier in CARRIERS.items()}
     for carrier in meanings:  # the command inherits this; here they are blocked, and so still heard
         signal.signal(carrier, signal.SIG_IGN)
     try:
-        # An elastic job's input is the supervisor's line.
-        stdin = subprocess.DEVNULL if heartbeat else None
         process = subprocess.Popen(command, stdin=stdin, close_fds=False, preexec_fn=_prepare)
     except OSError as error:
         advice = " Put `python` before it." if command[0].endswith(".py") else ""
         problem = f"cannot run {command[0]!r} on {host}: {error.strerror}.{advice}"
-        print(f"rondel run: {problem}", file=sys.stderr)
-        return (127 if isinstance(error, FileNotFoundError) else 126), False
+        return _refuse(problem, 127 if isinstance(error, FileNotFoundError) else 126, tell), False
+    if process.stdin:  # The thread inherits the blocked signals, so it takes none of them.
+        ends = (lambda: tell(feed.WANTED, "")), process.stdin
+        threading.Thread(target=feed.receive, args=ends, daemon=True).start()
     target = -os.getpid() if os.getpgrp() == os.getpid() else process.pid
     stopped = False
     while True:
+        was_stopped = stopped
         if heartbeat:
             tell("alive", "")
         if heard := signal.sigtimedwait({*_WATCHED, *meanings}, float(heartbeat or 1)):
@@ -207,6 +241,8 @@ def _supervise(
         if os.getppid() != daemon:  # it was killed, so nobody else will end this rank
             os.kill(target, signal.SIGKILL)
         if (status := process.poll()) is not None:
+            if status == -signal.SIGKILL and not was_stopped:
+                return status, False  # mpirun's own SIGKILL would have ended this process too.
             return status, stopped or bool(signal.sigpending() & _ENDINGS)
 
 

@@ -55,8 +55,8 @@ def with_hook(hook, is_early):
     steps = ["rondel.init()", HOOKS[hook]]
     return IMPORTS + "\n".join(
         [
-            *(reversed(steps) if is_early else steps),
             "threading.Thread(target=time.sleep, args=(3600,)).start()",
+            *(reversed(steps) if is_early else steps),
             f"if rondel.rank() == 1: {RAISE}",
         ]
     )
@@ -72,7 +72,7 @@ def test_a_rank_prints_its_traceback_once_whatever_the_hook(hook, program):
     assert ("ERROR:root:Oh" in job.output) == (hook == "logs")
 
 
-QUICK = {("buffers", False, "openmpi"), ("is silent", False, "mpich")}
+QUICK = {("buffers", False, "openmpi")}
 
 
 @pytest.mark.parametrize(
@@ -89,6 +89,14 @@ def test_an_exception_prints_once_and_is_the_last_line(hook, is_early, mpi, tmp_
     assert job.output.count(RAISE) == 1, job.output
     assert shell.said(job, "stderr")[1].count("ValueError: my own bug") == 1, job.output
     assert not re.search(BOILERPLATE, job.output), job.output
+
+
+@thorough
+def test_the_traceback_prints_after_a_test_runner_has_reset_the_last_exception(tmp_path):
+    steps = f"rondel.init()\ndel sys.last_type\n{HOOKS['is silent']}\n"
+    job = run(f"{IMPORTS}{steps}if rondel.rank(): {RAISE}\ntime.sleep(3600)", tmp_path)
+    assert job.status == 1 and job.output.count(RAISE) == 1, job.output
+    assert last_line(job).endswith("after ValueError: my own bug")
 
 
 @thorough
@@ -142,8 +150,8 @@ def test_a_rank_that_could_say_nothing_is_explained_by_mpirun(mpi, words, tmp_pa
 @pytest.mark.parametrize(
     ("leave", "status", "words"),
     [
-        ("sys.exit(3)", 3, "exited with status 3 at p.py:4"),
-        pytest.param("sys.exit()", 1, "exited at p.py:4 while other ranks", marks=thorough),
+        pytest.param("sys.exit(3)", 3, "exited with status 3 at p.py:4", marks=thorough),
+        ("sys.exit()", 1, "exited at p.py:4 while other ranks"),
         pytest.param("rondel.shutdown()", 1, "called shutdown() while other", marks=thorough),
     ],
 )

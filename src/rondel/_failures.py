@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import socket
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -27,7 +28,7 @@ class Failures:
         self._rank = "" if mpi is None else f"rank {mpi.COMM_WORLD.rank} on {socket.gethostname()}"
         self._is_alone = mpi is None or mpi.COMM_WORLD.size == 1
         if not self._is_alone:
-            _tracebacks.intercept(self._on_exception)
+            _tracebacks.intercept(self._on_exception, takes_hook=True)
             _exits.watch()
 
     def others_wait(self) -> bool:
@@ -63,6 +64,9 @@ class Failures:
         else:
             number, line = ending.status, ending.line
             how = f"exited with status {number} at {line}"
+            if number == 1 and (error := _missed_exception()):
+                _tracebacks.write("".join(traceback.format_exception(error)))
+                how += f" after {_summary(error)}"
             _tracebacks.flush()
             _reports.send("exiting", how=how, status=number, ends_job=True)
             _supervision.tell("bug")
@@ -95,12 +99,23 @@ def _on_lone_exception(error: BaseException, show: Callable[[], None]) -> None:
     show()
 
 
+def _missed_exception() -> BaseException | None:
+    """One that has reached the top, after a shell or a test runner had reset `sys.last_type`."""
+    trace = getattr(sys, "last_traceback", None)
+    is_uncaught = trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
+    return getattr(sys, "last_value", None) if is_uncaught else None
+
+
 def _report(error: BaseException, status: int, ends_job: bool) -> None:
+    fields = {"status": status, "ends_job": ends_job, "is_echo": _is_echo(error)}
+    _reports.send("uncaught", exception=_summary(error), **fields)
+
+
+def _summary(error: BaseException) -> str:
     lines = traceback.format_exception_only(error)
     # A SyntaxError's first lines, which are indented, quote the source.
-    text = "".join(itertools.dropwhile(lambda line: line.startswith(" "), lines)).strip()
-    fields = {"status": status, "ends_job": ends_job, "is_echo": _is_echo(error)}
-    _reports.send("uncaught", exception=_reports.shortened(text), **fields)
+    text = "".join(itertools.dropwhile(lambda line: line.startswith(" "), lines))
+    return _reports.shortened(text.strip())
 
 
 def _is_echo(error: BaseException) -> bool:
@@ -118,4 +133,4 @@ def _is_echo(error: BaseException) -> bool:
 
 # A rank may fail before it calls `init()`.
 if _reports.is_on() or (_mpi.launched_size(os.environ) or ("", 1))[1] > 1:
-    _tracebacks.intercept(_on_lone_exception)
+    _tracebacks.intercept(_on_lone_exception, takes_hook=False)

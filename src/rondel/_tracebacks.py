@@ -32,11 +32,15 @@ class _Tripwire:
             _go_in_front()
 
 
-def intercept(handler: Handler) -> None:
-    """From now on, uncaught exceptions go to this handler."""
+def intercept(handler: Handler, takes_hook: bool) -> None:
+    """From now on, uncaught exceptions go to this handler.
+
+    If it `takes_hook` at once, so do those that the program passes to `sys.excepthook` itself.
+    """
     global _handler
     _handler = handler
-    _go_in_front()
+    if takes_hook:
+        _go_in_front()
     vars(sys)["last_type"] = _Tripwire()
 
 

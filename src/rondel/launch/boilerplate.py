@@ -77,8 +77,8 @@ class Boilerplate:
         if line == BANNER:
             self._banners[rank] = now
             return before
-        is_mpiruns = _MPIRUNS_LINE.match(line) or (has_failed and _CLEANUP.match(line))
-        is_mpiruns = is_mpiruns or (self._holds_blanks and line == b"\n")
+        is_blank = self._holds_blanks and line == b"\n"
+        is_mpiruns = is_blank or _MPIRUNS_LINE.match(line) or (has_failed and _CLEANUP.match(line))
         if _ABORT.match(line) or (rank is None and is_mpiruns):
             self._notices.append([text])
             return before

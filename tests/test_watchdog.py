@@ -298,9 +298,13 @@ def test_an_exit_that_is_caught_is_no_failure(job_of):
 
 
 @pytest.mark.parametrize(
-    ("failure", "status"), [("return 3", 3), ("sys.excepthook = print; raise KeyError", 1)]
+    ("failure", "status", "words"),
+    [
+        ("return 3", 3, "exited with status 3 at program.py"),
+        ("sys.excepthook = print; raise KeyError", 1, 'program.py", line 8, in main'),
+    ],
 )
-def test_a_failure_in_main_ends_the_job_whatever_the_hook(program, failure, status):
+def test_a_failure_in_main_ends_the_job_whatever_the_hook(program, failure, status, words):
     source = f"""
     import sys, time
     import rondel
@@ -314,7 +318,7 @@ def test_a_failure_in_main_ends_the_job_whatever_the_hook(program, failure, stat
     """
     job = program(source)
     assert job.status == status, job.output
-    assert f"exited with status {status} at program.py" in job.output
+    assert words in job.output, job.output
 
 
 def test_a_thread_that_only_waits_and_a_single_poll_are_no_stall(job_of):

@@ -27,6 +27,8 @@ class Failures:
         self._mpi, self._watchdog, self._pid = mpi, watchdog, os.getpid()
         self._rank = "" if mpi is None else f"rank {mpi.COMM_WORLD.rank} on {socket.gethostname()}"
         self._is_alone = mpi is None or mpi.COMM_WORLD.size == 1
+        self._has_shown_why = False
+        """MPICH's abort may return, and the exit handlers then run before the rank is ended."""
         if not self._is_alone:
             _tracebacks.intercept(self._on_exception, takes_hook=True)
             _exits.watch()
@@ -41,6 +43,7 @@ class Failures:
             if (watchdog := self._watchdog()) is not None and not watchdog.is_first_to_fail():
                 time.sleep(2 * _GRACE)
             _tracebacks.write(f"Rondel: {self._rank} failed, so the job ends.\n")
+            self._has_shown_why = True
             show()
         finally:
             self.abort(status)
@@ -64,11 +67,12 @@ class Failures:
         else:
             number, line = ending.status, ending.line
             how = f"exited with status {number} at {line}"
-            if number == 1 and (error := _missed_exception()):
-                _tracebacks.write("".join(traceback.format_exception(error)))
-                how += f" after {_summary(error)}"
+            if not self._has_shown_why:
+                if number == 1 and (error := _missed_exception()):
+                    _tracebacks.write("".join(traceback.format_exception(error)))
+                    how += f" after {_summary(error)}"
+                _reports.send("exiting", how=how, status=number, ends_job=True)
             _tracebacks.flush()
-            _reports.send("exiting", how=how, status=number, ends_job=True)
             _supervision.tell("bug")
             reminder = _core.Reminder(
                 _GRACE, f"Rondel: {self._rank} {how}, so the job ends.\n", number

@@ -2,17 +2,23 @@
 
 import errno
 import fcntl
+import json
 import os
 import signal
 import socket
 import subprocess
 import sys
+import textwrap
+import threading
 import time
 
 import pytest
+import torch
 from harness import launcher
 
+import rondel.torch as hvd
 from rondel import _lock
+from rondel._checkpoints import tenancy
 from rondel._lock import Held, Lock
 
 JOB = """
@@ -44,12 +50,12 @@ def path(request, tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
-    monkeypatch.setattr(_lock, "_BEAT", 0.02)
+    monkeypatch.setattr(_lock, "BEAT", 0.02)
     if request.param == "no_locks":
         monkeypatch.setattr(fcntl, "flock", refuse)
     elif request.param == "locks_of_one_host":
         monkeypatch.setattr(fcntl, "flock", lambda *_: None)
-        monkeypatch.setattr(_lock, "_kernel", lambda: os.urandom(8).hex())
+        monkeypatch.setattr(_lock, "kernel", lambda: os.urandom(8).hex())
     return tmp_path / "lock"
 
 
@@ -66,7 +72,7 @@ def test_the_second_is_told_who_holds_it_and_the_same_job_is_let_in(path):
 
 
 def test_a_dead_holder_needs_no_hand_and_learns_of_it_if_it_was_only_frozen(path, monkeypatch):
-    monkeypatch.setattr(_lock, "_LEASE", 0.1)
+    monkeypatch.setattr(_lock, "LEASE", 0.1)
     (first := Lock(path)).acquire()
     first._released.set()
     first._close()
@@ -132,3 +138,58 @@ def test_a_state_directory_serves_one_job_under_any_launcher(tmp_path, first, se
     assert f"on {socket.gethostname()}, since" in refused.output
     resumed = run("none", "third")
     assert resumed.status == 0 and "owner: first" in resumed.output, resumed.output
+
+
+SAVER = """
+    import os, pathlib, sys, time
+    import torch
+    import rondel.torch as hvd
+
+    hvd.init()
+    model = torch.nn.Linear(2, 2)
+    pair = model, torch.optim.SGD(model.parameters(), lr=1)
+    hvd.save_checkpoint("c", *pair, "first")
+    print(os.getpid(), flush=True)
+    for order in sys.stdin:
+        hvd.shutdown() if order == "shutdown\\n" else hvd.save_checkpoint("c", *pair, "first")
+        print("done", flush=True)
+"""
+
+
+@pytest.mark.parametrize("ending", [pytest.param("shutdown", marks=pytest.mark.thorough), "kill"])
+def test_a_checkpoints_folder_belongs_to_its_job_between_saves(tmp_path, ending):
+    model = torch.nn.Linear(2, 2)
+    pair, folder = (model, torch.optim.SGD(model.parameters(), lr=1)), tmp_path / "c"
+    command = ["timeout", "100", sys.executable, "-c", textwrap.dedent(SAVER)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=tmp_path, **pipes) as first:
+
+        def obey(order):
+            print(order, file=first.stdin, flush=True)
+            assert first.stdout.readline() == "done\n"
+
+        pid = int(first.stdout.readline())
+        with pytest.raises(hvd.RondelError, match=f"process {pid} on {socket.gethostname()}"):
+            hvd.save_checkpoint(folder, *pair, "second")
+        assert hvd.load_checkpoint(folder, *pair) == "first"
+        obey("save")
+        if ending == "kill":
+            os.kill(pid, signal.SIGKILL)
+            first.wait()
+        else:
+            obey("shutdown")
+        hvd.save_checkpoint(folder, *pair, "second")
+    assert hvd.load_checkpoint(folder, *pair) == "second"
+
+
+def test_a_job_on_another_host_keeps_a_folder_only_while_it_touches_its_record(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(_lock, "LEASE", 0.3)
+    holder = _lock.Holder("theirs", "h9", 2**22 + 1, "today", "another kernel")
+    (record := tmp_path / tenancy.NAME).write_text(json.dumps(holder._asdict()))
+    assert tenancy.refuse_if_taken(tmp_path, "ours") == holder
+    monkeypatch.setattr(_lock, "LEASE", 30)
+    threading.Timer(0.5, os.utime, (record, (1, 1))).start()
+    with pytest.raises(_lock.Held, match="on h9, since today"):
+        tenancy.refuse_if_taken(tmp_path, "ours")

@@ -298,17 +298,17 @@ def test_an_exit_that_is_caught_is_no_failure(job_of):
 
 
 @pytest.mark.parametrize(
-    ("failure", "status"),
+    ("failure", "status", "words"),
     [
-        ("return 3", 3),
-        ("raise SystemExit(3)", 3),
-        ("raise SystemExit('no data')", 1),
-        ("raise type('Done', (SystemExit,), {})(4)", 4),
-        ("leave(5)", 5),
-        ("sys.excepthook = print; raise KeyError", 1),
+        ("return 3", 3, "exited with status 3 at program.py"),
+        ("raise SystemExit(3)", 3, "exited with status 3 at program.py"),
+        ("raise SystemExit('no data')", 1, "exited with status 1 at program.py"),
+        ("raise type('Done', (SystemExit,), {})(4)", 4, "exited with status 4 at program.py"),
+        ("leave(5)", 5, "exited with status 5 at program.py:9"),
+        ("sys.excepthook = print; raise KeyError", 1, 'program.py", line 9, in main'),
     ],
 )
-def test_a_failure_in_main_ends_the_job_whatever_the_hook(program, failure, status):
+def test_a_failure_in_main_ends_the_job_whatever_the_hook(program, failure, status, words):
     source = f"""
     import sys, time
     from sys import exit as leave
@@ -323,7 +323,7 @@ def test_a_failure_in_main_ends_the_job_whatever_the_hook(program, failure, stat
     """
     job = program(source)
     assert job.status == status, job.output
-    assert f"exited with status {status} at program.py" in job.output
+    assert words in job.output, job.output
 
 
 def test_a_thread_that_only_waits_and_a_single_poll_are_no_stall(job_of):

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/group.hpp"
+#include "device/instructions.hpp"
 #include "engine/messages.hpp"
 
 namespace rondel {
@@ -117,7 +118,11 @@ void bind_engine(nb::module_& module) {
   module.def("prefer_huge_pages",
              [](Address data, std::size_t bytes) { prefer_huge_pages(at(data), bytes); });
   module.def("checksum", [](Address data, std::size_t bytes) {
-    return std::int64_t(checksum(at(data), bytes));
+    std::optional<std::uint64_t> sum;
+    for_each_instruction_set([&](auto set) {
+      if (!sum && set.available()) set.compiled([&] { sum = checksum(at(data), bytes); });
+    });
+    return std::int64_t(*sum);
   });
   module.def("address_of", [](nb::handle memory) {
     Py_buffer view;

@@ -43,6 +43,7 @@ class Hash {
 };
 
 // Of much memory, about as fast as it can be read: Fletcher's two sums, in several lanes.
+// Checkpoints of format 2 store its values, so they must never change.
 inline std::uint64_t checksum(const std::byte* data, std::size_t bytes) {
   constexpr std::size_t kLanes = 8, kStride = 4 * kLanes;
   std::uint64_t sums[kLanes] = {}, sums_of_sums[kLanes] = {};

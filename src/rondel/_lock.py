@@ -20,8 +20,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-_BEAT = 1.0
-_LEASE = 10.0
+BEAT = 1.0
+LEASE = 10.0
 """A holder that has not touched the file for so many seconds counts as dead."""
 _TO_SIGN = 1.0
 """A holder has so many seconds between locking the file and writing its record."""
@@ -34,6 +34,11 @@ class Holder(NamedTuple):
     process: int
     since: str
     kernel: str
+
+    @classmethod
+    def here(cls, job: str) -> "Holder":
+        since = time.strftime("%Y-%m-%d %H:%M:%S %Z")
+        return cls(job, socket.gethostname(), os.getpid(), since, kernel())
 
 
 class Held(Exception):
@@ -86,7 +91,7 @@ class Lock:
 
     def confirm(self) -> None:
         """Raises `Held` if another job has taken over. A file that was removed is made again."""
-        holder, touched = _look(self._path)
+        holder, touched = look(self._path)
         if touched is None:
             self.acquire()
         elif holder is not None and not self._is_own(holder):
@@ -96,7 +101,7 @@ class Lock:
         self._released.set()
         with contextlib.suppress(OSError):
             if self._has_the_file():
-                holder, _ = _look(self._path)
+                holder, _ = look(self._path)
                 if holder is None or self._is_own(holder):
                     self._path.unlink()
         self._close()
@@ -115,13 +120,13 @@ class Lock:
         is_locked = try_flock(self._descriptor, fcntl.LOCK_EX)
         if is_locked is False:
             deadline = time.monotonic() + _TO_SIGN
-            while (holder := _look(self._path)[0]) is None and time.monotonic() < deadline:
+            while (holder := look(self._path)[0]) is None and time.monotonic() < deadline:
                 if not self._has_the_file():
                     return False
                 time.sleep(0.01)
             raise Held(self._path, holder)
-        holder, touched = _look(self._path)
-        is_vouched = is_locked and (holder is None or holder.kernel == _kernel())
+        holder, touched = look(self._path)
+        is_vouched = is_locked and (holder is None or holder.kernel == kernel())
         is_doubtful = not (is_new or is_vouched or self._is_own(holder))
         if is_doubtful:
             self._await_lease(touched)
@@ -129,24 +134,23 @@ class Lock:
             return False
         self._sign(self._descriptor, is_needed=not is_locked)
         if is_doubtful:  # Of two jobs that take over together, the later one to sign has the lock.
-            time.sleep(_BEAT)
-            holder, _ = _look(self._path)
+            time.sleep(BEAT)
+            holder, _ = look(self._path)
             if holder is not None and not self._is_own(holder):
                 raise Held(self._path, holder)
         return True
 
     def _await_lease(self, touched: int | None) -> None:
         """It compares the file's time only with itself, since the hosts' clocks may differ."""
-        deadline = time.monotonic() + _LEASE
+        deadline = time.monotonic() + LEASE
         while time.monotonic() < deadline and self._has_the_file():
-            time.sleep(_BEAT / 10)
-            holder, now = _look(self._path)
+            time.sleep(BEAT / 10)
+            holder, now = look(self._path)
             if now is not None and now != touched:
                 raise Held(self._path, holder)
 
     def _sign(self, descriptor: int, is_needed: bool) -> None:
-        since = time.strftime("%Y-%m-%d %H:%M:%S %Z")
-        own = Holder(self._job, socket.gethostname(), os.getpid(), since, _kernel())
+        own = Holder.here(self._job)
         try:
             os.ftruncate(descriptor, 0)
             os.pwrite(descriptor, json.dumps(own._asdict()).encode(), 0)
@@ -178,12 +182,12 @@ class Lock:
 
 
 def _beat(descriptor: int, released: threading.Event) -> None:
-    while not released.wait(_BEAT):
+    while not released.wait(BEAT):
         with contextlib.suppress(OSError):
             os.utime(descriptor)
 
 
-def _look(path: Path) -> tuple[Holder | None, int | None]:
+def look(path: Path) -> tuple[Holder | None, int | None]:
     """The record, and the file's time. Only opening the file makes NFS ask its server."""
     try:
         with path.open("rb") as file:
@@ -196,7 +200,7 @@ def _look(path: Path) -> tuple[Holder | None, int | None]:
         return None, touched
 
 
-def _kernel() -> str:
+def kernel() -> str:
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:

@@ -3,8 +3,8 @@
 The line is the standard output and input of the process that `rondel run` puts between mpirun and
 the rank's command, so it works wherever the command sends its own. A rank may say:
 
-    joining    it is in init(), where only native code can end it without a word
-    joined     it has left init(), in whatever way
+    meeting    it is in init(), where only native code can end it without a word
+    met        it has left init(), in whatever way
     folder     where its host keeps the commits
     training   it is in a function of `@run`, and so can pause at a commit
     counted    a commit counts: the number of its state, and its own

@@ -71,10 +71,10 @@ def watching_init() -> Iterator[None]:
             reminders.append(_core.Reminder(seconds, text, int(exits)))
     if _supervision.is_on():
         _core.report_sudden_exits(*_supervision.path_and_line("broken"))
-    _supervision.tell("joining")
+    _supervision.tell("meeting")
     try:
         yield
     finally:
         for reminder in reminders:
             reminder.cancel()
-        _supervision.tell("joined")
+        _supervision.tell("met")

@@ -2,12 +2,14 @@
 
 import itertools
 import os
+import secrets
 import sys
 from collections import Counter
 from types import ModuleType
 
 import rondel
-from rondel import _checks, _core, _hosts, _mpi, _wiring
+from rondel import _checks, _core, _hosts, _mpi, _reports, _wiring
+from rondel._checkpoints import tenancy
 from rondel._errors import RondelError
 from rondel._groups import Groups
 from rondel._hosts import Place
@@ -24,6 +26,7 @@ class World:
 
     def __init__(self, mpi: ModuleType | None, comm: _mpi.Comm | None) -> None:
         """It takes over `comm`, which nothing else may use."""
+        _reports.send("joined")
         self.mpi, self.comm = mpi, comm
         self.number = next(_numbers)
         if mpi is not None and self.comm is not None:
@@ -33,6 +36,8 @@ class World:
         self.settings = self._agree_on_settings()
 
         self.places: list[Place] = _wiring.gather(self.comm, Place.here())
+        self.job: str = _wiring.gather(self.comm, secrets.token_hex(8))[0]
+        """A name that all of its ranks share, and no other job has."""
         self.hosts = _hosts.host_numbers(self.places)
         local_ranks = _hosts.local_ranks(self.hosts)
         self.local_rank = local_ranks[self.rank]
@@ -71,6 +76,7 @@ class World:
 
     def leave(self, how: str) -> None:
         """Every rank calls it. Operations that all have started finish first."""
+        _reports.send("left", how=how)
         if self.gpu is not None:
             self.gpu[1].finish_replays()
         self.groups.leave(how)
@@ -83,6 +89,7 @@ class World:
 
     def close(self) -> None:
         """Ends its threads, whether it has left or not."""
+        tenancy.release_all()
         self.timeline.close()
         if self.watchdog is not None:
             self.watchdog.close()

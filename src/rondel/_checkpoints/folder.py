@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rondel._checkpoints import index
+from rondel._checkpoints import index, tenancy
 from rondel._checkpoints.index import Index, Sums
 from rondel._lock import Held, Lock, try_flock
 
@@ -25,7 +25,9 @@ COMMON = "common.pt"
 class Replacement:
     """The first rank's part in one save, during which it holds the folder's lock."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, job: str | None = None) -> None:
+        """A `job` keeps the folder afterwards. A process that has not called `init()` has none."""
+        self._job = job
         self.save = folder / f"save-{uuid.uuid4().hex}"
         self._folder, self._lock = folder, Lock(folder / "lock")
         self._earlier: list[str] = []
@@ -35,7 +37,10 @@ class Replacement:
     def begin(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         with _refusing():
+            # The wait comes before the lock, which would otherwise refuse the job that is there.
+            gone = tenancy.refuse_if_taken(self._folder, self._job)
             self._lock.acquire()
+            tenancy.refuse_if_taken(self._folder, self._job, gone)
         self._earlier = index.saves_in(self._folder)
         try:
             last = index.read(self._folder)
@@ -67,6 +72,8 @@ class Replacement:
         except OSError:  # NFS may report the failure of a rename that has happened.
             if not counts(self.save):
                 raise
+        if self._job is not None:
+            tenancy.take(self._folder, self._job)
 
     def remove_earlier(self) -> None:
         sync(self._folder)

@@ -24,7 +24,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 import rondel
-from rondel import _core
+from rondel import _core, _world
 from rondel._checkpoints import folder as folders
 from rondel._checkpoints import index, sums
 from rondel._checkpoints.folder import COMMON
@@ -49,7 +49,8 @@ def save_checkpoint(
     if hasattr(optimizer, "average_weights"):
         optimizer.average_weights()
     is_sharded = state is not None and state.shards.process_set is not None
-    replacement = folders.Replacement(Path(folder))
+    job = _world.current().job if rondel.is_initialized() else None
+    replacement = folders.Replacement(Path(folder), job)
     save = Path(folder) / ranks.gather(replacement.save.name)[0]
     if state is not None:
         state.require_alike()

@@ -23,7 +23,7 @@ class Launch:
         self.is_training = self.is_pausing = False
         self.silent: list[str] = []
         self._silence: dict[str, float] = {}
-        self._joining: set[int] = set()
+        self._meeting: set[int] = set()
         self._running = dict(placement)
         self._looked = time.monotonic()
 
@@ -42,10 +42,10 @@ class Launch:
                 self._pool.custody[series].note_whole(number, host)
         elif kind in ("failed", "bug", "broken", "ousted", "starved", "paused"):
             self._note_event(message)
-        elif kind == "joining":
-            self._joining.add(message.rank)
-        elif kind == "joined":
-            self._joining.discard(message.rank)
+        elif kind == "meeting":
+            self._meeting.add(message.rank)
+        elif kind == "met":
+            self._meeting.discard(message.rank)
         elif kind == "ended":
             self._running[host] -= 1
         if not self._running[host]:
@@ -72,7 +72,7 @@ class Launch:
             return  # That SIGTERM came from mpirun, which is ending the launch for another's fault.
         # A launch that was stopped with no fault of a rank has timed out, and failures follow.
         is_echo = self.job.was_stopped and not self.events
-        is_in_init = message.kind == "failed" and message.rank in self._joining
+        is_in_init = message.kind == "failed" and message.rank in self._meeting
         if is_echo or is_in_init:
             self.events.append(Message(message.rank, "broken", b""))
         if not (is_echo and message.kind == "ousted"):

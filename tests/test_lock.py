@@ -187,8 +187,9 @@ def test_a_job_on_another_host_keeps_a_folder_only_while_it_touches_its_record(
 ):
     monkeypatch.setattr(_lock, "LEASE", 0.3)
     holder = _lock.Holder("theirs", "h9", 2**22 + 1, "today", "another kernel")
-    (record := tmp_path / tenancy.NAME).write_text(json.dumps(holder._asdict()))
-    assert tenancy.refuse_if_taken(tmp_path, "ours") == holder
+    (tmp_path / "save-1").mkdir()
+    (record := tmp_path / "save-1" / tenancy.NAME).write_text(json.dumps(holder._asdict()))
+    assert list(tenancy.refuse_if_taken(tmp_path, "ours")) == [record]
     monkeypatch.setattr(_lock, "LEASE", 30)
     threading.Timer(0.5, os.utime, (record, (1, 1))).start()
     with pytest.raises(_lock.Held, match="on h9, since today"):

@@ -19,6 +19,7 @@ from harness.training import network
 from torch import nn, optim
 
 import rondel.torch as hvd
+from rondel import _world
 from rondel._checkpoints import folder as folders
 from rondel._checkpoints import sums
 from rondel._lock import Lock
@@ -154,7 +155,7 @@ def test_damage_anywhere_is_found_on_every_rank(run, folder, monkeypatch, shard,
     hvd.save_checkpoint(folder, *trained(run, 32, **options))
     model, optimizer = trained(run, 32, **options)
     weights, draw = copy.deepcopy(model.state_dict()), random.Random(tries)
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    paths = sorted(path for path in folder.rglob("*") if path.suffix)
     assert len(paths) == 3 + hvd.size() + (hvd.size() if shard else 1)
     for path, sound in [(path, path.read_bytes()) for path in paths]:
         for data in [damaged(sound, draw) for _ in range(tries)]:
@@ -234,7 +235,7 @@ def test_a_save_by_another_job_does_not_hurt_a_load(run, folder, rank, monkeypat
     check, sources = sums.check, list(later.glob("save-*"))
 
     def save_meanwhile():
-        with contextlib.closing(folders.Replacement(folder)) as other:
+        with contextlib.closing(folders.Replacement(folder, _world.current().job)) as other:
             other.begin()
             shutil.copytree(sources[0], other.save)
             other.commit({path.name: sums.of_file(path) for path in other.save.glob("*.pt")})

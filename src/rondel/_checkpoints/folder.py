@@ -38,9 +38,9 @@ class Replacement:
         self._folder.mkdir(parents=True, exist_ok=True)
         with _refusing():
             # The wait comes before the lock, which would otherwise refuse the job that is there.
-            gone = tenancy.refuse_if_taken(self._folder, self._job)
+            stale = tenancy.refuse_if_taken(self._folder, self._job)
             self._lock.acquire()
-            tenancy.refuse_if_taken(self._folder, self._job, gone)
+            tenancy.refuse_if_taken(self._folder, self._job, stale)
         self._earlier = index.saves_in(self._folder)
         try:
             last = index.read(self._folder)
@@ -73,7 +73,7 @@ class Replacement:
             if not counts(self.save):
                 raise
         if self._job is not None:
-            tenancy.take(self._folder, self._job)
+            tenancy.take(self.save, self._job)
 
     def remove_earlier(self) -> None:
         sync(self._folder)

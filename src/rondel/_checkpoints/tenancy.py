@@ -1,8 +1,8 @@
 """Keeps a checkpoint's folder for the job that has saved there, until that job ends.
 
 Without it, two jobs that save in turns would replace each other's checkpoints. The job leaves a
-record in the folder, and touches it every second. It keeps no file open, because NFS would then
-refuse to let the program remove the folder.
+record in its latest save, and touches it every second. It keeps no file open, because NFS would
+then refuse to let the program remove the folder.
 """
 
 import atexit
@@ -20,45 +20,39 @@ NAME = "job"
 _MOST_FOLDERS = 16
 """A job that saves each step to a new folder lets go of the older ones."""
 
-_records: dict[Path, str] = {}
-"""The records that this process keeps fresh, oldest first, each with the name of its job."""
+Records = dict[Path, tuple[Holder, int | None]]
+"""By path, who has left a record and when it was last touched."""
+
+_own: dict[Path, Path] = {}
+"""By folder, oldest first, the record that this process keeps fresh."""
 _toucher: threading.Thread | None = None
 
 
-def refuse_if_taken(folder: Path, job: str | None, gone: Holder | None = None) -> Holder | None:
-    """Raises `Held` if another job lives. Otherwise it returns the record that it has found.
+def refuse_if_taken(folder: Path, job: str | None, stale: Records | None = None) -> Records:
+    """Raises `Held` if another job lives. Otherwise it returns the records of dead jobs.
 
-    `gone` is what an earlier call has returned, and is not waited for again.
+    `stale` is what an earlier call has returned, and is not waited for again.
     """
-    path = folder / NAME
-    holder, touched = _lock.look(path)
-    if holder is None or holder == gone or holder.job == job or _has_died(holder):
-        return holder
+    first = now = _of_others(folder, job)
     deadline = time.monotonic() + _lock.LEASE
-    while time.monotonic() < deadline:
+    while now and now != stale and time.monotonic() < deadline:
         time.sleep(_lock.BEAT / 10)
-        now, last_touched = _lock.look(path)
-        if now is None:
-            break
-        if last_touched != touched:
-            raise Held(path, now)
-    return holder
+        now = _of_others(folder, job)
+        for path, (holder, touched) in now.items():
+            if first.get(path) != (holder, touched):
+                raise Held(path, holder)
+    return now
 
 
-def take(folder: Path, job: str) -> None:
+def take(save: Path, job: str) -> None:
     """On a full disk there is no record, and only the lock of each save keeps others out."""
     global _toucher
-    path = (folder / NAME).absolute()
-    holder, _ = _lock.look(path)
-    if holder is None or holder.job != job:
-        own = Holder.here(job)._replace(kernel=_process_space())
-        with contextlib.suppress(OSError):
-            path.unlink(missing_ok=True)
-            with path.open("x") as file:
-                json.dump(own._asdict(), file)
-    _records.pop(path, None)
-    _records[path] = job
-    for old in list(_records)[:-_MOST_FOLDERS]:
+    path, own = save.resolve() / NAME, Holder.here(job)._replace(kernel=_process_space())
+    with contextlib.suppress(OSError):
+        path.write_text(json.dumps(own._asdict()))
+    _release(folder := path.parents[1])
+    _own[folder] = path
+    for old in list(_own)[:-_MOST_FOLDERS]:
         _release(old)
     if _toucher is None or not _toucher.is_alive():
         _toucher = threading.Thread(target=_touch, name="rondel-tenancy", daemon=True)
@@ -67,25 +61,30 @@ def take(folder: Path, job: str) -> None:
 
 @atexit.register
 def release_all() -> None:
-    for path in list(_records):
-        _release(path)
+    for folder in list(_own):
+        _release(folder)
 
 
-def _release(path: Path) -> None:
-    job, (holder, _) = _records.pop(path, None), _lock.look(path)
-    if holder is not None and holder.job == job:
-        with contextlib.suppress(OSError):
-            path.unlink()
+def _release(folder: Path) -> None:
+    with contextlib.suppress(KeyError, OSError):
+        _own.pop(folder).unlink()
 
 
 def _touch() -> None:
     while True:
         time.sleep(_lock.BEAT)
-        for path, job in list(_records.items()):
-            holder, _ = _lock.look(path)
-            if holder is not None and holder.job == job:
-                with contextlib.suppress(OSError):
-                    os.utime(path)
+        for path in list(_own.values()):
+            with contextlib.suppress(OSError):
+                os.utime(path)
+
+
+def _of_others(folder: Path, job: str | None) -> Records:
+    found = {path: _lock.look(path) for path in folder.glob(f"save-*/{NAME}")}
+    return {
+        path: (holder, touched)
+        for path, (holder, touched) in found.items()
+        if holder is not None and holder.job != job and not _has_died(holder)
+    }
 
 
 def _has_died(holder: Holder) -> bool:
@@ -97,4 +96,4 @@ def _process_space() -> str:
     return f"{_lock.kernel()} {os.stat('/proc/self/ns/pid').st_ino} {os.getuid()}"
 
 
-os.register_at_fork(after_in_child=_records.clear)
+os.register_at_fork(after_in_child=_own.clear)

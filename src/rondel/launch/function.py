@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from rondel import _checks
+
 _Result = TypeVar("_Result")
 
 
@@ -89,6 +91,6 @@ def run(
         start_timeout=start_timeout,
         output_folder=arguments.absolute(output_filename),
         verbose=bool(verbose),
-        as_horovod=as_horovod,
+        as_horovod=_checks.flag("as_horovod", as_horovod),
     )
     return driver.call(request, func, tuple(args), dict(kwargs or {}), rules=rules)

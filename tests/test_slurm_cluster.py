@@ -108,6 +108,39 @@ def test_an_elastic_job_gets_the_gpus_too(mpi, run):
     assert places(run(batch("-N2 -n4 --gpus-per-task=1", command), mpi)) == TWO_FULL_NODES
 
 
+ELASTIC = """
+import os, numpy, rondel
+from rondel.common.elastic import ObjectState, run_fn
+
+@run_fn
+def train(state):
+    if rondel.rank() == 0:
+        print("from step", state.step)
+    while state.step < 9:
+        state.total += rondel.allreduce(numpy.ones(1), op=rondel.Sum)[0]
+        state.step += 1
+        state.commit()
+        if state.step in (3, 6) and rondel.rank() == 1 and not os.path.exists(f"{state.step}.done"):
+            open(f"{state.step}.done", "w")
+            os.abort() if state.step == 3 else exit(5)
+    if rondel.rank() == 0:
+        print("total", state.total)
+
+rondel.init()
+train(ObjectState(step=0, total=0))
+"""
+
+
+def test_an_elastic_job_survives_a_crash_and_resumes_after_a_bug(run, tmp_path):
+    (tmp_path / "train.py").write_text(ELASTIC)
+    script = batch("-N2 -n2", "rondel run --state-dir state python train.py")
+    failed = run(script)
+    assert failed.status == 5 and failed.output.count("from step") == 2, failed.output
+    resumed = run(f"rm status\n{script}")
+    assert resumed.status == 0 and "total 18.0" in resumed.output, resumed.output
+    assert re.search("from step [4-6]", resumed.output), resumed.output
+
+
 @pytest.mark.parametrize("start", ["env SLURM_MPI_TYPE=pmix", "srun -n1 --mpi=pmix"])
 def test_mpich_where_slurm_uses_pmix(start, run):
     assert places(run(batch("-N2 -n2", f"{start} {RUN}"), "mpich")) == "h1 h2"

@@ -213,3 +213,23 @@ def test_a_job_with_no_commit_leaves_nothing_on_any_host(tmp_path):
     job = elastic.run(script, tmp_path, hosts=2, mpi="mpich")
     assert "ZeroDivisionError" in job.output and "To resume" not in job.output
     assert elastic.left_in(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    "fault", ["1 / 0", *(pytest.param(text, marks=thorough) for text in ("sys.exit(3)", "die()"))]
+)
+def test_a_pipe_that_hides_a_lone_ranks_failure_costs_no_commit(tmp_path, fault):
+    disturb = f"if step == 5 and once(step): time.sleep(0.3), {fault}"
+    job = elastic.run(f"{ONE} bash -c 'python train.py | cat'", tmp_path, disturb)
+    assert_resumes(job, tmp_path, 1, disturb=disturb)
+    assert elastic.left_in(tmp_path) == []
+
+
+@thorough
+def test_a_resumed_job_keeps_the_earlier_timeline(tmp_path):
+    job = elastic.run(f"{ONE} --timeline-filename trace.json python train.py", tmp_path, BUG)
+    earlier = (tmp_path / "trace.json").read_text()
+    assert_resumes(job, tmp_path, 1, disturb=BUG)
+    assert (
+        earlier == (tmp_path / "trace.json.1").read_text() != (tmp_path / "trace.json").read_text()
+    )

@@ -110,11 +110,16 @@ sys.stdin.read()
         pytest.param("none", "mpirun", marks=pytest.mark.thorough),
         pytest.param("rondel", "mpirun", marks=pytest.mark.thorough),
         pytest.param("none", "rondel", marks=pytest.mark.thorough),
+        pytest.param("unaware", "unaware", marks=pytest.mark.thorough),
     ],
 )
 def test_a_state_directory_serves_one_job_under_any_launcher(tmp_path, first, second):
     def command(starter, name):
         limit = ["--reset-limit", "0"] if starter == "rondel" else []
+        if starter == "unaware":  # The supervisors lock nothing, as if each were on another host.
+            inner = ["env", *(f"{key}={value}" for key, value in variables.items())]
+            start = ["env", "-u", *variables, *STARTERS["rondel"], "--min-np", "1"]
+            return ["timeout", "60", *start, "--reset-limit", "0", *inner, "python", "job.py", name]
         return ["timeout", "60", *STARTERS[starter], *limit, sys.executable, "job.py", name]
 
     def run(starter, name):
@@ -169,8 +174,12 @@ def test_a_checkpoints_folder_belongs_to_its_job_between_saves(tmp_path, ending)
             assert first.stdout.readline() == "done\n"
 
         pid = int(first.stdout.readline())
-        with pytest.raises(hvd.RondelError, match=f"process {pid} on {socket.gethostname()}"):
-            hvd.save_checkpoint(folder, *pair, "second")
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            with pytest.raises(hvd.RondelError, match=f"process {pid} on {socket.gethostname()}"):
+                hvd.save_checkpoint(folder, *pair, "second")
+        finally:
+            os.kill(pid, signal.SIGCONT)
         assert hvd.load_checkpoint(folder, *pair) == "first"
         obey("save")
         if ending == "kill":
@@ -194,3 +203,34 @@ def test_a_job_on_another_host_keeps_a_folder_only_while_it_touches_its_record(
     threading.Timer(0.5, os.utime, (record, (1, 1))).start()
     with pytest.raises(_lock.Held, match="on h9, since today"):
         tenancy.refuse_if_taken(tmp_path, "ours")
+
+
+def test_a_lock_is_open_to_whoever_may_write_to_its_folder(tmp_path):
+    tmp_path.chmod(0o770)
+    (lock := Lock(tmp_path / "lock")).acquire()
+    assert (tmp_path / "lock").stat().st_mode & 0o777 == 0o660
+    lock.release()
+
+
+@pytest.mark.thorough
+def test_waiting_for_a_dead_jobs_lease_is_no_stall(program, tmp_path):
+    record = json.dumps(_lock.Holder("theirs", "h9", 1, "today", "another kernel")._asdict())
+    for path in "c/save-1/job", "state/commits/ranks.lock":
+        (tmp_path / path).parent.mkdir(parents=True)
+        (tmp_path / path).write_text(record)
+    source = """
+        import torch
+        from mpi4py import MPI
+        import rondel.torch as hvd
+        from rondel import _lock
+
+        _lock.LEASE = 6
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters())
+        MPI.COMM_WORLD.Barrier()
+        hvd.init()
+        hvd.save_checkpoint("c", model, optimizer)
+        hvd.elastic.run(lambda state: state.commit())(hvd.elastic.ObjectState(step=0))
+    """
+    job = program(source, env={"RONDEL_TIMEOUT": 3, "RONDEL_STATE_DIR": tmp_path / "state"})
+    assert (job.status, job.output) == (0, "")

@@ -259,3 +259,14 @@ def test_internal_jobs_are_not_said_to_be_separate_copies(tmp_path):
     script = "rondel doctor; python -c 'import rondel; print(rondel.run(int, num_proc=2))'"
     job = shell.run(script, tmp_path)
     assert job.output.endswith("[0, 0]\n") and "separate copies" not in job.output, job.output
+
+
+def test_the_programs_hook_runs_after_it_has_detached_a_stream(program, tmp_path):
+    source = f"""
+        import io, sys, rondel
+        sys.stdout = io.TextIOWrapper(sys.stdout.detach())
+        sys.excepthook = lambda *_: open("ran", "w").close()
+        {RAISE}
+    """
+    job = program(source, mpi=None, env={"PMI_SIZE": 2})
+    assert job.output.count("Traceback") == 1 and (tmp_path / "ran").exists(), job.output

@@ -156,3 +156,19 @@ def test_importing_rondel_loads_no_launcher_and_gives_no_horovod():
         assert found is None or "rondel" not in found.origin.split("/")[-2]
     """
     assert subprocess.run([sys.executable, "-c", program], timeout=50).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"num_proc": True},
+        {"use_gloo": "no"},
+        {"verbose": "no"},
+        {"as_horovod": "no"},
+        {"slots": True},
+    ],
+    ids=str,
+)
+def test_an_option_of_the_wrong_type_is_refused(option):
+    with pytest.raises(ValueError, match=repr(*option.values())):
+        rondel.run(print, **{"min_num_proc": 1 if "slots" in option else None} | option)

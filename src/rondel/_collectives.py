@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from rondel import _core, _handles, _recipes, _world
+from rondel import _checks, _core, _handles, _recipes, _world
 from rondel._arrays import Array, Library
 from rondel._core import Kind
 from rondel._errors import RondelError
@@ -46,7 +46,13 @@ def allreduce(
     if process_set is not global_process_set:
         refuse_adasum(op, process_set)
     recipe = _recipes.reduction(
-        _ALLREDUCE, library, source.dtype, op, float(prescale), float(postscale), algorithm, wire
+        _ALLREDUCE,
+        library,
+        source.dtype,
+        op,
+        *_checks.factors(prescale, postscale),
+        algorithm,
+        wire,
     )
     if wait and name is None and source is array:  # where microseconds count
         shape, address, stream = source.shape, library.address(source), library.stream(source)
@@ -193,7 +199,7 @@ def scatter_recipe(
         raise RondelError(f"reducescatter takes Sum or Average, not {_recipes.ReduceOp(op).name}")
     if not source.shape:
         raise ValueError("reducescatter splits the first dimension, but a scalar has none")
-    options = op, float(prescale), float(postscale), "auto", wire
+    options = op, *_checks.factors(prescale, postscale), "auto", wire
     return _recipes.reduction(Kind.REDUCESCATTER, library, source.dtype, *options)
 
 

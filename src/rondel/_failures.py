@@ -31,6 +31,7 @@ class Failures:
         """MPICH's abort may return, and the exit handlers then run before the rank is ended."""
         if not self._is_alone:
             _tracebacks.intercept(self._on_exception, takes_hook=True)
+        if not self._is_alone or _supervision.is_on():
             _exits.watch()
 
     def others_wait(self) -> bool:
@@ -59,8 +60,10 @@ class Failures:
     @contextlib.contextmanager
     def leaving(self) -> Iterator[str]:
         """Gives how the program has ended. If it has failed, it does not wait long to leave."""
-        ending = _exits.current() if self.others_wait() else None
-        if ending is None:
+        ending = _exits.current()
+        if ending is None or ending.status == 0:
+            _supervision.tell("done")
+        if ending is None or not self.others_wait():
             yield "exited"
         elif ending.status == 0:
             yield f"exited at {ending.line}"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from rondel import _collectives, _core, _handles, _recipes, _world
+from rondel import _checks, _collectives, _core, _handles, _recipes, _world
 from rondel._arrays import Array, Library, library_of
 from rondel._core import Kind
 from rondel._errors import RondelError
@@ -121,7 +121,7 @@ def start_allreduce(
     group = group_of(process_set)
     _collectives.refuse_adasum(op, process_set)
     members = _members(tensors, in_place)
-    options = op, float(prescale), float(postscale), _world.current().settings.algorithm, wire
+    options = op, *_checks.factors(prescale, postscale), _world.current().settings.algorithm, wire
     parts: dict[tuple[str, int], list[tuple[Library, Array]]] = {}
     recipes, entries, work, addresses = {}, [], [], set()
     for index, (library, _, dense) in enumerate(members):

@@ -11,12 +11,14 @@ This module may import only the standard library.
 
 import contextlib
 import fcntl
+import functools
 import json
 import os
 import secrets
 import socket
 import threading
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +28,9 @@ LEASE = 10.0
 _TO_SIGN = 1.0
 """A holder has so many seconds between locking the file and writing its record."""
 _held: set["Lock"] = set()
+
+Pulse = Callable[[], object]
+"""It is called several times a second during a long wait."""
 
 
 class Holder(NamedTuple):
@@ -53,6 +58,23 @@ class Held(Exception):
         )
 
 
+@contextlib.contextmanager
+def in_step(gather: Callable[[bool], list[bool]]) -> Iterator[Pulse]:
+    """Every rank enters it. A rank that waits for a lease calls the pulse, and so is never late."""
+    try:
+        yield lambda: gather(True)
+    finally:
+        while any(gather(False)):
+            pass
+
+
+def in_background(target: Callable[[], None]) -> None:
+    with contextlib.suppress(
+        RuntimeError
+    ):  # From Python 3.12, an exit handler can start no thread.
+        threading.Thread(target=target, name="rondel-lock", daemon=True).start()
+
+
 def try_flock(descriptor: int, kind: int) -> bool | None:
     """Returns whether it got the lock, or None on a file system that has no locks."""
     try:
@@ -74,11 +96,11 @@ class Lock:
         self.is_signed = True
         """A full disk has no room for the record."""
 
-    def acquire(self) -> None:
+    def acquire(self, pulse: Pulse = lambda: None) -> None:
         """Raises `Held` if another job has the lock."""
         self.release()
         try:
-            while not self._try():
+            while not self._try(pulse):
                 self._close()
         except BaseException as error:
             self._close()
@@ -86,8 +108,8 @@ class Lock:
                 raise
         else:
             self._released = threading.Event()
-            arguments = self._descriptor, self._released
-            threading.Thread(target=_beat, args=arguments, name="rondel-lock", daemon=True).start()
+            assert self._descriptor is not None
+            in_background(functools.partial(_beat, self._descriptor, self._released))
 
     def confirm(self) -> None:
         """Raises `Held` if another job has taken over. A file that was removed is made again."""
@@ -106,7 +128,7 @@ class Lock:
                     self._path.unlink()
         self._close()
 
-    def _try(self) -> bool:
+    def _try(self, pulse: Pulse) -> bool:
         """Returns False if the last holder has removed the file meanwhile."""
         flags, is_new = os.O_RDWR | os.O_NOFOLLOW, True
         try:
@@ -117,6 +139,9 @@ class Lock:
             except FileNotFoundError:
                 return False
         _held.add(self)
+        if is_new:  # Whoever may write to the folder must be able to take over from a killed job.
+            with contextlib.suppress(OSError):
+                os.fchmod(self._descriptor, os.stat(self._path.parent).st_mode & 0o666)
         is_locked = try_flock(self._descriptor, fcntl.LOCK_EX)
         if is_locked is False:
             deadline = time.monotonic() + _TO_SIGN
@@ -129,7 +154,7 @@ class Lock:
         is_vouched = is_locked and (holder is None or holder.kernel == kernel())
         is_doubtful = not (is_new or is_vouched or self._is_own(holder))
         if is_doubtful:
-            self._await_lease(touched)
+            self._await_lease(touched, pulse)
         if not self._has_the_file():
             return False
         self._sign(self._descriptor, is_needed=not is_locked)
@@ -140,11 +165,12 @@ class Lock:
                 raise Held(self._path, holder)
         return True
 
-    def _await_lease(self, touched: int | None) -> None:
+    def _await_lease(self, touched: int | None, pulse: Pulse) -> None:
         """It compares the file's time only with itself, since the hosts' clocks may differ."""
         deadline = time.monotonic() + LEASE
         while time.monotonic() < deadline and self._has_the_file():
             time.sleep(BEAT / 10)
+            pulse()
             holder, now = look(self._path)
             if now is not None and now != touched:
                 raise Held(self._path, holder)

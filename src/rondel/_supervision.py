@@ -13,6 +13,7 @@ the rank's command, so it works wherever the command sends its own. A rank may s
     broken     its communication has failed
     ousted     its program has failed after SIGTERM, which may have ended its workers
     bug        its program has failed
+    done       its program is ending with status 0
 
 This module may import only the standard library, and modules that do likewise.
 """
@@ -47,6 +48,11 @@ has_paused = has_had_sigterm = False
 
 def is_on() -> bool:
     return LINE in os.environ
+
+
+def job_name() -> str | None:
+    """It is the same in all launches of a supervised job, and no other job has it."""
+    return Path(os.environ[JOB]).parent.name if is_on() and JOB in os.environ else None
 
 
 def tell(kind: str, text: object = "") -> None:

@@ -8,7 +8,11 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
+
+from rondel import _supervision
+from rondel._earlier_files import set_aside
 
 _END = b"\n]\n"
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT
@@ -48,6 +52,8 @@ class TraceFile:
         """The file's length counts the bytes before its closing bracket."""
         self._descriptor: int | None = None
         try:
+            if _supervision.is_on() or os.environ.get(_supervision.STATE_DIR):
+                set_aside(Path(path))  # It may be of the launch that this one resumes.
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         except OSError as error:
             if error.errno not in _NO_ROOM:

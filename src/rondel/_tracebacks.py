@@ -120,10 +120,17 @@ class _Sieve:
         self._write(rest)
 
 
+def _is_open(stream: Any) -> bool:
+    try:
+        return stream is not None and not stream.closed
+    except ValueError:  # The program has detached its buffer.
+        return False
+
+
 @contextlib.contextmanager
 def _without(text: str, stream: Any) -> Iterator[None]:
     """It changes the stream itself, since loggers and wrappers hold their own references to it."""
-    if stream is None or stream.closed:
+    if not _is_open(stream):
         yield
         return
     sieve, plain_flush, before = _Sieve(text, stream.write), stream.flush, dict(vars(stream))

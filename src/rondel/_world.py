@@ -8,7 +8,7 @@ from collections import Counter
 from types import ModuleType
 
 import rondel
-from rondel import _checks, _core, _hosts, _mpi, _reports, _wiring
+from rondel import _checks, _core, _hosts, _mpi, _reports, _supervision, _wiring
 from rondel._checkpoints import tenancy
 from rondel._errors import RondelError
 from rondel._groups import Groups
@@ -36,7 +36,9 @@ class World:
         self.settings = self._agree_on_settings()
 
         self.places: list[Place] = _wiring.gather(self.comm, Place.here())
-        self.job: str = _wiring.gather(self.comm, secrets.token_hex(8))[0]
+        self.job: str = _wiring.gather(self.comm, _supervision.job_name() or secrets.token_hex(8))[
+            0
+        ]
         """A name that all of its ranks share, and no other job has."""
         self.hosts = _hosts.host_numbers(self.places)
         local_ranks = _hosts.local_ranks(self.hosts)

@@ -37,6 +37,8 @@ NUMBERS = [
     (hvd.Compression.top_k, "ratio"),
     (hvd.Compression.terngrad, "clip"),
     (hvd.Compression.power_sgd, "rank"),
+    (lambda **options: hvd.allreduce(torch.ones(1), **options), "prescale_factor"),
+    (lambda **options: hvd.grouped_allreduce([torch.ones(1)], **options), "postscale_factor"),
     (hvd.Averaging.local_sgd, "period"),
     (lambda **options: hvd.GradientMonitor(8, **options), "interval"),
     (lambda **options: hvd.broadcast(torch.ones(1), **options), "root_rank"),

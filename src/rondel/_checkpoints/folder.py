@@ -16,7 +16,7 @@ from typing import Any
 
 from rondel._checkpoints import index, tenancy
 from rondel._checkpoints.index import Index, Sums
-from rondel._lock import Held, Lock, try_flock
+from rondel._lock import Held, Lock, Pulse, try_flock
 
 COMMON = "common.pt"
 """Every save has this file. Whoever loads the save holds a shared lock on it."""
@@ -34,13 +34,13 @@ class Replacement:
         self._kept: list[str] = []
         self._has_made_index = False
 
-    def begin(self) -> None:
+    def begin(self, pulse: Pulse = lambda: None) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         with _refusing():
             # The wait comes before the lock, which would otherwise refuse the job that is there.
-            stale = tenancy.refuse_if_taken(self._folder, self._job)
-            self._lock.acquire()
-            tenancy.refuse_if_taken(self._folder, self._job, stale)
+            stale = tenancy.refuse_if_taken(self._folder, self._job, pulse=pulse)
+            self._lock.acquire(pulse)
+            tenancy.refuse_if_taken(self._folder, self._job, stale, pulse)
         self._earlier = index.saves_in(self._folder)
         try:
             last = index.read(self._folder)

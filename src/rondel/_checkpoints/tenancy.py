@@ -7,36 +7,43 @@ then refuse to let the program remove the folder.
 
 import atexit
 import contextlib
+import functools
 import json
 import os
-import threading
 import time
 from pathlib import Path
 
 from rondel import _lock
-from rondel._lock import Held, Holder
+from rondel._lock import Held, Holder, Pulse
 
 NAME = "job"
 _MOST_FOLDERS = 16
 """A job that saves each step to a new folder lets go of the older ones."""
+_START_TIME = 18
+"""Its place in /proc/PID/stat, after the state."""
 
 Records = dict[Path, tuple[Holder, int | None]]
 """By path, who has left a record and when it was last touched."""
 
 _own: dict[Path, Path] = {}
 """By folder, oldest first, the record that this process keeps fresh."""
-_toucher: threading.Thread | None = None
 
 
-def refuse_if_taken(folder: Path, job: str | None, stale: Records | None = None) -> Records:
+def refuse_if_taken(
+    folder: Path, job: str | None, stale: Records | None = None, pulse: Pulse = lambda: None
+) -> Records:
     """Raises `Held` if another job lives. Otherwise it returns the records of dead jobs.
 
     `stale` is what an earlier call has returned, and is not waited for again.
     """
     first = now = _of_others(folder, job)
+    for path, (holder, _) in first.items():
+        if holder.kernel == _signature(holder.process, path):  # It lives, though it may be frozen.
+            raise Held(path, holder)
     deadline = time.monotonic() + _lock.LEASE
     while now and now != stale and time.monotonic() < deadline:
         time.sleep(_lock.BEAT / 10)
+        pulse()
         now = _of_others(folder, job)
         for path, (holder, touched) in now.items():
             if first.get(path) != (holder, touched):
@@ -46,17 +53,15 @@ def refuse_if_taken(folder: Path, job: str | None, stale: Records | None = None)
 
 def take(save: Path, job: str) -> None:
     """On a full disk there is no record, and only the lock of each save keeps others out."""
-    global _toucher
-    path, own = save.resolve() / NAME, Holder.here(job)._replace(kernel=_process_space())
+    path = save.resolve() / NAME
+    own = Holder.here(job)._replace(kernel=_signature(os.getpid(), path))
     with contextlib.suppress(OSError):
         path.write_text(json.dumps(own._asdict()))
     _release(folder := path.parents[1])
     _own[folder] = path
     for old in list(_own)[:-_MOST_FOLDERS]:
         _release(old)
-    if _toucher is None or not _toucher.is_alive():
-        _toucher = threading.Thread(target=_touch, name="rondel-tenancy", daemon=True)
-        _toucher.start()
+    _start_touching(os.getpid())
 
 
 @atexit.register
@@ -68,6 +73,11 @@ def release_all() -> None:
 def _release(folder: Path) -> None:
     with contextlib.suppress(KeyError, OSError):
         _own.pop(folder).unlink()
+
+
+@functools.cache
+def _start_touching(process: int) -> None:
+    _lock.in_background(_touch)
 
 
 def _touch() -> None:
@@ -88,7 +98,22 @@ def _of_others(folder: Path, job: str | None) -> Records:
 
 
 def _has_died(holder: Holder) -> bool:
-    return holder.kernel == _process_space() and not os.path.exists(f"/proc/{holder.process}")
+    is_near = holder.kernel.startswith(f"{_process_space()} ")
+    return is_near and not holder.kernel.startswith(_life(holder.process))
+
+
+def _signature(process: int, record: Path) -> str:
+    """A copy of the record in another folder does not match it."""
+    return f"{_life(process)}{record.resolve()}"
+
+
+def _life(process: int) -> str:
+    """It tells a living process from a dead one, and from a later one with the same number."""
+    try:
+        state, *fields = Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()
+    except (OSError, ValueError):
+        state = b"Z"
+    return f"{_process_space()} {'dead' if state == b'Z' else int(fields[_START_TIME])} "
 
 
 def _process_space() -> str:

@@ -9,11 +9,12 @@ import os
 import secrets
 import socket
 from pathlib import Path
+from typing import Any
 
 from rondel import _supervision, _world
 from rondel._commits import files
 from rondel._errors import RondelError
-from rondel._lock import Held, Lock
+from rondel._lock import Held, Lock, Pulse, in_step
 from rondel._objects import allgather_object
 
 _SECRET = secrets.token_hex(8)
@@ -28,14 +29,15 @@ class Claim:
         self._paths = [] if _supervision.is_on() else [folder / files.JOB_LOCK]
         self._paths.append(folder / files.RANKS_LOCK)
         # All launches of a job have one name, so that a rank that was cut off keeps none out.
-        job = Path(os.environ.get(_supervision.JOB, "")).name if _supervision.is_on() else ""
-        job = job or f"{_SECRET}-{os.getpid()}"
+        job = _supervision.job_name() or f"{_SECRET}-{os.getpid()}"
         # Rank 0 goes first, so that hosts which share its folder find their own job's name there.
-        problem = self._take(job, False) if _world.rank() == 0 else ""
+        with in_step(_gather) as pulse:
+            problem = self._take(job, False, pulse) if _world.rank() == 0 else ""
         is_signed = all(lock.is_signed for lock in self._own())
-        problem, job, is_signed = allgather_object((problem, job, is_signed), "@run")[0]
-        if not problem and _world.rank() != 0 and _world.local_rank() == 0:
-            problem = self._take(job, not is_signed)
+        problem, job, is_signed = _gather((problem, job, is_signed))[0]
+        with in_step(_gather) as pulse:
+            if not problem and _world.rank() != 0 and _world.local_rank() == 0:
+                problem = self._take(job, not is_signed, pulse)
         try:
             self.require(problem)
         except RondelError:
@@ -54,13 +56,13 @@ class Claim:
         return ""
 
     def require(self, problem: str) -> None:
-        for text in filter(None, allgather_object(problem, "@run")):
+        for text in filter(None, _gather(problem)):
             raise RondelError(text)
 
     def _own(self) -> list[Lock]:
         return [_locks[path] for path in self._paths if path in _locks]
 
-    def _take(self, job: str, trusts_nameless: bool) -> str:
+    def _take(self, job: str, trusts_nameless: bool, pulse: Pulse) -> str:
         """On a full disk, the holder that has left no name may be this job's rank 0."""
         try:
             files.make_private(self._folder)
@@ -68,7 +70,7 @@ class Claim:
                 if path in _locks:
                     _locks[path].confirm()
                 else:
-                    (lock := Lock(path, job)).acquire()
+                    (lock := Lock(path, job)).acquire(pulse)
                     _locks[path] = lock
         except Held as held:
             if held.holder is not None or not trusts_nameless:
@@ -84,6 +86,10 @@ class Claim:
         for path in self._paths:
             if path in _locks:
                 _locks.pop(path).release()
+
+
+def _gather(value: Any) -> list[Any]:
+    return allgather_object(value, "@run")
 
 
 @atexit.register

@@ -144,7 +144,7 @@ def _hydra(request: Request, placement: Sequence[Host], address: str | None) -> 
 
 def ssh_arguments(request: Request) -> str:
     port, key = request.ssh_port, request.ssh_identity_file
-    if port is not None and not (isinstance(port, int) and 0 < port < 65536):
+    if port is not None and not (type(port) is int and 0 < port < 65536):
         raise ValueError(f"the ssh port must be a number from 1 to 65535, not {port!r}")
     if key is not None and not re.fullmatch(r"[\w./@+,=-]+", key):
         raise ValueError(

@@ -73,6 +73,11 @@ def run(
         raise TypeError(f"func must be a function, not {type(func).__name__}")
     if not isinstance(hosts, str | None):
         raise TypeError(f"hosts must be a string such as 'a:2,b:2', not {type(hosts).__name__}")
+    switches = {"use_gloo": use_gloo, "use_mpi": use_mpi, "disable_cache": disable_cache}
+    # Horovod's `verbose` has the levels 0 to 2.
+    for name, value in (switches | {"verbose": verbose == 2 or verbose}).items():
+        if value is not None:
+            _checks.flag(name, value)
     if use_gloo and use_mpi:
         raise ValueError("give use_gloo or use_mpi, not both")
     if np is not None:

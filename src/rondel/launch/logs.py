@@ -2,11 +2,11 @@
 
 import contextlib
 import errno
-import itertools
 import os
 import re
 from pathlib import Path
 
+from rondel._earlier_files import set_aside
 from rondel.launch import screen
 
 _FULL = errno.ENOSPC, errno.EDQUOT
@@ -25,7 +25,9 @@ class Log:
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             if not resumes:
-                self._set_aside()
+                set_aside(self._path)
+                if self._path.is_file():
+                    self._path.touch()  # `digits_in` goes by the times of the files.
             self._path.open("ab").close()
         except OSError as error:
             if must_work and error.errno not in _FULL:
@@ -43,15 +45,6 @@ class Log:
         except OSError as error:
             self._may_be_torn = True
             self._report(error)
-
-    def _set_aside(self) -> None:
-        """An earlier job's file gets the first free number. A link is the user's, and stays."""
-        path = self._path
-        if path.is_file() and not path.is_symlink() and path.stat().st_size:
-            names = (f"{path}.{number}" for number in itertools.count(1))
-            path.rename(next(name for name in names if not os.path.lexists(name)))
-        elif path.is_file():
-            path.touch()  # `digits_in` goes by the times of the files.
 
     def _ends_a_line(self) -> bool:
         if not self._path.is_file() or not self._path.stat().st_size:

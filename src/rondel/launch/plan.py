@@ -142,7 +142,7 @@ def make(request: Request, supervised: bool = True) -> Plan:
 def place(request: Request, variables: Mapping[str, str], hostname: str) -> list[Host]:
     """The hosts that get ranks, each with its number of them."""
     ranks = request.ranks
-    if ranks is not None and not (isinstance(ranks, int) and 1 <= ranks <= hosts.MOST_RANKS):
+    if ranks is not None and not (type(ranks) is int and 1 <= ranks <= hosts.MOST_RANKS):
         raise ValueError(f"the number of ranks must be from 1 to {hosts.MOST_RANKS}, not {ranks!r}")
     if not request.hosts and (nodes := slurm.allocation(variables)):
         if ranks is None:

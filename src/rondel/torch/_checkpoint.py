@@ -28,6 +28,7 @@ from rondel import _core, _world
 from rondel._checkpoints import folder as folders
 from rondel._checkpoints import index, sums
 from rondel._checkpoints.folder import COMMON
+from rondel._lock import in_step
 from rondel._process_sets import global_process_set, own_place, ranks_of
 from rondel.torch import _extras
 from rondel.torch._pieces import Piece, assemble, whole_of
@@ -95,12 +96,17 @@ def save_checkpoint(
         }
         store(COMMON, common)
 
+    def begin() -> None:
+        with in_step(ranks.gather) as pulse:
+            if ranks.is_first:
+                replacement.begin(pulse)
+
     def commit() -> str | None:
         files = {name: its for some in ranks.gather(written) for name, its in some.items()}
         return ranks.attempt_on_first(lambda: replacement.commit(files))
 
     with contextlib.closing(replacement):
-        if problem := ranks.attempt_on_first(replacement.begin) or ranks.attempt(write) or commit():
+        if problem := ranks.attempt(begin) or ranks.attempt(write) or commit():
             if not folders.counts(save):
                 shutil.rmtree(save, ignore_errors=True)
             ranks.gather(None)  # No rank's files are left when the lock goes.

@@ -21,6 +21,8 @@ class Launch:
         self.series: set[int] = set()
         """The states whose commits it has touched."""
         self.is_training = self.is_pausing = False
+        self.may_hide_failure = False
+        """Its only rank has not ended well. mpirun cannot see that behind a script, or `| tee`."""
         self.silent: list[str] = []
         self._silence: dict[str, float] = {}
         self._meeting: set[int] = set()
@@ -46,6 +48,9 @@ class Launch:
             self._meeting.add(message.rank)
         elif kind == "met":
             self._meeting.discard(message.rank)
+            self.may_hide_failure = len(self.host_of) == 1
+        elif kind == "done":
+            self.may_hide_failure = False
         elif kind == "ended":
             self._running[host] -= 1
         if not self._running[host]:

@@ -77,7 +77,7 @@ class Rules:
     def check(self, ranks: int) -> None:
         for name in ("least", "most", "slots", "reset_limit"):
             value, lowest = getattr(self, name), int(name != "reset_limit")
-            is_whole = isinstance(value, numbers.Integral)
+            is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
             if value is not None and not (is_whole and lowest <= value <= MOST_RANKS):
                 raise ValueError(
                     f"{FLAGS[name]} must be a whole number from {lowest} to {MOST_RANKS}, not "

@@ -53,7 +53,7 @@ class Supervisor:
         self._strikes = Strikes()
         self._crashed: set[str] = set()
         self._used: set[str] = set()
-        self._is_ending = self._ends_at_commit = False
+        self._is_ending = self._ends_at_commit = self._may_hide_failure = False
 
     def first_plan(self) -> plan.Plan:
         """For `--dry-run`."""
@@ -76,7 +76,7 @@ class Supervisor:
                         status, failure = self._run()
                     result = conclude(status, failure)
                     # A program may answer Ctrl-C by exiting with 0, long before its end.
-                    has_succeeded = not status and not self._is_ending
+                    has_succeeded = not (status or self._is_ending or self._may_hide_failure)
                     return result
             finally:
                 if has_claimed:
@@ -108,6 +108,7 @@ class Supervisor:
                 say(f"launching again, on {where}{', ...' if hosts[8:] else ''}.")
             launch = self._follow(hosts, self._plan_for(hosts))
             status, failure = launch.job.outcome()
+            self._may_hide_failure = launch.may_hide_failure
             verdict = judge(status, launch.events)
             if self._is_ending:
                 if verdict.cause is Cause.PAUSED and self._ends_at_commit:

@@ -35,7 +35,7 @@ def test_the_command_is_quoted_and_resumes_as_often_as_need_be(tmp_path):
     """
     script = f"""{ONE} --output-filename logs python train.py "a 'b' \\$c" '' --resume"""
     first = elastic.run(script, folder, disturb)
-    assert first.status == 1 and first.output.endswith("exited with status 1\n"), first.output
+    assert first.status == 1 and first.output.endswith("division by zero\n"), first.output
     (kept,) = elastic.left_in(folder)
     for path in (folder / kept, *(folder / kept).rglob("*")):
         assert stat.S_IMODE(path.stat().st_mode) == (0o700 if path.is_dir() else 0o600)

@@ -114,7 +114,7 @@ def variables(text):
         "PMI_ID=1",
         "PMIX_RANK=3",
         "MPI_LOCALNRANKS=2 PMI_ID=0",
-        "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_PTY_PORT=9",
+        "SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1 SLURM_PTY_PORT=9",
     ],
 )
 def test_a_process_with_peers_is_refused(text):

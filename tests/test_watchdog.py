@@ -190,6 +190,20 @@ def test_a_late_rank_is_named_though_others_poll_many_different_calls(job_of):
     assert re.search(rf"StallError: ranks [\d, -]*9 on {HOST} are late", job.output), job.output
 
 
+def test_the_error_of_a_call_that_was_only_polled_is_printed_at_exit(job_of):
+    job = job_of(
+        """
+        time.sleep(3600 * rank)
+        handle = rondel.allreduce_async(np.ones(1))
+        while not rondel.poll(handle):
+            time.sleep(0.02)
+        """,
+        ranks=2,
+        RONDEL_TIMEOUT=3,
+    )
+    assert job.status == 1 and job.output.count(f"StallError: rank 1 on {HOST} is late") == 1
+
+
 def test_no_answer_is_lost_when_they_come_from_this_host_and_another_at_once(job_of):
     job = job_of(
         """

@@ -49,6 +49,13 @@ class Failures:
         finally:
             self.abort(status)
 
+    def end_broken_job(self, unseen: RondelError | None) -> None:
+        """The program is exiting as if all were well, but its communication has failed."""
+        if unseen is None or self._has_shown_why:
+            return self.abort()
+        text = "".join(traceback.format_exception_only(unseen))
+        self._on_exception(unseen, lambda: _tracebacks.write(text))
+
     def abort(self, status: int = 1) -> None:
         """MPI_Finalize would wait for ranks that are waiting for this one."""
         if self._mpi is None or not self.others_wait():

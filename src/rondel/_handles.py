@@ -115,6 +115,18 @@ def order_after_finished() -> None:
                 call.complete()
 
 
+def unseen_failure() -> RondelError | None:
+    """The error of a call that the program has never synchronized, as when it only polls."""
+    for call in list(_calls.values()):
+        for one in call.calls if isinstance(call, _Several) else [call]:
+            try:
+                if one.done and one.finish is not None:
+                    one.operation.wait(one.stream() if one.stream else None)
+            except RondelError as error:
+                return error
+    return None
+
+
 def forget_names() -> None:
     _names.clear()
 

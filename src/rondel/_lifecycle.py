@@ -124,7 +124,7 @@ def _install_handlers(mpi: ModuleType | None) -> None:
                 failures.end_job(traceback.print_exc)
             raise
         if _is_broken:
-            failures.abort()
+            failures.end_broken_job(_handles.unseen_failure() if failures.others_wait() else None)
 
     atexit.register(at_exit)  # Python runs it before MPI is finalized
     os.register_at_fork(after_in_child=_disown)

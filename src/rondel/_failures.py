@@ -146,5 +146,5 @@ def _is_echo(error: BaseException) -> bool:
 
 
 # A rank may fail before it calls `init()`.
-if _reports.is_on() or (_launchers.launched_size(os.environ) or ("", 1))[1] > 1:
+if _reports.is_on() or _launchers.has_mpi_peers(os.environ):
     _tracebacks.intercept(_on_lone_exception, takes_hook=False)

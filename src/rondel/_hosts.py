@@ -23,10 +23,14 @@ class Place:
     def here(cls) -> "Place":
         return cls(
             socket.gethostname(),
-            _first_line("/proc/sys/kernel/random/boot_id") or socket.gethostname(),
+            kernel(),
             frozenset(os.sched_getaffinity(0)),
             _cpu_quota(),
         )
+
+
+def kernel() -> str:
+    return _first_line("/proc/sys/kernel/random/boot_id") or socket.gethostname()
 
 
 def host_numbers(places: Sequence[Place]) -> list[int]:

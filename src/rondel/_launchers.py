@@ -64,6 +64,11 @@ def launched_size(environment: Mapping[str, str]) -> tuple[str, int] | None:
     return next(((s.launcher, s.value) for s in _signs(_MPI_SIZES, environment)), None)
 
 
+def has_mpi_peers(environment: Mapping[str, str]) -> bool:
+    launched = launched_size(environment)
+    return launched is not None and launched[1] > 1
+
+
 def launched_rank(environment: Mapping[str, str]) -> int | None:
     return next((sign.value for sign in _signs(MPI_RANKS, environment)), None)
 

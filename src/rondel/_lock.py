@@ -6,7 +6,7 @@ touches the file every second, and a record that the kernel cannot vouch for is 
 once the file has stood still for a while. A holder that was frozen for that long has lost the
 folder, and `confirm` tells it so before it replaces or removes anything.
 
-This module may import only the standard library.
+This module may import only the standard library, and modules that do likewise.
 """
 
 import contextlib
@@ -21,6 +21,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from rondel._hosts import kernel
 
 BEAT = 1.0
 LEASE = 10.0
@@ -69,9 +71,8 @@ def in_step(gather: Callable[[bool], list[bool]]) -> Iterator[Pulse]:
 
 
 def in_background(target: Callable[[], None]) -> None:
-    with contextlib.suppress(
-        RuntimeError
-    ):  # From Python 3.12, an exit handler can start no thread.
+    # From Python 3.12, an exit handler can start no thread.
+    with contextlib.suppress(RuntimeError):
         threading.Thread(target=target, name="rondel-lock", daemon=True).start()
 
 
@@ -224,13 +225,6 @@ def look(path: Path) -> tuple[Holder | None, int | None]:
         return Holder(**json.loads(text)), touched
     except (ValueError, TypeError):
         return None, touched
-
-
-def kernel() -> str:
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return socket.gethostname()
 
 
 def _forget_all() -> None:

@@ -36,9 +36,8 @@ class World:
         self.settings = self._agree_on_settings()
 
         self.places: list[Place] = _wiring.gather(self.comm, Place.here())
-        self.job: str = _wiring.gather(self.comm, _supervision.job_name() or secrets.token_hex(8))[
-            0
-        ]
+        own_name = _supervision.job_name() or secrets.token_hex(8)
+        self.job: str = _wiring.gather(self.comm, own_name)[0]
         """A name that all of its ranks share, and no other job has."""
         self.hosts = _hosts.host_numbers(self.places)
         local_ranks = _hosts.local_ranks(self.hosts)

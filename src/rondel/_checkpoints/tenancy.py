@@ -13,7 +13,7 @@ import os
 import time
 from pathlib import Path
 
-from rondel import _lock
+from rondel import _hosts, _lock
 from rondel._lock import Held, Holder, Pulse
 
 NAME = "job"
@@ -118,7 +118,7 @@ def _life(process: int) -> str:
 
 def _process_space() -> str:
     """Where this is the same, so are the numbers of processes."""
-    return f"{_lock.kernel()} {os.stat('/proc/self/ns/pid').st_ino} {os.getuid()}"
+    return f"{_hosts.kernel()} {os.stat('/proc/self/ns/pid').st_ino} {os.getuid()}"
 
 
 os.register_at_fork(after_in_child=_own.clear)

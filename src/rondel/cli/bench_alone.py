@@ -83,7 +83,7 @@ def _network(text: str) -> tuple[float, float, int]:
 
 
 def _alone(action: Callable, parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
-    if (_launchers.launched_size(os.environ) or ("", 1))[1] > 1:
+    if _launchers.has_mpi_peers(os.environ):
         parser.error("start this one without a launcher")
     try:
         action(parser, arguments)

@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-import numbers
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from rondel import _checks
 from rondel._supervision import STATE_DIR
 from rondel.launch.arguments import absolute
 from rondel.launch.elastic.folder import NAME
@@ -77,7 +77,7 @@ class Rules:
     def check(self, ranks: int) -> None:
         for name in ("least", "most", "slots", "reset_limit"):
             value, lowest = getattr(self, name), int(name != "reset_limit")
-            is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+            is_whole = _checks.is_whole(value)
             if value is not None and not (is_whole and lowest <= value <= MOST_RANKS):
                 raise ValueError(
                     f"{FLAGS[name]} must be a whole number from {lowest} to {MOST_RANKS}, not "

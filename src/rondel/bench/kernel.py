@@ -3,16 +3,12 @@
 On 16 MiB a GPU needs less time than the host takes to launch the work, and its cache holds all of
 it. So a turn is a train of launches, each on memory of its own, which is queued ahead and timed by
 the device. A copy moves as many bytes as a kernel, so that a launch's fixed cost weighs alike.
-
-Rondel's kernel runs on a stream of its own, which follows the caller's and is then followed by it.
-The copy does the same. Two callers' streams alternate, so that each of those handovers hides behind
-the launch before it.
+Both run on the current stream, between the two events that time them.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from tabulate import tabulate
@@ -23,17 +19,17 @@ from rondel.bench.outcome import Outcome
 from rondel.bench.timing import time_on_device
 from rondel.torch._tensors import LIBRARY
 
-# Their numbers in csrc/device/kernel.hpp.
+# The verbs and types have these numbers in csrc/device/kernel.hpp.
 _VERBS = {"sum": 1, "mean": 2}
 TYPES = {"float32": 11, "bfloat16": 10, "float16": 9}
 
 _BYTES_OF_A_TRAIN = 512 << 20
-_MOST_LAUNCHES = 33
+_MOST_LAUNCHES = 32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Speeds:
-    """Bytes read and written, in 1e9 a second."""
+    """A speed counts the bytes that are read and written, in 1e9 a second."""
 
     copy: float
     kernels: dict[str, float]
@@ -45,33 +41,23 @@ def measure(job: Job, name: str, size: int, *, rounds: int, warmup: int) -> Spee
     """`name` is one of `TYPES`, and `size` is the bytes in each of a kernel's three buffers."""
     dtype, place = getattr(torch, name), job.device.place
     count = max(size // dtype.itemsize // 2, 1) * 2
-    # The number is odd, so that the first and the last launch come from the stream that is timed.
-    launches = min(_BYTES_OF_A_TRAIN // size, _MOST_LAUNCHES) | 1
+    launches = max(min(_BYTES_OF_A_TRAIN // size, _MOST_LAUNCHES), 1)
     triples = torch.randint(100, (launches, 3, count), dtype=dtype, device=place)
-    module = torch.get_device_module(place)
-    callers, own = (module.current_stream(), module.Stream()), module.Stream(priority=-1)
+    processor, code = LIBRARY.stream(triples) or _core.instruction_sets()[0], TYPES[name]
 
-    def kernel(verb: int, triple: torch.Tensor, caller: Any) -> Callable[[], None]:
-        with module.stream(caller):
-            processor = LIBRARY.stream(triple) or _core.instruction_sets()[0]
+    def kernel(verb: int, triple: torch.Tensor) -> Callable[[], None]:
         out, first, second = (buffer.data_ptr() for buffer in triple)
-        operands = TYPES[name], TYPES[name], count, out, first, second, (1, 1, 2)
-        return partial(_core.run_kernel, processor, verb, *operands)
+        return partial(
+            _core.run_kernel, processor, verb, code, code, count, out, first, second, (1, 1, 2)
+        )
 
-    def copy(triple: torch.Tensor, caller: Any) -> Callable[[], None]:
+    def copy(triple: torch.Tensor) -> Callable[[], object]:
         to, source = triple.view(2, -1)
+        return partial(to.copy_, source)
 
-        def launch() -> None:
-            own.wait_stream(caller)
-            with module.stream(own):
-                to.copy_(source)
-            caller.wait_stream(own)
-
-        return launch
-
-    binders: dict[str, Callable] = {verb: partial(kernel, code) for verb, code in _VERBS.items()}
+    binders: dict[str, Callable] = {verb: partial(kernel, _VERBS[verb]) for verb in _VERBS}
     turns = {
-        who: partial(_launch, [bind(each, callers[i % 2]) for i, each in enumerate(triples)])
+        who: partial(_launch, [bind(triple) for triple in triples])
         for who, bind in (binders | {"copy": copy}).items()
     }
     seconds, was_busy = time_on_device(job, turns, rounds=rounds, warmup=warmup)
@@ -85,7 +71,7 @@ def measure(job: Job, name: str, size: int, *, rounds: int, warmup: int) -> Spee
             wrong.append(f"{verb} of {name}")
     everyone = dict.fromkeys(each for some in job.comm.allgather(wrong) for each in some)
     speeds = {who: triples.nbytes / time / 1e9 for who, time in seconds.items()}
-    return Speeds(speeds.pop("copy"), speeds, was_busy, list(everyone))
+    return Speeds(copy=speeds.pop("copy"), kernels=speeds, was_busy=was_busy, wrong=list(everyone))
 
 
 def run(job: Job, *, size: int, rounds: int, warmup: int) -> Outcome:
@@ -110,6 +96,6 @@ def run(job: Job, *, size: int, rounds: int, warmup: int) -> Outcome:
     return Outcome(figures, f"wrong results from the {wrong}" if wrong else None)
 
 
-def _launch(train: Sequence[Callable[[], None]]) -> None:
+def _launch(train: Sequence[Callable[[], object]]) -> None:
     for launch in train:
         launch()

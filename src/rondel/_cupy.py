@@ -1,4 +1,4 @@
-"""CuPy's arrays, and through them any on a GPU that speaks DLPack. Calls follow CuPy's stream."""
+"""Adapts CuPy's arrays, and any GPU array that speaks DLPack. Calls follow CuPy's stream."""
 
 from collections.abc import Sequence
 
@@ -25,8 +25,8 @@ class CuPy:
         return dense.data.ptr
 
     def stream(self, *dense: Array, like: _core.Stream | None = None) -> _core.Stream:
-        # CuPy gives freed memory back to the stream that it was made on, which may be another. So
-        # the core keeps the arrays until the GPU is done with them.
+        # CuPy gives freed memory back to the stream that allocated it, which need not be the
+        # current stream. So the core keeps the arrays until the GPU is done with them.
         ordinal = dense[0].device.id
         address = cupy.cuda.get_current_stream(ordinal).ptr
         return (like or _gpu.attach(ordinal)).stream(address, guards_memory=False)

@@ -1,4 +1,4 @@
-"""A rank's GPU: its libraries are found, and it is opened, when its first array is seen."""
+"""Finds NVIDIA's libraries and opens a rank's GPU, at the rank's first array on a GPU."""
 
 import contextlib
 import ctypes
@@ -19,11 +19,11 @@ _REMEDIES = {
 
 
 class MissingLibrary(Exception):
-    """It holds the loader's own words."""
+    """A library could not be loaded. The message is the loader's own."""
 
 
 def attach(ordinal: int) -> _core.Gpu:
-    """The rank's GPU, which is the first one that it is asked for."""
+    """Returns the rank's GPU. The first call decides which GPU that is."""
     world = _world.current()
     if world.gpu is None:
         with _lock:
@@ -40,7 +40,7 @@ def attach(ordinal: int) -> _core.Gpu:
 
 
 def local_ordinal(count: int, library: str) -> int:
-    """Which of the `count` GPUs that this rank can see is its own."""
+    """Returns the number of this rank's own GPU, among the `count` GPUs that the rank can see."""
     if count == 0:
         raise RondelError(
             f"{library} sees no GPU on this host. Check nvidia-smi and CUDA_VISIBLE_DEVICES, and "
@@ -54,7 +54,7 @@ def find(name: str) -> str:
     variable = f"RONDEL_{name.upper()}_LIBRARY"
     try:
         path = os.environ.get(variable, "").strip() or _search(name)
-        if name == "nvrtc":  # it looks for this file only where the system's loader does
+        if name == "nvrtc":  # NVRTC looks for its builtins only where the system's loader does.
             for builtins in Path(path).parent.glob("libnvrtc-builtins.so.*"):
                 with contextlib.suppress(OSError):
                     ctypes.CDLL(str(builtins))
@@ -86,6 +86,6 @@ def _open(ordinal: int, transport: str, ranks: int) -> _core.Gpu:
     if ranks > 1 and transport in ("auto", "nccl"):
         try:
             nccl = find("nccl")
-        except MissingLibrary as problem:  # ranks that share a GPU will not need it
+        except MissingLibrary as problem:  # Ranks that share a GPU will not need NCCL.
             nccl_problem = str(problem)
     return _core.Gpu(ordinal, driver, nvrtc, transport, nccl, nccl_problem)

@@ -1,9 +1,9 @@
-"""Where a benchmark's tensors live, and what follows from that."""
+"""Chooses the device for a benchmark's tensors, and times work on that device."""
 
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 
@@ -13,7 +13,7 @@ from rondel.bench.outcome import BenchError
 
 # No GPU's clock is much faster than this, so a pause lasts at least about as long as was asked.
 _CYCLES_A_SECOND = 2.5e9
-# These make `torch.distributed` keep no record of its calls, and give it a stream like Rondel's.
+# With these variables, `torch.distributed` records no calls and has a stream like Rondel's.
 _BEST_FOR_TORCH = {"TORCH_FR_BUFFER_SIZE": "0", "TORCH_NCCL_HIGH_PRIORITY": "1"}
 
 
@@ -21,14 +21,15 @@ _BEST_FOR_TORCH = {"TORCH_FR_BUFFER_SIZE": "0", "TORCH_NCCL_HIGH_PRIORITY": "1"}
 class Device:
     place: torch.device
     backend: str
-    """The backend of `torch.distributed` for tensors in that place."""
+    """`torch.distributed` uses this backend for tensors in `place`."""
     card: str = ""
+    _: KW_ONLY
     is_shared: bool = False
-    """Whether any two ranks of the job take turns on one GPU."""
+    """Some ranks of the job take turns on one GPU."""
 
     @classmethod
     def select(cls, kind: str, comm: Comm) -> "Device":
-        """`kind` is "cpu" or "cuda". Call it after `init()`, and before anything uses NCCL."""
+        """`kind` is "cpu" or "cuda". Select after `init()`, and before anything uses NCCL."""
         if kind == "cpu":
             return cls(torch.device("cpu"), "gloo")
         try:
@@ -42,7 +43,7 @@ class Device:
             os.environ.update(nccl_on_one_gpu(hvd.rank()))
         for variable, value in _BEST_FOR_TORCH.items():
             os.environ.setdefault(variable, value)
-        return cls(place, "nccl", properties.name, is_shared)
+        return cls(place, "nccl", properties.name, is_shared=is_shared)
 
     @property
     def note(self) -> str:
@@ -50,11 +51,11 @@ class Device:
         return self.card + (warning if self.is_shared else "")
 
     def wait(self) -> None:
-        """Returns when the device has finished its work. Call it before reading a clock."""
+        """Returns when the device has finished its work. Wait before reading a clock."""
         torch.get_device_module(self.place).synchronize(self.place)
 
     def time(self, work: Callable[[], object], head_start: float) -> tuple[float, bool]:
-        """The seconds that the device spends on `work`, and whether all of it was queued in time.
+        """Returns the device's seconds for `work`, and whether all the work was queued in time.
 
         A GPU first pauses for `head_start` seconds, in which the host can queue the work. If the
         host needs longer, or fills the queue, the time may include gaps between launches.
@@ -75,9 +76,9 @@ class Device:
 
 
 def nccl_on_one_gpu(rank: int) -> dict[str, str]:
-    """Variables that make NCCL take ranks for different hosts, and so accept them on one GPU.
+    """Returns variables that put each rank on a host of its own, so NCCL lets ranks share a GPU.
 
-    NCCL does not support this, and it is slow. It serves to try the code.
+    NCCL does not support this trick, which is slow and only serves to try the code.
     """
     return {
         "NCCL_HOSTID": f"rank{rank}",

@@ -1,15 +1,16 @@
-"""The targets for a GPU, and what a figure says about one, given how it was measured."""
+"""Judges a figure against its target on a GPU, given how the figure was measured."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 
 @dataclass(frozen=True)
 class Target:
-    """A bound on Rondel's figure over its peer's."""
+    """A target bounds the ratio of Rondel's figure to its peer's."""
 
     name: str
     unit: str
     bound: float
+    _: KW_ONLY
     is_upper: bool = True
     needs_peers: bool = True
 
@@ -27,6 +28,7 @@ KERNEL = Target("kernel's bandwidth / a copy's", "GB/s", 0.9, is_upper=False, ne
 @dataclass(frozen=True)
 class Conditions:
     ranks: int
+    _: KW_ONLY
     is_gpu: bool = True
     is_shared: bool = False
     is_tiny: bool = False
@@ -35,7 +37,7 @@ class Conditions:
 
 
 def judge(target: Target, ratio: float, conditions: Conditions) -> tuple[str, str]:
-    """The verdict, which is "met", "missed" or "not measurable", and the reason if it needs one."""
+    """Returns "met", "missed" or "not measurable", and a reason if the verdict needs one."""
     flaws = {
         "the results were wrong": not conditions.is_right,
         "no real GPU took part, so the figure is meaningless for speed": not conditions.is_gpu,

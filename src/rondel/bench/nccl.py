@@ -1,9 +1,8 @@
-"""`ncclAllReduce` itself, with nothing round it: a blocking communicator, on the current stream."""
+"""Calls `ncclAllReduce` directly, with a blocking communicator, on the current stream."""
 
 import ctypes
 from collections.abc import Callable
 from ctypes import byref, c_char, c_char_p, c_int, c_size_t, c_void_p
-from functools import partial
 
 import torch
 
@@ -12,7 +11,7 @@ from rondel.bench.job import Job
 from rondel.bench.outcome import BenchError
 from rondel.bench.sweep import OPS, Case
 
-# In the order of NCCL's enum, as OPS is.
+# These types are in the order of NCCL's enum, as the names in OPS are.
 _TYPES = "int8 uint8 int32 uint32 int64 uint64 half float double bfloat16".split()  # noqa: SIM905
 
 
@@ -30,11 +29,7 @@ class Nccl:
             raise BenchError(f"NCCL cannot be loaded: {problem}") from None
         library.ncclGetErrorString.restype = c_char_p
         library.ncclCommInitRank.argtypes = c_void_p, c_int, _Id, c_int
-        library.ncclAllReduce.argtypes = (
-            *(c_void_p, c_void_p, c_size_t, c_int, c_int),
-            *(c_void_p, c_void_p),
-        )
-        self._stream = torch.cuda.current_stream(job.device.place).cuda_stream
+        self._stream = c_void_p(torch.cuda.current_stream(job.device.place).cuda_stream)
         self._comm, own = c_void_p(), _Id()
         if job.rank == 0:
             self._check(library.ncclGetUniqueId(byref(own)))
@@ -42,7 +37,7 @@ class Nccl:
         self._check(library.ncclCommInitRank(byref(self._comm), job.size, shared, job.rank))
 
     def supports(self, case: Case) -> bool:
-        return case.op != "avg" or "int" not in case.datatype  # its sum would overflow
+        return case.op != "avg" or "int" not in case.datatype  # NCCL's sum would overflow.
 
     def in_place(self, case: Case, tensor: torch.Tensor) -> Callable[[], None]:
         return self.out_of_place(case, tensor, tensor)
@@ -50,10 +45,10 @@ class Nccl:
     def out_of_place(
         self, case: Case, tensor: torch.Tensor, output: torch.Tensor
     ) -> Callable[[], None]:
-        buffers = tensor.data_ptr(), output.data_ptr(), case.count
-        options = _TYPES.index(case.datatype), OPS.index(case.op), self._comm, self._stream
-        call = partial(self._library.ncclAllReduce, *buffers, *options)
-        return lambda: self._check(call())
+        source, to = c_void_p(tensor.data_ptr()), c_void_p(output.data_ptr())
+        count, kind, op = c_size_t(case.count), _TYPES.index(case.datatype), OPS.index(case.op)
+        allreduce, comm, stream = self._library.ncclAllReduce, self._comm, self._stream
+        return lambda: self._check(allreduce(source, to, count, kind, op, comm, stream))
 
     def _check(self, result: int) -> None:
         if result:

@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from rondel.bench.workloads import Workload
 
 _KERNEL_SIZES, _TINY_KERNEL_SIZES = (16 << 20, 64 << 20, 256 << 20, 1 << 30), (16 << 10,)
 _CALL = sweep.Case(256, "float", "sum")
-# Each workload at its full size, and at a tiny one.
+# Each workload has a full size and a tiny size.
 _WORKLOADS: dict[str, tuple[Callable[[], Workload], Callable[[], Workload]]] = {
     "resnet50": (partial(workloads.resnet50, 64, 224), partial(workloads.resnet50, 2, 64)),
     "gpt2": (
@@ -43,6 +43,7 @@ _LARGEST_GAP = 0.05
 class Figure:
     ours: float
     theirs: float
+    _: KW_ONLY
     is_right: bool
     was_busy: bool = True
 
@@ -51,10 +52,10 @@ def run(
     job: Job, *, parts: Sequence[str], tiny: bool, journal: Path | None, rounds: int, warmup: int
 ) -> Outcome:
     """The journal first gets every figure as not run, so a job that is cut short leaves a list."""
-    plans = [_plan(job, part, tiny, {"rounds": rounds, "warmup": warmup}) for part in parts]
+    plans = [_plan(job, part, tiny=tiny, rounds=rounds, warmup=warmup) for part in parts]
     device, rows, wrong = job.device, [], []
 
-    def record(target: Target, case: str, **found: Any) -> dict[str, Any]:
+    def record(target: Target, case: str, found: dict[str, Any]) -> dict[str, Any]:
         row: dict[str, Any] = {"target": target.name, "aim": target.aim, "case": case}
         row |= {"unit": target.unit, "card": device.card or "CPU", "ranks": job.size, **found}
         if journal:
@@ -63,18 +64,23 @@ def run(
 
     for cases, _ in plans:
         for target, case in cases:
-            record(target, case, verdict="not run")
+            record(target, case, {"verdict": "not run"})
     job.say(job.describe())
     job.say(f"# A figure is the median of {rounds} turns, after {warmup} to warm up.")
     for cases, figures in plans:
         for (target, case), figure in zip(cases, figures, strict=True):
-            ratio, is_gpu = figure.ours / figure.theirs, device.place.type != "cpu"
+            ratio = figure.ours / figure.theirs
             conditions = Conditions(
-                job.size, is_gpu, device.is_shared, tiny, figure.was_busy, figure.is_right
+                job.size,
+                is_gpu=device.place.type != "cpu",
+                is_shared=device.is_shared,
+                is_tiny=tiny,
+                was_busy=figure.was_busy,
+                is_right=figure.is_right,
             )
             verdict, reason = judging.judge(target, ratio, conditions)
             found = {"rondel": figure.ours, "peer": figure.theirs, "ratio": ratio}
-            rows.append(record(target, case, **found, verdict=verdict, reason=reason))
+            rows.append(record(target, case, found | {"verdict": verdict, "reason": reason}))
             job.say(f"# {target.name}, {case}: {ratio:.3f}, {verdict}")
             wrong += [] if figure.is_right else [case]
     job.say("\n" + tabulate(rows, "keys", floatfmt=".3f"))
@@ -83,26 +89,28 @@ def run(
 
 
 def _plan(
-    job: Job, part: str, tiny: bool, counts: dict[str, Any]
+    job: Job, part: str, *, tiny: bool, rounds: int, warmup: int
 ) -> tuple[list[tuple[Target, str]], Iterator[Figure]]:
-    """The part's cases, and an iterator that measures them in that order."""
+    """Returns the part's cases, and an iterator that measures the cases in that order."""
     if part == "kernel":
         sizes = _TINY_KERNEL_SIZES if tiny else _KERNEL_SIZES
         pairs = [(name, size) for size in sizes for name in kernel.TYPES]
         cases = [(KERNEL, f"{sweep.size_text(size)} of {name}") for name, size in pairs]
-        return cases, (_kernel(job, *pair, counts) for pair in pairs)
+        return cases, (_kernel(job, name, size, rounds, warmup) for name, size in pairs)
     if part == "call":
-        return [(HOST_CALL, sweep.size_text(_CALL.size))], _call(job, counts)
-    return [(HOST_STEP, part), (GPU_STEP, part)], _step(job, _WORKLOADS[part][tiny], counts)
+        return [(HOST_CALL, sweep.size_text(_CALL.size))], _call(job, rounds, warmup)
+    build = _WORKLOADS[part][tiny]
+    return [(HOST_STEP, part), (GPU_STEP, part)], _step(job, build, rounds, warmup)
 
 
-def _kernel(job: Job, name: str, size: int, counts: dict[str, Any]) -> Figure:
+def _kernel(job: Job, name: str, size: int, rounds: int, warmup: int) -> Figure:
     """The slower of the sum and the mean counts."""
-    speeds = kernel.measure(job, name, size, **counts)
-    return Figure(min(speeds.kernels.values()), speeds.copy, not speeds.wrong, speeds.was_busy)
+    speeds = kernel.measure(job, name, size, rounds=rounds, warmup=warmup)
+    slowest = min(speeds.kernels.values())
+    return Figure(slowest, speeds.copy, is_right=not speeds.wrong, was_busy=speeds.was_busy)
 
 
-def _call(job: Job, counts: dict[str, Any]) -> Iterator[Figure]:
+def _call(job: Job, rounds: int, warmup: int) -> Iterator[Figure]:
     operands = Operands(_CALL, job.rank, job.size, job.device.place)
 
     def turn(calls: Sequence[Call]) -> None:
@@ -117,13 +125,15 @@ def _call(job: Job, counts: dict[str, Any]) -> Iterator[Figure]:
     for checked in turns.values():
         operands.refill()
         checked()
-        wrong += sum(operands.count_wrong(*pair) for pair in enumerate(operands.inputs))
-    seconds = time_in_turns(job, turns, **counts, prepare=operands.refill, host_only=True)
+        wrong += sum(operands.count_wrong(i, tensor) for i, tensor in enumerate(operands.inputs))
+    seconds = time_in_turns(
+        job, turns, rounds=rounds, warmup=warmup, prepare=operands.refill, host_only=True
+    )
     ours, theirs = (1e6 * seconds[name] / operands.calls for name in turns)
-    yield Figure(ours, theirs, job.comm.allreduce(wrong) == 0)
+    yield Figure(ours, theirs, is_right=job.comm.allreduce(wrong) == 0)
 
 
-def _step(job: Job, build: Callable[[], Workload], counts: dict[str, Any]) -> Iterator[Figure]:
+def _step(job: Job, build: Callable[[], Workload], rounds: int, warmup: int) -> Iterator[Figure]:
     job.start_torch_distributed()
     # Nobody trains without the tensor cores, and slow products would hide both libraries' costs.
     torch.set_float32_matmul_precision("high" if job.device.place.type != "cpu" else "highest")
@@ -136,12 +146,13 @@ def _step(job: Job, build: Callable[[], Workload], counts: dict[str, Any]) -> It
     pairs = {}
     for name in ("rondel", "ddp"):
         pairs[name] = trainers.make(name, copy.deepcopy(model), fused=True)
-        job.device.wait()  # NCCL can deadlock if two libraries' communicators run at once
+        job.device.wait()  # NCCL can deadlock if two libraries' communicators run at once.
 
     def turns(samples: int) -> dict[str, Call]:
-        batch = inputs[:samples], targets[: len(targets) // len(inputs) * samples]
+        rows, labels = inputs[:samples], targets[: len(targets) // len(inputs) * samples]
         return {
-            who: partial(trainers.step, *pair, *batch, work.loss) for who, pair in pairs.items()
+            who: partial(trainers.step, replica, optimizer, rows, labels, work.loss)
+            for who, (replica, optimizer) in pairs.items()
         }
 
     # The first step's gradients are compared, since later steps amplify differences in rounding.
@@ -150,15 +161,19 @@ def _step(job: Job, build: Callable[[], Workload], counts: dict[str, Any]) -> It
     is_right = all(job.comm.allgather(_gap(pairs["rondel"][0], pairs["ddp"][0]) <= _LARGEST_GAP))
 
     # A small batch launches the same work, and keeps the host from waiting at a full queue.
-    host = time_in_turns(job, turns(max(len(inputs) // 8, 1)), **counts, host_only=True)
-    yield Figure(1e3 * host["rondel"], 1e3 * host["ddp"], is_right)
-    seconds, was_busy = time_on_device(job, whole, **counts)
+    host = time_in_turns(
+        job, turns(max(len(inputs) // 8, 1)), rounds=rounds, warmup=warmup, host_only=True
+    )
+    yield Figure(1e3 * host["rondel"], 1e3 * host["ddp"], is_right=is_right)
+    seconds, was_busy = time_on_device(job, whole, rounds=rounds, warmup=warmup)
     pairs["rondel"][1].close()
-    yield Figure(1e3 * seconds["rondel"], 1e3 * seconds["ddp"], is_right, was_busy)
+    yield Figure(
+        1e3 * seconds["rondel"], 1e3 * seconds["ddp"], is_right=is_right, was_busy=was_busy
+    )
 
 
 def _gap(ours: nn.Module, theirs: nn.Module) -> float:
-    """The distance between the two models' gradients, over the length of the second one's."""
+    """Returns the distance between two models' gradients, over the second gradient's length."""
     one, other = (
         torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
         for model in (ours, theirs)

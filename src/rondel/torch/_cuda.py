@@ -27,7 +27,7 @@ def ordinal_of(tensor: Tensor) -> int | None:
 
 
 def require_one_gpu(named: Iterable[tuple[str, Tensor]]) -> None:
-    """Opens the GPU that these tensors are on, if any is."""
+    """Opens the GPU that holds these tensors, and raises if they are on several GPUs."""
     first: dict[int, str] = {}
     for name, tensor in named:
         if (ordinal := ordinal_of(tensor)) is not None:
@@ -43,7 +43,7 @@ def require_one_gpu(named: Iterable[tuple[str, Tensor]]) -> None:
 
 
 def stream_for(tensors: Sequence[Tensor], like: _core.Stream | None = None) -> _core.Stream:
-    """The current stream. Whichever stream made the tensors, their memory now waits for it."""
+    """Returns the current stream, and keeps torch from reusing the tensors' memory before it."""
     ordinal = tensors[0].get_device()
     address = _autograd.current_stream(ordinal)
     current = _current_stream(ordinal, address)
@@ -59,14 +59,14 @@ def _current_stream(ordinal: int, address: int) -> torch.cuda.Stream:
 
 
 class LastingStreams:
-    """The current stream, for tensors that are used again and again."""
+    """Gives the current stream for tensors that are used again and again."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors, self._ordinal = tensors, tensors[0].get_device()
         self._recorded: set[int] = set()
 
     def current(self) -> _core.Stream:
-        """A tensor's memory waits for a recorded stream until it is freed, so once is enough."""
+        """A tensor's memory waits for a recorded stream until it is freed, so one record serves."""
         address = _autograd.current_stream(self._ordinal)
         if address in self._recorded:
             return _gpu.attach(self._ordinal).stream(address, guards_memory=True)
@@ -75,34 +75,35 @@ class LastingStreams:
 
 
 def capture() -> int | None:
-    """CUDA's number for the graph into which the current stream of the rank's GPU is captured."""
+    """Returns CUDA's number for the graph that is capturing the current stream, if one is."""
     world = _world.active
-    if world is None or world.gpu is None or not _autograd.has_cuda():  # the GPU may be CuPy's
+    # CuPy may have opened the GPU, beside a torch that is built for the CPU.
+    if world is None or world.gpu is None or not _autograd.has_cuda():
         return None
     ordinal, gpu = world.gpu
     return gpu.stream(_autograd.current_stream(ordinal), guards_memory=True).capture
 
 
 def refuse_capture(what: str, why: str) -> None:
-    """Raises if a CUDA graph is being captured, whose replays would leave this out."""
+    """Raises if a CUDA graph is being captured, since its replays would leave `what` out."""
     if capture() is not None:
         raise ValueError(f"{what} cannot be captured in a CUDA graph: {why}")
 
 
 class BucketStreams:
-    """The streams round a bucket. Usually there is only one, and then no tensor costs a call."""
+    """Orders a bucket among streams. With only one stream, as is usual, no tensor costs a call."""
 
     def __init__(self, ordinal: int, writers: Collection[int]) -> None:
         self._ordinal = ordinal
         current = _autograd.current_stream(ordinal)
         self._used = {current, *writers}
         self.launch = _gpu.attach(ordinal).stream(current, guards_memory=True)
-        """The current stream, which now follows all that wrote a gradient."""
+        """The bucket starts on the current stream, after every stream that wrote a gradient."""
         for other in self._used - {current}:
             self.launch.wait_for(other)
 
     def landing(self, *tensors: Iterable[Tensor | None]) -> _core.Stream:
-        """The stream that is current now, which will use these tensors."""
+        """Returns the stream that is current now, which will use these tensors."""
         current = _autograd.current_stream(self._ordinal)
         if self._used != {current}:
             return stream_for([t for some in tensors for t in some if t is not None])

@@ -88,7 +88,7 @@ sanitize-address sanitize-thread: sanitize-%: $(VENV)/.rondel build/%/build.ninj
 	@$(LOCKED) $(BIN)/cmake --build build/$* --parallel $(JOBS)
 	$(call stress,3,$(SECONDS),tests/sanitized/run $* build/$*)
 	RONDEL_TRANSPORT=mpi $(call stress,3,$(SECONDS),tests/sanitized/run $* build/$*)
-	tests/sanitized/run $* build/$* $(BIN)/python -m pytest -q -s tests/test_fuzz.py -k control
+	tests/sanitized/run $* build/$* $(BIN)/python -m pytest -q -s tests/unit/test_fuzz.py -k control
 
 lint: $(VENV)/.rondel ## Check style and types
 	$(BIN)/ruff check
@@ -116,7 +116,7 @@ endif
 
 test-gpu: setup-gpu ## Run the collective and training tests on real GPUs, with PYTHON's torch
 	$(WITH_SCRIPTS) $(GPU_BIN)/python -m pytest -p verdict.selection \
-		tests/ranks tests/test_real_gpus.py $(GPU_LAYOUTS:%=--layout openmpi-%-cuda) $(ARGS)
+		tests/ranks tests/jobs/gpu/test_real_gpus.py $(GPU_LAYOUTS:%=--layout openmpi-%-cuda) $(ARGS)
 
 bench-gpu: setup-gpu ## Time the kernels, allreduce and a training step on real GPUs
 	$(GPU_MPIRUN) -n 1 $(GPU_BENCH) kernel --device cuda

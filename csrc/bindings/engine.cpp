@@ -88,7 +88,7 @@ void bind_wiring(nb::module_& module) {
   });
 }
 
-// In the order of the fields of rondel._trace_file.Span. Times are those of time.monotonic_ns.
+// In the order of the fields of rondel._timeline.chrome_trace.Span. Times are those of time.monotonic_ns.
 nb::tuple as_tuple(const Span& span) {
   const auto nanoseconds = [](Clock::time_point time) {
     return std::chrono::nanoseconds(time.time_since_epoch()).count();

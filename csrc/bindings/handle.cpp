@@ -30,7 +30,7 @@ void release_finished() {
 
 void count_this_thread() {
   thread_local const std::unique_ptr<Callers::Member> member =
-      nb::cast<bool>(nb::module_::import_("rondel._stacks").attr("is_pythons_thread")())
+      nb::cast<bool>(nb::module_::import_("rondel._runtime.stacks").attr("is_pythons_thread")())
           ? std::make_unique<Callers::Member>()
           : nullptr;
 }

@@ -38,7 +38,7 @@ class StackTaker {
   static std::string with_the_gil() {
     const nb::gil_scoped_acquire gil;
     try {
-      return nb::cast<std::string>(nb::module_::import_("rondel._stacks").attr("describe")());
+      return nb::cast<std::string>(nb::module_::import_("rondel._runtime.stacks").attr("describe")());
     } catch (const std::exception& error) {
       return std::string("  it cannot be taken: ") + error.what() + "\n";
     }

@@ -9,7 +9,7 @@ from verdict.stage import LOGS, Stage
 
 _BUILD_LOG, _TESTS_LOG, _BENCHMARKS_LOG = LOGS
 _SCRIPTS = Path(__file__).resolve().parents[1]
-_EXAMPLES = "tests/test_real_gpus.py"
+_EXAMPLES = "tests/jobs/gpu/test_real_gpus.py"
 _PARTS_WITH_PEERS = "call,resnet50,gpt2,many,wide,transformer"
 
 
@@ -32,7 +32,7 @@ class Plan:
     def checks(self, gpus: int) -> list[Stage]:
         # Two ranks over NCCL are the path that matters most. Each further rank slows a shared GPU.
         layouts = sorted(self.layouts, key=lambda name: (_ranks(name) != 2, "nccl" not in name))
-        files = sorted(map(str, Path("tests/ranks").glob("test_gpu_*.py")))
+        files = sorted(map(str, Path("tests/ranks/gpu").glob("test_gpu_*.py")))
         others = ["tests/ranks", "--ignore-glob=*/test_gpu_*.py"]
         first = [layout for layout in layouts if _ranks(layout) == 2]
         later = [layout for layout in layouts if layout not in first]

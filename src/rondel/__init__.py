@@ -5,8 +5,35 @@ Importing this package imports neither torch nor MPI.
 
 __version__ = "0.1.0"
 
-from rondel import _platform  # noqa: F401 (refuses other systems before the core is loaded)
-from rondel._api import (
+from rondel import _pickles, _platform  # noqa: F401 (refuses other systems before the core is loaded)
+from rondel._collectives.grouped import (
+    grouped_allgather,
+    grouped_allgather_async,
+    grouped_allreduce,
+    grouped_allreduce_,
+    grouped_allreduce_async,
+    grouped_allreduce_async_,
+    grouped_reducescatter,
+    grouped_reducescatter_async,
+)
+from rondel._collectives.handles import poll, synchronize
+from rondel._collectives.objects import allgather_object, broadcast_object
+from rondel._collectives.ops import barrier
+from rondel._collectives.options import Adasum, Average, Max, Min, Product, Sum
+from rondel._errors import HorovodInternalError, MismatchError, PeerError, RondelError, StallError
+from rondel._interface.build_info import (
+    ccl_built,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    rocm_built,
+)
+from rondel._interface.collectives import (
     allgather,
     allgather_async,
     allreduce,
@@ -28,37 +55,11 @@ from rondel._api import (
     send,
     send_async,
 )
-from rondel._collectives import barrier
-from rondel._errors import HorovodInternalError, MismatchError, PeerError, RondelError, StallError
-from rondel._features import (
-    ccl_built,
-    cuda_built,
-    ddl_built,
-    gloo_built,
-    gloo_enabled,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    rocm_built,
-)
-from rondel._grouped import (
-    grouped_allgather,
-    grouped_allgather_async,
-    grouped_allreduce,
-    grouped_allreduce_,
-    grouped_allreduce_async,
-    grouped_allreduce_async_,
-    grouped_reducescatter,
-    grouped_reducescatter_async,
-)
-from rondel._handles import poll, synchronize
-from rondel._lifecycle import init, shutdown
-from rondel._objects import allgather_object, broadcast_object
-from rondel._process_sets import ProcessSet, global_process_set
-from rondel._recipes import Adasum, Average, Max, Min, Product, Sum
-from rondel._set_changes import add_process_set, remove_process_set
-from rondel._world import (
+from rondel._interface.lifecycle import init, shutdown
+from rondel._interface.process_sets import add_process_set, remove_process_set
+from rondel._run.function import run
+from rondel._runtime.process_sets import ProcessSet, global_process_set
+from rondel._runtime.world import (
     cross_rank,
     cross_size,
     describe,
@@ -71,7 +72,6 @@ from rondel._world import (
     start_timeline,
     stop_timeline,
 )
-from rondel.launch.function import run
 
 __all__ = [
     "Adasum",
@@ -147,3 +147,5 @@ __all__ = [
     "stop_timeline",
     "synchronize",
 ]
+
+_pickles.publish(__name__, __all__)

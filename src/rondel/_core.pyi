@@ -140,7 +140,7 @@ class Group:
         """
 
 class Shortcut:
-    """One kind of blocking call, on tensors of exactly these types: see rondel.torch._shortcuts."""
+    """One kind of blocking call, on tensors of exactly these types: see `fast_path.py`."""
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rondel
-from rondel.torch import _reducer
+from rondel.torch._reducer import reducer
 
 LARGE = 1 << 20
 """From this many bytes, a tensor is large."""
@@ -86,19 +86,19 @@ def counting_python(counts):
         elif event == "c_call" and argument.__name__ in ("tolist", "numpy", "cpu"):
             counts["host waits"] += getattr(argument.__self__, "is_cuda", False)
 
-    lock, _reducer._hook_lock = _reducer._hook_lock, _CountedLock(counts)
+    lock, reducer._hook_lock = reducer._hook_lock, _CountedLock(counts)
     sys.setprofile(profile)
     try:
         yield counts
     finally:
         sys.setprofile(None)
-        _reducer._hook_lock = lock
+        reducer._hook_lock = lock
 
 
 @contextlib.contextmanager
 def counting_on_standin():
     """What it gives ends with the counts of the driver, NCCL, the engine, torch and Python."""
-    gpu, statistics = standin.calls(), rondel._world.current().engine.statistics
+    gpu, statistics = standin.calls(), rondel._runtime.world.current().engine.statistics
 
     def totals():
         return {name: gpu.count(name.encode()) for name in _OF_THE_DRIVER + _OF_NCCL} | statistics()

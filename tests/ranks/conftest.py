@@ -89,7 +89,7 @@ def counted():
 
     @contextlib.contextmanager
     def count():
-        statistics = rondel._world.current().engine.statistics
+        statistics = rondel._runtime.world.current().engine.statistics
         before, counts = statistics(), {}
         yield counts
         counts |= {name: value - before[name] for name, value in statistics().items()}

@@ -12,8 +12,8 @@ from tabulate import tabulate
 from torch import nn
 
 import rondel.torch as hvd
-from rondel import _supervision
-from rondel._commits import keeper
+from rondel._elastic.commits import store
+from rondel._reporting import supervision
 from rondel.bench import trainers
 from rondel.bench.job import Job
 from rondel.bench.outcome import Outcome
@@ -31,11 +31,11 @@ def run(job: Job, *, millions: int, rounds: int, warmup: int) -> Outcome:
     )
     own = tempfile.mkdtemp(prefix="rondel-") if hvd.local_rank() == 0 else None
     folders = job.comm.allgather(own)
-    os.environ[_supervision.STATE_DIR] = next(filter(None, folders[job.rank :: -1]))
+    os.environ[supervision.STATE_DIR] = next(filter(None, folders[job.rank :: -1]))
     try:
         rows = [_measure(job, name, layers, rounds, warmup) for name in ("rondel", "sharded")]
     finally:
-        del os.environ[_supervision.STATE_DIR]
+        del os.environ[supervision.STATE_DIR]
         if own is not None:
             shutil.rmtree(own, ignore_errors=True)
     headers = ["", "copy", "commit()", "until it counts", "CPU time meanwhile"]
@@ -65,7 +65,7 @@ def _measure(job: Job, name: str, layers: int, rounds: int, warmup: int) -> dict
         copy = timed(lambda: list(map(torch.Tensor.copy_, copies, tensors)))
         commit = timed(state.commit)
         start, cpu = time.perf_counter(), time.process_time()
-        keeper.finish(3600)
+        store.finish(3600)
         return [copy, commit, commit + time.perf_counter() - start, time.process_time() - cpu]
 
     turns = hvd.elastic.run(lambda state: [turn(state) for _ in range(warmup + rounds)][warmup:])

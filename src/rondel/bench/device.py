@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 import rondel.torch as hvd
-from rondel._mpi import Comm
+from rondel._bootstrap.mpi import Comm
 from rondel.bench.outcome import BenchError
 
 # No GPU's clock is much faster than this, so a pause lasts at least about as long as was asked.

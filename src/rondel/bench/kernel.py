@@ -21,7 +21,7 @@ from rondel import _core
 from rondel.bench.job import Job
 from rondel.bench.outcome import Outcome
 from rondel.bench.timing import time_on_device
-from rondel.torch._tensors import LIBRARY
+from rondel.torch._comm.tensors import LIBRARY
 
 # Their numbers in csrc/device/kernel.hpp.
 _VERBS = {"sum": 1, "mean": 2}

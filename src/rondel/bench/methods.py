@@ -6,7 +6,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 import rondel.torch as hvd
-from rondel import _handles
+from rondel._collectives import handles
 
 
 def wrap(name: str, model: nn.Module, optimizer: Optimizer, period: int) -> Any:
@@ -25,5 +25,5 @@ def wrap(name: str, model: nn.Module, optimizer: Optimizer, period: int) -> Any:
 
 def drain() -> None:
     """Waits for the weights that `sma` and `pairs` still have on their way."""
-    for handle in list(_handles._calls):
-        _handles.complete(handle)
+    for handle in list(handles._calls):
+        handles.complete(handle)

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from rondel import _gpu
+from rondel._runtime import gpu
 from rondel.bench.job import Job
 from rondel.bench.outcome import BenchError
 from rondel.bench.sweep import OPS, Case
@@ -25,8 +25,8 @@ class Nccl:
 
     def __init__(self, job: Job) -> None:
         try:
-            self._library = library = ctypes.CDLL(_gpu.find("nccl"))
-        except _gpu.MissingLibrary as problem:
+            self._library = library = ctypes.CDLL(gpu.find("nccl"))
+        except gpu.MissingLibrary as problem:
             raise BenchError(f"NCCL cannot be loaded: {problem}") from None
         library.ncclGetErrorString.restype = c_char_p
         library.ncclCommInitRank.argtypes = c_void_p, c_int, _Id, c_int

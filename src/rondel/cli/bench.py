@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rondel import _launchers
+from rondel._bootstrap import launchers
 from rondel._settings import ALGORITHMS
 from rondel.bench import sweep
 from rondel.bench.outcome import BenchError, Outcome
@@ -266,7 +266,7 @@ def _digits(arguments: argparse.Namespace) -> int:
 
 def _run(benchmark: Callable[..., Outcome], arguments: argparse.Namespace) -> int:
     ranks = arguments.num_proc or arguments.default_ranks
-    if ranks > 1 and not _launchers.is_launched(os.environ):
+    if ranks > 1 and not launchers.is_launched(os.environ):
         rondel = [sys.executable, "-m", "rondel.cli"]
         os.execv(sys.executable, [*rondel, "run", "-np", str(ranks), *rondel, *arguments.words])
     from rondel.bench.job import Job

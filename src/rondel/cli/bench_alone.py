@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rondel import _launchers
+from rondel._bootstrap import launchers
 from rondel._settings import ALGORITHMS
 from rondel.bench import sweep
 from rondel.bench.outcome import BenchError
@@ -83,7 +83,7 @@ def _network(text: str) -> tuple[float, float, int]:
 
 
 def _alone(action: Callable, parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
-    if _launchers.has_mpi_peers(os.environ):
+    if launchers.has_mpi_peers(os.environ):
         parser.error("start this one without a launcher")
     try:
         action(parser, arguments)

@@ -1,4 +1,4 @@
-"""`rondel doctor`: prints what `rondel.launch.doctor` finds."""
+"""`rondel doctor`: prints what `rondel.doctor.examine` finds."""
 
 import argparse
 from functools import partial
@@ -19,11 +19,11 @@ def register(commands: Any) -> None:
 
 
 def _run(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> int:
-    from rondel.launch import doctor
+    from rondel.doctor import examine
 
     problems = 0
     try:
-        for topic, text, remedy in doctor.examine(hosts.request(flags)):
+        for topic, text, remedy in examine.examine(hosts.request(flags)):
             problems += bool(remedy)
             entry = f"{topic}: {text}" + (f"\nRemedy: {remedy}" if remedy else "")
             mark = "PROBLEM" if remedy else ""

@@ -7,8 +7,8 @@ import sys
 from functools import partial
 from typing import Any
 
+from rondel._elastic.supervisor.options import FLAGS, Rules
 from rondel.cli.parser import at_least
-from rondel.launch.elastic.rules import FLAGS, Rules
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 import rondel
+from rondel._elastic.supervisor.options import Rules
 from rondel.cli import elastic, hosts, spellings
 from rondel.cli.parser import at_least
 from rondel.launch import arguments
-from rondel.launch.elastic.rules import Rules
 from rondel.launch.request import Request
 from rondel.launch.tuning import OPTIONS
 
@@ -106,8 +106,9 @@ def _run(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> int:
     if flags.check_build:
         print(_build())
         return 0
-    from rondel.launch import foreground, plan
-    from rondel.launch.elastic.supervisor import Supervisor
+    from rondel._elastic.supervisor.supervisor import Supervisor
+    from rondel.cli import foreground
+    from rondel.launch import plan
 
     try:
         request = _request(flags, rules := elastic.rules(flags))
@@ -157,7 +158,7 @@ def _request(flags: argparse.Namespace, rules: Rules) -> Request:
 
 def _build() -> str:
     """In horovodrun's form, since scripts search it for lines such as `[X] NCCL`."""
-    from rondel.launch import survey
+    from rondel.doctor import survey
 
     found = survey.take()
     mpi, nccl = found.mpi.version, found.nccl.version

@@ -11,8 +11,8 @@ import signal
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rondel import _reports
-from rondel._messages import Message
+from rondel._reporting import reports
+from rondel._reporting.messages import Message
 
 _KILLS = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP, 128 + signal.SIGKILL}
 _LOST_A_PEER = 14
@@ -69,7 +69,7 @@ class Blame:
             self._left.pop(rank, None)
         elif kind == "left":
             self._left[rank] = json.loads(data)["how"]
-        elif kind in _reports.KINDS:
+        elif kind in reports.KINDS:
             self._last_words[rank] = fields = json.loads(data)
             if fields["ends_job"]:
                 self._suspects.setdefault(rank)
@@ -110,7 +110,7 @@ class Blame:
             elif status > 0 or status in _ABORTS:
                 weight = Weight.UNEXPLAINED
         elif status == 1 and (printed := b"".join(self._printed.get(rank, ())).strip()):
-            text += f" after {_reports.shortened(printed.decode(errors='replace'))}"
+            text += f" after {reports.shortened(printed.decode(errors='replace'))}"
         return Cause(weight, status if status > 0 else 128 - status, text, weight is Weight.KILLED)
 
     def _wanted(self, exception: str) -> str:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from rondel._errors import RondelError
-from rondel._messages import Message
+from rondel._reporting.messages import Message
 from rondel.launch import screen
 from rondel.launch.blame import Blame, Cause, Weight, ending
 from rondel.launch.boilerplate import Boilerplate

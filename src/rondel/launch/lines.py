@@ -7,8 +7,8 @@ different ranks interleave, even in the middle of a line. mpirun's own words hav
 import re
 from typing import NamedTuple
 
-from rondel import _messages
-from rondel._messages import Message
+from rondel._reporting import messages
+from rondel._reporting.messages import Message
 
 PATIENCE = 0.5
 """Seconds for which an unfinished line, such as a prompt, waits for its end."""
@@ -38,7 +38,7 @@ class Splitter:
     def __init__(self, tags: Tags | None, token: str = "") -> None:
         self._tag = re.compile(tags.pattern if tags else rb"(?!)()")
         self._every_line = tags is None or tags.on_every_line
-        self._marker = _messages.marker(token) if token else None
+        self._marker = messages.marker(token) if token else None
         self._held = b""
         self._at_line_start = True
         self._speaker: int | None = None
@@ -62,7 +62,7 @@ class Splitter:
             rank
             for rank, (data, since) in self._unfinished.items()
             if (now - since >= PATIENCE or len(data) > _LONGEST)
-            and _messages.FIRST_BYTE not in data[-4096:]
+            and messages.FIRST_BYTE not in data[-4096:]
         ]
         return [Text(rank, self._unfinished.pop(rank)[0]) for rank in late]
 
@@ -91,7 +91,7 @@ class Splitter:
                 self._speaker = None
             if self._marker and self._marker in line:
                 start, _, message = line.partition(self._marker)
-                found.append(_messages.decode(message))
+                found.append(messages.decode(message))
                 if start:
                     self._unfinished[rank] = start, since
             else:

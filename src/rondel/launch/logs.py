@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from rondel._earlier_files import set_aside
+from rondel._storage.rotation import set_aside
 from rondel.launch import screen
 
 _FULL = errno.ENOSPC, errno.EDQUOT

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from rondel import _launchers
+from rondel._bootstrap import launchers
 from rondel._errors import RondelError
 from rondel.launch import rank
 
@@ -19,7 +19,7 @@ _OF_TORCH = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|TORCH
 def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
     """The environment to launch from, without what an outer launcher has told this process."""
     is_torchs = _is_torchs_worker(environment)
-    names = (sign.variable for sign in _launchers.signs_of_peers(environment))
+    names = (sign.variable for sign in launchers.signs_of_peers(environment))
     if name := next((name for name in names if is_torchs or not _OF_TORCH.fullmatch(name)), None):
         raise RondelError(
             f"this process is itself one rank of a job ({name}={environment[name]}), so every rank "
@@ -27,7 +27,7 @@ def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
             "srun in front, and without torchrun. If there is none, unset that variable."
         )
     dropped: set[str] = set()
-    if any(name in environment for name in _launchers.VARIABLES if not _OF_TORCH.fullmatch(name)):
+    if any(name in environment for name in launchers.VARIABLES if not _OF_TORCH.fullmatch(name)):
         dropped.update(filter(_OF_MPI.fullmatch, environment))
         dropped.update(environment.get(rank.ADDED, "").split())
     if is_torchs:

@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
-from rondel import _messages, _reports, _supervision
-from rondel._hosts import Place
+from rondel._bootstrap.topology import Place
+from rondel._reporting import messages, reports, supervision
 from rondel.launch import cores, feed, interfaces
 
 KEPT = "_RONDEL_KEPT_"
@@ -103,7 +103,7 @@ def main(words: Sequence[str]) -> int:
 
     def tell(kind: str, text: str) -> None:
         if orders.token:
-            _messages.send(1, orders.token, _messages.Message(rank, kind, text.encode()))
+            messages.send(1, orders.token, messages.Message(rank, kind, text.encode()))
 
     signal.pthread_sigmask(signal.SIG_BLOCK, CARRIERS.values())
     tell("started", host)
@@ -112,10 +112,10 @@ def main(words: Sequence[str]) -> int:
         added = horovod_variables(rank, size, local_rank, local_size, counts)
         added |= {"HOROVOD_HOSTNAME": host, TOKEN: orders.token}
         if orders.token:
-            added[_reports.ADDRESS] = _reports.address(rank, orders.token)
+            added[reports.ADDRESS] = reports.address(rank, orders.token)
         if orders.heartbeat:
-            added[_supervision.LINE] = f"{os.getpid()} {rank} {orders.token}"
-            added[_supervision.JOB] = str(Path(tempfile.gettempdir(), os.environ[_supervision.JOB]))
+            added[supervision.LINE] = f"{os.getpid()} {rank} {orders.token}"
+            added[supervision.JOB] = str(Path(tempfile.gettempdir(), os.environ[supervision.JOB]))
         added |= _network(orders.network, os.environ)
         added |= _take_cores(local_rank, local_size, orders.cores == "bound")
     except ValueError as error:
@@ -132,10 +132,10 @@ def main(words: Sequence[str]) -> int:
     if status and not stopped:
         tell("failed", str(status))
         # MPI may have aborted this rank for want of another. Status 1 is an exception's.
-        if orders.token and size > 1 and status > 1 and status != _supervision.PAUSED:
+        if orders.token and size > 1 and status > 1 and status != supervision.PAUSED:
             signal.sigtimedwait(_ENDINGS, _FOR_THE_CAUSE)
     tell("ended", "")
-    if orders.heartbeat and status == _supervision.PAUSED:
+    if orders.heartbeat and status == supervision.PAUSED:
         return 0  # or mpirun would cut the other ranks' exits short
     return status if status >= 0 else 128 - status
 
@@ -143,7 +143,7 @@ def main(words: Sequence[str]) -> int:
 def _refuse(problem: str, status: int, tell: Callable[[str, str], None]) -> int:
     """Says why the command does not start, and returns the status."""
     print(f"rondel run: {problem}", file=sys.stderr)
-    how = _reports.shortened(f"did not start: {problem}")
+    how = reports.shortened(f"did not start: {problem}")
     tell("exiting", json.dumps({"how": how, "status": status, "ends_job": True}))
     return status
 

@@ -10,18 +10,20 @@ from rondel import (
     PeerError,
     RondelError,
     StallError,
+    _pickles,
     allgather_object,
     broadcast_object,
     describe,
 )
-from rondel.torch import _compiler, elastic
-from rondel.torch._checkpoint import load_checkpoint, save_checkpoint
-from rondel.torch._cuda import select_gpu
-from rondel.torch._monitor import GradientMonitor
-from rondel.torch._overlapped import start_alltoall
-from rondel.torch._process_group import init_process_group
-from rondel.torch._sampler import ShardSampler
-from rondel.torch._weighted import weighted_loss
+from rondel.torch import elastic
+from rondel.torch._comm import compiler
+from rondel.torch._comm.async_alltoall import start_alltoall
+from rondel.torch._comm.process_group import init_process_group
+from rondel.torch._comm.streams import select_gpu
+from rondel.torch._training.checkpoint import load_checkpoint, save_checkpoint
+from rondel.torch._training.noise_monitor import GradientMonitor
+from rondel.torch._training.sampler import ShardSampler
+from rondel.torch._training.weighted_loss import weighted_loss
 from rondel.torch.averaging import Averaging
 from rondel.torch.compression import Codec, Compression
 from rondel.torch.functions import broadcast_optimizer_state, broadcast_parameters, sync_buffers
@@ -94,7 +96,7 @@ from rondel.torch.mpi_ops import (
 from rondel.torch.optimizer import DistributedOptimizer, distribute
 from rondel.torch.sync_batch_norm import SyncBatchNorm
 
-_compiler.keep_out_of_collectives(globals())
+compiler.keep_out_of_collectives(globals())
 
 __all__ = [
     "Adasum",
@@ -187,3 +189,5 @@ __all__ = [
     "synchronize",
     "weighted_loss",
 ]
+
+_pickles.publish(__name__, __all__)

@@ -6,10 +6,16 @@ from typing import Any
 import torch
 
 from rondel import Average, Max, Min, grouped_allreduce
-from rondel._objects import allgather_object, broadcast_object
-from rondel._process_sets import ProcessSet, global_process_set, own_place, place_in, ranks_of
-from rondel.torch import _extras, _outlines
-from rondel.torch._broadcast import broadcast_tensors, is_plain, without_repeats
+from rondel._collectives.objects import allgather_object, broadcast_object
+from rondel._runtime.process_sets import (
+    ProcessSet,
+    global_process_set,
+    own_place,
+    place_in,
+    ranks_of,
+)
+from rondel.torch._comm.broadcast import broadcast_tensors, is_plain, without_repeats
+from rondel.torch._state import extra_state, transfer
 
 __all__ = [
     "allgather_object",
@@ -62,20 +68,20 @@ def broadcast_optimizer_state(
     Nothing changes on the root. `model` is not needed; Horovod's scripts may pass it.
     """
     is_root = place_in(process_set, root_rank, "root_rank") == own_place(process_set)
-    entry = _extras.save(optimizer)
+    entry = extra_state.save(optimizer)
     shard_state = getattr(optimizer, "_shard_state", None)
     if shard_state is not None and shard_state.shards.process_set is not None:
         shard_state.broadcast(optimizer, root_rank, process_set)
     else:
-        sent = _extras.plain_state(optimizer) if is_root else None
-        state = _outlines.broadcast(sent, optimizer, root_rank, process_set)
+        sent = extra_state.plain_state(optimizer) if is_root else None
+        state = transfer.broadcast(sent, optimizer, root_rank, process_set)
         if not is_root:
-            _outlines.load(optimizer, state)
+            transfer.load(optimizer, state)
     if entry is not None:  # a rank's residuals stay its own
-        sent = _extras.without_own(entry) if is_root else None
-        shared = _outlines.broadcast(sent, optimizer, root_rank, process_set)
+        sent = extra_state.without_own(entry) if is_root else None
+        shared = transfer.broadcast(sent, optimizer, root_rank, process_set)
         if not is_root:
-            _extras.load(optimizer, shared | {"own": entry["own"]})
+            extra_state.load(optimizer, shared | {"own": entry["own"]})
 
 
 def sync_buffers(model: torch.nn.Module, process_set: ProcessSet = global_process_set) -> None:

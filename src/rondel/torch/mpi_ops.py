@@ -54,12 +54,12 @@ from rondel import (
     stop_timeline,
     synchronize,
 )
+from rondel._collectives.options import op_of
 from rondel._core import Kind
-from rondel._recipes import op_of
-from rondel.torch import _differentiable, _sparse
-from rondel.torch._join import join
-from rondel.torch._shortcuts import shortcut
-from rondel.torch._tensors import LIBRARY
+from rondel.torch._comm import differentiable, sparse
+from rondel.torch._comm.fast_path import shortcut
+from rondel.torch._comm.tensors import LIBRARY
+from rondel.torch._training.join import join
 from rondel.torch.compression import Compression, Compressor
 
 __all__ = [
@@ -149,9 +149,7 @@ def allreduce(
     `postscale_factor`. Every rank gets the same bits.
     """
     options = op_of(average, op), prescale_factor, postscale_factor, process_set, algorithm
-    return _differentiable.compressed(
-        _differentiable.allreduce, compression, tensor, name, *options
-    )
+    return differentiable.compressed(differentiable.allreduce, compression, tensor, name, *options)
 
 
 @shortcut(Kind.ALLREDUCE, in_place=True)
@@ -243,7 +241,7 @@ def allgather(
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
     """Returns all ranks' tensors joined along the first dimension, whose length may differ."""
-    return _differentiable.allgather(tensor, name, process_set)
+    return differentiable.allgather(tensor, name, process_set)
 
 
 def allgather_async(
@@ -263,7 +261,7 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
     """Returns the root's tensor. Every rank must pass the same shape and dtype."""
-    return _differentiable.broadcast(tensor, root_rank, name, process_set)
+    return differentiable.broadcast(tensor, root_rank, name, process_set)
 
 
 @shortcut(Kind.BROADCAST, in_place=True)
@@ -318,8 +316,8 @@ def reducescatter(
     If the rows do not divide evenly, the first ranks get one more.
     """
     options = op, prescale_factor, postscale_factor, process_set
-    return _differentiable.compressed(
-        _differentiable.reducescatter, compression, tensor, name, *options
+    return differentiable.compressed(
+        differentiable.reducescatter, compression, tensor, name, *options
     )
 
 
@@ -348,7 +346,7 @@ def alltoall(
 
     If `splits` is given, it returns a pair: the rows, and how many came from each rank.
     """
-    pair = _differentiable.alltoall(tensor, splits, name, process_set)
+    pair = differentiable.alltoall(tensor, splits, name, process_set)
     return pair[0] if splits is None else pair
 
 
@@ -364,8 +362,8 @@ def grouped_allreduce(
 ) -> list[torch.Tensor]:
     """`allreduce` of each tensor. Those of one dtype travel as one operation."""
     options = op_of(average, op), prescale_factor, postscale_factor, process_set
-    return _differentiable.all_compressed(
-        _differentiable.grouped_allreduce, compression, tensors, name, *options
+    return differentiable.all_compressed(
+        differentiable.grouped_allreduce, compression, tensors, name, *options
     )
 
 
@@ -375,7 +373,7 @@ def grouped_allgather(
     process_set: ProcessSet = global_process_set,
 ) -> tuple[torch.Tensor, ...]:
     """`allgather` of each tensor."""
-    return _differentiable.grouped_allgather(tensors, name, process_set)
+    return differentiable.grouped_allgather(tensors, name, process_set)
 
 
 def grouped_reducescatter(
@@ -389,8 +387,8 @@ def grouped_reducescatter(
 ) -> list[torch.Tensor]:
     """`reducescatter` of each tensor."""
     options = op, prescale_factor, postscale_factor, process_set
-    return _differentiable.all_compressed(
-        _differentiable.grouped_reducescatter, compression, tensors, name, *options
+    return differentiable.all_compressed(
+        differentiable.grouped_reducescatter, compression, tensors, name, *options
     )
 
 
@@ -398,4 +396,4 @@ def sparse_allreduce_async(
     tensor: torch.Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], torch.Tensor]:
     """Starts the sum or average of sparse tensors, and returns a function that waits for it."""
-    return _sparse.start_allreduce(tensor, name, op, process_set)
+    return sparse.start_allreduce(tensor, name, op, process_set)

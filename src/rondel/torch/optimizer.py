@@ -11,36 +11,34 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import rondel
-from rondel import _checks, _collectives, _launchers, _world
-from rondel._process_sets import ProcessSet, global_process_set, registered
-from rondel._recipes import Adasum, Average, Sum
-from rondel.torch import (
-    _autograd,
-    _closures,
-    _combinations,
-    _cores,
-    _cuda,
-    _extras,
-    _options,
-    _outlines,
-    _shardable,
-)
-from rondel.torch._adasum import Deltas
-from rondel.torch._averaging.replicas import Replicas
-from rondel.torch._broadcast import broadcast_tensors
-from rondel.torch._compressors.method import Method
-from rondel.torch._feedback import Feedback
-from rondel.torch._methods import Deferring, Distributed
-from rondel.torch._monitor import GradientMonitor
-from rondel.torch._own_steps import OwnSteps
-from rondel.torch._reducer import Reducer
-from rondel.torch._scaler import follow_scale, reduce_before_unscaling
-from rondel.torch._scheduler import PIECE_BYTES, Scheduler
-from rondel.torch._sharding import Sharding
-from rondel.torch._tensors import parameters_of
-from rondel.torch._weighted import Tally
+from rondel import _checks, _collectives
+from rondel._bootstrap import launchers
+from rondel._collectives.options import Adasum, Average, Sum
+from rondel._runtime import world
+from rondel._runtime.process_sets import ProcessSet, global_process_set, registered
+from rondel.torch import _internals
+from rondel.torch._comm import streams
+from rondel.torch._comm.broadcast import broadcast_tensors
+from rondel.torch._comm.tensors import parameters_of
+from rondel.torch._optimizer import compatibility, cores
+from rondel.torch._optimizer import options as _options
+from rondel.torch._optimizer.grad_scaler import follow_scale, reduce_before_unscaling
+from rondel.torch._optimizer.wrapper import Deferring, Distributed
+from rondel.torch._overlap.deferred_step import PIECE_BYTES, Scheduler
+from rondel.torch._reducer.reducer import Reducer
+from rondel.torch._sharding import eligibility
+from rondel.torch._sharding.update import Sharding
+from rondel.torch._state import extra_state, transfer
+from rondel.torch._strategy import closures
+from rondel.torch._strategy.local_steps import OwnSteps
+from rondel.torch._training.noise_monitor import GradientMonitor
+from rondel.torch._training.weighted_loss import Tally
 from rondel.torch.averaging import Averaging
+from rondel.torch.averaging._adasum import Deltas
+from rondel.torch.averaging._replicas import Replicas
 from rondel.torch.compression import Compression, _made
+from rondel.torch.compression._base import Method
+from rondel.torch.compression._error_feedback import Feedback
 from rondel.torch.functions import broadcast_optimizer_state
 
 __all__ = ["DistributedOptimizer", "distribute"]
@@ -86,7 +84,7 @@ def DistributedOptimizer(
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")
-    if not _autograd.runs_step_hooks(optimizer):
+    if not _internals.runs_step_hooks(optimizer):
         raise TypeError(
             f"{type(optimizer).__name__} does not call Optimizer.__init__, so Rondel cannot see "
             "its steps. If it wraps another optimizer, pass that one to Rondel first."
@@ -103,33 +101,33 @@ def DistributedOptimizer(
     compression = _made(compression)
     reduction = _options.reduction(op, predivide, algorithm, compression, sparse_as_dense)
     membership = registered(process_set)
-    mpi = _world.known().mpi
+    mpi = world.known().mpi
     has_no_peers = mpi is None or mpi.COMM_WORLD.size == 1
     if has_no_peers:
-        _launchers.refuse_torchs_group()
+        launchers.refuse_torchs_group()
     _collectives.refuse_adasum(op, process_set)
     plain: Any = getattr(optimizer, "_plain_class", type(optimizer))
     pieces = "shard=True" if shard else "master_weights=True" if master_weights else ""
     others = averaging, monitor, overlap_forward
-    _combinations.check(optimizer, plain, compression, op, pieces, *others)
+    compatibility.check(optimizer, plain, compression, op, pieces, *others)
     if pieces:
         if op == Adasum:
             raise ValueError(
                 "with op=Adasum each rank takes a whole step of its own on the model's weights, "
                 "so it cannot have shard=True or master_weights=True"
             )
-        _shardable.require(optimizer, plain, shard)
-        _shardable.require_apart(parameters_of(optimizer), names)
+        eligibility.require(optimizer, plain, shard)
+        eligibility.require_apart(parameters_of(optimizer), names)
     # One that is wrapped again starts from its whole state.
     earlier = getattr(optimizer, "_shard_state", None)
     whole = earlier and earlier.whole(optimizer)
     if isinstance(optimizer, Distributed):
         optimizer._finish_updates()
-    entry = _extras.without_options(_extras.save(optimizer))
+    entry = extra_state.without_options(extra_state.save(optimizer))
 
     reducer: Reducer | None = None
     deltas: OwnSteps | None = None
-    holder: _extras.Holder | None = None
+    holder: extra_state.Holder | None = None
     if membership.group is not None and averaging is not None:
         wire = {"wire": reduction.wire} if reduction.wire else {}
         holder = deltas = averaging._kind(
@@ -163,7 +161,7 @@ def DistributedOptimizer(
     optimizer._step_hooks = (optimizer.register_step_post_hook(optimizer._tally.reset),)
     if (trainer := reducer or deltas) is not None:
         trainer.tally = optimizer._tally
-        _cores.advise()
+        cores.advise()
         reduce_before_unscaling()
         optimizer._step_hooks += (
             optimizer.register_step_pre_hook(torch.compiler.disable(_before_step)),
@@ -172,7 +170,7 @@ def DistributedOptimizer(
             ),
         )
     if has_no_peers:
-        check = _autograd.not_traced(_launchers.refuse_torchs_group)
+        check = _internals.not_traced(launchers.refuse_torchs_group)
         optimizer._step_hooks += (optimizer.register_step_pre_hook(check),)
     is_sharded = shard and reducer is not None
     if master_weights or overlap_forward:
@@ -190,9 +188,9 @@ def DistributedOptimizer(
                 "weights"
             )
     if whole:
-        with _outlines.same_containers(optimizer):
+        with transfer.same_containers(optimizer):
             optimizer.load_state_dict(whole)
-    _extras.load(optimizer, entry)
+    extra_state.load(optimizer, entry)
     return optimizer
 
 
@@ -246,7 +244,7 @@ def _before_step(
     optimizer: Any, args: tuple, kwargs: dict[str, Any]
 ) -> tuple[tuple, dict[str, Any]] | None:
     if optimizer._deltas is not None:
-        _cuda.refuse_capture(
+        streams.refuse_capture(
             f"the step of {optimizer._deltas.title}",
             "with averaging= or op=Adasum the host decides at each step what travels. Capture "
             "only the forward and backward passes, and call step() after each replay.",
@@ -261,11 +259,11 @@ def _before_step(
             "so what was written into them since must be the same on every rank.",
             stacklevel=4,
         )
-    closure = _closures.closure_in(args, kwargs)
+    closure = closures.closure_in(args, kwargs)
     if isinstance(reducer, Scheduler):
         return reducer.begin_step(optimizer, closure, args, kwargs)
     if closure is None:
         reducer.before_step()
-    elif not isinstance(closure, _closures.Reducing):  # a step that calls its base's comes twice
-        return _closures.with_closure(args, kwargs, _closures.Reducing(closure, reducer))
+    elif not isinstance(closure, closures.Reducing):  # a step that calls its base's comes twice
+        return closures.with_closure(args, kwargs, closures.Reducing(closure, reducer))
     return None

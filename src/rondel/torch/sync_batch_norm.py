@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 import rondel
-from rondel._process_sets import ProcessSet, global_process_set
-from rondel.torch._autograd import BatchNorm, not_traced
+from rondel._runtime.process_sets import ProcessSet, global_process_set
+from rondel.torch._internals import BatchNorm, not_traced
 
 __all__ = ["SyncBatchNorm"]
 

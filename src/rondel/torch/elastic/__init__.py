@@ -10,7 +10,7 @@ def train(state):
 from collections.abc import Callable
 from typing import TypeVar
 
-from rondel.common.elastic import ObjectState, State, run_fn
+from rondel._elastic.state import ObjectState, State, run_fn
 from rondel.torch.elastic.sampler import ElasticSampler
 from rondel.torch.elastic.state import TorchState
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rondel._commits import frozen
-from rondel._commits.frozen import Allocate, Blob
-from rondel.torch._broadcast import is_plain
+from rondel._elastic.commits import snapshot
+from rondel._elastic.commits.snapshot import Allocate, Blob
+from rondel.torch._comm.broadcast import is_plain
 
 
 class _Tensors:
@@ -20,7 +20,7 @@ class _Tensors:
         device = value.device.type
         dtype = str(value.dtype).removeprefix("torch.")
         description = dtype, tuple(value.shape), strides, device, value.requires_grad
-        blob = allocate(value.nbytes, _pinned if device == "cuda" else frozen.new_blob)
+        blob = allocate(value.nbytes, _pinned if device == "cuda" else snapshot.new_blob)
         _view(description, blob).copy_(value.detach())
         return description
 
@@ -45,4 +45,4 @@ def _pinned(size: int) -> Blob:
 
 
 def register() -> None:
-    frozen.CODECS["torch"] = _Tensors()
+    snapshot.CODECS["torch"] = _Tensors()

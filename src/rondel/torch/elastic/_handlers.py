@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 import rondel
-from rondel._commits import keeper
-from rondel._commits.attributes import Attributes
-from rondel._commits.frozen import Frozen, freeze
-from rondel._process_sets import ranks_of
-from rondel.torch import _broadcast, functions
+from rondel._elastic.attributes import Attributes
+from rondel._elastic.commits import store
+from rondel._elastic.commits.snapshot import Frozen, freeze
+from rondel._runtime.process_sets import ranks_of
+from rondel.torch import functions
+from rondel.torch._comm import broadcast
 from rondel.torch.elastic import _codec, _optimizers
 
 _codec.register()
@@ -90,7 +91,7 @@ class _Copying(StateHandler):
         _Copying.save(self)
 
     def save(self) -> None:
-        is_free = keeper.is_idle() and hasattr(self, "_copy")
+        is_free = store.is_idle() and hasattr(self, "_copy")
         common, own = self._taken()
         self._copy = freeze(common, self._copy if is_free else None)
         self._own = None if own is None else freeze(own, self._own if is_free else None)
@@ -176,7 +177,7 @@ class ParameterHandler(_Copying):
     """It stays the tensor that the optimizer has."""
 
     def sync(self) -> None:
-        _broadcast.broadcast_tensors(
+        broadcast.broadcast_tensors(
             "state", [("parameter", self.value)], 0, rondel.global_process_set
         )
 

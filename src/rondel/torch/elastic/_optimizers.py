@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import rondel
-from rondel.torch import _extras, _outlines
-from rondel.torch._averaging.replicas import Replicas
-from rondel.torch._pieces import Piece, assemble, whole_of
-from rondel.torch._shard_state import ShardState, folded, numbered, unfolded
+from rondel.torch._sharding.state import ShardState, folded, numbered, unfolded
+from rondel.torch._state import extra_state, transfer
+from rondel.torch._state.reshard import Piece, assemble, whole_of
+from rondel.torch.averaging._replicas import Replicas
 
 Pieces = dict[Any, tuple[tuple[int, int], dict[str, Any]]]
 """By a parameter's name, or else its number: the rows that one rank has, and their state."""
@@ -25,7 +25,7 @@ def sharding_of(optimizer: Optimizer) -> ShardState | None:
 
 
 def has_own_part(optimizer: Optimizer) -> bool:
-    return sharding_of(optimizer) is not None or _extras.holder_of(optimizer) is not None
+    return sharding_of(optimizer) is not None or extra_state.holder_of(optimizer) is not None
 
 
 def take(optimizer: Optimizer) -> tuple[dict[str, Any], dict[str, Any] | None]:
@@ -33,12 +33,12 @@ def take(optimizer: Optimizer) -> tuple[dict[str, Any], dict[str, Any] | None]:
     common, pieces = _take_plain(optimizer)
     if not has_own_part(optimizer):
         return common, None
-    entry, holder = _extras.save(optimizer), _extras.holder_of(optimizer)
+    entry, holder = extra_state.save(optimizer), extra_state.holder_of(optimizer)
     own = {"pieces": pieces, "extras": entry["own"] if entry else {}, "weights": {}}
     if isinstance(holder, Replicas) and entry and entry["facts"]["is_apart"]:
-        keys = _extras.keys_of(optimizer)
+        keys = extra_state.keys_of(optimizer)
         own["weights"] = {keys[parameter]: parameter.detach() for parameter in holder.moved()}
-    return common | {"extras": _extras.without_own(entry)}, own
+    return common | {"extras": extra_state.without_own(entry)}, own
 
 
 def give(
@@ -47,10 +47,10 @@ def give(
     """It copies what it needs. `by_rank` has all ranks' parts, or else only this rank's own."""
     _give_plain(optimizer, common, [own["pieces"] for own in by_rank])
     places = (1, 0, 1) if is_own_copy else (len(by_rank), rondel.rank(), rondel.size())
-    entry = _extras.taken_over(common.get("extras"), lambda r: by_rank[r]["extras"], *places)
-    _extras.load(optimizer, entry)
+    entry = extra_state.taken_over(common.get("extras"), lambda r: by_rank[r]["extras"], *places)
+    extra_state.load(optimizer, entry)
     # Replicas that were apart go on from their mean, so that no rank's steps are lost.
-    for parameter, key in _extras.keys_of(optimizer).items():
+    for parameter, key in extra_state.keys_of(optimizer).items():
         if weights := [own["weights"][key] for own in by_rank if key in own["weights"]]:
             wide = torch.promote_types(parameter.dtype, torch.float32)
             total = functools.reduce(torch.add, (one.to(wide) for one in weights))
@@ -59,7 +59,7 @@ def give(
 
 def _take_plain(optimizer: Optimizer) -> tuple[dict[str, Any], Pieces]:
     sharding = sharding_of(optimizer)
-    state_dict = sharding.local(optimizer) if sharding else _extras.plain_state(optimizer)
+    state_dict = sharding.local(optimizer) if sharding else extra_state.plain_state(optimizer)
     parameters = numbered(optimizer, state_dict)
     keys = _keys(optimizer, parameters)
     common = {"kind": type(optimizer).__name__, "state_dict": state_dict, "keys": keys}
@@ -94,9 +94,9 @@ def _give_plain(optimizer: Optimizer, common: dict[str, Any], by_rank: Sequence[
             states[number] = assemble(parts, wanted, parameter)
     own = copy.deepcopy(state_dict | {"state": states})
     if sharding is None:
-        _outlines.load(optimizer, unfolded(own))
+        transfer.load(optimizer, unfolded(own))
     else:
-        with _outlines.same_containers(optimizer):
+        with transfer.same_containers(optimizer):
             sharding.load(optimizer, own, is_local=True)
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.utils.data import Sampler
 
-from rondel import _checks, _world
+from rondel import _checks
+from rondel._runtime import world
 
 __all__ = ["ElasticSampler"]
 
@@ -53,7 +54,7 @@ class ElasticSampler(Sampler[int]):
 
     def reset(self) -> None:
         """Splits the samples that have not been recorded among the ranks that there are now."""
-        self.num_replicas, self.rank = _world.size(), _world.rank()
+        self.num_replicas, self.rank = world.size(), world.rank()
         order = list(range(len(self.dataset)))
         if self.shuffle:
             random.Random(self.seed + self.epoch).shuffle(order)

@@ -5,9 +5,10 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
-from rondel._commits.files import Part
-from rondel._commits.frozen import Frozen
-from rondel.common.elastic import ObjectState
+from rondel import _pickles
+from rondel._elastic.commits.files import Part
+from rondel._elastic.commits.snapshot import Frozen
+from rondel._elastic.state import ObjectState
 from rondel.torch.elastic._handlers import (
     GeneratorHandler,
     ModelStateHandler,
@@ -149,3 +150,6 @@ def _require_copyable(name: str, value: Any) -> None:
             f"state.{name} would come back as a copy, cut off from the model. Give the state its "
             f"{type(value).__name__} before the elastic function is called."
         )
+
+
+_pickles.publish(__name__, __all__)

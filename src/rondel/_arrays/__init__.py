@@ -1,0 +1,1 @@
+"""Adapters, which let the collectives work on the arrays of any library."""

@@ -1,0 +1,187 @@
+"""Asynchronous calls in flight, by the integers that stand for them, and the names they hold."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, cast
+
+from rondel import _core
+from rondel._errors import RondelError
+from rondel._runtime import world
+
+Finish = Callable[[_core.Handle], Any]
+"""Turns a finished operation into what the caller gets."""
+
+CurrentStream = Callable[[], _core.Stream | None]
+
+_Key = tuple[_core.Group, _core.Kind, str]
+Claim = tuple[_Key, object]
+
+
+@dataclass(slots=True)
+class _Call:
+    operation: _core.Handle
+    finish: Finish | None
+    claim: Claim | None
+    stream: CurrentStream | None
+    result: Any = None
+
+    @property
+    def done(self) -> bool:
+        return self.operation.done
+
+    @property
+    def over(self) -> bool:
+        return self.operation.over
+
+    def complete(self) -> None:
+        try:
+            self.operation.wait(self.stream() if self.stream else None)
+        finally:
+            if self.operation.done:  # not after Ctrl-C
+                release(self.claim)
+        if self.finish is not None:
+            self.result, self.finish = self.finish(self.operation), None
+            self.operation.extend()
+
+
+@dataclass(slots=True)
+class _Several:
+    """Calls behind one handle."""
+
+    calls: list[_Call]
+    finish: Callable[[list[Any]], Any] | None
+    result: Any = None
+
+    @property
+    def stream(self) -> CurrentStream | None:
+        return next((call.stream for call in self.calls if call.stream), None)
+
+    @property
+    def done(self) -> bool:
+        return all(call.done for call in self.calls)
+
+    @property
+    def over(self) -> bool:
+        return all(call.over for call in self.calls)
+
+    def complete(self) -> None:
+        errors = []
+        for call in self.calls:
+            try:
+                call.complete()
+            except RondelError as error:  # the others must still let go of their names
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        if self.finish is not None:
+            self.result, self.finish = self.finish([call.result for call in self.calls]), None
+            for call in self.calls:
+                call.operation.extend()
+
+
+_numbers = itertools.count(1)
+_calls: dict[int, _Call | _Several] = {}
+_names: dict[_Key, object] = {}
+
+
+def claim(group: _core.Group, kind: _core.Kind, name: str) -> Claim:
+    """Takes a name. Two calls with one name could pair up differently on each rank."""
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string or None, not {name!r}")
+    key, ticket = (group, kind, name), object()
+    if _names.setdefault(key, ticket) is not ticket:
+        raise ValueError(
+            f'{kind.name.lower()} "{name}" is still in flight, so its name is taken. Synchronize '
+            "its handle first, or give this call another name."
+        )
+    return key, ticket
+
+
+def release(claim: Claim | None) -> None:
+    if claim is not None and _names.get(claim[0]) is claim[1]:
+        _names.pop(claim[0], None)
+
+
+def claims(group: _core.Group) -> list[Claim]:
+    return [(key, ticket) for key, ticket in list(_names.items()) if key[0] is group]
+
+
+def order_after_finished() -> None:
+    """Makes the current stream wait for the calls on a GPU that are done, but not synchronized."""
+    for call in list(_calls.values()):
+        if call.stream and call.finish and call.done:
+            with contextlib.suppress(RondelError):  # synchronize raises it
+                call.complete()
+
+
+def unseen_failure() -> RondelError | None:
+    """The error of a call that the program has never synchronized, as when it only polls."""
+    for call in list(_calls.values()):
+        for one in call.calls if isinstance(call, _Several) else [call]:
+            try:
+                if one.done and one.finish is not None:
+                    one.operation.wait(one.stream() if one.stream else None)
+            except RondelError as error:
+                return error
+    return None
+
+
+def forget_names() -> None:
+    _names.clear()
+
+
+def register(
+    operation: _core.Handle, finish: Finish, claim: Claim | None, stream: CurrentStream | None
+) -> int:
+    handle = next(_numbers)
+    _calls[handle] = _Call(operation, finish, claim, stream)
+    return handle
+
+
+def combine(handles: list[int], finish: Callable[[list[Any]], Any]) -> int:
+    """One handle in place of several that `register` gave. `finish` gets their results."""
+    handle = next(_numbers)
+    _calls[handle] = _Several([cast(_Call, _calls.pop(part)) for part in handles], finish)
+    return handle
+
+
+def complete(handle: int) -> None:
+    """Like `synchronize`, but the handle stays, so that `poll` can tell when a GPU is done too."""
+    _calls[handle].complete()
+
+
+def abandon(handle: int) -> None:
+    """Nobody will wait for it. The engine keeps its memory for as long as it runs."""
+    call = _calls.pop(handle, None)
+    for one in call.calls if isinstance(call, _Several) else [call] if call else []:
+        release(one.claim)
+
+
+def poll(handle: int) -> bool:
+    """Whether the call is over, on its GPU too, so that `synchronize(handle)` would not wait."""
+    call = _calls.get(handle)
+    if call is None:
+        raise ValueError(f"handle {handle!r} was never issued, or has been synchronized already")
+    if not call.over:
+        return False
+    with contextlib.suppress(RondelError):  # synchronize raises it
+        call.complete()
+    return call.over
+
+
+def synchronize(handle: int) -> Any:
+    """Waits for an asynchronous call, and returns its result. After that it returns `None`."""
+    if not isinstance(handle, int):
+        raise TypeError(f"expected the handle that an _async call returned, but got {handle!r}")
+    call = _calls.get(handle)
+    if call is None:
+        return None
+    world.refuse_in_fork()
+    try:
+        call.complete()
+    finally:
+        if call.done:
+            _calls.pop(handle, None)
+    return call.result

@@ -1,0 +1,66 @@
+"""Collectives on Python objects. Ranks unpickle what other ranks send, so they must trust them."""
+
+import pickle
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from rondel._arrays.numpy_adapter import LIBRARY
+from rondel._collectives import ops
+from rondel._errors import RondelError
+from rondel._runtime import world
+from rondel._runtime.process_sets import (
+    ProcessSet,
+    global_process_set,
+    own_place,
+    place_in,
+    ranks_of,
+)
+
+
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Returns the root's `obj` on every rank. What the other ranks pass is ignored."""
+    world.known()  # before init(), Horovod's raises ValueError
+    is_root = place_in(process_set, root_rank, "root_rank") == own_place(process_set)
+    data, failure = _pickled(obj) if is_root else (b"", None)
+
+    def spread(array: np.ndarray) -> np.ndarray:
+        return ops.broadcast(LIBRARY, array, root_rank, name, process_set, True, True)
+
+    length, failed = spread(np.array([len(data), failure is not None], np.int64))
+    payload = np.frombuffer(bytearray(data), np.uint8) if is_root else np.empty(length, np.uint8)
+    spread(payload)
+    if failed:
+        reason = pickle.loads(payload.data)
+        raise RondelError(f"rank {root_rank} cannot pickle its object: {reason}") from failure
+    return obj if is_root else pickle.loads(payload.data)
+
+
+def allgather_object(
+    obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> list[Any]:
+    """Returns a copy of every rank's `obj`, in the order of the ranks."""
+    data, failure = _pickled(obj)
+    own = np.frombuffer(bytes([failure is not None]) + data, np.uint8)
+    lengths: list[int] = []
+    joined = ops.allgather(LIBRARY, own, name, process_set, True, lengths)
+    parts = np.split(joined, np.cumsum(lengths[:-1], dtype=np.int64))
+    for rank, part in zip(ranks_of(process_set), parts, strict=True):
+        if part[0]:
+            reason = pickle.loads(part[1:].data)
+            raise RondelError(f"rank {rank} cannot pickle its object: {reason}") from failure
+    return [pickle.loads(part[1:].data) for part in parts]
+
+
+def _pickled(obj: Any) -> tuple[bytes, Exception | None]:
+    """If it cannot be pickled, the reason is: the others are waiting, so they must hear of it."""
+    try:
+        return cloudpickle.dumps(obj), None
+    except Exception as error:
+        return pickle.dumps(f"{type(error).__name__}: {error}"), error

@@ -1,0 +1,69 @@
+"""Checks the options of a call, and makes the core's recipe, once for each combination."""
+
+import enum
+import functools
+import math
+import warnings
+from collections.abc import Hashable
+
+from rondel import _checks, _core
+from rondel._arrays.adapter import Library
+
+
+class ReduceOp(enum.IntEnum):
+    Average = 0
+    Sum = 1
+    Adasum = 2
+    Min = 3
+    Max = 4
+    Product = 5
+
+    __module__ = "rondel"
+
+    def __reduce_ex__(self, protocol: object) -> str:
+        return self.name  # A pickle then holds the public name, such as `rondel.Sum`.
+
+
+Average, Sum, Adasum = ReduceOp.Average, ReduceOp.Sum, ReduceOp.Adasum
+Min, Max, Product = ReduceOp.Min, ReduceOp.Max, ReduceOp.Product
+
+
+def op_of(average: bool | None, op: int | None) -> int:
+    """The reduction that Horovod's two arguments for it ask for."""
+    if average is None:
+        return Average if op is None else op
+    if op is not None:
+        raise ValueError("pass either op or average, not both: op supersedes average")
+    warnings.warn("average is deprecated: pass op=Average or op=Sum", DeprecationWarning, 3)
+    return Average if _checks.flag("average", average) else Sum
+
+
+# Bounded, since a program may pass a new factor at every step. The factors must be floats: a tensor
+# would be looked up by its identity, whatever it holds by now.
+@functools.lru_cache(1024, typed=True)
+def reduction(
+    kind: _core.Kind,
+    library: Library,
+    dtype: Hashable,
+    op: int,
+    prescale: float,
+    postscale: float,
+    algorithm: str,
+    wire: str,
+) -> _core.Recipe:
+    if not _checks.is_whole(op) or op not in list(ReduceOp):
+        raise ValueError(f"op is {op!r}, but must be Average, Sum, Adasum, Min, Max or Product")
+    if not (math.isfinite(prescale) and math.isfinite(postscale)):
+        raise ValueError(f"scale factors must be finite, but are {prescale} and {postscale}")
+    if not isinstance(algorithm, str):
+        raise TypeError(f"algorithm must be a name such as 'ring', not {algorithm!r}")
+    name, item_bytes = library.element(dtype)
+    factors = prescale, postscale
+    return _core.Recipe(kind, name, item_bytes, int(op), *factors, algorithm.strip().lower(), wire)
+
+
+@functools.lru_cache(1024)
+def movement(
+    kind: _core.Kind, library: Library, dtype: Hashable, root: int = 0, despite_join: bool = False
+) -> _core.Recipe:
+    return _core.Recipe(kind, *library.element(dtype), root=root, despite_join=despite_join)

@@ -1,0 +1,1 @@
+"""The functions that `rondel` exports, with Horovod's signatures."""

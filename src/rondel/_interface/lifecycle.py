@@ -1,0 +1,148 @@
+"""How a rank joins the job, and leaves it by `shutdown()`, by exiting or by forking."""
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rondel import _core
+from rondel._bootstrap import mpi as _mpi
+from rondel._collectives import handles
+from rondel._errors import RondelError
+from rondel._interface import process_sets as _process_sets
+from rondel._runtime import watchdog
+from rondel._runtime import world as _world
+from rondel._runtime.failures import Failures
+from rondel._runtime.process_sets import ProcessSet, global_process_set
+
+_lock = threading.Lock()
+_latest: _world.World | None = None
+"""Until it has been left in good order."""
+_is_broken = False
+_delayed: threading.Timer | None = None
+
+_core.skip_frames_in(f"{Path(__file__).parents[1]}/")
+
+
+def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
+    """Joins the job. Every rank must call it; calling it again only adds `process_sets`.
+
+    A process that no launcher started is a job of one rank. With `comm`, an mpi4py communicator or
+    a list of the launcher's ranks, the job is only those.
+    """
+    global _latest
+    wanted = _process_sets.listed(process_sets)
+    with _lock:
+        if not _world.is_initialized():
+            _leave_now("called shutdown()")
+            if _latest is not None:
+                _latest.close()
+            with watchdog.watching_init():
+                mpi = _mpi.start()
+                _install_handlers(mpi)
+                world = _latest = _world.active = _world.World(mpi, _mpi.communicator(mpi, comm))
+            global_process_set.mpi_comm = comm if hasattr(comm, "Dup") else None
+            if world.settings.timeline:
+                world.timeline.start(world.settings.timeline, world.settings.mark_cycles)
+        if wanted:
+            _process_sets.add_listed(wanted)
+
+
+def shutdown() -> None:
+    """Leaves the job, once every rank has called it or exited. `init()` may be called again.
+
+    Operations that every rank has started finish first. It is called at exit.
+    """
+    global _delayed
+    with _lock:
+        world, _world.active = _world.active, None
+        if world is None:
+            return
+        handles.forget_names()
+        error = sys.exc_info()[1]
+        if error is None or world.size == 1:
+            return _leave(world, "called shutdown()")
+        # In a `finally`, the exception may be about to end the job. It must get there, and be
+        # printed, before this rank waits for the others and they fail for want of it.
+        how = f"called shutdown() while handling {error!r:.200}"
+        _delayed = threading.Timer(1, _leave_quietly, (world, how))
+        _delayed.daemon = True
+        _delayed.start()
+
+
+def _leave(world: _world.World, how: str) -> None:
+    global _latest, _is_broken
+    has_left = False
+    try:
+        if not world.engine.is_broken():
+            world.leave(how)
+            has_left = not world.engine.is_broken()
+    finally:
+        if has_left:
+            world.close()
+            _latest = None
+        else:  # its watchdog goes on, to settle whose error is printed
+            world.timeline.close()
+            world.engine.stop()
+            _is_broken = True
+
+
+def _leave_quietly(world: _world.World, how: str) -> None:
+    with contextlib.suppress(RondelError):  # the exit is a failure then
+        _leave(world, how)
+
+
+def _leave_now(how: str) -> None:
+    """Completes a `shutdown()` that was put off."""
+    global _delayed
+    timer, _delayed = _delayed, None
+    if timer is not None:
+        timer.cancel()
+        timer.join()
+        if _latest is not None and not _latest.engine.is_broken():
+            _leave(_latest, how)
+
+
+@functools.cache
+def _install_handlers(mpi: ModuleType | None) -> None:
+    pid = os.getpid()
+    failures = Failures(mpi, lambda: _latest.watchdog if _latest else None)
+
+    def at_exit() -> None:
+        if os.getpid() != pid:
+            return
+        try:
+            with _lock, failures.leaving() as how:
+                _leave_now(how)
+                world, _world.active = _world.active, None
+                if world is not None:
+                    _leave(world, how)
+        except BaseException:
+            if failures.others_wait():
+                failures.end_job(traceback.print_exc)
+            raise
+        if _is_broken:
+            failures.end_broken_job(handles.unseen_failure() if failures.others_wait() else None)
+
+    atexit.register(at_exit)  # Python runs it before MPI is finalized
+    os.register_at_fork(after_in_child=_disown)
+    if mpi is not None:
+        # MPI_Finalize deletes this attribute first, in case the program itself calls it.
+        key = mpi.Comm.Create_keyval(delete_fn=lambda *_: at_exit())
+        mpi.COMM_SELF.Set_attr(key, True)
+
+
+def _disown() -> None:
+    global _lock, _latest, _delayed
+    _lock, _latest, _delayed = threading.Lock(), None, None
+    world, _world.active = _world.active, None
+    if world is not None and world.size == 1:
+        return  # it may start a job of its own
+    _world.forked = world or _world.forked

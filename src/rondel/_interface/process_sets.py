@@ -1,0 +1,100 @@
+"""Adds and removes process sets. Every rank of the job takes part, and all must ask the same."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rondel import _core
+from rondel._collectives import handles
+from rondel._collectives.objects import allgather_object
+from rondel._errors import MismatchError
+from rondel._runtime import world as _world
+from rondel._runtime.process_sets import ProcessSet, attach, global_process_set
+
+
+def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
+    """Makes a set usable, and returns it. Every rank of the job calls it, members or not."""
+    if not isinstance(process_set, ProcessSet):
+        process_set = ProcessSet(process_set)
+    _world.known()
+    if not _add(process_set, "add_process_set"):
+        raise ValueError(f"a process set with the ranks of {process_set!r} has been added already")
+    return attach(process_set)
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Every rank of the job calls it. Returns `False` for the global set, or one never added."""
+    if not isinstance(process_set, ProcessSet):
+        raise TypeError(f"expected a ProcessSet, but got {process_set!r}")
+    if not process_set.process_set_id:
+        return False
+    groups = _world.current().groups
+    for ranks in _agree(process_set, "remove_process_set"):
+        number = next(n for n, membership in groups.sets.items() if membership.ranks == ranks)
+        group = groups.sets[number].group
+        groups.remove_set(number)
+        for claim in handles.claims(group) if group else ():
+            handles.release(claim)
+    return True
+
+
+def listed(process_sets: Iterable[ProcessSet] | str | None) -> list[ProcessSet]:
+    """`init`'s argument. Horovod's "dynamic" changes nothing, since sets can always be added."""
+    if process_sets is None or (
+        isinstance(process_sets, str) and process_sets.lower() == "dynamic"
+    ):
+        return []
+    sets: list[Any] = list(process_sets) if isinstance(process_sets, Iterable) else [None]
+    if not all(isinstance(one, ProcessSet) for one in sets):
+        raise ValueError(
+            f'process_sets must be a list of ProcessSet objects or "dynamic", not {process_sets!r}'
+        )
+    return sets
+
+
+def add_listed(process_sets: list[ProcessSet]) -> None:
+    """One that repeats another, or the global set, becomes a second name for it."""
+    for process_set in process_sets:
+        if process_set is not global_process_set:
+            _add(process_set, "init(process_sets)")
+            attach(process_set)
+
+
+def _add(process_set: ProcessSet, call: str) -> bool:
+    """Whether it is new."""
+    world = _world.current()
+    if process_set.mpi_comm is not None:
+        process_set._ranks = _ranks_of_comm(process_set, world)
+    wanted = _agree(process_set, call)
+    for ranks in wanted:
+        if len(set(ranks)) < len(ranks) or not all(0 <= rank < world.size for rank in ranks):
+            raise ValueError(
+                f"a process set takes distinct ranks from 0 to {world.size - 1}, but got {ranks}"
+            )
+    known = [membership.ranks for membership in world.groups.sets.values()]
+    new = [ranks for ranks in wanted if ranks not in known]
+    for ranks in new:
+        world.groups.add_set(ranks)
+    return bool(new)
+
+
+def _ranks_of_comm(process_set: ProcessSet, world: _world.World) -> list[int]:
+    if not process_set.mpi_comm:  # the null communicator, on a rank that a split left out
+        return []
+    if world.comm is None:
+        return [0]
+    return sorted(process_set.mpi_comm.group.Translate_ranks(None, world.comm.group))
+
+
+def _agree(process_set: ProcessSet, call: str) -> list[list[int]]:
+    """The sets that the ranks ask for. Only the parts of a split communicator may differ."""
+    own = tuple(process_set.ranks or ()), process_set.mpi_comm is not None
+    sides: dict[tuple[tuple[int, ...], bool], list[int]] = {}
+    for rank, side in enumerate(allgather_object(own, call)):
+        sides.setdefault(side, []).append(rank)
+    if len(sides) > 1 and not all(is_comm for _, is_comm in sides):
+        rows = [f"  {_core.rank_list(who)}  {list(side[0])}\n" for side, who in sides.items()]
+        raise MismatchError(
+            f"ranks disagree on {call}\n{''.join(rows[:6])}Every rank must pass the same sets in "
+            "the same order, whether it is in them or not."
+        )
+    return [list(ranks) for ranks, _ in sides]

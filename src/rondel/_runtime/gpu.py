@@ -1,0 +1,92 @@
+"""A rank's GPU: its libraries are found, and it is opened, when its first array is seen."""
+
+import contextlib
+import ctypes
+import os
+import threading
+from pathlib import Path
+
+from rondel import _core
+from rondel._errors import RondelError
+from rondel._runtime import world as _world
+
+_lock = threading.Lock()
+
+_REMEDIES = {
+    "cuda": "Install NVIDIA's driver. In a container, give it the GPUs, as with docker --gpus all.",
+    "nvrtc": "Install it with `pip install nvidia-cuda-nvrtc` (CUDA 13) or `pip install "
+    "nvidia-cuda-nvrtc-cu12`, or name a libnvrtc.so in RONDEL_NVRTC_LIBRARY.",
+}
+
+
+class MissingLibrary(Exception):
+    """It holds the loader's own words."""
+
+
+def attach(ordinal: int) -> _core.Gpu:
+    """The rank's GPU, which is the first one that it is asked for."""
+    world = _world.current()
+    if world.gpu is None:
+        with _lock:
+            if world.gpu is None:
+                world.gpu = ordinal, _open(ordinal, world.settings.transport, world.size)
+    own, gpu = world.gpu
+    if ordinal != own:
+        raise ValueError(
+            f"rank {world.rank} communicates through cuda:{own}, but was given data on "
+            f"cuda:{ordinal}. A rank has one GPU: start a rank for each, call select_gpu() before "
+            "anything else, and put the whole model on the device that it returns."
+        )
+    return gpu
+
+
+def local_ordinal(count: int, library: str) -> int:
+    """Which of the `count` GPUs that this rank can see is its own."""
+    if count == 0:
+        raise RondelError(
+            f"{library} sees no GPU on this host. Check nvidia-smi and CUDA_VISIBLE_DEVICES, and "
+            f"that this {library} was built for CUDA."
+        )
+    return _world.local_rank() % count
+
+
+def find(name: str) -> str:
+    """Loads one of NVIDIA's libraries, and returns its path. torch's own copy comes first."""
+    variable = f"RONDEL_{name.upper()}_LIBRARY"
+    try:
+        path = os.environ.get(variable, "").strip() or _search(name)
+        if name == "nvrtc":  # it looks for this file only where the system's loader does
+            for builtins in Path(path).parent.glob("libnvrtc-builtins.so.*"):
+                with contextlib.suppress(OSError):
+                    ctypes.CDLL(str(builtins))
+        ctypes.CDLL(path)
+    except (OSError, RuntimeError) as error:
+        raise MissingLibrary(str(error).splitlines()[0]) from None
+    return path
+
+
+def _search(name: str) -> str:
+    if name == "cuda":
+        return "libcuda.so.1"
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    return load_nvidia_dynamic_lib(name).abs_path or ""
+
+
+def _require(name: str, title: str) -> str:
+    try:
+        return find(name)
+    except MissingLibrary as problem:
+        raise RondelError(f"{title} cannot be loaded: {problem}\n{_REMEDIES[name]}") from None
+
+
+def _open(ordinal: int, transport: str, ranks: int) -> _core.Gpu:
+    driver = _require("cuda", "the NVIDIA driver")
+    nvrtc = _require("nvrtc", "NVRTC, which compiles Rondel's kernels,")
+    nccl = nccl_problem = ""
+    if ranks > 1 and transport in ("auto", "nccl"):
+        try:
+            nccl = find("nccl")
+        except MissingLibrary as problem:  # ranks that share a GPU will not need it
+            nccl_problem = str(problem)
+    return _core.Gpu(ordinal, driver, nvrtc, transport, nccl, nccl_problem)

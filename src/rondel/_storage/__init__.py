@@ -1,0 +1,1 @@
+"""Files that outlive a job: locks on folders, and the folder of a checkpoint."""

@@ -1,0 +1,185 @@
+"""Replaces the save in a folder by the next one, and keeps a save while it is being loaded.
+
+A folder gets an empty index before its first save. So a first save that was killed is told from
+a checkpoint that has lost its index.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rondel._storage import tenancy
+from rondel._storage.checkpoint import index
+from rondel._storage.checkpoint.index import Index, Sums
+from rondel._storage.lock import Held, Lock, Pulse, try_flock
+
+COMMON = "common.pt"
+"""Every save has this file. Whoever loads the save holds a shared lock on it."""
+
+
+class Replacement:
+    """The first rank's part in one save, during which it holds the folder's lock."""
+
+    def __init__(self, folder: Path, job: str | None = None) -> None:
+        """A `job` keeps the folder afterwards. A process that has not called `init()` has none."""
+        self._job = job
+        self.save = folder / f"save-{uuid.uuid4().hex}"
+        self._folder, self._lock = folder, Lock(folder / "lock")
+        self._earlier: list[str] = []
+        self._kept: list[str] = []
+        self._has_made_index = False
+
+    def begin(self, pulse: Pulse = lambda: None) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with _refusing():
+            # The wait comes before the lock, which would otherwise refuse the job that is there.
+            stale = tenancy.refuse_if_taken(self._folder, self._job, pulse=pulse)
+            self._lock.acquire(pulse)
+            tenancy.refuse_if_taken(self._folder, self._job, stale, pulse)
+        self._earlier = index.saves_in(self._folder)
+        try:
+            last = index.read(self._folder)
+        except index.Damaged:
+            self._kept = self._earlier
+            return
+        # An index that names a save which is gone does not say that the others are left over.
+        is_stale = last.save is not None and last.save not in self._earlier
+        self._kept = [name for name in self._earlier if is_stale or name in last.kept]
+        if not (self._folder / index.NAME).exists():
+            self._has_made_index = True
+            self._set_index(index.EMPTY)
+            sync(self._folder)
+            with contextlib.suppress(PermissionError):
+                sync(self._folder.absolute().parent)
+
+    def commit(self, files: dict[str, Sums]) -> None:
+        for name in files:
+            if not (self.save / name).exists():
+                raise OSError(f"it cannot see {name}: use a folder that all hosts share")
+        new = Index(index.VERSION, self.save.name, files, self._kept)
+        write(self.save / index.NAME, lambda file: file.write(new.encode()))
+        sync(self.save)
+        sync(self._folder)
+        with _refusing():
+            self._lock.confirm()
+        try:
+            self._set_index(new)
+        except OSError:  # NFS may report the failure of a rename that has happened.
+            if not counts(self.save):
+                raise
+        if self._job is not None:
+            tenancy.take(self.save, self._job)
+
+    def remove_earlier(self) -> None:
+        sync(self._folder)
+        for name in self._earlier:
+            if name not in self._kept:
+                _remove_unless_loading(self._folder / name)
+        if self._kept:
+            print(
+                f"Rondel: {self._folder} also holds {', '.join(self._kept)}, from before its index "
+                "was damaged. Remove what you do not need.",
+                file=sys.stderr,
+            )
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._has_made_index and not index.saves_in(self._folder):
+                (self._folder / index.NAME).unlink()
+        self._lock.release()
+
+    def _set_index(self, new: Index) -> None:
+        temporary = self._folder / f"{index.NAME}.new"
+        try:
+            write(temporary, lambda file: file.write(new.encode()))
+            os.replace(temporary, self._folder / index.NAME)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def counts(save: Path) -> bool:
+    try:
+        return index.read(save.parent).save == save.name
+    except (OSError, ValueError):
+        return False
+
+
+def pin_latest(folder: Path, pins: contextlib.ExitStack) -> Index:
+    """No save removes the one that this index names, until `pins` is closed."""
+    latest = index.read(folder)
+    while latest.save is not None:
+        with contextlib.suppress(OSError):  # The load reports a file that cannot be opened.
+            file = pins.enter_context((folder / latest.save / COMMON).open("rb"))
+            try_flock(file.fileno(), fcntl.LOCK_SH)
+        pinned, latest = latest, index.read(folder)
+        if latest == pinned:
+            break
+    return latest
+
+
+def _remove_unless_loading(save: Path) -> None:
+    # Loaders that come after this look have read a later index, and so do not want this save.
+    with contextlib.suppress(OSError), (save / COMMON).open("r+b") as file:
+        if try_flock(file.fileno(), fcntl.LOCK_EX) is False:
+            return
+    shutil.rmtree(save, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except Held as held:
+        raise OSError(
+            f"another job is saving there: {held}. Give each job its own folder"
+        ) from None
+
+
+class _Watched:
+    """A file that remembers its first error, which torch's writer hides behind one of its own."""
+
+    def __init__(self, file: Any) -> None:
+        self._file, self.flush = file, file.flush
+        self.error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            return self._file.write(data)
+        except OSError as error:
+            self.error = self.error or error
+            raise
+
+
+def write(path: Path, fill: Callable[[Any], object]) -> None:
+    """The file is on the disk when this returns. An error names the file and the cause."""
+    try:
+        with path.open("wb") as file:
+            watched = _Watched(file)
+            try:
+                fill(watched)
+            finally:
+                if watched.error is not None:
+                    raise watched.error
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise OSError(
+            f"cannot write {path}: {error.strerror or error}. Save to a disk that takes it, with "
+            "room for two checkpoints"
+        ) from None
+
+
+def sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(folder)) from None
+    finally:
+        os.close(descriptor)

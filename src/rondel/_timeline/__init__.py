@@ -1,0 +1,1 @@
+"""Records every rank's operations, and writes them to one Chrome trace."""

@@ -1,0 +1,172 @@
+"""Writes a timeline in Chrome's trace format, with a process for each rank."""
+
+import contextlib
+import errno
+import json
+import os
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rondel._reporting import supervision
+from rondel._storage.rotation import set_aside
+
+_END = b"\n]\n"
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT
+
+
+class Span(NamedTuple):
+    """One operation on one rank, as the core reports it."""
+
+    kind: str
+    name: str | None
+    number: int
+    dtype: str
+    shape: list[int]
+    bytes: int
+    step: int
+    site: str
+    is_proxy: bool
+    group: int
+    sequence: int
+    accepted: int
+    """Zero if the call was made before the trace began."""
+    offered: int
+    agreed: int
+    finished: int
+    awaited: int
+    """When a thread blocked on it. Zero if none did before it had finished."""
+
+
+class TraceFile:
+    """It is valid JSON after every write, so a job that dies leaves a trace that opens.
+
+    A write that fails is taken back and reported, and ends the trace. It never costs the job.
+    """
+
+    def __init__(self, path: str, hostnames: Sequence[str], mark_cycles: bool) -> None:
+        self._path, self._length = path, 0
+        """The file's length counts the bytes before its closing bracket."""
+        self._descriptor: int | None = None
+        try:
+            if supervision.is_on() or os.environ.get(supervision.STATE_DIR):
+                set_aside(Path(path))  # It may be of the launch that this one resumes.
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            self._report(error)
+        self._mark_cycles = mark_cycles
+        self._start = time.monotonic_ns()
+        # Spans on one row must nest, so each goes on the first row that is free. By rank and row:
+        self._busy_until: defaultdict[int, list[int]] = defaultdict(list)
+        start = {"start_time_since_epoch_in_micros": time.time_ns() // 1000}
+        first = {
+            "ph": "M",
+            "pid": 0,
+            "name": "process_sort_index",
+            "args": {"sort_index": 0} | start,
+        }
+        self._append(b"[\n" + json.dumps(first).encode())
+        self._write(
+            {
+                "ph": "M",
+                "pid": rank,
+                "name": "process_name",
+                "args": {"name": f"rank {rank} on {host}"},
+            }
+            for rank, host in enumerate(hostnames)
+        )
+
+    def add(self, rank: int, spans: Iterable[Span], offset: int) -> None:
+        """`offset` turns that rank's times into this one's."""
+        self._write(event for span in spans for event in self._events(rank, span, offset))
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            try:
+                os.close(descriptor)
+            except OSError as error:  # NFS may keep an error until now.
+                self._report(error)
+
+    def _events(self, rank: int, span: Span, offset: int) -> list[dict[str, Any]]:
+        if span.finished + offset < self._start:
+            return []
+        times = span.accepted or span.offered, span.offered, span.agreed, span.finished
+        made, offered, agreed, finished = (max(t + offset - self._start, 0) // 1000 for t in times)
+        rows = self._busy_until[rank]
+        row = next((row for row, until in enumerate(rows) if until < made), len(rows))
+        rows[row : row + 1] = [finished]
+
+        def between(name: str, start: int, end: int) -> dict[str, Any]:
+            return {
+                "ph": "X",
+                "pid": rank,
+                "tid": row,
+                "name": name,
+                "ts": start,
+                "dur": end - start,
+            }
+
+        details = {"process_set": span.group, "sequence": span.sequence, "line": span.site}
+        if span.dtype:
+            details |= {"dtype": span.dtype, "shape": span.shape}
+        details |= {"bytes": span.bytes}
+        if span.step >= 0:
+            details |= {"step": span.step + 1}
+        if span.awaited:
+            details |= {"blocked_us": (span.finished - span.awaited) // 1000}
+        if span.is_proxy:
+            details |= {"joined": True}
+        kind = span.kind.replace(" ", "_")
+        name = f"noname.{span.number}" if span.name is None else span.name
+        events = [
+            between(f"{kind}.{name}", made, finished) | {"args": details},
+            between(f"NEGOTIATE_{kind.upper()}", made, agreed),
+            between(kind.upper(), agreed, finished),
+        ]
+        if self._mark_cycles:
+            events.append({"ph": "i", "pid": rank, "s": "p", "name": "CYCLE_START", "ts": offered})
+        return events
+
+    def _write(self, events: Iterable[dict[str, Any]]) -> None:
+        if self._descriptor is not None:
+            self._append("".join(",\n" + json.dumps(event) for event in events).encode())
+
+    def _append(self, text: bytes) -> None:
+        if self._descriptor is None or not text:
+            return
+        data, done = memoryview(text + _END), 0
+        try:
+            while done < len(data):
+                done += os.pwrite(self._descriptor, data[done:], self._length + done)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                self._take_back(self._descriptor)
+            self._report(error)
+            self.close()
+        else:
+            self._length += len(text)
+
+    def _take_back(self, descriptor: int) -> None:
+        """The bracket goes where it stood before, so it needs no new room on the disk."""
+        if self._length:
+            os.ftruncate(descriptor, self._length + len(_END))
+            os.pwrite(descriptor, _END, self._length)
+        else:  # An empty file is no JSON. A device refuses the first call, and so stays.
+            os.ftruncate(descriptor, 0)
+            if not os.path.islink(self._path):
+                os.unlink(self._path)
+
+    def _report(self, error: OSError) -> None:
+        """A warning would not do, since a filter can turn it into an exception."""
+        with contextlib.suppress(OSError):  # The job's output may be on the same disk.
+            print(
+                f"Rondel: the timeline ends early, and the job goes on: cannot write "
+                f"{self._path}: {error.strerror}. For a whole one, name a file on another disk.",
+                file=sys.stderr,
+            )

@@ -1,0 +1,194 @@
+"""Takes a trace on each rank, and brings all of them to rank 0's file while the job runs.
+
+Starting and stopping are not collective, since Horovod's scripts may do them on rank 0 alone.
+"""
+
+import threading
+import time
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from rondel import _core
+from rondel._bootstrap.control_channel import Post, Topic
+from rondel._bootstrap.topology import Place
+from rondel._timeline import clocks
+from rondel._timeline.chrome_trace import Span, TraceFile
+
+_PERIOD = 0.1
+_GRACE = 1.0
+"""How long rank 0 lets the others stop by themselves."""
+_PATIENCE = 10.0
+_REMEMBERED = 100_000
+
+
+class _Batch(NamedTuple):
+    rank: int
+    trace: int
+    """Counts that rank's starts."""
+    epoch: int
+    """The time of day at which that rank's own clock was zero."""
+    spans: list[tuple]
+    is_last: bool
+
+
+def _epoch() -> int:
+    return time.time_ns() - time.monotonic_ns()
+
+
+class _Merger:
+    """Rank 0's side of one trace."""
+
+    def __init__(self, path: str, places: Sequence[Place], mark_cycles: bool) -> None:
+        self.file = TraceFile(path, [place.hostname for place in places], mark_cycles)
+        self.running: dict[int, int] = {}
+        """By rank, the trace that it has sent calls from, and is still taking."""
+        self.complete = {0}
+        self._places = places
+        self._offsets: dict[int, int] = {}
+        self._matched: set[int] = set()
+        self._exchanges: dict[int, clocks.Exchange] = {}
+        self._order: deque[int] = deque()
+
+    def add_own(self, spans: list[Span]) -> None:
+        self.file.add(0, spans, 0)
+        for span in spans:
+            if span.group == 0:
+                self._exchanges[span.sequence] = span.offered, span.agreed
+                self._order.append(span.sequence)
+        while len(self._order) > _REMEMBERED:
+            del self._exchanges[self._order.popleft()]
+
+    def take(self, queue: deque[_Batch], at_once: bool) -> None:
+        """Leaves what belongs to a later trace, and what rank 0 has not got to itself."""
+        while queue and (rank := queue[0].rank) not in self.complete:
+            spans = list(map(Span._make, queue[0].spans))
+            common = [span for span in spans if span.group == 0]
+            newest = self._order[-1] if self._order else 0
+            if common and common[0].sequence > newest and not at_once:
+                return
+            batch = queue.popleft()
+            pairs = [
+                ((span.offered, span.agreed), self._exchanges[span.sequence])
+                for span in common
+                if span.sequence in self._exchanges
+            ]
+            guess = self._offsets.get(rank, batch.epoch - _epoch())
+            same_clock = self._places[rank].kernel == self._places[0].kernel
+            self._offsets[rank] = clocks.offset(guess, pairs, same_clock)
+            self.file.add(rank, spans, self._offsets[rank])
+            self.running[rank] = batch.trace
+            if pairs:
+                self._matched.add(rank)
+            if batch.is_last:
+                del self.running[rank]
+                if rank in self._matched:  # or else it may be the end of an earlier trace
+                    self.complete.add(rank)
+
+
+class Timeline:
+    def __init__(
+        self, engine: _core.Engine, post: Post, places: Sequence[Place], rank: int
+    ) -> None:
+        self._engine, self._post, self._places, self._rank = engine, post, places, rank
+        self._lock = threading.RLock()
+        self._thread: threading.Thread | None = None
+        self._closing = threading.Event()
+        self._path: str | None = None
+        self._traces = 0
+        self._merger: _Merger | None = None
+        self._mail: defaultdict[int, deque[_Batch]] = defaultdict(deque)
+
+    def start(self, path: str, mark_cycles: bool) -> None:
+        with self._lock:
+            if path == self._path:
+                return
+            self.stop()
+            if self._rank == 0:
+                try:
+                    self._merger = _Merger(path, self._places, mark_cycles)
+                except OSError as error:
+                    raise ValueError(f"cannot write the timeline to {path!r}: {error}") from None
+            self._path = path
+            self._traces += 1
+            self._engine.trace(True)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="timeline", daemon=True)
+                self._thread.start()
+
+    def stop(self) -> None:
+        with self._lock:
+            if self._path is None:
+                return
+            self._path = None
+            self._pass_on()
+            if self._merger is not None:
+                self._await_others(self._merger)
+                self._close_file()
+
+    def send_rest(self) -> None:
+        """At the end of the job, before the post closes."""
+        self._end_thread()
+        if self._path is not None:
+            self._path = None
+            self._pass_on()
+
+    def receive_rest(self, batches: list[_Batch]) -> None:
+        self._merge([], batches)
+
+    def close(self) -> None:
+        self._end_thread()
+        self._close_file()
+
+    def _end_thread(self) -> None:
+        self._closing.set()
+        if self._thread is not None:
+            self._thread.join()
+
+    def _close_file(self) -> None:
+        merger, self._merger = self._merger, None
+        if merger is not None:
+            merger.file.close()
+
+    def _run(self) -> None:
+        while not self._closing.wait(_PERIOD):
+            with self._lock:
+                if self._traces in self._post.receive(Topic.TRACE_ENDS):
+                    self.stop()
+                if self._path is not None:
+                    self._pass_on()
+
+    def _pass_on(self) -> None:
+        is_last = self._path is None
+        batches = self._post.receive(Topic.TRACE)  # first, so that rank 0's own spans are newer
+        spans = self._engine.trace(not is_last)
+        if self._rank == 0:
+            self._merge(spans, batches)
+        elif spans or is_last:
+            batch = _Batch(self._rank, self._traces, _epoch(), spans, is_last)
+            self._post.send(0, Topic.TRACE, batch)
+
+    def _merge(self, own: list[tuple], batches: list[_Batch]) -> None:
+        if self._merger is None:
+            return
+        for batch in batches:
+            self._mail[batch.rank].append(batch)
+        self._merger.add_own(list(map(Span._make, own)))
+        for queue in self._mail.values():
+            self._merger.take(queue, at_once=self._path is None)
+
+    def _await_others(self, merger: _Merger) -> None:
+        def wait(is_over: Callable[[], bool], seconds: float) -> None:
+            deadline = time.monotonic() + seconds
+            while not is_over() and time.monotonic() < deadline:
+                time.sleep(0.002)
+                self._merge([], self._post.receive(Topic.TRACE))
+
+        wait(lambda: len(merger.complete) == len(self._places), _GRACE)
+        for rank, trace in merger.running.items():
+            self._post.send(rank, Topic.TRACE_ENDS, trace)
+        wait(lambda: not merger.running, _PATIENCE)
+        if merger.running:
+            late = _core.rank_list(sorted(merger.running))
+            warnings.warn(f"Rondel: the timeline lacks the last calls of {late}", RuntimeWarning, 4)

@@ -1,7 +1,0 @@
-"""Supervises an elastic job: when a rank is lost or the hosts change, it launches the job again.
-
-    discovery -> pool -> supervisor -> launch, a Job -> verdict
-        visits ---^          ^-----------------------------'
-
-The ranks keep the commits themselves. `rondel._supervision` lists what they tell the supervisor.
-"""

@@ -1,1 +1,0 @@
-"""Ways of training in which each rank steps on its own gradients, and weights are exchanged."""

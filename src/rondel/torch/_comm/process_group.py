@@ -1,0 +1,70 @@
+"""Starts `torch.distributed` on Rondel's ranks."""
+
+import contextlib
+import os
+import socket
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import rondel
+from rondel._errors import RondelError
+from rondel._runtime import world
+
+
+def init_process_group(backend: str | None = None, **options: Any) -> None:
+    """Joins the job, and makes torch's default process group with the same ranks.
+
+    The backend is Gloo, and NCCL as well where there is a GPU. `options` go to torch's function of
+    this name. If the group exists already, it must have these ranks.
+    """
+    rondel.init()
+    rank, size = rondel.rank(), rondel.size()
+    if dist.is_initialized():
+        if (dist.get_rank(), dist.get_world_size()) != (rank, size):
+            raise RondelError(
+                f"torch.distributed is running already, and this is its rank {dist.get_rank()} "
+                f"of {dist.get_world_size()}, but it is rank {rank} of {size}"
+            )
+        return
+    if backend is None:
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    if max(world.current().hosts) == 0:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        address = "127.0.0.1"
+    else:
+        address = _address_of_rank_zero()
+    dist.init_process_group(backend, store=_store(address), rank=rank, world_size=size, **options)
+
+
+def _address_of_rank_zero() -> str:
+    # Many hosts know their own name as 127.0.1.1, so every rank looks it up.
+    name, own = world.current().places[0].hostname, None
+    with contextlib.suppress(OSError):
+        own = socket.gethostbyname(name)
+    for address in rondel.allgather_object(own, "address of rank 0"):
+        if address and not address.startswith("127."):
+            return address
+    raise RondelError(
+        f"torch.distributed needs an address for rank 0's host, but no rank can resolve {name!r} "
+        "to one that other hosts reach. Add the name to /etc/hosts."
+    )
+
+
+def _store(address: str) -> dist.Store:
+    """Left to itself, torch's store listens on every interface. It gets a socket that is already
+    bound, which also leaves no moment in which another process could take the port.
+    """
+    descriptor, is_first = None, rondel.rank() == 0
+    port: int | str = 0
+    if is_first:
+        try:
+            listener = socket.create_server((address, 0))
+            port, descriptor = listener.getsockname()[1], listener.detach()
+        except OSError as error:
+            port = f"rank 0 cannot listen on {address} for torch.distributed: {error}"
+    port = rondel.broadcast_object(port, 0, "port of torch.distributed")
+    if isinstance(port, str):
+        raise RondelError(port)
+    return dist.TCPStore(address, port, rondel.size(), is_first, master_listen_fd=descriptor)

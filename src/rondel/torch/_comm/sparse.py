@@ -1,0 +1,54 @@
+"""Sparse tensors are reduced by gathering every rank's indices and values."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from rondel import _collectives
+from rondel._collectives import handles as _handles
+from rondel._collectives.options import Average, Sum
+from rondel._runtime.process_sets import ProcessSet, ranks_of
+from rondel.torch._comm import streams
+from rondel.torch._comm.tensors import LIBRARY
+
+
+def start_allreduce(
+    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet
+) -> Callable[[], Tensor]:
+    """A rank that has joined gives no entries, which are its zeros."""
+    LIBRARY.check(tensor)
+    if not tensor.is_sparse:
+        raise ValueError(f"expected a sparse COO tensor, but its layout is {tensor.layout}")
+    if op not in (Average, Sum):
+        raise ValueError(f"sparse tensors are reduced with op=Average or op=Sum, not {op!r}")
+    if tensor.is_cuda:
+        streams.refuse_capture("a sparse allreduce", "its size changes. Make the tensor dense.")
+    own, ranks = tensor.detach().coalesce(), len(ranks_of(process_set))
+    parts = {"indices": own.indices().T, "values": own.values()}
+    handles = []
+    for part, rows in parts.items():
+        label = None if name is None else f"{name}.{part}"
+        options = label, process_set, False
+        handles.append(_collectives.allgather(LIBRARY, rows, *options, despite_join=True))
+
+    def finish(gathered: list[Tensor]) -> Tensor:
+        indices, values = gathered
+        values = values / ranks if op == Average else values
+        # Ranks with different shapes would otherwise leave indices that point outside.
+        total = torch.sparse_coo_tensor(
+            indices.T, values, own.shape, device=own.device, check_invariants=True
+        )
+        return total.coalesce()
+
+    handle = _handles.combine(handles, finish)
+    return functools.cache(lambda: _handles.synchronize(handle))
+
+
+def nothing_like(parameter: Tensor, dtype: torch.dtype, sparse_dim: int) -> Tensor:
+    indices = parameter.new_empty((sparse_dim, 0), dtype=torch.int64)
+    values = parameter.new_empty((0, *parameter.shape[sparse_dim:]), dtype=dtype)
+    return torch.sparse_coo_tensor(
+        indices, values, parameter.shape, device=parameter.device, check_invariants=True
+    )

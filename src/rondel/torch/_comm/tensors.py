@@ -1,0 +1,101 @@
+"""torch's tensors, as the collectives need them."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rondel import _core
+from rondel._arrays.adapter import refuse_overlap
+from rondel.torch import _internals
+from rondel.torch._comm import streams
+
+_core.skip_frames_in(f"{Path(torch.__file__).parent}/")
+
+# First touching a new tensor's small pages takes several times as long as an allreduce.
+_HUGE_BYTES = 4 << 20
+
+
+class Tensors:
+    def check(self, array: object) -> None:
+        if not isinstance(array, torch.Tensor):
+            raise TypeError(
+                f"expected a torch.Tensor, but got {type(array).__name__}. Wrap numbers in "
+                "torch.tensor; for NumPy's arrays, use the same call in the package rondel."
+            )
+
+    def dense(self, array: torch.Tensor, writes: bool) -> torch.Tensor:
+        if not isinstance(array, torch.Tensor):
+            self.check(array)
+        if array.layout is not torch.strided:
+            raise ValueError(
+                f"a tensor of layout {array.layout} must be made dense first, or go to "
+                "sparse_allreduce_async"
+            )
+        if not (array.is_cpu or array.is_cuda):
+            raise ValueError(
+                f"Rondel cannot reach a tensor on {array.device}: move it to the CPU or a CUDA GPU"
+            )
+        if array.is_contiguous() and not (array.is_conj() or array.is_neg()):
+            return array
+        if writes:
+            refuse_overlap(array.shape, array.stride())
+        return self.empty(array, array.shape).copy_(array.detach())
+
+    def address(self, dense: torch.Tensor) -> int:
+        address = dense.data_ptr()
+        if not address and dense.numel():
+            raise ValueError(f"this {type(dense).__name__} has no memory of its own to send")
+        return address
+
+    @_internals.not_traced
+    def stream(self, *dense: torch.Tensor, like: _core.Stream | None = None) -> _core.Stream | None:
+        return streams.stream_for(dense, like) if dense[0].is_cuda else None
+
+    def element(self, dtype: Any) -> tuple[str, int]:
+        name = str(dtype).removeprefix("torch.")
+        if name.startswith(("qint", "quint")):
+            raise ValueError(f"a tensor of {name} must be dequantized first")
+        return name, dtype.itemsize
+
+    def empty(self, like: torch.Tensor, shape: Sequence[int] | None) -> torch.Tensor:
+        new = torch.empty_like(like) if shape is None else like.new_empty(shape)
+        if new.nbytes >= _HUGE_BYTES and new.is_cpu:
+            _core.prefer_huge_pages(new.data_ptr(), new.nbytes)
+        return new
+
+    def copy(self, dense: torch.Tensor) -> torch.Tensor:
+        return self.empty(dense, dense.shape).copy_(dense.detach())
+
+    def counts(self, values: list[int], like: object) -> torch.Tensor:
+        device = like.device if isinstance(like, torch.Tensor) else "cpu"
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    def store(self, array: torch.Tensor, dense: torch.Tensor) -> None:
+        array.data.copy_(dense)  # unseen by autograd, like a write into a dense tensor
+
+    def result(self, array: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
+        return dense
+
+
+LIBRARY = Tensors()
+
+
+def parameters_of(optimizer: torch.optim.Optimizer | None) -> list[torch.Tensor]:
+    """`None` stands for one that has been collected."""
+    groups = optimizer.param_groups if optimizer else ()
+    return list(itertools.chain.from_iterable(group["params"] for group in groups))
+
+
+def in_order_of(names: Iterable[int], parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Each once, in the order of the named ones' ids. An optimizer's may differ between ranks."""
+    places = {key: place for place, key in enumerate(names)}
+    distinct = {id(parameter): parameter for parameter in parameters}
+    return sorted(distinct.values(), key=lambda p: places.get(id(p), len(places)))
+
+
+def describe(name: str, dtype: torch.dtype, shape: Sequence[int]) -> str:
+    """A tensor as errors show it."""
+    return f"{name} {str(dtype).removeprefix('torch.')} {list(shape)}"

@@ -1,0 +1,1 @@
+"""Checks the options of `DistributedOptimizer`, and attaches the features that they ask for."""

@@ -1,0 +1,145 @@
+"""Stands guard over parameters whose gradients are in flight, or whose update has been put off.
+
+A guarded parameter has another class for the time being, so that any use of it through torch is
+seen: in a layer, in another module's `forward`, in a copy, or in `state_dict()`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from rondel.torch._internals import map_tensors, never_compiled, plain_tensors
+
+_GUARD = "_rondel_guard"
+_FACTS: tuple[str, ...]
+_FACTS = "shape", "dtype", "device", "layout", "ndim", "requires_grad", "is_leaf", "grad_fn"
+_FACTS += "is_cuda", "is_cpu", "is_sparse", "_version"
+_HARMLESS = {getattr(Tensor, name).__get__ for name in _FACTS}
+_HARMLESS |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.is_complex}
+
+
+class Guard(Protocol):
+    def before_use(self, parameter: Tensor) -> None:
+        """Of its values. It releases the parameter if they have to change first."""
+
+    def before_gradient_is_used(self, parameter: Tensor) -> None:
+        """It releases the parameter, or raises."""
+
+    def before_gradient_is_set(self, parameter: Tensor, clears: bool) -> None: ...
+
+    def has_gradient(self, parameter: Tensor) -> bool: ...
+
+
+def guard(parameter: Tensor, by: Guard) -> None:
+    if _GUARD not in vars(parameter):
+        parameter.__class__ = _guarded(type(parameter))
+    vars(parameter)[_GUARD] = by
+
+
+def release(parameter: Tensor) -> None:
+    if vars(parameter).pop(_GUARD, None) is not None:
+        parameter.__class__ = type(parameter).__bases__[0]
+
+
+@never_compiled
+def use(parameter: Tensor) -> None:
+    if (by := vars(parameter).get(_GUARD)) is not None:
+        by.before_use(parameter)
+
+
+def land_gradient(parameter: Tensor) -> None:
+    """It is about to be changed in place, in a way that a guard allows."""
+    if (by := vars(parameter).get(_GUARD)) is not None:
+        by.before_gradient_is_set(parameter, clears=False)
+
+
+@functools.cache
+def _guarded(plain: type) -> type:
+    class Guarded(plain):
+        @classmethod
+        def __torch_function__(cls, *call: Any) -> Any:
+            return _call(*call)
+
+        @property
+        def grad(self) -> Tensor | None:
+            return _gradient_of(self) if vars(self)[_GUARD].has_gradient(self) else None
+
+        @grad.setter
+        def grad(self, value: Tensor | None) -> None:
+            vars(self)[_GUARD].before_gradient_is_set(self, value is None)
+            if _GUARD not in vars(self):
+                self.grad = _ready(value) if isinstance(value, _Gradient) else value
+
+        @grad.deleter
+        def grad(self) -> None:
+            self.grad = None
+
+        def __deepcopy__(self, memo: dict) -> Any:
+            return _without_guard(self, lambda: self.__deepcopy__(memo))
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            return _without_guard(self, lambda: self.__reduce_ex__(protocol))
+
+    Guarded.__name__ = plain.__name__
+    return Guarded
+
+
+class _Gradient(Tensor):
+    """Stands for one that has not arrived. It has no values of its own."""
+
+    parameter: Tensor
+
+    @classmethod
+    def __torch_function__(cls, *call: Any) -> Any:
+        return _call(*call)
+
+
+def _gradient_of(parameter: Tensor) -> Tensor:
+    with plain_tensors():
+        stand_in = parameter.new_empty(()).expand(parameter.shape).as_subclass(_Gradient)
+    stand_in.parameter = parameter
+    return stand_in
+
+
+def _ready(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, _Gradient):
+        use(tensor)
+        return tensor
+    if (by := vars(tensor.parameter).get(_GUARD)) is not None:
+        by.before_gradient_is_used(tensor.parameter)
+    gradient = tensor.parameter.grad
+    return torch.zeros_like(tensor.parameter) if gradient is None else gradient
+
+
+@never_compiled
+def _call(function: Callable, _: object, args: tuple = (), kwargs: dict | None = None) -> Any:
+    if function is Tensor.zero_ and isinstance(args[0], _Gradient):
+        land_gradient(args[0].parameter)
+    if function is Tensor.requires_grad_ and isinstance(args[0], _Gradient):
+        return args[0]  # which a model's zero_grad calls first
+    if function not in _HARMLESS:
+        args, kwargs = map_tensors(_ready, (args, kwargs))
+    if not any(_GUARD in vars(a) or isinstance(a, _Gradient) for a in _tensors_in(args, kwargs)):
+        return function(*args, **kwargs or {})
+    with plain_tensors():
+        return function(*args, **kwargs or {})
+
+
+def _tensors_in(*values: object) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, values)
+    return found
+
+
+def _without_guard(parameter: Tensor, action: Callable[[], Any]) -> Any:
+    use(parameter)
+    by = vars(parameter).get(_GUARD)
+    release(parameter)
+    try:
+        return action()
+    finally:
+        if by is not None:
+            guard(parameter, by)

@@ -1,0 +1,154 @@
+"""Which optimizers can work on a part of their parameters, or on copies of them."""
+
+import copy
+import inspect
+import itertools
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from rondel.torch import _internals
+from rondel.torch._comm.tensors import parameters_of
+
+_BY_ELEMENT = {
+    *(optim.SGD, optim.ASGD, optim.Rprop, optim.RMSprop, optim.Adagrad, optim.Adadelta),
+    *(optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.SparseAdam),
+}
+
+
+def works_by_element(plain: type) -> bool:
+    """A subclass may not."""
+    return plain in _BY_ELEMENT
+
+
+def require(optimizer: Optimizer, plain: type, is_sharded: bool) -> None:
+    if reason := _obstacle(optimizer, plain, is_sharded):
+        option = "shard" if is_sharded else "master_weights"
+        raise ValueError(f"{plain.__name__} cannot have {option}=True: {reason}.")
+
+
+def require_apart(parameters: Sequence[Tensor], names: Mapping[int, str]) -> None:
+    """Memory that two parameters share would have two owners, or two masters."""
+    dense = [p for p in parameters if p.numel() and p.layout is torch.strided and _is_dense(p)]
+    dense.sort(key=Tensor.data_ptr)
+    for one, other in itertools.pairwise(dense):
+        if one.device == other.device and one.data_ptr() + one.nbytes > other.data_ptr():
+            first, second = (
+                names.get(id(p), f"one of shape {list(p.shape)}") for p in (one, other)
+            )
+            raise ValueError(
+                f"with shard=True or master_weights=True, parameters must not share memory, but "
+                f"{first} and {second} do. Use one Parameter for both, and list it once."
+            )
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return reach + 1 == tensor.numel()
+
+
+def _obstacle(optimizer: Optimizer, plain: type, is_sharded: bool) -> str | None:
+    if isinstance(optimizer, optim.LBFGS):
+        return "it treats all parameters as one vector, and moves them between calls of the closure"
+    if plain.__module__.startswith("torch.optim."):
+        return None
+    twin = _internals.plain_twin(optimizer, plain, [], {})
+    ids = set(map(id, parameters_of(optimizer)))
+    for name, value in vars(twin).items():
+        if isinstance(value, Optimizer):
+            return f"it passes its work on to another optimizer, its {name}"
+        for item in value if isinstance(value, list | tuple | set | dict) else ():
+            if id(item) in ids or (isinstance(item, int) and item in ids):
+                return f"it holds parameters outside param_groups, in its {name}"
+    for group in optimizer.param_groups:
+        options = {k: v for k, v in group.items() if k not in ("params", "param_names")}
+        for key, value in options.items():
+            if isinstance(value, list) and len(value) == len(group["params"]) > 2:
+                return f"its groups have an entry for each parameter, in {key!r}"
+        try:
+            with torch.random.fork_rng([]):
+                if reason := _probe(_Rehearsal(twin, plain, options), is_sharded):
+                    return reason
+        except Exception as error:
+            warnings.warn(
+                f"Rondel: {plain.__name__} fails on two small matrices ({error!r}), so it is not "
+                "known whether it updates each parameter on its own. If it does not, shard=True "
+                "and master_weights=True give other weights.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+            break
+    return None
+
+
+class _Rehearsal:
+    """Steps copies of an optimizer on small matrices."""
+
+    def __init__(self, twin: Optimizer, plain: type, options: dict[str, Any]) -> None:
+        self._twin, self._plain, self._options = twin, plain, options
+        self.closure_was_enough = self.kept_gradients = True
+
+    def run(self, scales: list[float], with_closure: bool = False) -> Tensor:
+        """A matrix for each scale of gradients. Returns the last."""
+        weights = [torch.arange(1.0, 17, device="cpu").view(4, 4).sqrt() for _ in scales]
+        group = copy.deepcopy(self._options) | {"lr": 0.1}  # a schedule may have it at 0
+        group["params"] = [tensor.requires_grad_() for tensor in weights]
+        probe = _internals.plain_twin(self._twin, self._plain, [group], defaultdict(dict))
+        for name, value in vars(self._twin).items():
+            if name not in ("param_groups", "state") and isinstance(value, list | dict | Tensor):
+                setattr(probe, name, copy.deepcopy(value))
+        loss = torch.ones((), device="cpu", requires_grad=True)
+        for _ in range(10):
+            for tensor, scale in zip(weights, scales, strict=True):
+                tensor.grad = tensor.detach().cos() * scale
+                # Adagrad makes its state in its constructor.
+                if isinstance(probe, optim.Adagrad) and not probe.state[tensor]:
+                    probe.state.update(optim.Adagrad([tensor]).state)
+            before = [tensor.detach().clone() for tensor in weights]
+
+            def closure(before: list[Tensor] = before) -> Any:
+                self.closure_was_enough &= all(map(torch.equal, before, weights))
+                return loss
+
+            probe.step(closure) if with_closure else probe.step()
+            self.kept_gradients &= all(t.grad is not None and bool(t.grad.any()) for t in weights)
+        self.closure_was_enough &= loss.grad is None
+        return weights[-1].detach().nan_to_num() if weights else loss
+
+    def closure_is(self) -> str:
+        parameters = inspect.signature(self._plain.step).parameters  # type: ignore[attr-defined]
+        if "closure" not in parameters:
+            return "unknown"
+        return "needed" if parameters["closure"].default is inspect.Parameter.empty else "optional"
+
+
+def _probe(rehearsal: _Rehearsal, is_sharded: bool) -> str | None:
+    closure = rehearsal.closure_is()
+
+    def run(*scales: float, seed: int = 0, with_closure: bool = closure == "needed") -> Tensor:
+        torch.default_generator.manual_seed(seed)
+        return rehearsal.run(list(scales), with_closure)
+
+    run(1, 1, with_closure=closure != "unknown")
+    if not rehearsal.closure_was_enough:
+        return "it moves the weights before it calls the closure, or calls backward()"
+    if not rehearsal.kept_gradients:
+        return "its step clears the gradients, which it would do only for its own copies"
+    if not is_sharded:
+        return None
+    second = run(1e-3, 1)
+    if not torch.equal(second, run(1e3, 1)):
+        return "its update of one parameter depends on the gradients of others"
+    is_random = not torch.equal(second, run(1e-3, 1, seed=1))
+    if not is_random and not torch.equal(second, run(1)):
+        return "its update of a parameter depends on that one's place in its group"
+    try:
+        run()
+    except Exception as error:
+        return f"it fails on a group with no parameters, as a rank may have: {error!r}"
+    return None

@@ -1,0 +1,1 @@
+"""When the ranks combine their work: the interface that the wrapped optimizer calls."""

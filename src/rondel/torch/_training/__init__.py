@@ -1,0 +1,1 @@
+"""Tools for the training loop: sampler, weighted loss, monitor, join and checkpoints."""

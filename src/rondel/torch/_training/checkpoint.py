@@ -1,0 +1,292 @@
+"""Saves a model and its optimizer so that no rank needs more than its own part of the state.
+
+    folder/checkpoint.json        which save is the latest whole one, and its files' checksums
+    folder/save-ID/checkpoint.json   a copy, from which a damaged index can be restored
+    folder/save-ID/common.pt      the model, the optimizer's groups, `extra`, and who has which rows
+    folder/save-ID/rank-N.pt      the optimizer's state of that rank's pieces
+    folder/save-ID/own-N.pt       with compression, that rank's residuals
+
+A save counts from the moment at which checkpoint.json is replaced.
+"""
+
+import contextlib
+import copy
+import functools
+import os
+import pickle
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+import rondel
+from rondel import _core
+from rondel._runtime import world
+from rondel._runtime.process_sets import global_process_set, own_place, ranks_of
+from rondel._storage.checkpoint import checksums, index
+from rondel._storage.checkpoint import folder as folders
+from rondel._storage.checkpoint.folder import COMMON
+from rondel._storage.lock import in_step
+from rondel.torch._comm.tensors import in_order_of
+from rondel.torch._sharding.state import ShardState, folded, numbered, unfolded
+from rondel.torch._state import extra_state
+from rondel.torch._state.reshard import Piece, assemble, whole_of
+
+_WORTH_HUGE_PAGES = 4 << 20
+
+
+def save_checkpoint(
+    folder: str | os.PathLike, model: nn.Module, optimizer: Optimizer, extra: Any = None
+) -> None:
+    """Every rank calls it, with a folder that all can reach. It replaces the checkpoint there.
+
+    The model and `extra`, such as the step and a scheduler's state, are those of the first rank.
+    Replicas that `averaging=` has let differ are first brought together.
+    """
+    ranks, state = _Ranks(optimizer, "save_checkpoint()"), _shard_state(optimizer)
+    if hasattr(optimizer, "average_weights"):
+        optimizer.average_weights()
+    is_sharded = state is not None and state.shards.process_set is not None
+    job = world.current().job if rondel.is_initialized() else None
+    replacement = folders.Replacement(Path(folder), job)
+    save = Path(folder) / ranks.gather(replacement.save.name)[0]
+    if state is not None:
+        state.require_alike()
+
+    entry = extra_state.save(optimizer)
+
+    written: dict[str, index.Sums] = {}
+
+    def store(name: str, value: object) -> None:
+        save.mkdir(parents=True, exist_ok=True)
+        folders.write(save / name, functools.partial(torch.save, value))
+        _read(save / name)  # What would be refused later must not replace a good checkpoint.
+        written[name] = checksums.of_file(save / name)
+
+    def write() -> None:
+        if entry is not None:
+            store(f"own-{ranks.place}.pt", entry["own"])
+        if not (is_sharded or ranks.is_first):
+            return
+        own = state.local(optimizer) if state else folded(extra_state.plain_state(optimizer))
+        parameters = numbered(optimizer, own)
+        # Ranks may list their parameters in different orders, so files go by that of the names.
+        ordered = in_order_of(state.shards.names if state else (), parameters.values())
+        number_of = {id(parameter): number for number, parameter in parameters.items()}
+        numbers = [number_of[id(parameter)] for parameter in ordered]
+        store(f"rank-{ranks.place}.pt", [own["state"].get(n, {}) for n in numbers])
+        if not ranks.is_first:
+            return
+        owners = [state.shards.owners_of(p) if state else {0: whole_of(p.shape)} for p in ordered]
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        shared = {key: value for key, value in own["state"].items() if key not in parameters}
+        common = {
+            "model": model.state_dict(),
+            "optimizer": own | {"state": shared},
+            "kind": type(optimizer).__name__,
+            "numbers": numbers,
+            "names": [names.get(id(parameter)) for parameter in ordered],
+            "shapes": [list(parameter.shape) for parameter in ordered],
+            "rows": [{rank: list(piece) for rank, piece in its.items()} for its in owners],
+            "extra": extra,
+            extra_state.KEY: (extra_state.without_own(entry), ranks.count),
+        }
+        store(COMMON, common)
+
+    def begin() -> None:
+        with in_step(ranks.gather) as pulse:
+            if ranks.is_first:
+                replacement.begin(pulse)
+
+    def commit() -> str | None:
+        files = {name: its for some in ranks.gather(written) for name, its in some.items()}
+        return ranks.attempt_on_first(lambda: replacement.commit(files))
+
+    with contextlib.closing(replacement):
+        if problem := ranks.attempt(begin) or ranks.attempt(write) or commit():
+            if not folders.counts(save):
+                shutil.rmtree(save, ignore_errors=True)
+            ranks.gather(None)  # No rank's files are left when the lock goes.
+            failure = f"cannot save to {folder}, which is as it was"
+        else:
+            problem = ranks.attempt_on_first(replacement.remove_earlier)
+            failure = f"the save to {folder} may not be on the disk yet"
+    ranks.gather(None)  # The lock is free before any rank goes on to save with another set.
+    if problem:
+        raise rondel.RondelError(f"{failure}: {problem}")
+
+
+def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: Optimizer) -> Any:
+    """Every rank calls it. Returns the `extra` of the save, which may have had any number of ranks.
+
+    The optimizer may be sharded, or not, or a plain one in a process that has not called `init()`.
+    """
+    ranks, state = _Ranks(optimizer, "load_checkpoint()"), _shard_state(optimizer)
+    if getattr(state, "is_closed", False):
+        state = None  # it takes a whole state, to go on alone
+    found: dict[str, Any] = {}
+
+    def read(save: Path) -> None:
+        found.update(_read(save / COMMON))
+        # The files are mapped, and a later save removes them.
+        for key in found.keys() & {"optimizer", "extra", extra_state.KEY}:
+            found[key] = copy.deepcopy(found[key])
+        _require_fit(model.state_dict(), found["model"])
+        if found["kind"] not in (kind.__name__ for kind in type(optimizer).__mro__):
+            raise ValueError(f"it is of {found['kind']}, not of {type(optimizer).__name__}")
+        entry, saved = found.get(extra_state.KEY, (None, 0))
+        extra_state.check(entry)
+        found[extra_state.KEY] = extra_state.taken_over(
+            entry, lambda rank: _read(save / f"own-{rank}.pt"), saved, ranks.place, ranks.count
+        )
+        of_rank = functools.cache(lambda rank: _read(save / f"rank-{rank}.pt"))
+        parameters = numbered(optimizer, found["optimizer"])
+        number_of = {id(parameter): number for number, parameter in parameters.items()}
+        groups = enumerate(found["optimizer"]["param_groups"])
+        group_of = {number: index for index, group in groups for number in group["params"]}
+        by_name = dict(model.named_parameters())
+        if state is not None:
+            state.shards.refresh(optimizer)
+        listed = (found[key] for key in ("numbers", "names", "shapes", "rows"))
+        for place, (number, name, shape, rows) in enumerate(zip(*listed, strict=True)):
+            parameter = by_name.get(name, parameters[number])
+            if id(parameter) not in number_of or list(parameter.shape) != shape:
+                raise ValueError(f"the optimizer lacks {name or 'a parameter'}, of shape {shape}")
+            if group_of[number] != group_of[number_of[id(parameter)]]:
+                raise ValueError(f"{name} was in group {group_of[number]}, and is now in another")
+            wanted = state.shards.piece_of(parameter) if state else whole_of(shape)
+            if wanted is not None:
+                pieces = {rank: Piece(*bounds) for rank, bounds in rows.items()}
+                parts = [
+                    (p, of_rank(rank)[place]) for rank, p in pieces.items() if p.overlap(wanted)
+                ]
+                own = assemble(parts, wanted, parameter)
+                copied = {key: _copy(value) for key, value in own.items()}
+                found["optimizer"]["state"][number_of[id(parameter)]] = copied
+
+    with contextlib.ExitStack() as pins:
+        if problem := _read_latest(Path(folder), ranks, pins, read):
+            raise rondel.RondelError(f"cannot load {folder}, and nothing has changed: {problem}")
+        model.load_state_dict(found["model"])
+        ranks.gather(None)  # The save stays until every rank has copied the model out of it.
+    if state is None:
+        optimizer.load_state_dict(unfolded(found["optimizer"]))
+    else:
+        state.load(optimizer, found["optimizer"], is_local=True)
+    extra_state.load(optimizer, found[extra_state.KEY])
+    return found["extra"]
+
+
+def _read_latest(
+    folder: Path, ranks: "_Ranks", pins: contextlib.ExitStack, read: Callable[[Path], None]
+) -> str | None:
+    """All ranks check one save, and then read it. Returns the problem, if any rank has one."""
+    latest = index.EMPTY
+
+    def pin() -> None:
+        nonlocal latest
+        latest = folders.pin_latest(folder, pins)
+
+    if problem := ranks.attempt_on_first(pin):
+        return problem
+    latest = ranks.gather(latest)[0]
+    if latest.save is None:
+        # The first rank looks last, since another job may be making its first save meanwhile.
+        is_seen = any(ranks.gather(os.path.exists(folder / index.NAME)))
+        if is_seen and not ranks.gather(os.path.exists(folder / index.NAME))[0]:
+            return "the first rank cannot see it: use a folder that all hosts share"
+        raise FileNotFoundError(f"there is no checkpoint in {folder}: nothing has been saved there")
+    save = folder / latest.save
+    # Hosts may have copies of their own, and then each copy is checked by the ranks that see it.
+    copies = ranks.gather(_identity(save / COMMON))
+    own = copies[ranks.place]
+    place, count = copies[: ranks.place].count(own), copies.count(own)
+    problem = ranks.attempt(lambda: checksums.check(save, latest, place, count))
+    problem = problem or ranks.attempt(lambda: read(save))
+    # On a file system with no locks, a later save may have removed this one meanwhile.
+    if problem and not ranks.gather(ranks.is_first and folders.counts(save))[0]:
+        return _read_latest(folder, ranks, pins, read)
+    return problem
+
+
+class _Ranks:
+    """Those that train with an optimizer. One that is not distributed has only this process."""
+
+    def __init__(self, optimizer: Optimizer, call: str) -> None:
+        self._name = f"{call}, which every rank must call"
+        self._process_set = getattr(optimizer, "process_set", global_process_set)
+        is_alone = not (rondel.is_initialized() and self._process_set.included())
+        self._ranks = [] if is_alone else ranks_of(self._process_set)
+        self.place = 0 if is_alone else own_place(self._process_set)
+        self.count, self.is_first = max(len(self._ranks), 1), self.place == 0
+
+    def gather(self, value: Any) -> list[Any]:
+        if self.count == 1:
+            return [value]
+        return rondel.allgather_object(value, self._name, self._process_set)
+
+    def attempt(self, action: Callable[[], object]) -> str | None:
+        """Every rank gets the first rank's problem, if any has one."""
+        problem = None
+        try:
+            action()
+        except Exception as error:
+            problem = f"{type(error).__name__}: {error}"
+        for place, text in enumerate(self.gather(problem)):
+            if text:
+                return f"on rank {self._ranks[place]}, {text}" if self.count > 1 else text
+        return None
+
+    def attempt_on_first(self, action: Callable[[], object]) -> str | None:
+        return self.attempt(action if self.is_first else lambda: None)
+
+
+def _shard_state(optimizer: Optimizer) -> ShardState | None:
+    return getattr(optimizer, "_shard_state", None)
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """It is the same on all hosts that share the file, and differs for a copy of the file."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_ctime_ns
+
+
+def _require_fit(own: dict[str, Any], saved: dict[str, Any]) -> None:
+    """`load_state_dict` would say so only after it had changed the rest."""
+    for name in own | saved:
+        if name not in own or name not in saved:
+            raise ValueError(f"only the {'model' if name in own else 'checkpoint'} has {name}")
+        if torch.is_tensor(own[name]) and not nn.parameter.is_lazy(own[name]):
+            here, there = list(own[name].shape), list(saved[name].shape)
+            if here != there:
+                raise ValueError(f"{name} has the shape {here}, but {there} in the checkpoint")
+
+
+def _read(path: Path) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        others = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+        raise ValueError(
+            f"{path.name} may hold only tensors, numbers, strings, lists and dicts, not {others}. "
+            "Convert those, or allow them with torch.serialization.add_safe_globals"
+        ) from None
+    except RuntimeError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+
+
+def _copy(value: Any) -> Any:
+    """Most of a load goes on faults in new memory. Huge pages win back the time of the check."""
+    is_dense = type(value) is torch.Tensor and value.layout == torch.strided
+    if not is_dense or value.is_quantized or value.nbytes < _WORTH_HUGE_PAGES:
+        return copy.deepcopy(value)
+    new = torch.empty_like(value)
+    _core.prefer_huge_pages(new.data_ptr(), new.nbytes)
+    return new.copy_(value.detach()).requires_grad_(value.requires_grad)

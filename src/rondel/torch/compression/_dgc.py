@@ -1,0 +1,80 @@
+"""Deep Gradient Compression (Lin et al. 2018): top-k of the velocity that each rank has built up.
+
+    u = m u + g,  v = v + u;  the largest of v are sent, and cleared in both u and v.
+
+So momentum is applied before compression, and must not be applied again after it.
+"""
+
+import torch
+from torch import Tensor
+
+from rondel import _checks
+from rondel.torch.compression._base import Parts, Turn, whole
+from rondel.torch.compression._top_k import TopK
+
+_FIRST_RATIO, _STAGES = 0.25, 4
+
+
+class Dgc(TopK):
+    reduces_once = True
+    scaled = "residual", "velocity"
+
+    def __init__(
+        self, ratio: float = 0.01, momentum: float | None = None, warmup_steps: int = 0
+    ) -> None:
+        super().__init__(ratio)
+        is_number = _checks.is_real(momentum)
+        if momentum is not None and not (is_number and 0 <= momentum < 1):
+            raise ValueError(f"momentum must be from 0 to below 1, but is {momentum!r}")
+        self.momentum, self.warmup_steps = momentum, whole("warmup_steps", warmup_steps, 0)
+
+    def check(self, optimizer: torch.optim.Optimizer, has_pieces: bool) -> None:
+        for group in _with_momentum(optimizer):
+            odd = [key for key in ("nesterov", "dampening", "maximize") if group.get(key)]
+            odd += ["shard or master_weights"] if has_pieces else []
+            odd += ["a momentum of its own"] if self.momentum is not None else []
+            if odd:
+                raise ValueError(
+                    f"dgc applies momentum before it compresses, and cannot take SGD's over with "
+                    f"{odd[0]}. Give SGD momentum=0, and pass dgc(momentum={group['momentum']})."
+                )
+
+    def after_step(self, optimizer: torch.optim.Optimizer, was_skipped: Tensor | None) -> None:
+        """SGD's own momentum is left with the weight decay."""
+        for group in _with_momentum(optimizer):
+            for parameter in group["params"]:
+                buffer = optimizer.state.get(parameter, {}).get("momentum_buffer")
+                gradient = parameter.grad
+                if buffer is not None and gradient is not None and not gradient.is_sparse:
+                    is_sure = was_skipped is None
+                    buffer.sub_(gradient if is_sure else gradient.masked_fill(was_skipped, 0))
+
+    def _encode(self, values: Tensor, turn: Turn) -> Parts:
+        is_sgds = self.momentum is None and "dampening" in turn.group
+        momentum = turn.group["momentum"] if is_sgds else self.momentum
+        if not momentum:
+            return self._largest(values, self._ratio_at(turn.step))
+        if (earlier := turn.earlier.get("velocity")) is None:
+            velocity = torch.zeros_like(values)
+        elif turn.salt[1]:  # a late gradient of the same step
+            velocity = earlier.view(-1).clone()
+        else:
+            velocity = earlier.view(-1) * (
+                momentum if turn.growth is None else momentum * turn.growth
+            )
+            values.add_(velocity)
+        if turn.gradient is not None:
+            velocity.view(turn.gradient.shape).add_(turn.gradient)
+        parts = self._largest(values, self._ratio_at(turn.step))
+        turn.kept["velocity"] = velocity.index_fill_(0, parts[0].long(), 0).view_as(turn.values)
+        return parts
+
+    def _ratio_at(self, step: int) -> float:
+        if step >= self.warmup_steps or self.ratio >= _FIRST_RATIO:
+            return self.ratio
+        stage = step * _STAGES // self.warmup_steps
+        return _FIRST_RATIO * (self.ratio / _FIRST_RATIO) ** (stage / _STAGES)
+
+
+def _with_momentum(optimizer: torch.optim.Optimizer) -> list[dict]:
+    return [group for group in optimizer.param_groups if "dampening" in group and group["momentum"]]

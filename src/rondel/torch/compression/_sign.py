@@ -1,0 +1,28 @@
+"""A bit for each value: its sign, times the mean magnitude of its block.
+
+This is blockwise EF-SignSGD (Karimireddy et al. 2019; Zheng et al. 2019).
+"""
+
+import torch
+from torch import Tensor
+
+from rondel.torch.compression import _quantizer
+from rondel.torch.compression._base import Parts, whole
+
+
+class Sign(_quantizer.Quantizer):
+    def __init__(self, block: int = 64) -> None:
+        self.block = whole("block", block)
+
+    def encode(self, values: Tensor) -> Parts:
+        block = self._block_of(len(values))
+        scales = _quantizer.in_rows(values, block).abs().mean(1)
+        if rest := len(values) % block:
+            scales[-1] *= block / rest
+        return _quantizer.pack(values.signbit().view(torch.uint8), 1), scales.bfloat16()
+
+    def _block_of(self, count: int) -> int:
+        return min(self.block, count)
+
+    def _levels(self, packed: Tensor) -> Tensor:
+        return _quantizer.unpack(packed, 1).view(torch.int8).mul_(-2).add_(1)

@@ -1,0 +1,367 @@
+"""`rondel report`, on traces whose figures are known, and on a job with a planted straggler."""
+
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from rondel._timeline.chrome_trace import Span, TraceFile
+from rondel.cli import main
+from rondel.report import TraceError, analyse, events, read
+from rondel.report.advice import advice
+from rondel.report.page import page
+from rondel.report.terminal import summary
+
+MS = 1_000_000
+
+
+class Job:
+    """Writes a trace as a job does. Times are in milliseconds."""
+
+    def __init__(self, folder, ranks=1, host="node"):
+        self.path, self.ranks = folder / "trace.json", ranks
+        self.file = TraceFile(str(self.path), [host] * ranks, mark_cycles=True)
+        self.sequences = Counter()
+
+    def call(self, name, made, agreed, finished, blocked=None, *, step=0, group=0, **more):
+        """`made` and `blocked` are one time for all ranks, or a time by rank."""
+        self.sequences[group] += 1
+        made = made if isinstance(made, dict) else dict.fromkeys(range(self.ranks), made)
+        for rank, at in made.items():
+            since = blocked.get(rank) if isinstance(blocked, dict) else blocked
+            times = [round(time * MS) + 1000 for time in (at, at, agreed, finished)]
+            awaited = 0 if since is None else round(since * MS) + 1000
+            sequence, joined = self.sequences[group], rank in more.get("joined", ())
+            what = "allreduce", name, sequence, "float32", [1], more.get("size", 10**6), step - 1
+            span = Span(*what, "train.py:7", joined, group, sequence, *times, awaited)
+            self.file.add(rank, [span], self.file._start)
+
+    def bucket(self, number, step, *times, optimizer=1, **more):
+        self.call(f"gradients of optimizer {optimizer}, bucket {number}", *times, step=step, **more)
+
+    def train(self, steps, late=lambda step: {}, **more):
+        """Steps of 100 ms, whose one bucket is made at 60 ms, or later by what `late` says."""
+        for step in range(1, steps + 1):
+            ranks, zero = more.get("members", range(self.ranks)), 100 * step
+            delays = late(step)
+            made = {rank: zero + 60 + delays.get(rank, 0) for rank in ranks}
+            self.bucket(1, step, made, max(made.values()), zero + 100, made, **more)
+        return self
+
+    def close(self):
+        self.file.close()
+        return self.path
+
+    def report(self):
+        return analyse(read(self.close()))
+
+
+def ms(*times):
+    return pytest.approx([time / 1000 for time in times])
+
+
+def overlapped(job, step):
+    """Backward ends at 70. The first bucket is hidden, and the second for 10 of its 15 ms."""
+    zero = 100 * step
+    job.bucket(1, step, zero + 30, zero + 32, zero + 42)
+    job.bucket(2, step, zero + 55, zero + 60, zero + 75, zero + 70, size=3 * 10**6)
+    job.bucket(3, step, zero + 70, zero + 95, zero + 100, zero + 75, size=100)
+
+
+def test_a_step_is_split_into_its_parts_and_buckets_have_bandwidths(tmp_path):
+    job = Job(tmp_path, 2)
+    for step in 1, 2, 3:
+        overlapped(job, step)
+    report = job.report()
+    assert [step.number for step in report.steps] == [2, 3]
+    for parts in report.mean, *(step.parts for step in report.steps), *report.ranks.values():
+        assert [*parts, parts.exposed, parts.whole] == ms(70, 20, 10, 20, 30, 100)
+    buckets = sorted(report.buckets, key=lambda each: each.label.bucket)
+    assert [each.bandwidth for each in buckets] == [pytest.approx(1e8), pytest.approx(2e8), None]
+    assert [each.hidden for each in buckets] == pytest.approx([1, 2 / 3, 0])
+    assert [each.blocked for each in buckets] == ms(0, 10, 50)
+    assert [each.repeats for each in buckets] == [2, 2, 2]
+    assert [lane.backward_end - lane.start for lane in report.lanes.values()] == ms(70, 70)
+
+
+def test_steps_that_the_trace_starts_or_ends_in_are_left_out(tmp_path):
+    job = Job(tmp_path, 2)
+    job.bucket(3, 41, 4170, 4195, 4200, 4175)
+    overlapped(job, 42)
+    overlapped(job, 43)
+    job.bucket(1, 44, 4430, 4432, 4442)
+    report = job.report()
+    assert [step.number for step in report.steps] == [42, 43]
+    assert list(report.mean) == ms(70, 20, 10, 20)
+    assert report.left_out == 2 / 8
+
+
+def test_a_sharded_step_ends_with_its_weights(tmp_path):
+    job = Job(tmp_path, 2)
+    job.call("weights of optimizer 1", 80, 80, 100, 80)
+    for step, zero in (5, 100), (6, 200), (7, 300):
+        job.bucket(1, step, zero + 50, zero + 50, zero + 60, zero + 50)
+        job.call("step of sharded optimizer 1", zero + 61, zero + 63, zero + 63, zero + 61)
+        if step < 7:
+            job.call("weights of optimizer 1", zero + 80, zero + 80, zero + 100, zero + 80)
+    report = job.report()
+    assert [(step.number, list(step.parts)) for step in report.steps] == [(6, ms(68, 2, 30, 0))]
+    assert "shard=True" in advice(report)[0]
+
+
+def test_two_optimizers_share_a_step_and_needless_reductions_are_named(tmp_path):
+    job = Job(tmp_path, 2)
+    for step, zero in (1, 0), (2, 100), (3, 200):
+        job.bucket(1, step + 7, zero + 20, zero + 20, zero + 30, zero + 20)
+        for at in zero + 60, zero + 95:
+            job.bucket(1, step, at, at, at + 5, at, optimizer=2)
+    report = job.report()
+    assert (report.optimizers, len(report.steps), len(report.buckets)) == ([(0, 2)], 2, 2)
+    assert list(report.mean) == ms(80, 0, 20, 0)
+    assert report.lanes[0].backward_end - report.lanes[0].start == pytest.approx(0.095)
+    assert "reduced 2 times a step" in " ".join(advice(report))
+
+
+def test_optimizers_of_two_process_sets_may_have_one_number(tmp_path):
+    job = Job(tmp_path, 2)
+    for step, zero in (1, 0), (2, 100), (3, 200):
+        job.bucket(1, step, zero + 20, zero + 20, zero + 30, zero + 20)
+        job.bucket(1, step + 5, zero + 95, zero + 95, zero + 100, zero + 95, group=1)
+    report = job.report()
+    assert (report.optimizers, report.reductions) == ([(1, 1)], 1)
+    assert list(report.mean) == ms(85, 0, 15, 0)
+
+
+def test_blocking_may_begin_before_the_call_or_after_its_end(tmp_path):
+    job = Job(tmp_path)
+    job.call("early", 12, 15, 20, 10)
+    job.call("late", 30, 30, 40, 40.002)
+    report = job.report()
+    assert list(report.mean) == ms(20, 5, 5, 10)
+    assert "no ranks to compare" in " ".join(summary(report).split())
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_the_parts_add_up_to_the_step_and_match_a_count_of_moments(tmp_path, seed):
+    draw, job = random.Random(seed), Job(tmp_path)
+    blocked, moving, ends = set(), set(), [0]
+    for step in range(1, 7):
+        for number in range(1, 5):
+            finished = draw.randrange(100 * step, 100 * step + 100)
+            made, agreed = sorted(finished - draw.randrange(60) for _ in range(2))
+            since = draw.choice([None, finished - draw.randrange(-2, 70)])
+            if number == 4:
+                job.call(None, made, agreed, finished, since, group=1)
+            else:
+                job.bucket(number, step, made, agreed, finished, since)
+                ends[step:] = [max([finished, *ends[step:]])]
+            blocked.update(range(finished if since is None else since, finished))
+            moving.update(range(agreed, finished))
+    steps = job.report().steps
+    assert len(steps) == 5
+    for number, parts in steps:
+        moments = set(range(ends[number - 1], ends[number]))
+        sets = moments - blocked, blocked - moving, blocked & moving, moving - blocked
+        assert [*parts, parts.whole] == ms(*(len(moments & x) for x in (*sets, moments)))
+
+
+@pytest.mark.parametrize("ranks, slow", [(2, [1]), (3, [0]), (16, [4, 5])])
+def test_stragglers_are_named(tmp_path, ranks, slow):
+    def late(step):
+        return dict.fromkeys(slow, 29) | {slow[step % len(slow)]: 30}
+
+    report = Job(tmp_path, ranks).train(21, late).report()
+    assert sorted(report.blame.stragglers) == slow
+    assert report.blame.last[slow[0]] == 1 / len(slow)
+    if len(slow) == 1:
+        assert report.blame.caused[slow[0]] == pytest.approx(20 * 0.030)
+        assert f"rank {slow[0]}, on node, costs each of the others 30 ms a step" in summary(report)
+
+
+@pytest.mark.parametrize("ranks, steps", [(2, 4), (2, 60), (3, 10), (8, 40), (64, 10)])
+def test_no_rank_is_blamed_for_noise(tmp_path, ranks, steps):
+    draw = random.Random(ranks)
+    job = Job(tmp_path, ranks).train(steps, lambda _: {r: 30 * draw.random() for r in range(ranks)})
+    assert job.report().blame.stragglers == []
+
+
+def test_no_rank_is_blamed_for_a_trifle_a_tie_or_one_pause(tmp_path):
+    assert not Job(tmp_path, 3).train(30, lambda _: {1: 0.5}).report().blame.stragglers
+    assert not any(Job(tmp_path, 3).train(30).report().blame.last.values())
+    report = Job(tmp_path, 3).train(5, lambda step: {2: 39 * (step == 3)}).report()
+    assert not report.blame.stragglers
+    assert "The longest wait was 39 ms" in " ".join(advice(report))
+
+
+def test_ranks_are_compared_within_their_process_set(tmp_path):
+    job = Job(tmp_path, 5).train(12, members=[0, 1], group=1)
+    report = job.train(12, lambda _: {2: 10, 3: 30}, members=[2, 3], group=2).report()
+    assert (report.blame.stragglers, report.absent) == ([3], [4])
+    assert [report.ranks[rank].waiting for rank in range(4)] == ms(0, 0, 20, 0)
+    assert "optimizer 1, bucket 1 (set 2)" in summary(report)
+
+
+def test_a_rank_that_has_joined_is_not_late(tmp_path):
+    report = Job(tmp_path, 3).train(12, lambda _: {2: 30}, joined=[2]).report()
+    assert (report.blame.stragglers, list(report.ranks)) == ([], [0, 1])
+
+
+def test_without_steps_the_calls_and_the_straggler_are_still_reported(tmp_path):
+    job = Job(tmp_path, 2)
+    for zero in range(0, 100, 10):
+        made = {0: zero + 8, 1: zero}
+        job.call(None, made, zero + 8, zero + 10, made)
+    report = job.report()
+    assert (report.steps, report.blame.stragglers) == ([], [0])
+    assert list(report.ranks[1]) == ms(0, 80, 20, 0)
+    assert re.search(r"allreduce at train.py:7 +10 ", summary(report))
+    for text in summary(report), page(report, "trace.json"):
+        assert "no whole optimizer step" in text and "times of queueing" in text
+
+
+def test_a_file_that_breaks_off_is_read_up_to_there(tmp_path):
+    path = Job(tmp_path, 2).train(5).close()
+    whole = path.read_bytes()
+    for cut in range(3, 900, 29):
+        path.write_bytes(whole[:-cut])
+        report = analyse(read(path))
+        assert report.is_cut_short and report.mean.whole == pytest.approx(0.1)
+
+
+def test_the_same_json_reads_the_same_however_it_is_spelled(tmp_path, monkeypatch):
+    monkeypatch.setattr(events, "_CHUNK", 500)
+    path = Job(tmp_path, 2).train(9).close()
+    text, expected = path.read_text(), analyse(read(path))
+    others = (json.dumps(json.loads(text), indent=indent) for indent in (None, 2))
+    for spelling in "\ufeff" + text, text.replace("\n", "\r\n"), *others:
+        path.write_bytes(spelling.encode())
+        assert analyse(read(path)) == expected
+
+
+def test_a_large_job_has_a_short_report(tmp_path):
+    job = Job(tmp_path, 64).train(12, lambda _: {37: 30})
+    for step in range(13, 501):  # the others' tracing has stopped, which keeps this test quick
+        job.bucket(1, step, {0: 100 * step}, 100 * step, 100 * step + 100)
+        job.call(f"loss {step}", {0: 100 * step}, 100 * step, 100 * step + 1)
+    report = job.report()
+    assert len(report.steps) == 499
+    assert len(summary(report).splitlines()) < 70
+    assert len(page(report, "trace.json")) < 600_000
+
+
+def test_names_stay_text(tmp_path, capsys):
+    name = "<script>$\\x{$\x1b[2J\n\u202e\ud800"
+    job = Job(tmp_path, 2, host=name)
+    for step in range(1, 10):
+        job.call(name, 100 * step + 1, 100 * step + 2, 100 * step + 50, 100 * step + 1)
+    assert main(["report", str(job.train(9, lambda _: {1: 30}).close())]) == 0
+    printed, html = capsys.readouterr().out, (tmp_path / "trace.html").read_text()
+    assert r"<script>$\x{$\x1b[2J\n\u202e\ud800" in printed
+    assert printed.replace("\n", "").isprintable()
+    assert "<script" not in html and "&lt;script&gt;" in html
+    assert re.findall(r'(?:src|href)="([^,]*)', html) == ["data:image/svg+xml;base64"] * 4
+
+
+def refusal(capsys, *words):
+    with pytest.raises(SystemExit) as stop:
+        main(["report", *map(str, words)])
+    assert stop.value.code == 2
+    [line] = capsys.readouterr().err.splitlines()
+    return line
+
+
+CALL = '[{"name": "a.b", "pid": %s, "tid": 0, "ts": %s, "dur": 1, "args": {"process_set": 0, '
+CALL += '"sequence": 1}}, {"name": "NEGOTIATE_A", "pid": %s, "tid": 0, "ts": 1, "dur": 0}]'
+BAD = [
+    (None, "No such file"),
+    ("", "it is empty"),
+    ("loss 0.3\n", "not a JSON list"),
+    ("[1, 2]", "not a JSON list"),
+    ("[rank 0] started", "not valid JSON, at line 1"),
+    ("[\n{},\n{oops},\n{}\n]", "not valid JSON, at line 3"),
+    (b"\x1f\x8b\x08", "compressed"),
+    ('{"traceEvents": []}', "not a timeline that Rondel wrote"),
+    ('[{"ph": "X", "name": "NEGOTIATE_ALLREDUCE", "args": 3}]', "not a timeline that Rondel wrote"),
+    ('[{"name": "process_name", "pid": 0, "args": {"name": "rank 0 on a"}}]', "no finished calls"),
+    ("[" * 200_000, "nested too deeply"),
+    (CALL % (0, '"soon"', 0), "event 1 is not as Rondel writes it"),
+    (CALL % (0, "NaN", 0), "not as Rondel writes it"),
+    (CALL % (-1, 1, -1), "out of range"),
+]
+
+
+@pytest.mark.parametrize("content, message", BAD, ids=[message for _, message in BAD])
+def test_bad_input_gets_one_line(tmp_path, capsys, content, message):
+    path = tmp_path / "bad\n.json"
+    if content is not None:
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    assert message in refusal(capsys, path)
+    assert not list(tmp_path.glob("*.html"))
+
+
+def test_a_file_over_the_limit_is_refused_unread(tmp_path):
+    path = Job(tmp_path).close()
+    os.truncate(path, events.MOST_BYTES + 1)  # sparse
+    with pytest.raises(TraceError, match="over the limit of 4 GiB"):
+        read(path)
+    path.unlink()
+
+
+def test_the_page_never_overwrites_the_trace(tmp_path, capsys):
+    job = Job(tmp_path)
+    job.call("loss", 0, 1, 2)
+    path = job.close()
+    before = path.read_bytes()
+    (tmp_path / "trace.html").symlink_to(path)
+    os.link(path, tmp_path / "linked")
+    for flags in [], ["-o", path], ["-o", tmp_path / "linked"]:
+        assert "would overwrite the trace" in refusal(capsys, path, *flags)
+    assert "cannot write the page" in refusal(capsys, path, "-o", tmp_path / "missing" / "a.html")
+    assert main(["report", str(tmp_path / "trace.html")]) == 0
+    assert (tmp_path / "trace.html.html").exists() and path.read_bytes() == before
+
+
+def test_neither_help_nor_the_analysis_imports_what_is_slow():
+    source = """
+import contextlib, sys, rondel.cli, rondel.report
+with contextlib.suppress(SystemExit):
+    rondel.cli.main(["--help"])
+assert not {"matplotlib", "jinja2", "tabulate", "torch", "mpi4py"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", source], check=True, capture_output=True)
+
+
+def test_a_planted_straggler_is_found_in_a_real_job(program, tmp_path, capsys):
+    source = """
+    import time
+    import torch
+    import rondel.torch as hvd
+
+    hvd.init()
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
+    optimizer = hvd.DistributedOptimizer(
+        torch.optim.SGD(model.parameters(), lr=0.01), bucket_bytes=1 << 18, shard=True
+    )
+    for step in range(9):
+        time.sleep(0.1 * (hvd.rank() == 1))
+        optimizer.zero_grad()
+        loss = model(torch.ones(8, 256)).sum()
+        loss.backward()
+        optimizer.step()
+        hvd.allreduce(loss.detach(), name="loss")
+    """
+    job = program(source, ranks=3, env={"RONDEL_TIMELINE": "trace.json"})
+    assert job.status == 0, job.output
+    report = analyse(read(tmp_path / "trace.json"))
+    assert [step.number for step in report.steps] == list(range(2, 10))
+    assert report.blame.stragglers == [1]
+    assert report.ranks[1].compute > 0.1 and report.ranks[0].waiting > 0.05
+    assert {each.repeats for each in report.buckets if each.bandwidth} == {8}
+    assert main(["report", str(tmp_path / "trace.json"), "-o", str(tmp_path / "page.html")]) == 0
+    for text in capsys.readouterr().out, (tmp_path / "page.html").read_text():
+        assert "The others wait for rank 1." in " ".join(text.split())

@@ -1,0 +1,33 @@
+"""How parameters are shared out among ranks."""
+
+import random
+
+import pytest
+
+from rondel.torch._sharding.placement import place
+
+
+def test_equal_tensors_are_dealt_out_whole():
+    assert place([(100, 10, True)] * 4, [0, 0]) == [{r: (0, 10)} for r in (0, 1, 0, 1)]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_row_has_one_owner_and_ranks_have_about_as_much(seed):
+    draw = random.Random(seed)
+    ranks, may_cut = draw.choice([1, 2, 3, 8, 500]), seed % 2 == 0
+    shapes = [
+        (draw.choice([1, 3, 64, 1000, 250_000]), draw.choice([0, 1, 64]))
+        for _ in range(draw.choice([1, 5, 200]))
+    ]
+    loads = [0] * ranks
+    owners = place([(rows * width, rows, may_cut) for rows, width in shapes], loads)
+    held = [0] * ranks
+    for (rows, width), its in zip(shapes, owners, strict=True):
+        starts, stops = zip(*sorted(its.values()), strict=True)
+        assert [*starts, rows] == [0, *stops]
+        for rank, (start, stop) in its.items():
+            held[rank] += (stop - start) * width
+    assert held == loads
+    share, largest = sum(held) / ranks, max(rows * width for rows, width in shapes)
+    assert max(held) <= share + (share / 4 + 64 * ranks if may_cut else largest)
+    assert sum(map(len, owners)) - len(owners) <= (2 * ranks if may_cut else 0)

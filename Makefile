@@ -116,7 +116,7 @@ endif
 
 test-gpu: setup-gpu ## Run the collective and training tests on real GPUs, with PYTHON's torch
 	$(WITH_SCRIPTS) $(GPU_BIN)/python -m pytest -p verdict.selection \
-		tests/ranks tests/jobs/gpu/test_real_gpus.py $(GPU_LAYOUTS:%=--layout openmpi-%-cuda) $(ARGS)
+		tests/ranks tests/jobs/gpu/test_real_*.py $(GPU_LAYOUTS:%=--layout openmpi-%-cuda) $(ARGS)
 
 bench-gpu: setup-gpu ## Time the kernels, allreduce and a training step on real GPUs
 	$(GPU_MPIRUN) -n 1 $(GPU_BENCH) kernel --device cuda

@@ -90,9 +90,10 @@ sanitize-address sanitize-thread: sanitize-%: $(VENV)/.rondel build/%/build.ninj
 	RONDEL_TRANSPORT=mpi $(call stress,3,$(SECONDS),tests/sanitized/run $* build/$*)
 	tests/sanitized/run $* build/$* $(BIN)/python -m pytest -q -s tests/unit/test_fuzz.py -k control
 
-lint: $(VENV)/.rondel ## Check style and types
+lint: $(VENV)/.rondel ## Check style, the direction of imports, and types
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 

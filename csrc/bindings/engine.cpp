@@ -6,7 +6,7 @@
 
 #include "bindings/group.hpp"
 #include "device/instructions.hpp"
-#include "engine/messages.hpp"
+#include "engine/diagnostics.hpp"
 
 namespace rondel {
 namespace {
@@ -24,14 +24,15 @@ void bind_descriptions(nb::module_& module) {
       .value("BARRIER", Kind::Barrier)
       .value("JOIN", Kind::Join);
 
-  nb::class_<Recipe>(module, "Recipe")
+  nb::class_<CollectiveSpec>(module, "CollectiveSpec")
       .def(
           "__init__",
-          [](Recipe* self, Kind kind, std::string_view dtype, std::uint64_t item_bytes, int op,
-             double prescale, double postscale, std::string_view algorithm, std::string_view wire,
-             int root, bool despite_join) {
-            new (self) Recipe(Recipe::make(kind, {dtype, item_bytes, Reduction(op), prescale,
-                                                  postscale, algorithm, wire, root, despite_join}));
+          [](CollectiveSpec* self, Kind kind, std::string_view dtype, std::uint64_t item_bytes,
+             int op, double prescale, double postscale, std::string_view algorithm,
+             std::string_view wire, int root, bool despite_join) {
+            new (self) CollectiveSpec(
+                CollectiveSpec::make(kind, {dtype, item_bytes, Reduction(op), prescale, postscale,
+                                            algorithm, wire, root, despite_join}));
           },
           "kind"_a, "dtype"_a = "", "item_bytes"_a = 1, "op"_a = int(Reduction::Sum),
           "prescale"_a = 1.0, "postscale"_a = 1.0, "algorithm"_a = "auto", "wire"_a = "",
@@ -69,10 +70,10 @@ void bind_wiring(nb::module_& module) {
                                                          {DType::Int64, handles.at("INT64_T")},
                                                          {DType::Float32, handles.at("FLOAT")},
                                                          {DType::Float64, handles.at("DOUBLE")}},
-                                                        {{Verb::Sum, handles.at("SUM")},
-                                                         {Verb::Product, handles.at("PROD")},
-                                                         {Verb::Min, handles.at("MIN")},
-                                                         {Verb::Max, handles.at("MAX")}}})};
+                                                        {{KernelOp::Sum, handles.at("SUM")},
+                                                         {KernelOp::Product, handles.at("PROD")},
+                                                         {KernelOp::Min, handles.at("MIN")},
+                                                         {KernelOp::Max, handles.at("MAX")}}})};
       });
 
   module.def("memfd_create", [](const std::string& name) {
@@ -82,20 +83,21 @@ void bind_wiring(nb::module_& module) {
     throw nb::python_error();
   });
 
-  module.attr("BELL_BYTES") = sizeof(Bell);
+  module.attr("DOORBELL_BYTES") = sizeof(Doorbell);
   module.def("channel_bytes", [](int rank, std::vector<int> hosts) {
     return HostTransport::channel_bytes(Topology(rank, std::move(hosts)));
   });
 }
 
-// In the order of the fields of rondel._timeline.chrome_trace.Span. Times are those of time.monotonic_ns.
+// In the order of the fields of rondel._timeline.chrome_trace.Span. Times are those of
+// time.monotonic_ns.
 nb::tuple as_tuple(const Span& span) {
   const auto nanoseconds = [](Clock::time_point time) {
     return std::chrono::nanoseconds(time.time_since_epoch()).count();
   };
   const Call& call = span.call;
   return nb::make_tuple(
-      name_of(call.recipe.kind), call.name, call.number, std::string_view(call.recipe.dtype),
+      name_of(call.spec.kind), call.name, call.number, std::string_view(call.spec.dtype),
       call.shape, call.bytes(), call.step, call.site ? *call.site : "", span.is_proxy, span.group,
       span.sequence, nanoseconds(span.accepted), nanoseconds(span.offered),
       nanoseconds(span.agreed), nanoseconds(span.finished), nanoseconds(span.awaited));
@@ -152,34 +154,35 @@ void bind_engine(nb::module_& module) {
       .def("copy_result", [](Handle& self, Address to) { self.copy_result(at(to)); });
 
   nb::class_<GroupRef>(module, "Group")
-      .def("start", &GroupRef::start, "recipe"_a, "name"_a.none(), "shape"_a, "input"_a, "output"_a,
+      .def("start", &GroupRef::start, "spec"_a, "name"_a.none(), "shape"_a, "input"_a, "output"_a,
            "owners"_a.none(), "wait"_a, "stream"_a = nb::none())
       .def("leave", &GroupRef::leave, "how"_a)
-      .def("start_alltoall", &GroupRef::start_alltoall, "recipe"_a, "name"_a.none(), "shape"_a,
+      .def("start_alltoall", &GroupRef::start_alltoall, "spec"_a, "name"_a.none(), "shape"_a,
            "input"_a, "output"_a, "owners"_a, "wait"_a, "stream"_a.none(), "splits"_a)
-      .def("start_many", &GroupRef::start_many, "recipe"_a, "name"_a.none(), "manifest"_a,
+      .def("start_many", &GroupRef::start_many, "spec"_a, "name"_a.none(), "manifest"_a,
            "addresses"_a, "owners"_a, "step"_a = -1, "flags"_a = nb::bytes(""),
            "stream"_a = nb::none(), "shares"_a = Numbers());
 
   nb::class_<EngineRef>(module, "Engine")
       .def("__init__",
-           [](EngineRef* self, const Shared<SharedMemory>& bells, int own_bell, bool may_spin) {
-             new (self)
-                 EngineRef{owned_by_this_process(new Engine(bells.pointer, own_bell, may_spin))};
+           [](EngineRef* self, const Shared<SharedMemory>& doorbells, int own_doorbell,
+              bool may_spin) {
+             new (self) EngineRef{
+                 owned_by_this_process(new Engine(doorbells.pointer, own_doorbell, may_spin))};
            })
       .def(
           "add_group",
           [](const EngineRef& self, std::uint64_t id, std::vector<int> ranks, int rank,
              std::vector<int> hosts, const Shared<SharedMemory>* channels, std::size_t offset,
-             std::vector<int> bells, const Shared<MpiLibrary>* mpi, MpiLibrary::Handle comm,
+             std::vector<int> doorbells, const Shared<MpiLibrary>* mpi, MpiLibrary::Handle comm,
              std::vector<int> comm_ranks) {
-            const Wiring wiring{pointer_of(channels), offset, bells,
+            const Wiring wiring{pointer_of(channels), offset, doorbells,
                                 pointer_of(mpi),      comm,   comm_ranks};
             const nb::gil_scoped_release released;
             return GroupRef{self.pointer,
                             self.pointer->add_group({rank, hosts}, {id, ranks}, wiring)};
           },
-          "id"_a, "ranks"_a, "rank"_a, "hosts"_a, "channels"_a.none(), "offset"_a, "bells"_a,
+          "id"_a, "ranks"_a, "rank"_a, "hosts"_a, "channels"_a.none(), "offset"_a, "doorbells"_a,
           "mpi"_a.none(), "comm"_a, "comm_ranks"_a)
       .def("trace",
            [](const EngineRef& self, bool on) {

@@ -32,13 +32,14 @@ void bind_gpu(nb::module_& module) {
           "__init__",
           [](GpuRef* self, int ordinal, Text driver, Text nvrtc, Text transport, Text nccl,
              Text nccl_problem) {
-            using Wish = GpuAccess::Wish;
-            const Wish wish = transport == "auto"   ? Wish::Auto
-                              : transport == "nccl" ? Wish::Nccl
-                                                    : Wish::Staging;
+            using GpuTransport = GpuAccess::GpuTransport;
+            const GpuTransport requested = transport == "auto"   ? GpuTransport::Auto
+                                           : transport == "nccl" ? GpuTransport::Nccl
+                                                                 : GpuTransport::Staging;
             const nb::gil_scoped_release released;
             Gpu& gpu = Gpu::open(ordinal, {driver, nvrtc});
-            new (self) GpuRef{owned_by_this_process(new GpuAccess(gpu, wish, nccl, nccl_problem))};
+            new (self)
+                GpuRef{owned_by_this_process(new GpuAccess(gpu, requested, nccl, nccl_problem))};
           },
           "ordinal"_a, "driver"_a, "nvrtc"_a, "transport"_a, "nccl"_a, "nccl_problem"_a)
       .def_prop_ro("nccl_version",

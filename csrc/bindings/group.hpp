@@ -41,37 +41,37 @@ struct GroupRef {
     return handle;
   }
 
-  Handle start(const Recipe& recipe, Name name, Numbers shape, Address input, Address output,
+  Handle start(const CollectiveSpec& spec, Name name, Numbers shape, Address input, Address output,
                nb::object owners, bool wait, const Stream* stream) const {
-    return submit(describe(recipe, std::move(name), std::move(shape), input, output),
+    return submit(describe(spec, std::move(name), std::move(shape), input, output),
                   std::move(owners), wait, stream);
   }
 
   Handle leave(std::string how) const {
-    auto operation = describe(Recipe::make(Kind::Leave, {}), {}, {0}, 0, 0);
+    auto operation = describe(CollectiveSpec::make(Kind::Leave, {}), {}, {0}, 0, 0);
     operation->call.site = std::make_shared<std::string>(std::move(how));
     Handle handle(engine, operation, nb::none());
     engine->submit(group, std::move(operation), false);
     return handle;
   }
 
-  Handle start_alltoall(const Recipe& recipe, Name name, Numbers shape, Address input,
+  Handle start_alltoall(const CollectiveSpec& spec, Name name, Numbers shape, Address input,
                         Address output, nb::object owners, bool wait, const Stream* stream,
                         Numbers splits) const {
     if (std::ssize(splits) != group->topology().size() ||
         std::reduce(splits.begin(), splits.end()) != shape.at(0)) {
       throw nb::value_error("the splits are not those of this tensor and process set");
     }
-    auto operation = describe(recipe, std::move(name), std::move(shape), input, output);
+    auto operation = describe(spec, std::move(name), std::move(shape), input, output);
     operation->splits = std::move(splits);
     return submit(std::move(operation), std::move(owners), wait, stream);
   }
 
-  std::shared_ptr<Operation> describe(const Recipe& recipe, Name name, Numbers shape, Address input,
-                                      Address output) const {
+  std::shared_ptr<Operation> describe(const CollectiveSpec& spec, Name name, Numbers shape,
+                                      Address input, Address output) const {
     auto operation = std::make_shared<Operation>();
     Call& call = operation->call;
-    call.recipe = recipe;
+    call.spec = spec;
     call.name = std::move(name);
     call.shape = std::move(shape);
     operation->input = Buffer(at(input), call.bytes());
@@ -79,7 +79,7 @@ struct GroupRef {
     return operation;
   }
 
-  Handle start_many(const Recipe& recipe, Name name, const Shared<Manifest>& manifest,
+  Handle start_many(const CollectiveSpec& spec, Name name, const Shared<Manifest>& manifest,
                     const std::vector<Address>& addresses, nb::object owners, std::int64_t step,
                     nb::bytes flags, const Stream* stream, Numbers shares) const {
     const Numbers& bytes = manifest.pointer->bytes;
@@ -89,7 +89,7 @@ struct GroupRef {
       operation->input.append({at(addresses[i]), bytes[i]});
     }
     operation->output = operation->input;
-    if (recipe.kind == Kind::Allgather &&
+    if (spec.kind == Kind::Allgather &&
         (std::ssize(shares) != group->topology().size() ||
          std::reduce(shares.begin(), shares.end()) != operation->input.bytes())) {
       throw nb::value_error("the shares are not those of these tensors and this process set");
@@ -98,9 +98,9 @@ struct GroupRef {
     operation->flags.resize((flags.size() + 7) / 8);
     std::copy_n(flags.c_str(), flags.size(), reinterpret_cast<char*>(operation->flags.data()));
     Call& call = operation->call;
-    call.recipe = recipe;
+    call.spec = spec;
     call.name = std::move(name);
-    call.shape = {operation->input.bytes() / recipe.item_bytes};
+    call.shape = {operation->input.bytes() / spec.item_bytes};
     call.manifest = manifest.pointer;
     call.step = step;
     call.flag_words = operation->flags.size();
@@ -109,7 +109,7 @@ struct GroupRef {
 
   std::uint64_t output_bytes(const Call& call) const {
     const std::uint64_t ranks = group->topology().size(), rank = group->topology().rank();
-    switch (call.recipe.kind) {
+    switch (call.spec.kind) {
       case Kind::Allgather:
         return ranks * call.bytes();
       case Kind::ReduceScatter:

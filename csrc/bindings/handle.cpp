@@ -1,7 +1,7 @@
 #include "bindings/handle.hpp"
 
 #include "engine/callers.hpp"
-#include "engine/messages.hpp"
+#include "engine/diagnostics.hpp"
 
 namespace rondel {
 namespace {

@@ -104,11 +104,11 @@ void bind_inspection(nb::module_& module) {
 
   module.def(
       "run_kernel",
-      [](nb::handle processor, int verb, int from, int to, std::uint64_t count, Address out,
+      [](nb::handle processor, int kernel_op, int from, int to, std::uint64_t count, Address out,
          Address first, Address second, std::tuple<int, int, int> weights, double factor) {
         const auto [first_weight, second_weight, divisor] = weights;
-        const Kernel kernel{Verb(verb),    DType(from), DType(to), first_weight,
-                            second_weight, divisor,     factor};
+        const Kernel kernel{KernelOp(kernel_op), DType(from), DType(to), first_weight,
+                            second_weight,       divisor,     factor};
         const std::size_t bytes = count * size_of(kernel.from);
         const auto run = [&](Device& device) {
           device.run(kernel, {at(out), count * size_of(kernel.to)}, {at(first), bytes},
@@ -122,7 +122,7 @@ void bind_inspection(nb::module_& module) {
         const Gpu::Redirection redirection(caller.stream);
         run(caller.access->gpu);
       },
-      "processor"_a, "verb"_a, "from_type"_a, "to_type"_a, "count"_a, "out"_a, "first"_a,
+      "processor"_a, "kernel_op"_a, "from_type"_a, "to_type"_a, "count"_a, "out"_a, "first"_a,
       "second"_a = 0, "weights"_a = std::tuple(1, 1, 1), "factor"_a = 1.0);
 }
 

@@ -11,7 +11,7 @@ nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromStr
 
 class Shortcut {
  public:
-  // `plan(tensor, option, algorithm)` gives the recipe for such calls, or None. `stream_of(tensor)`
+  // `plan(tensor, option, algorithm)` gives the spec for such calls, or None. `stream_of(tensor)`
   // gives the current stream for a tensor on a GPU.
   Shortcut(bool in_place, nb::list types, nb::handle exchange, nb::object plan,
            nb::object empty_like, nb::object stream_of)
@@ -27,18 +27,18 @@ class Shortcut {
                         nb::handle algorithm) {
     dlpack::Tensor view;
     if (!is_plain(tensor, view)) return nb::none();
-    const std::optional<Recipe> recipe = recipe_for(tensor, view.dtype, option, algorithm);
+    const std::optional<CollectiveSpec> spec = recipe_for(tensor, view.dtype, option, algorithm);
     const std::uint64_t ranks = ref.group->topology().size();
-    if (!recipe || std::uint64_t(recipe->root) >= ranks) return nb::none();
-    const bool keeps_shape = recipe->kind == Kind::Allreduce || recipe->kind == Kind::Broadcast;
+    if (!spec || std::uint64_t(spec->root) >= ranks) return nb::none();
+    const bool keeps_shape = spec->kind == Kind::Allreduce || spec->kind == Kind::Broadcast;
     if (!keeps_shape && (view.rank == 0 || view.shape[0] == 0)) return nb::none();
-    if (recipe->kind == Kind::Alltoall && view.shape[0] % ranks != 0) return nb::none();
+    if (spec->kind == Kind::Alltoall && view.shape[0] % ranks != 0) return nb::none();
 
     // Another thread, or a finalizer, may come here before this call is over.
     std::shared_ptr<Operation> operation =
         spare_ ? std::move(spare_) : std::make_shared<Operation>();
     Call& call = operation->call;
-    call.recipe = *recipe;
+    call.spec = *spec;
     call.shape.assign(view.shape, view.shape + view.rank);
     if (call.bytes() == 0 || !view.data) return nb::none();
     operation->input = operation->output = Buffer(view.start(), call.bytes());
@@ -51,7 +51,7 @@ class Shortcut {
       operation->output = Buffer(address_of(result), bytes);
       if (!on_gpu) prefer_huge_pages(address_of(result), bytes);
     }
-    if (recipe->kind == Kind::Alltoall) operation->splits.assign(ranks, call.shape[0] / ranks);
+    if (spec->kind == Kind::Alltoall) operation->splits.assign(ranks, call.shape[0] / ranks);
 
     count_this_thread();
     const nb::object stream = on_gpu ? stream_of_(tensor) : nb::none();
@@ -73,7 +73,7 @@ class Shortcut {
   struct Known {
     dlpack::DataType dtype;
     nb::object option, algorithm;
-    std::optional<Recipe> recipe;
+    std::optional<CollectiveSpec> spec;
   };
 
   // The group may be standing still for this operation, so no finalizer must run, and nothing must
@@ -106,18 +106,19 @@ class Shortcut {
   }
 
   // By identity, so only for options that cannot change. A call that has to ask Python is declined.
-  std::optional<Recipe> recipe_for(nb::handle tensor, dlpack::DataType dtype, nb::handle option,
-                                   nb::handle algorithm) {
+  std::optional<CollectiveSpec> recipe_for(nb::handle tensor, dlpack::DataType dtype,
+                                           nb::handle option, nb::handle algorithm) {
     constexpr std::size_t kMostKnown = 32;
     for (const Known& known : known_) {
       if (known.dtype == dtype && option.is(known.option) && algorithm.is(known.algorithm))
-        return known.recipe;
+        return known.spec;
     }
     if (!(option.is_none() || PyLong_Check(option.ptr()))) return std::nullopt;
     const nb::object planned = plan_(tensor, option, algorithm);
-    const auto recipe = planned.is_none() ? std::nullopt : std::optional(nb::cast<Recipe>(planned));
+    const auto spec =
+        planned.is_none() ? std::nullopt : std::optional(nb::cast<CollectiveSpec>(planned));
     if (known_.size() == kMostKnown) known_.clear();
-    known_.push_back({dtype, nb::borrow(option), nb::borrow(algorithm), recipe});
+    known_.push_back({dtype, nb::borrow(option), nb::borrow(algorithm), spec});
     return std::nullopt;
   }
 

@@ -7,9 +7,9 @@
 #include <future>
 
 #include "bindings/bindings.hpp"
-#include "engine/messages.hpp"
+#include "engine/diagnostics.hpp"
 #include "engine/negotiation.hpp"
-#include "engine/reminder.hpp"
+#include "engine/timer.hpp"
 
 namespace rondel {
 namespace {
@@ -38,7 +38,8 @@ class StackTaker {
   static std::string with_the_gil() {
     const nb::gil_scoped_acquire gil;
     try {
-      return nb::cast<std::string>(nb::module_::import_("rondel._runtime.stacks").attr("describe")());
+      return nb::cast<std::string>(
+          nb::module_::import_("rondel._runtime.stacks").attr("describe")());
     } catch (const std::exception& error) {
       return std::string("  it cannot be taken: ") + error.what() + "\n";
     }
@@ -72,7 +73,7 @@ std::string read_control_message(bool is_report, nb::bytes message, int ranks) {
       sides.push_back({int(sides.size()), &entry.call});
     return sides.empty() ? "" : describe_mismatch(sides);
   }
-  const std::vector<Status> statuses(ranks, Letter::decode(bytes, ranks).status);
+  const std::vector<Status> statuses(ranks, ControlMessage::decode(bytes, ranks).status);
   const std::vector<Edge> edges = edges_of(statuses);
   std::string text;
   for (const Edge& edge : edges)
@@ -81,15 +82,25 @@ std::string read_control_message(bool is_report, nb::bytes message, int ranks) {
 }
 
 nb::bytes sample_control_message(bool is_report) {
-  Call call{Recipe::make(Kind::Allgather, {"float32", 4}), "loss", 7, {3, 5}, {}, 2, 1, false, {}};
+  Call call{CollectiveSpec::make(Kind::Allgather, {"float32", 4}),
+            "loss",
+            7,
+            {3, 5},
+            {},
+            2,
+            1,
+            false,
+            {}};
   Call bucket = call;
   bucket.manifest = std::make_shared<Manifest>(std::vector<std::string>{"a", "b"},
                                                std::vector<std::uint64_t>{4, 8});
   const Status status{
       true, true, {{1, 5, {0, 1}, {11, 12}, false, false, {{call, 3, true, false}}}}};
   const std::vector<std::byte> bytes =
-      is_report ? Report{1, true, {}, {{call, true}, {bucket, false}}}.encode()
-                : Letter{Letter::Topic::Answer, 1, false, Cause::Peer, "stack", status}.encode();
+      is_report
+          ? Report{1, true, {}, {{call, true}, {bucket, false}}}.encode()
+          : ControlMessage{ControlMessage::Topic::Answer, 1, false, Cause::Peer, "stack", status}
+                .encode();
   return nb::bytes(bytes.data(), bytes.size());
 }
 
@@ -98,23 +109,23 @@ nb::bytes sample_control_message(bool is_report) {
 std::string rehearse_a_wait(int ranks, bool calls_differ) {
   std::vector<Report> reports;
   const std::vector<std::string> hostnames(ranks, "host");
-  Inquiry inquiry(0, hostnames, {1, INFINITY, INFINITY});
+  DeadlockProbe probe(0, hostnames, {1, INFINITY, INFINITY});
   for (int rank = 0; rank < ranks; ++rank) {
     Call call{};
-    call.recipe = Recipe::make(Kind::Allreduce, {"float32", 4});
+    call.spec = CollectiveSpec::make(Kind::Allreduce, {"float32", 4});
     call.name = calls_differ ? "loss " + std::to_string(rank) : "loss";
     Status::Queue queue{0, 0, {}, {call.key()}, false, false, {{call, 60, true, false}}};
     const bool waits = calls_differ || rank + 1 < ranks;
     reports.push_back({rank, true, {}, {{call, true}}});
-    inquiry.take({Letter::Topic::Answer,
-                  rank,
-                  false,
-                  Cause::Failure,
-                  "",
-                  {true, waits, {waits ? queue : Status::Queue{}}}});
+    probe.take({ControlMessage::Topic::Answer,
+                rank,
+                false,
+                Cause::Failure,
+                "",
+                {true, waits, {waits ? queue : Status::Queue{}}}});
   }
   const Verdict verdict = resolve(reports, 0);
-  const std::string warning = inquiry.conclude(0).warning;
+  const std::string warning = probe.conclude(0).warning;
   return verdict.failed.empty() ? warning : verdict.failed[0].second.what();
 }
 
@@ -130,10 +141,10 @@ void bind_watchdog(nb::module_& module) {
            [](Ref* self, const Shared<Engine>& engine, const Shared<MpiLibrary>& mpi,
               MpiLibrary::Handle comm, int any_source, int rank, std::vector<std::string> hostnames,
               double warning, double timeout, double silence, int signal, int file) {
-             auto mailbox = std::make_unique<Mailbox>(mpi.pointer, comm, any_source, rank,
-                                                      int(hostnames.size()));
+             auto channel = std::make_unique<ControlChannel>(mpi.pointer, comm, any_source, rank,
+                                                             int(hostnames.size()));
              new (self) Ref{owned_by_this_process(
-                 new Watchdog(engine.pointer, std::move(mailbox), rank, hostnames,
+                 new Watchdog(engine.pointer, std::move(channel), rank, hostnames,
                               {warning, timeout, silence}, StackTaker(signal, file)))};
            })
       .def(
@@ -143,17 +154,17 @@ void bind_watchdog(nb::module_& module) {
           "stop",
           [](const Ref& self) {
             self.pointer->stop();
-            return self.pointer->mailbox().sent();
+            return self.pointer->channel().sent();
           },
           WithoutGil())
       .def(
           "drain",
-          [](const Ref& self, std::uint64_t letters) { self.pointer->mailbox().drain(letters); },
+          [](const Ref& self, std::uint64_t messages) { self.pointer->channel().drain(messages); },
           WithoutGil());
 
-  nb::class_<Reminder>(module, "Reminder")
+  nb::class_<Timer>(module, "Timer")
       .def(nb::init<double, std::string, int>())
-      .def("cancel", &Reminder::cancel);
+      .def("cancel", &Timer::cancel);
 
   module.def("report_sudden_exits", &SuddenExit::report_to);
   module.def("rehearse_a_wait", &rehearse_a_wait);

@@ -8,7 +8,7 @@ namespace rondel {
 void Device::run(const Kernel& kernel, Range out, Range first, Range second) {
   const std::size_t in_size = size_of(kernel.from);
   const std::size_t out_size = size_of(kernel.to);
-  const bool binary = kernel.verb != Verb::Convert;
+  const bool binary = kernel.kernel_op != KernelOp::Convert;
   segments_.clear();
   while (out.bytes() > 0) {
     std::size_t count = std::min(out.head().size() / out_size, first.head().size() / in_size);

@@ -1,5 +1,5 @@
-// The one dispatch from a kernel's types and verb to templates. It runs on the host for the CPU and
-// inside the kernel for a GPU, whose compiler has no standard library.
+// The one dispatch from a kernel's types and kernel_op to templates. It runs on the host for the
+// CPU and inside the kernel for a GPU, whose compiler has no standard library.
 #pragma once
 
 #include "device/arithmetic.hpp"
@@ -45,16 +45,16 @@ constexpr bool kWidens = sizeof(Narrow) < 8 ? kSame<Wide, long long> : kSame<Wid
 // `target.refuse()` if there is no such kernel.
 template <class T, class Target>
 RONDEL_INLINE void dispatch_from(const Kernel& kernel, Target&& target) {
-  switch (kernel.verb) {
-    case Verb::Sum:
+  switch (kernel.kernel_op) {
+    case KernelOp::Sum:
       return target.template combine<T, Sum>();
-    case Verb::Product:
+    case KernelOp::Product:
       return target.template combine<T, Product>();
-    case Verb::Min:
+    case KernelOp::Min:
       return target.template combine<T, Extreme<true>>();
-    case Verb::Max:
+    case KernelOp::Max:
       return target.template combine<T, Extreme<false>>();
-    case Verb::Mean:
+    case KernelOp::Mean:
       if constexpr (Traits<T>::is_float) {
         return (kernel.divisor & (kernel.divisor - 1)) == 0
                    ? target.template combine<T, Mean<Math<T>, true>>()
@@ -62,7 +62,7 @@ RONDEL_INLINE void dispatch_from(const Kernel& kernel, Target&& target) {
       } else {
         return target.refuse();  // integers are averaged through their sum
       }
-    case Verb::Convert:
+    case KernelOp::Convert:
       return with_type(kernel.to, [&]<class To>(Type<To>) {
         constexpr bool floats = Traits<T>::is_float && Traits<To>::is_float;
         constexpr bool integers = !Traits<T>::is_float && !Traits<To>::is_float &&

@@ -19,7 +19,7 @@ enum class DType : int {
   Float64,
 };
 
-enum class Verb : int {
+enum class KernelOp : int {
   Convert,  // out = first * factor / divisor, from one type to another
   Sum,
   Mean,  // out = (first * first_weight + second * second_weight) / divisor
@@ -29,7 +29,7 @@ enum class Verb : int {
 };
 
 struct Kernel {
-  Verb verb = Verb::Convert;
+  KernelOp kernel_op = KernelOp::Convert;
   DType from = DType::UInt8;
   DType to = DType::UInt8;
   int first_weight = 1;
@@ -39,7 +39,7 @@ struct Kernel {
 };
 
 inline bool only_copies(const Kernel& kernel) {
-  return kernel.verb == Verb::Convert && kernel.from == kernel.to && kernel.factor == 1.0;
+  return kernel.kernel_op == KernelOp::Convert && kernel.from == kernel.to && kernel.factor == 1.0;
 }
 
 // One stretch of work. Its three parts are the same memory, or do not overlap.

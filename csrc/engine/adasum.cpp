@@ -25,11 +25,11 @@ void combine(T* own, const T* other, std::size_t count) {
 }
 
 void combine_each(const Call& call, std::byte* own, const std::byte* other) {
-  with_type(call.recipe.wire, [&]<class T>(Type<T>) {
+  with_type(call.spec.wire, [&]<class T>(Type<T>) {
     if constexpr (Traits<T>::is_float) {
       std::size_t first = 0;
       for (const std::uint64_t bytes : call.bytes_of_each()) {
-        const std::size_t count = bytes / size_of(call.recipe.scalar);
+        const std::size_t count = bytes / size_of(call.spec.scalar);
         combine(reinterpret_cast<T*>(own) + first, reinterpret_cast<const T*>(other) + first,
                 count);
         first += count;

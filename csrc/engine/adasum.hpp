@@ -11,7 +11,7 @@
 
 namespace rondel {
 
-// `data` is the call's tensors in host memory, end to end, in the recipe's wire type.
+// `data` is the call's tensors in host memory, end to end, in the spec's wire type.
 Routine adasum(const Call& call, Piece data, const Path& host, int rank, int ranks);
 
 }  // namespace rondel

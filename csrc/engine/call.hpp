@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "engine/collective_spec.hpp"
 #include "engine/hash.hpp"
-#include "engine/recipe.hpp"
 
 namespace rondel {
 
@@ -25,7 +25,7 @@ struct Manifest {
 };
 
 struct Call {
-  Recipe recipe;
+  CollectiveSpec spec;
   std::optional<std::string> name;
   std::uint64_t number = 0;  // counts unnamed calls
   std::vector<std::uint64_t> shape;
@@ -38,20 +38,20 @@ struct Call {
 
   // Each rank decides alone how many rows it gives.
   bool rows_may_differ() const {
-    return recipe.kind == Kind::Allgather || recipe.kind == Kind::Alltoall;
+    return spec.kind == Kind::Allgather || spec.kind == Kind::Alltoall;
   }
 
   // Calls with the same key are meant for each other. Unnamed calls of all kinds share one count,
   // so that different kinds at the same point of a program are caught at once. Barriers do not,
   // since an asynchronous call may come before one on some ranks and after it on others.
   std::uint64_t key() const {
-    if (name) return Hash(recipe.kind, *name).value();
-    return Hash(shares_count() ? Kind::Allreduce : recipe.kind, number, -1).value();
+    if (name) return Hash(spec.kind, *name).value();
+    return Hash(shares_count() ? Kind::Allreduce : spec.kind, number, -1).value();
   }
-  bool shares_count() const { return recipe.kind < Kind::Barrier; }
+  bool shares_count() const { return spec.kind < Kind::Barrier; }
 
   std::uint64_t signature() const {
-    Hash hash(key(), recipe.hash, shape.size(), step,
+    Hash hash(key(), spec.hash, shape.size(), step,
               4 * flag_words + 2 * is_captured + (on_gpu && shares_count()));
     for (std::size_t axis = rows_may_differ(); axis < shape.size(); ++axis) hash.add(shape[axis]);
     if (manifest) hash.add(manifest->hash.value());
@@ -59,7 +59,7 @@ struct Call {
   }
 
   std::uint64_t row_bytes() const {
-    std::uint64_t bytes = recipe.item_bytes;
+    std::uint64_t bytes = spec.item_bytes;
     for (std::size_t axis = 1; axis < shape.size(); ++axis) bytes *= shape[axis];
     return bytes;
   }

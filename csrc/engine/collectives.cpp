@@ -15,7 +15,7 @@ namespace {
 
 bool prefers_vendor(const Path& path, Vendor::Kind kind, const Combination& combination = {}) {
   return path.vendor_is_faster && vendor_is_faithful(combination) &&
-         path.vendor.has(kind, combination.dtype, combination.verb);
+         path.vendor.has(kind, combination.dtype, combination.kernel_op);
 }
 
 bool all_equal(const std::vector<std::uint64_t>& counts) {
@@ -25,47 +25,48 @@ bool all_equal(const std::vector<std::uint64_t>& counts) {
 std::byte* start_of(const Buffer& buffer) { return buffer.all().head().data(); }
 
 // Null stands for the vendor's.
-const Allreduce* choose_allreduce(const Recipe& recipe, std::uint64_t bytes, const Context& context,
-                                  const Path& path) {
-  if (recipe.algorithm >= 0) return allreduces()[recipe.algorithm];
-  const Combination combination = combination_of(recipe, context);
+const Allreduce* choose_allreduce(const CollectiveSpec& spec, std::uint64_t bytes,
+                                  const Context& context, const Path& path) {
+  if (spec.algorithm >= 0) return allreduces()[spec.algorithm];
+  const Combination combination = combination_of(spec, context);
   const bool offered = vendor_has_allreduce(path.vendor, combination);
-  if (recipe.algorithm == Recipe::kVendor) return offered ? nullptr : &kRing;
+  if (spec.algorithm == CollectiveSpec::kVendor) return offered ? nullptr : &kRing;
   if (offered && path.vendor_is_faster && vendor_is_faithful(combination)) return nullptr;
   return &cheapest_allreduce(context.topology, bytes);
 }
 
 Routine allreduce(Operation& operation, const Context& context, const Path& path) {
-  const Recipe& recipe = operation.call.recipe;
-  const Combination combination = combination_of(recipe, context);
-  const std::uint64_t bytes = wire_bytes(recipe, operation.input);
-  const Allreduce* algorithm = choose_allreduce(recipe, bytes, context, path);
-  ++context.counters.allreduces[algorithm ? algorithm->name : algorithm_name(Recipe::kVendor)];
+  const CollectiveSpec& spec = operation.call.spec;
+  const Combination combination = combination_of(spec, context);
+  const std::uint64_t bytes = wire_bytes(spec, operation.input);
+  const Allreduce* algorithm = choose_allreduce(spec, bytes, context, path);
+  ++context.counters
+        .allreduces[algorithm ? algorithm->name : algorithm_name(CollectiveSpec::kVendor)];
 
-  const Scratch scratch = recipe.wire != recipe.scalar ? Scratch(path.device, bytes) : Scratch();
+  const Scratch scratch = spec.wire != spec.scalar ? Scratch(path.device, bytes) : Scratch();
   const Buffer& work = scratch.memory ? scratch.buffer : operation.output;
-  const bool converts = !only_copies(to_wire(recipe));
-  if (converts) path.device.run(to_wire(recipe), work.all(), operation.input.all());
+  const bool converts = !only_copies(to_wire(spec));
+  if (converts) path.device.run(to_wire(spec), work.all(), operation.input.all());
   const Buffer& input = converts ? work : operation.input;
   if (algorithm) {
-    path.executor.start(algorithm->schedule(context.topology, bytes / size_of(recipe.wire)), input,
+    path.executor.start(algorithm->schedule(context.topology, bytes / size_of(spec.wire)), input,
                         work, combination);
     co_await path.executor;
   } else {
     const bool is_gradient = operation.call.step >= 0;
     co_await vendor_allreduce(path, input, work, combination, is_gradient);
   }
-  path.device.run(from_wire(recipe, combination.ranks), operation.output.all(), work.all());
+  path.device.run(from_wire(spec, combination.ranks), operation.output.all(), work.all());
 }
 
 // Data on a GPU comes to the host for it.
-Routine sum_adaptively(Operation& operation, const Context& context, const Path& path) {
-  const Recipe& recipe = operation.call.recipe;
-  const std::uint64_t bytes = wire_bytes(recipe, operation.input);
+Routine run_adasum(Operation& operation, const Context& context, const Path& path) {
+  const CollectiveSpec& spec = operation.call.spec;
+  const std::uint64_t bytes = wire_bytes(spec, operation.input);
   Gpu* const gpu = operation.call.on_gpu ? &operation.access->gpu : nullptr;
   const Memory memory = gpu ? gpu->allocate_pinned(bytes) : path.device.allocate(bytes);
   const Range work(memory.get(), bytes);
-  path.device.run(to_wire(recipe), work, operation.input.all());
+  path.device.run(to_wire(spec), work, operation.input.all());
   if (gpu) {
     const Event packed = gpu->mark(gpu->stream());
     Until on_host([&] { return gpu->has_reached(packed); });
@@ -73,34 +74,33 @@ Routine sum_adaptively(Operation& operation, const Context& context, const Path&
   }
   const Topology& topology = context.topology;
   co_await adasum(operation.call, work.head(), context.host, topology.rank(), topology.size());
-  path.device.run(from_wire(recipe, topology.size()), operation.output.all(), work);
+  path.device.run(from_wire(spec, topology.size()), operation.output.all(), work);
 }
 
-Routine scatter_reduced(Operation& operation, const Context& context, const Path& path) {
-  const Recipe& recipe = operation.call.recipe;
-  const Combination combination = combination_of(recipe, context);
+Routine run_reduce_scatter(Operation& operation, const Context& context, const Path& path) {
+  const CollectiveSpec& spec = operation.call.spec;
+  const Combination combination = combination_of(spec, context);
   std::vector<std::uint64_t> counts = split(operation.call.shape[0], combination.ranks);
-  for (std::uint64_t& count : counts) count *= operation.call.row_bytes() / size_of(recipe.scalar);
+  for (std::uint64_t& count : counts) count *= operation.call.row_bytes() / size_of(spec.scalar);
 
   Scratch converted, reduced;
-  if (!only_copies(to_wire(recipe))) {
-    converted = Scratch(path.device, wire_bytes(recipe, operation.input));
-    path.device.run(to_wire(recipe), converted.buffer.all(), operation.input.all());
+  if (!only_copies(to_wire(spec))) {
+    converted = Scratch(path.device, wire_bytes(spec, operation.input));
+    path.device.run(to_wire(spec), converted.buffer.all(), operation.input.all());
   }
-  if (recipe.wire != recipe.scalar)
-    reduced = Scratch(path.device, wire_bytes(recipe, operation.output));
+  if (spec.wire != spec.scalar) reduced = Scratch(path.device, wire_bytes(spec, operation.output));
   const Buffer& input = converted.memory ? converted.buffer : operation.input;
   const Buffer& result = reduced.memory ? reduced.buffer : operation.output;
   constexpr auto kKind = Vendor::Kind::ReduceScatter;
   if (all_equal(counts) && prefers_vendor(path, kKind, combination)) {
     const Vendor::Call call{kKind,     start_of(input), start_of(result),
-                            counts[0], recipe.wire,     recipe.verb};
+                            counts[0], spec.wire,       spec.kernel_op};
     co_await vendor_call(path.vendor, call);
   } else {
     path.executor.start(reduce_scatter(context.topology, counts), input, result, combination);
     co_await path.executor;
   }
-  path.device.run(from_wire(recipe, combination.ranks), operation.output.all(), result.all());
+  path.device.run(from_wire(spec, combination.ranks), operation.output.all(), result.all());
 }
 
 std::vector<std::uint64_t> in_bytes(std::vector<std::uint64_t> rows, const Call& call) {
@@ -119,7 +119,7 @@ std::vector<std::uint64_t> make_room(Operation& operation, Device& device) {
   return counts;
 }
 
-Routine deal_rows(Operation& operation, const Context& context, const Path& path) {
+Routine run_alltoall(Operation& operation, const Context& context, const Path& path) {
   const Topology& topology = context.topology;
   operation.rows.resize(topology.size());
   const auto buffer_of = [](std::vector<std::uint64_t>& numbers) {
@@ -150,7 +150,7 @@ Routine gather_rows(Operation& operation, const Context& context, const Path& pa
 }
 
 // Each rank's share lies in its place already.
-Routine gather_shares(Operation& operation, const Context& context, const Path& path) {
+Routine run_allgather_shares(Operation& operation, const Context& context, const Path& path) {
   if (prefers_vendor(path, Vendor::Kind::Broadcast)) {
     co_await vendor_broadcasts(path, operation.output, operation.splits, context.topology.rank());
     co_return;
@@ -162,8 +162,8 @@ Routine gather_shares(Operation& operation, const Context& context, const Path& 
   co_await path.executor;
 }
 
-Routine spread(Operation& operation, const Context& context, const Path& path) {
-  const int root = operation.call.recipe.root;
+Routine run_broadcast(Operation& operation, const Context& context, const Path& path) {
+  const int root = operation.call.spec.root;
   const std::uint64_t bytes = operation.output.bytes();
   constexpr auto kKind = Vendor::Kind::Broadcast;
   if (operation.output.all().contiguous() && prefers_vendor(path, kKind)) {
@@ -186,21 +186,21 @@ Routine spread(Operation& operation, const Context& context, const Path& path) {
 }
 
 Routine move_data(Operation& operation, const Context& context, const Path& path) {
-  switch (operation.call.recipe.kind) {
+  switch (operation.call.spec.kind) {
     case Kind::Allreduce:
-      return operation.call.recipe.reduction == Reduction::Adasum
-                 ? sum_adaptively(operation, context, path)
+      return operation.call.spec.reduction == Reduction::Adasum
+                 ? run_adasum(operation, context, path)
                  : allreduce(operation, context, path);
     case Kind::Alltoall:
-      return deal_rows(operation, context, path);
+      return run_alltoall(operation, context, path);
     case Kind::Allgather:
-      return operation.call.manifest ? gather_shares(operation, context, path)
+      return operation.call.manifest ? run_allgather_shares(operation, context, path)
                                      : gather_rows(operation, context, path);
     case Kind::Broadcast:
     case Kind::Transfer:
-      return spread(operation, context, path);
+      return run_broadcast(operation, context, path);
     default:
-      return scatter_reduced(operation, context, path);
+      return run_reduce_scatter(operation, context, path);
   }
 }
 
@@ -216,9 +216,9 @@ Routine perform(Operation& operation, const Context& context) {
   operation.is_running = true;
   if (context.is_traced) operation.agreed = Clock::now();
   read_exchange(operation, context, is_whole);
-  if (operation.call.recipe.kind == Kind::Leave) {
+  if (operation.call.spec.kind == Kind::Leave) {
     co_await close_gpus(context);
-  } else if (operation.call.recipe.kind == Kind::Join) {
+  } else if (operation.call.spec.kind == Kind::Join) {
     co_await find_last(operation, context.exchange, context.topology);
   } else if (operation.call.on_gpu) {
     co_await queue_on_gpu(operation, context, move_data);

@@ -17,11 +17,11 @@ constexpr Clock::duration kLongestSleep = 1s;
 
 }  // namespace
 
-Engine::Engine(std::shared_ptr<SharedMemory> bells, int own_bell, bool may_spin)
-    : bells_(std::move(bells)),
-      bell_(reinterpret_cast<Bell*>(bells_->data())[own_bell]),
+Engine::Engine(std::shared_ptr<SharedMemory> doorbells, int own_doorbell, bool may_spin)
+    : doorbells_(std::move(doorbells)),
+      doorbell_(reinterpret_cast<Doorbell*>(doorbells_->data())[own_doorbell]),
       may_spin_(may_spin),
-      commons_{reinterpret_cast<Bell*>(bells_->data()), cpu_} {
+      shared_{reinterpret_cast<Doorbell*>(doorbells_->data()), cpu_} {
   progress_thread_ = start_thread("rondel", [this] { keep_moving(); });
 }
 
@@ -29,16 +29,16 @@ Engine::Engine(std::shared_ptr<SharedMemory> bells, int own_bell, bool may_spin)
 template <class Function>
 auto Engine::exclusively(Function function) {
   struct RingLast {
-    ~RingLast() { bell.ring(); }
-    Bell& bell;
-  } const ring{bell_};
+    ~RingLast() { doorbell.ring(); }
+    Doorbell& doorbell;
+  } const ring{doorbell_};
   const std::lock_guard lock(drive_mutex_);
   return function();
 }
 
-std::shared_ptr<Group> Engine::add_group(Topology topology, Roster roster, Wiring wiring) {
+std::shared_ptr<Group> Engine::add_group(Topology topology, GroupMembers members, Wiring wiring) {
   return exclusively([&] {
-    return groups_.emplace_back(std::make_shared<Group>(topology, roster, wiring, commons_));
+    return groups_.emplace_back(std::make_shared<Group>(topology, members, wiring, shared_));
   });
 }
 
@@ -52,14 +52,14 @@ void Engine::submit(std::shared_ptr<Group> group, std::shared_ptr<Operation> ope
     has_mail_ = true;
   }
   if (then_waits) return;
-  bell_.ring();
+  doorbell_.ring();
   wake_progress_thread();
 }
 
 bool Engine::try_at_once(Group& group, Operation& operation) {
   if (!may_spin_ || unfinished_ > 0) return false;
   const std::unique_lock lock(drive_mutex_, std::try_to_lock);
-  return lock && !failure_ && !commons_.trace.is_on && group.try_at_once(operation);
+  return lock && !failure_ && !shared_.trace.is_on && group.try_at_once(operation);
 }
 
 bool Engine::wait(const Operation& operation, Clock::duration limit) {
@@ -67,7 +67,7 @@ bool Engine::wait(const Operation& operation, Clock::duration limit) {
   drive_until([&] { return operation.is_done(); }, kWaiterSpin, limit);
   const bool last = --waiters_ == 0;
   if (unfinished_ > 0) {  // somebody has to take over
-    bell_.ring();
+    doorbell_.ring();
     if (last && operation.is_done()) wake_progress_thread();
   }
   return operation.is_done();
@@ -87,7 +87,7 @@ void Engine::drive_until(Condition condition, Clock::duration spin, Clock::durat
     if (!progress && may_spin_ && idle < spin) {
       relax();
     } else if (!progress) {
-      bell_.sleep_unless([&] {
+      doorbell_.sleep_unless([&] {
         progress = try_advance(idle, patience);
         return progress || condition() ? Clock::duration()
                                        : std::min(patience, limit - (now - start));
@@ -119,7 +119,7 @@ bool Engine::advance() {
   }
   for (auto& [group, operation] : taken_) group->accept(std::move(operation));
   taken_.clear();
-  commons_.is_one_group_busy = std::ranges::count_if(groups_, &Group::is_busy) == 1;
+  shared_.is_one_group_busy = std::ranges::count_if(groups_, &Group::is_busy) == 1;
   try {
     for (const auto& group : groups_) progress |= !failure_ && group->advance();
   } catch (const Error& error) {
@@ -130,7 +130,7 @@ bool Engine::advance() {
     fail(Error(error.what()));
   }
   if (failure_) fail(*failure_);
-  progress |= !commons_.finished.empty();
+  progress |= !shared_.finished.empty();
   announce();
   return progress;
 }
@@ -152,14 +152,14 @@ void Engine::fail(const Error& error, std::chrono::seconds pause) {
 }
 
 void Engine::announce() {
-  if (commons_.finished.empty()) return;
+  if (shared_.finished.empty()) return;
   std::erase_if(groups_, [](const auto& group) { return group->is_closed(); });
-  for (const auto& operation : commons_.finished) {
+  for (const auto& operation : shared_.finished) {
     if (!operation->is_proxy) --unfinished_;
     operation->done.store(true, std::memory_order_release);  // pairs with is_done
   }
-  commons_.finished.clear();
-  bell_.ring();
+  shared_.finished.clear();
+  doorbell_.ring();
 }
 
 void Engine::keep_moving() {
@@ -168,7 +168,7 @@ void Engine::keep_moving() {
   std::uint64_t operations = 0;
   while (!stopping_) {
     drive_until([&] { return stopping_ || !wanted(); }, kProgressSpin, Clock::duration::max());
-    if (unfinished_ > 0) bell_.ring();  // a waiter takes over
+    if (unfinished_ > 0) doorbell_.ring();  // a waiter takes over
     std::unique_lock parked(park_mutex_);
     if (unparked_.wait_for(parked, pause, [&] { return stopping_ || wanted(); })) continue;
     parked.unlock();
@@ -177,8 +177,8 @@ void Engine::keep_moving() {
     if (!lock) continue;
     const bool polls =
         std::ranges::any_of(groups_, [](const auto& group) { return group->needs_poking(); });
-    const bool lively = operations != commons_.counters.operations;
-    operations = commons_.counters.operations;
+    const bool lively = operations != shared_.counters.operations;
+    operations = shared_.counters.operations;
     pause = polls && lively ? kLeastPause : std::min(2 * pause, kMostPause);
     poke();
   }
@@ -205,7 +205,7 @@ void Engine::wake_progress_thread() {
 
 void Engine::stop() {
   if (stopping_.exchange(true)) return;
-  bell_.ring();
+  doorbell_.ring();
   wake_progress_thread();
   give_up(Error("Rondel was shut down before the operation finished"));
   progress_thread_.join();
@@ -232,7 +232,7 @@ Status Engine::status_of_groups(double now, bool whole) {
   status = {!has_mail_, Callers::all_are_blocked(), {}};
   for (const auto& group : groups_) status.queues.push_back(group->status(now, whole));
   lock.unlock();
-  bell_.ring();  // a driver that found the lock taken may have gone to sleep
+  doorbell_.ring();  // a driver that found the lock taken may have gone to sleep
   return status;
 }
 
@@ -247,24 +247,24 @@ void Engine::give_up(const Error& error, std::chrono::seconds pause) {
 
 std::vector<Span> Engine::trace(bool on) {
   return exclusively([&] {
-    is_traced_ = commons_.trace.is_on = on;
-    return std::exchange(commons_.trace.spans, {});
+    is_traced_ = shared_.trace.is_on = on;
+    return std::exchange(shared_.trace.spans, {});
   });
 }
 
 std::map<std::string, std::uint64_t> Engine::statistics() {
   return exclusively([&] {
-    std::map<std::string, std::uint64_t> figures{{"shm_bytes", commons_.traffic.shm_bytes},
-                                                 {"mpi_bytes", commons_.traffic.mpi_bytes},
-                                                 {"nccl_bytes", commons_.traffic.nccl_bytes},
-                                                 {"over_nccl", commons_.counters.over_nccl},
-                                                 {"staged", commons_.counters.staged},
-                                                 {"operations", commons_.counters.operations},
-                                                 {"exchanges", commons_.counters.exchanges},
-                                                 {"negotiations", commons_.counters.negotiations}};
+    std::map<std::string, std::uint64_t> figures{{"shm_bytes", shared_.traffic.shm_bytes},
+                                                 {"mpi_bytes", shared_.traffic.mpi_bytes},
+                                                 {"nccl_bytes", shared_.traffic.nccl_bytes},
+                                                 {"over_nccl", shared_.counters.over_nccl},
+                                                 {"staged", shared_.counters.staged},
+                                                 {"operations", shared_.counters.operations},
+                                                 {"exchanges", shared_.counters.exchanges},
+                                                 {"negotiations", shared_.counters.negotiations}};
     for (const Allreduce* algorithm : allreduces()) figures[std::string(algorithm->name)] = 0;
-    figures[std::string(algorithm_name(Recipe::kVendor))] = 0;
-    for (const auto& [name, count] : commons_.counters.allreduces)
+    figures[std::string(algorithm_name(CollectiveSpec::kVendor))] = 0;
+    for (const auto& [name, count] : shared_.counters.allreduces)
       figures[std::string(name)] = count;
     return figures;
   });

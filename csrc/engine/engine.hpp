@@ -15,12 +15,13 @@ namespace rondel {
 
 class Engine {
  public:
-  // `bells` has one for each rank of this host. With `may_spin`, every rank has a core of its own.
-  Engine(std::shared_ptr<SharedMemory> bells, int own_bell, bool may_spin);
+  // `doorbells` has one for each rank of this host. With `may_spin`, every rank has a core of its
+  // own.
+  Engine(std::shared_ptr<SharedMemory> doorbells, int own_doorbell, bool may_spin);
   ~Engine() { stop(); }
 
   // The engine lets go of a group once its ranks have left it.
-  std::shared_ptr<Group> add_group(Topology topology, Roster roster, Wiring wiring);
+  std::shared_ptr<Group> add_group(Topology topology, GroupMembers members, Wiring wiring);
 
   // With `then_waits`, the caller promises to go straight on to `wait`.
   void submit(std::shared_ptr<Group> group, std::shared_ptr<Operation> operation, bool then_waits);
@@ -59,13 +60,13 @@ class Engine {
   void poke();
   void wake_progress_thread();
 
-  const std::shared_ptr<SharedMemory> bells_;
-  Bell& bell_;
+  const std::shared_ptr<SharedMemory> doorbells_;
+  Doorbell& doorbell_;
   const bool may_spin_;
 
   std::mutex drive_mutex_;  // guards the members of this paragraph
   Cpu cpu_;
-  Commons commons_;
+  EngineShared shared_;
   std::vector<std::shared_ptr<Group>> groups_;
   std::optional<Error> failure_;
   using Inbox = std::vector<std::pair<std::shared_ptr<Group>, std::shared_ptr<Operation>>>;

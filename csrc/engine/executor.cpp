@@ -10,8 +10,8 @@ namespace rondel {
 // that is the true count, which keeps the smallest values. Wider floats take the next power of two,
 // which loses nothing: their average has the bits of the plain sum, divided once.
 Kernel Combination::kernel(const Step& reduce) const {
-  Kernel kernel{verb, dtype, dtype};
-  if (verb != Verb::Mean) return kernel;
+  Kernel kernel{kernel_op, dtype, dtype};
+  if (kernel_op != KernelOp::Mean) return kernel;
   const auto divisor = [&](int count) {
     return count == ranks || size_of(dtype) == 2 ? count : int(std::bit_ceil(unsigned(count)));
   };

@@ -17,10 +17,10 @@
 
 namespace rondel {
 
-// How values are combined, among how many ranks. Data that only moves is bytes with no verb.
+// How values are combined, among how many ranks. Data that only moves is bytes with no kernel_op.
 struct Combination {
   DType dtype = DType::UInt8;
-  Verb verb = Verb::Convert;
+  KernelOp kernel_op = KernelOp::Convert;
   int ranks = 1;
 
   Kernel kernel(const Step& reduce) const;

@@ -14,8 +14,9 @@ std::string last_words(const Error& error, const char* reason) {
 
 }  // namespace
 
-GpuAccess::GpuAccess(Gpu& gpu, Wish wish, const std::string& nccl_path, std::string problem)
-    : gpu(gpu), wish(wish), nccl_problem(std::move(problem)), watch(gpu) {
+GpuAccess::GpuAccess(Gpu& gpu, GpuTransport requested, const std::string& nccl_path,
+                     std::string problem)
+    : gpu(gpu), requested(requested), nccl_problem(std::move(problem)), watch(gpu) {
   try {
     if (!nccl_path.empty()) nccl.emplace(nccl_path);
   } catch (const Error& error) {
@@ -30,11 +31,11 @@ void GpuAccess::hand_over(const GpuWatch::Result& result, cu::Stream stream) {
   last_handed_over_ = std::max(last_handed_over_, result.number);
 }
 
-std::unique_ptr<Reminder> GpuAccess::deadline(const Error& error, std::chrono::seconds pause) {
+std::unique_ptr<Timer> GpuAccess::deadline(const Error& error, std::chrono::seconds pause) {
   constexpr double kSeconds = 10;
-  return std::make_unique<Reminder>(kSeconds + double(pause.count()),
-                                    last_words(error, "A call to CUDA or NCCL does not return"), 1,
-                                    error.cause());
+  return std::make_unique<Timer>(kSeconds + double(pause.count()),
+                                 last_words(error, "A call to CUDA or NCCL does not return"), 1,
+                                 error.cause());
 }
 
 void GpuAccess::abort(std::span<Nccl* const> communicators, const Error& error,

@@ -6,17 +6,18 @@
 #pragma once
 
 #include "engine/gpu_watch.hpp"
-#include "engine/reminder.hpp"
+#include "engine/timer.hpp"
 #include "transport/nccl.hpp"
 
 namespace rondel {
 
 class GpuAccess {
  public:
-  enum class Wish { Auto, Nccl, Staging };
+  enum class GpuTransport { Auto, Nccl, Staging };
 
   // If `nccl_path` cannot be used, that is an error only once NCCL turns out to be needed.
-  GpuAccess(Gpu& gpu, Wish wish, const std::string& nccl_path, std::string nccl_problem);
+  GpuAccess(Gpu& gpu, GpuTransport requested, const std::string& nccl_path,
+            std::string nccl_problem);
 
   // Makes the stream wait for the result. Throws if it will never be right.
   void hand_over(const GpuWatch::Result& result, cu::Stream stream);
@@ -27,10 +28,10 @@ class GpuAccess {
   void abort(std::span<Nccl* const> communicators, const Error& error, std::chrono::seconds pause);
   // A call to CUDA or NCCL cannot be interrupted. This ends the process, with the error, unless it
   // is dropped within a few seconds.
-  static std::unique_ptr<Reminder> deadline(const Error& error, std::chrono::seconds pause);
+  static std::unique_ptr<Timer> deadline(const Error& error, std::chrono::seconds pause);
 
   Gpu& gpu;
-  const Wish wish;
+  const GpuTransport requested;
   std::optional<nccl::Calls> nccl;
   std::string nccl_problem;
   GpuWatch watch;

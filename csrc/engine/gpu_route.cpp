@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "algorithms/algorithms.hpp"
-#include "engine/messages.hpp"
+#include "engine/diagnostics.hpp"
 
 namespace rondel {
 namespace {
@@ -78,9 +78,9 @@ Routine GpuRoute::connect(std::shared_ptr<GpuAccess> access, std::optional<Error
   host_executor_.start(allgather(topology_, sizes), input, output);
   co_await host_executor_;
 
-  bool stages = ranks == 1 || access->wish == GpuAccess::Wish::Staging;
+  bool stages = ranks == 1 || access->requested == GpuAccess::GpuTransport::Staging;
   if (const auto sharing = sharers(cards);
-      access->wish == GpuAccess::Wish::Auto && !sharing.empty()) {
+      access->requested == GpuAccess::GpuTransport::Auto && !sharing.empty()) {
     stages = true;
     if (rank == 0) {
       std::fprintf(stderr,

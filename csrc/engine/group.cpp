@@ -22,23 +22,19 @@ Error removal() { return Error("the process set was removed before the operation
 
 }  // namespace
 
-Group::Group(Topology topology, Roster roster, Wiring wiring, Commons& commons)
+Group::Group(Topology topology, GroupMembers members, Wiring wiring, EngineShared& shared)
     : topology_(std::move(topology)),
-      roster_(std::move(roster)),
-      commons_(commons),
-      transport_(topology_, std::move(wiring), commons.bells, commons.cpu, commons.traffic),
-      exchange_(topology_, transport_, commons.cpu, commons.counters.exchanges),
-      executor_(transport_, commons.cpu, topology_.size()),
-      gpus_(topology_, roster_.ranks[topology_.rank()], transport_, exchange_, executor_,
-            commons.is_one_group_busy, commons.traffic),
-      context_{topology_,
-               exchange_,
-               {commons.cpu, executor_, transport_.vendor(), false},
-               gpus_,
-               commons.token,
-               roster_.id,
-               commons.counters,
-               commons.trace.is_on} {}
+      members_(std::move(members)),
+      shared_(shared),
+      transport_(topology_, std::move(wiring), shared.doorbells, shared.cpu, shared.traffic),
+      exchange_(topology_, transport_, shared.cpu, shared.counters.exchanges),
+      executor_(transport_, shared.cpu, topology_.size()),
+      gpus_(topology_, members_.ranks[topology_.rank()], transport_, exchange_, executor_,
+            shared.is_one_group_busy, shared.traffic),
+      context_{
+          topology_,       exchange_,         {shared.cpu, executor_, transport_.vendor(), false},
+          gpus_,           shared.token,      members_.id,
+          shared.counters, shared.trace.is_on} {}
 
 bool Group::try_at_once(Operation& operation) {
   constexpr int kLooks = 400;  // some 20 us, for which the caller keeps the GIL
@@ -51,7 +47,7 @@ bool Group::try_at_once(Operation& operation) {
     if (exchange_.advance() != Progress::Done) continue;
     if (!exchange_.agreed()) break;
     read_exchange(operation, context_, true);
-    ++commons_.counters.operations;
+    ++shared_.counters.operations;
     ++sequence_;
     return true;
   }
@@ -65,13 +61,13 @@ void Group::accept(std::shared_ptr<Operation> operation) {
     return pending_.push_front(std::move(operation));
   }
   Call& call = operation->call;
-  if (commons_.trace.is_on || call.recipe.kind == Kind::Join) operation->accepted = Clock::now();
+  if (shared_.trace.is_on || call.spec.kind == Kind::Join) operation->accepted = Clock::now();
   if (!call.name && call.shares_count()) call.number = counts_.calls++;
-  if (call.recipe.kind == Kind::Barrier) call.number = counts_.barriers++;
+  if (call.spec.kind == Kind::Barrier) call.number = counts_.barriers++;
   if (any_deferred_) {
     // It must not overtake an earlier call with its key, nor leave any behind a join or a shutdown.
     operation->deferred = std::ranges::any_of(pending_, [&, key = call.key()](const auto& earlier) {
-      return earlier->deferred && (earlier->call.key() == key || call.recipe.comes_last());
+      return earlier->deferred && (earlier->call.key() == key || call.spec.comes_last());
     });
     retry_at_ = {};
   }
@@ -89,7 +85,7 @@ bool Group::advance() {
       if (Clock::now() < retry_at_) return false;
       next = pending_.begin();
     }
-    turn_is_vendors_ = (*next)->call.recipe.algorithm == Recipe::kVendor;
+    turn_is_vendors_ = (*next)->call.spec.algorithm == CollectiveSpec::kVendor;
     turn_.emplace(take_turn(*next));
   }
   const Progress progress = turn_->advance();
@@ -101,7 +97,7 @@ bool Group::advance() {
 Clock::duration Group::patience(Clock::duration idle) const {
   if (pending_.empty() || is_reserved_) return Clock::duration::max();
   if (!turn_) return retry_at_ - Clock::now();
-  // Only shared memory rings the bell.
+  // Only shared memory rings the doorbell.
   if (!transport_.needs_polling() && !turn_is_vendors_ && !gpus_.is_used())
     return Clock::duration::max();
   return std::clamp<Clock::duration>(idle / 8, 20us, 5ms);
@@ -115,13 +111,13 @@ void Group::poke() {
 Status::Queue Group::status(double now, bool whole) {
   constexpr std::size_t kMostWaits = 16;
   constexpr double kLongestPause = 5;  // between the polls of a program that is waiting
-  Status::Queue queue{roster_.id, sequence_};
-  if (whole && roster_.id != 0 && roster_.ranks.size() == 2) queue.ranks = roster_.ranks;
+  Status::Queue queue{members_.id, sequence_};
+  if (whole && members_.id != 0 && members_.ranks.size() == 2) queue.ranks = members_.ranks;
   for (const std::shared_ptr<Operation>& operation : pending_) {
     const Call& call = operation->call;
     if (whole) queue.keys.push_back(call.key());
-    queue.has_joined |= call.recipe.kind == Kind::Join;
-    queue.has_left |= call.recipe.kind == Kind::Leave;
+    queue.has_joined |= call.spec.kind == Kind::Join;
+    queue.has_left |= call.spec.kind == Kind::Leave;
     const bool blocks = operation->awaited.load(std::memory_order_relaxed);
     if (operation->polled.exchange(false, std::memory_order_relaxed) || blocks) {
       operation->wanted_since = operation->wanted_since.value_or(now);
@@ -141,7 +137,7 @@ void Group::abandon(const Error& error) {
   for (std::shared_ptr<Operation>& operation : std::exchange(pending_, {})) {
     operation->error = error;
     operation->is_cut_short = operation->is_running;
-    commons_.finished.push_back(std::move(operation));
+    shared_.finished.push_back(std::move(operation));
   }
 }
 
@@ -157,17 +153,17 @@ Routine Group::take_turn(std::shared_ptr<Operation> operation) {
 void Group::retire(std::shared_ptr<Operation> operation) {
   pending_.erase(std::ranges::find(pending_, operation));
   any_deferred_ = any_deferred_ && !pending_.empty();
-  ++commons_.counters.operations;
+  ++shared_.counters.operations;
   ++sequence_;
   stuck_since_.reset();
-  if (commons_.trace.is_on && operation->agreed != Clock::time_point()) {
-    commons_.trace.spans.push_back({operation->call, roster_.id, sequence_, operation->is_proxy,
-                                    operation->accepted, operation->offered, operation->agreed,
-                                    Clock::now(),
-                                    operation->awaited_since.load(std::memory_order_relaxed)});
+  if (shared_.trace.is_on && operation->agreed != Clock::time_point()) {
+    shared_.trace.spans.push_back({operation->call, members_.id, sequence_, operation->is_proxy,
+                                   operation->accepted, operation->offered, operation->agreed,
+                                   Clock::now(),
+                                   operation->awaited_since.load(std::memory_order_relaxed)});
   }
-  const Kind kind = operation->call.recipe.kind;
-  commons_.finished.push_back(std::move(operation));
+  const Kind kind = operation->call.spec.kind;
+  shared_.finished.push_back(std::move(operation));
   if (kind == Kind::Join) counts_ = {};
   if (kind == Kind::Leave) {
     is_closed_ = true;
@@ -176,7 +172,7 @@ void Group::retire(std::shared_ptr<Operation> operation) {
 }
 
 Routine Group::negotiate() {
-  ++commons_.counters.negotiations;
+  ++shared_.counters.negotiations;
   std::vector<std::byte> own = report().encode();
   exchange_.open(Exchange::kNegotiation, topology_.size());
   exchange_.words()[topology_.rank()] = own.size();
@@ -197,11 +193,11 @@ Routine Group::negotiate() {
 }
 
 Report Group::report() {
-  Report report{roster_.ranks[topology_.rank()], false, counts_, {}};
+  Report report{members_.ranks[topology_.rank()], false, counts_, {}};
   bool blocked = false;
   for (const std::shared_ptr<Operation>& operation : pending_) {
     const bool awaited = operation->awaited.load(std::memory_order_relaxed) &&
-                         operation->call.recipe.kind != Kind::Leave;
+                         operation->call.spec.kind != Kind::Leave;
     report.entries.push_back({operation->call, awaited});
     blocked |= awaited;
   }
@@ -217,7 +213,7 @@ void Group::settle(std::span<const Report> reports) {
   Verdict verdict = resolve(reports, topology_.rank());
   std::deque<std::shared_ptr<Operation>> kept;
   const auto own_join = std::ranges::find(
-      pending_, Kind::Join, [](const auto& operation) { return operation->call.recipe.kind; });
+      pending_, Kind::Join, [](const auto& operation) { return operation->call.spec.kind; });
   Operation* const join = own_join == pending_.end() ? nullptr : own_join->get();
   if (join && verdict.calls_missed > 0) {
     join->calls_missed += verdict.calls_missed;
@@ -231,7 +227,7 @@ void Group::settle(std::span<const Report> reports) {
   }
   for (auto& [entry, error] : verdict.failed) {
     pending_[entry]->error = std::move(error);
-    commons_.finished.push_back(std::move(pending_[entry]));
+    shared_.finished.push_back(std::move(pending_[entry]));
     stuck_since_.reset();
   }
   const bool news = pending_.size() > reports[topology_.rank()].entries.size();

@@ -8,8 +8,8 @@
 #include <deque>
 
 #include "engine/collectives.hpp"
+#include "engine/members.hpp"
 #include "engine/report.hpp"
-#include "engine/roster.hpp"
 #include "engine/status.hpp"
 #include "engine/trace.hpp"
 #include "transport/host.hpp"
@@ -17,8 +17,8 @@
 namespace rondel {
 
 // What the groups of one engine share.
-struct Commons {
-  Bell* bells;  // of all ranks on this host
+struct EngineShared {
+  Doorbell* doorbells;  // of all ranks on this host
   Device& cpu;
   Traffic traffic{};
   Counters counters{};
@@ -30,10 +30,10 @@ struct Commons {
 
 class Group {
  public:
-  Group(Topology topology, Roster roster, Wiring wiring, Commons& commons);
+  Group(Topology topology, GroupMembers members, Wiring wiring, EngineShared& shared);
 
   const Topology& topology() const { return topology_; }
-  std::uint64_t id() const { return roster_.id; }
+  std::uint64_t id() const { return members_.id; }
   bool is_busy() const { return !pending_.empty(); }
   // All ranks have left it, and it has failed whatever came later.
   bool is_closed() const { return is_closed_; }
@@ -46,7 +46,7 @@ class Group {
   void accept(std::shared_ptr<Operation> operation);
   // Whether it got anywhere.
   bool advance();
-  // How long it can go without a look if no bell rings, given how long nothing has happened.
+  // How long it can go without a look if no doorbell rings, given how long nothing has happened.
   Clock::duration patience(Clock::duration idle) const;
   // `now` is by the watchdog's clock. The keys are left out unless it is to be `whole`.
   Status::Queue status(double now, bool whole);
@@ -63,8 +63,8 @@ class Group {
   void settle(std::span<const Report> reports);
 
   const Topology topology_;
-  const Roster roster_;
-  Commons& commons_;
+  const GroupMembers members_;
+  EngineShared& shared_;
   HostTransport transport_;
   Exchange exchange_;
   Executor executor_;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "engine/messages.hpp"
+#include "engine/diagnostics.hpp"
 
 namespace rondel {
 namespace {
@@ -34,7 +34,7 @@ std::vector<const Call*> calls_of(Kind kind, std::span<const Report> reports) {
   std::vector<const Call*> calls(reports.size());
   for (std::size_t rank = 0; rank < reports.size(); ++rank) {
     for (const Report::Entry& entry : reports[rank].entries) {
-      if (entry.call.recipe.kind == kind) calls[rank] = &entry.call;
+      if (entry.call.spec.kind == kind) calls[rank] = &entry.call;
     }
   }
   return calls;
@@ -45,7 +45,7 @@ std::optional<Error> obstacle(std::span<const Side> present, std::span<const Sid
                               std::span<const Side> gone, const Call& call) {
   if (!gone.empty()) return Error(describe_departure(call, gone), Cause::Peer);
   const auto serves = [&](const Side& side) {
-    return call.recipe.despite_join && !call.is_captured && (side.call->on_gpu || !call.on_gpu);
+    return call.spec.despite_join && !call.is_captured && (side.call->on_gpu || !call.on_gpu);
   };
   if (!std::ranges::all_of(joined, serves)) {
     return Error(describe_join_refusal(call, joined), Cause::Mismatch);
@@ -101,7 +101,7 @@ Verdict resolve(std::span<const Report> reports, int own) {
       absent_joining -= joins[rank] && !leaves[rank];
     }
     const Call& call = mine == kAbsent ? *present[0].call : reports[own].entries[mine].call;
-    if (call.recipe.comes_last()) absent_joining = 0;  // those ranks can still make it
+    if (call.spec.comes_last()) absent_joining = 0;  // those ranks can still make it
     if (absent_leaving == 0 && present.size() + absent_joining < reports.size())
       continue;  // it may yet come
     anything_settled = true;
@@ -126,7 +126,7 @@ Verdict resolve(std::span<const Report> reports, int own) {
       if (!error) verdict.ready.emplace_back(&call);
     } else if (error) {
       verdict.failed.emplace_back(mine, std::move(*error));
-    } else if (call.recipe.comes_last()) {
+    } else if (call.spec.comes_last()) {
       last.push_back(mine);
     } else {
       verdict.ready.emplace_back(mine);

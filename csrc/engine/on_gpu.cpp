@@ -1,7 +1,7 @@
 #include "engine/on_gpu.hpp"
 
+#include "engine/diagnostics.hpp"
 #include "engine/join.hpp"
-#include "engine/messages.hpp"
 
 namespace rondel {
 namespace {
@@ -25,12 +25,12 @@ class InContext final : public Activity {
 
 // A replay runs no code on the host. Returns what would need some, or null.
 const char* obstacle_to_capture(const Operation& operation, const Context& context) {
-  const Recipe& recipe = operation.call.recipe;
+  const CollectiveSpec& spec = operation.call.spec;
   const GpuRoute& route = context.gpus;
-  if (recipe.kind == Kind::Allreduce && recipe.reduction == Reduction::Adasum)
+  if (spec.kind == Kind::Allreduce && spec.reduction == Reduction::Adasum)
     return "Adasum is computed on the host. Use another op, or make the call outside the graph.";
   if (context.topology.size() == 1 || route.uses_nccl()) return nullptr;
-  if (route.is_connected() || operation.access->wish == GpuAccess::Wish::Staging) {
+  if (route.is_connected() || operation.access->requested == GpuAccess::GpuTransport::Staging) {
     return "its data goes through host memory. Give each rank a GPU of its own, and leave "
            "RONDEL_TRANSPORT unset, so that NCCL is used.";
   }

@@ -17,52 +17,52 @@ std::size_t words_of_broadcast(const Operation& operation) {
 }  // namespace
 
 bool rides(const Operation& operation, const Context& context) {
-  const Recipe& recipe = operation.call.recipe;
+  const CollectiveSpec& spec = operation.call.spec;
   if (operation.call.on_gpu) return false;
-  if (recipe.spreads()) return context.exchange.fits(words_of_broadcast(operation), 0);
-  const bool doubles = recipe.algorithm == Recipe::kAuto ||
-                       (recipe.algorithm >= 0 && allreduces()[recipe.algorithm] == &kDoubling);
-  return recipe.kind == Kind::Allreduce && doubles && recipe.reduction != Reduction::Adasum &&
-         context.exchange.fits(operation.flags.size(), wire_bytes(recipe, operation.input));
+  if (spec.spreads()) return context.exchange.fits(words_of_broadcast(operation), 0);
+  const bool doubles = spec.algorithm == CollectiveSpec::kAuto ||
+                       (spec.algorithm >= 0 && allreduces()[spec.algorithm] == &kDoubling);
+  return spec.kind == Kind::Allreduce && doubles && spec.reduction != Reduction::Adasum &&
+         context.exchange.fits(operation.flags.size(), wire_bytes(spec, operation.input));
 }
 
 void open_exchange(const Operation& operation, const Context& context) {
   const Call& call = operation.call;
-  const Recipe& recipe = call.recipe;
+  const CollectiveSpec& spec = call.spec;
   const bool has_data = rides(operation, context);
   Exchange& exchange = context.exchange;
   Device& cpu = context.host.device;
-  if (recipe.kind == Kind::Allreduce) {
-    const std::size_t bytes = has_data ? wire_bytes(recipe, operation.input) : 0;
-    exchange.open(call.signature(), operation.flags.size(), bytes, combination_of(recipe, context));
+  if (spec.kind == Kind::Allreduce) {
+    const std::size_t bytes = has_data ? wire_bytes(spec, operation.input) : 0;
+    exchange.open(call.signature(), operation.flags.size(), bytes, combination_of(spec, context));
     std::ranges::copy(operation.flags, exchange.words().begin());
-    if (has_data) cpu.run(to_wire(recipe), exchange.payload(), operation.input.all());
-  } else if (recipe.spreads()) {
+    if (has_data) cpu.run(to_wire(spec), exchange.payload(), operation.input.all());
+  } else if (spec.spreads()) {
     exchange.open(call.signature(), has_data ? words_of_broadcast(operation) : 0);
-    if (has_data && context.topology.rank() == recipe.root) {
+    if (has_data && context.topology.rank() == spec.root) {
       cpu.copy(words_as_bytes(exchange, operation.output.bytes()), operation.input.all());
     }
   } else {
-    const bool gathers = recipe.kind == Kind::Allgather;
+    const bool gathers = spec.kind == Kind::Allgather;
     exchange.open(call.signature(), gathers ? context.topology.size() : 0);
     if (gathers) exchange.words()[context.topology.rank()] = call.shape[0];
   }
 }
 
 void read_exchange(Operation& operation, const Context& context, bool is_whole) {
-  const Recipe& recipe = operation.call.recipe;
+  const CollectiveSpec& spec = operation.call.spec;
   const Exchange& exchange = context.exchange;
   Device& cpu = context.host.device;
-  if (recipe.kind == Kind::Allreduce) {
+  if (spec.kind == Kind::Allreduce) {
     std::ranges::copy(exchange.words(), operation.flags.begin());
     if (!is_whole) return;
     ++context.counters.allreduces[kDoubling.name];
-    cpu.run(from_wire(recipe, context.topology.size()), operation.output.all(), exchange.payload());
-  } else if (recipe.spreads() && is_whole) {
-    const bool is_root = context.topology.rank() == recipe.root;  // what it sends may be read-only
+    cpu.run(from_wire(spec, context.topology.size()), operation.output.all(), exchange.payload());
+  } else if (spec.spreads() && is_whole) {
+    const bool is_root = context.topology.rank() == spec.root;  // what it sends may be read-only
     cpu.copy(operation.output.all(),
              is_root ? operation.input.all() : words_as_bytes(exchange, operation.output.bytes()));
-  } else if (recipe.kind == Kind::Allgather) {
+  } else if (spec.kind == Kind::Allgather) {
     operation.rows.assign(exchange.words().begin(), exchange.words().end());
   }
 }

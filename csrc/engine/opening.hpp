@@ -13,24 +13,24 @@ void open_exchange(const Operation& operation, const Context& context);
 void read_exchange(Operation& operation, const Context& context, bool is_whole);
 
 // The conversions on either side of a reduction.
-inline Kernel to_wire(const Recipe& recipe) {
-  return {.from = recipe.scalar, .to = recipe.wire, .factor = recipe.prescale};
+inline Kernel to_wire(const CollectiveSpec& spec) {
+  return {.from = spec.scalar, .to = spec.wire, .factor = spec.prescale};
 }
 
-inline Kernel from_wire(const Recipe& recipe, int ranks) {
-  return {.from = recipe.wire,
-          .to = recipe.scalar,
-          .divisor = recipe.divides ? ranks : 1,
-          .factor = recipe.postscale};
+inline Kernel from_wire(const CollectiveSpec& spec, int ranks) {
+  return {.from = spec.wire,
+          .to = spec.scalar,
+          .divisor = spec.divides ? ranks : 1,
+          .factor = spec.postscale};
 }
 
-inline Combination combination_of(const Recipe& recipe, const Context& context) {
-  return {recipe.wire, recipe.verb, context.topology.size()};
+inline Combination combination_of(const CollectiveSpec& spec, const Context& context) {
+  return {spec.wire, spec.kernel_op, context.topology.size()};
 }
 
 // The size of a reduction's buffer, as it travels.
-inline std::uint64_t wire_bytes(const Recipe& recipe, const Buffer& buffer) {
-  return buffer.bytes() / size_of(recipe.scalar) * size_of(recipe.wire);
+inline std::uint64_t wire_bytes(const CollectiveSpec& spec, const Buffer& buffer) {
+  return buffer.bytes() / size_of(spec.scalar) * size_of(spec.wire);
 }
 
 }  // namespace rondel

@@ -26,7 +26,7 @@ struct Status {
     std::vector<Wait> waits{};
     Stage stage = Stage::Host;
 
-    // A bucket's list of tensors would not fit into a letter.
+    // A bucket's list of tensors would not fit into a message.
     void add_wait(Wait wait) {
       static const auto kUnlisted =
           std::make_shared<Manifest>(std::vector<std::string>(), std::vector<std::uint64_t>());

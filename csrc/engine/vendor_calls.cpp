@@ -92,31 +92,33 @@ Routine fused_allreduce(const Path& path, const Buffer& buffer, Vendor::Call cal
 }  // namespace
 
 bool vendor_has_allreduce(const Vendor& vendor, const Combination& combination) {
-  const auto [dtype, verb, ranks] = combination;
-  if (ranks == 1 || (is_float(dtype) && (verb == Verb::Min || verb == Verb::Max))) return false;
-  return vendor.has(kAllreduce, dtype, verb == Verb::Mean ? Verb::Sum : verb);
+  const auto [dtype, kernel_op, ranks] = combination;
+  if (ranks == 1 || (is_float(dtype) && (kernel_op == KernelOp::Min || kernel_op == KernelOp::Max)))
+    return false;
+  return vendor.has(kAllreduce, dtype, kernel_op == KernelOp::Mean ? KernelOp::Sum : kernel_op);
 }
 
 bool vendor_is_faithful(const Combination& combination) {
-  return combination.verb != Verb::Mean || combination.dtype != DType::Float16;
+  return combination.kernel_op != KernelOp::Mean || combination.dtype != DType::Float16;
 }
 
 // Where the vendor has no average, each rank first divides by the next power of two, which is exact
 // and keeps the sum from overflowing. The rest of the division follows the sum.
 Routine vendor_allreduce(const Path& path, const Buffer& input, const Buffer& output,
                          Combination combination, bool may_round) {
-  const auto [dtype, verb, ranks] = combination;
-  const bool sums = !path.vendor.has(kAllreduce, dtype, verb) &&
+  const auto [dtype, kernel_op, ranks] = combination;
+  const bool sums = !path.vendor.has(kAllreduce, dtype, kernel_op) &&
                     !(may_round && path.vendor.has_rounded_mean(dtype));
   const int power = sums ? int(std::bit_ceil(unsigned(ranks))) : 1;
   const Kernel before{.from = dtype, .to = dtype, .factor = 1.0 / power};
   const Kernel after = sums && power != ranks
-                           ? Kernel{Verb::Mean, dtype, dtype, power / 2, power / 2, ranks}
+                           ? Kernel{KernelOp::Mean, dtype, dtype, power / 2, power / 2, ranks}
                            : Kernel();
 
   const bool packs = !output.all().contiguous();
   if (packs && path.vendor.fuses()) {
-    const Vendor::Call call{kAllreduce, nullptr, nullptr, 0, dtype, sums ? Verb::Sum : verb};
+    const Vendor::Call call{kAllreduce, nullptr, nullptr,
+                            0,          dtype,   sums ? KernelOp::Sum : kernel_op};
     co_await fused_allreduce(path, output, call, before, after);
     co_return;
   }
@@ -128,9 +130,12 @@ Routine vendor_allreduce(const Path& path, const Buffer& input, const Buffer& ou
     const Range work = packs ? scratch.buffer.range(0, bytes) : out;
     Range in = input.range(offset, bytes);
     if (sums || packs || !in.contiguous()) path.device.run(before, work, std::exchange(in, work));
-    const Vendor::Call call{
-        kAllreduce, in.head().data(),       work.head().data(), bytes / size_of(dtype),
-        dtype,      sums ? Verb::Sum : verb};
+    const Vendor::Call call{kAllreduce,
+                            in.head().data(),
+                            work.head().data(),
+                            bytes / size_of(dtype),
+                            dtype,
+                            sums ? KernelOp::Sum : kernel_op};
     co_await vendor_call(path.vendor, call);
     path.device.run(after, out, work, work);
   }

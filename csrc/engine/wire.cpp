@@ -6,7 +6,7 @@ namespace rondel {
 
 void Writer::operator()(const Call& call) {
   Writer& put = *this;
-  put(call.recipe);
+  put(call.spec);
   put(call.name.has_value());
   if (call.name) put(*call.name);
   put(call.number);
@@ -26,15 +26,14 @@ void Writer::operator()(const Call& call) {
 Call Reader::call() {
   using Numbers = std::vector<std::uint64_t>;
   Call call;
-  const Recipe& recipe = call.recipe = get<Recipe>();
+  const CollectiveSpec& spec = call.spec = get<CollectiveSpec>();
   const auto is_bool = [](const bool& flag) {
     return reinterpret_cast<const unsigned char&>(flag) <= 1;
   };
-  require(unsigned(recipe.kind) <= unsigned(Kind::Leave) &&
-          unsigned(recipe.reduction) <= unsigned(Reduction::Product) &&
-          recipe.algorithm >= Recipe::kVendor && recipe.algorithm < std::ssize(allreduces()) &&
-          std::end(recipe.dtype)[-1] == 0 && is_bool(recipe.despite_join) &&
-          is_bool(recipe.divides));
+  require(unsigned(spec.kind) <= unsigned(Kind::Leave) &&
+          unsigned(spec.reduction) <= unsigned(Reduction::Product) &&
+          spec.algorithm >= CollectiveSpec::kVendor && spec.algorithm < std::ssize(allreduces()) &&
+          std::end(spec.dtype)[-1] == 0 && is_bool(spec.despite_join) && is_bool(spec.divides));
   if (get<bool>()) call.name = get<std::string>();
   call.number = get<std::uint64_t>();
   call.shape = get<Numbers>();

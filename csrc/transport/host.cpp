@@ -28,11 +28,11 @@ std::size_t HostTransport::channel_bytes(const Topology& topology) {
   return ShmLink::memory_bytes(ranks) + Slots::memory_bytes(ranks, chunk_bytes(topology));
 }
 
-HostTransport::HostTransport(const Topology& topology, Wiring wiring, Bell* bells, Device& cpu,
-                             Traffic& traffic)
+HostTransport::HostTransport(const Topology& topology, Wiring wiring, Doorbell* doorbells,
+                             Device& cpu, Traffic& traffic)
     : topology_(topology),
       wiring_(std::move(wiring)),
-      bells_(bells),
+      doorbells_(doorbells),
       cpu_(cpu),
       traffic_(traffic),
       pace_{chunk_bytes(topology), topology.host_count() == 1 ? 2 : 8},
@@ -49,8 +49,8 @@ Link& HostTransport::link(int peer) {
     if (!slots_)
       slots_.emplace(memory + ShmLink::memory_bytes(ends.ranks), pace_.chunk_bytes, ends.own,
                      ends.ranks);
-    link = std::make_unique<ShmLink>(memory, *slots_, ends, bells_[wiring_.bells[ends.peer]], cpu_,
-                                     traffic_.shm_bytes);
+    link = std::make_unique<ShmLink>(
+        memory, *slots_, ends, doorbells_[wiring_.doorbells[ends.peer]], cpu_, traffic_.shm_bytes);
   } else {
     link = std::make_unique<MpiLink>(*wiring_.mpi, wiring_.comm, wiring_.comm_ranks[peer], cpu_,
                                      traffic_.mpi_bytes);

@@ -7,7 +7,7 @@
 
 #include "algorithms/topology.hpp"
 #include "device/device.hpp"
-#include "transport/bell.hpp"
+#include "transport/doorbell.hpp"
 #include "transport/mpi_vendor.hpp"
 #include "transport/shared_memory.hpp"
 #include "transport/slots.hpp"
@@ -19,7 +19,7 @@ namespace rondel {
 struct Wiring {
   std::shared_ptr<SharedMemory> channels;  // null if this rank uses no shared memory
   std::size_t offset = 0;                  // of the set's own channels within that memory
-  std::vector<int> bells;                  // by local rank in the set, that rank's bell
+  std::vector<int> doorbells;              // by local rank in the set, that rank's doorbell
   std::shared_ptr<MpiLibrary> mpi;         // null in a world of one
   MpiLibrary::Handle comm = 0;
   std::vector<int> comm_ranks;  // by rank in the set; pairs of ranks share one `comm`
@@ -36,14 +36,14 @@ class HostTransport final : public Transport {
  public:
   static std::size_t channel_bytes(const Topology& topology);
 
-  HostTransport(const Topology& topology, Wiring wiring, Bell* bells, Device& cpu,
+  HostTransport(const Topology& topology, Wiring wiring, Doorbell* doorbells, Device& cpu,
                 Traffic& traffic);
 
   Link& link(int peer) override;
   Pace pace() const override { return pace_; }
   Vendor& vendor() { return vendor_; }
 
-  // MPI rings no bell, so a rank that waits for it has to look again and again.
+  // MPI rings no doorbell, so a rank that waits for it has to look again and again.
   bool needs_polling() const;
   // MPI may call a send complete while it still sits in a queue that only MPI calls drain.
   void poke();
@@ -51,7 +51,7 @@ class HostTransport final : public Transport {
  private:
   const Topology& topology_;
   Wiring wiring_;
-  Bell* bells_;
+  Doorbell* doorbells_;
   Device& cpu_;
   Traffic& traffic_;
   Pace pace_;

@@ -55,17 +55,17 @@ class Calls final : public MpiLibrary {
   }
 
   Handle allreduce(Handle comm, std::byte* data, std::size_t count, DType dtype,
-                   Verb verb) override {
+                   KernelOp kernel_op) override {
     const void* in_place = reinterpret_cast<void*>(description_.in_place);
     Native request;
     check(iallreduce_(in_place, data, int(count), Native(description_.types.at(dtype)),
-                      Native(description_.ops.at(verb)), Native(comm), &request),
+                      Native(description_.ops.at(kernel_op)), Native(comm), &request),
           "MPI_Iallreduce");
     return Handle(request);
   }
 
-  bool reduces(DType dtype, Verb verb) const override {
-    return description_.types.contains(dtype) && description_.ops.contains(verb);
+  bool reduces(DType dtype, KernelOp kernel_op) const override {
+    return description_.types.contains(dtype) && description_.ops.contains(kernel_op);
   }
 
   bool test(Handle handle) override {

@@ -22,7 +22,7 @@ class MpiLibrary {
     std::size_t handle_bytes;
     Handle byte_type, in_place;
     std::map<DType, Handle> types;  // those that it reduces
-    std::map<Verb, Handle> ops;
+    std::map<KernelOp, Handle> ops;
   };
   static std::shared_ptr<MpiLibrary> open(const Description& description);
   virtual ~MpiLibrary() = default;
@@ -35,8 +35,8 @@ class MpiLibrary {
   virtual std::optional<Handle> claim(Handle comm, int peer, std::byte* data,
                                       std::size_t bytes) = 0;
   virtual Handle allreduce(Handle comm, std::byte* data, std::size_t count, DType dtype,
-                           Verb verb) = 0;
-  virtual bool reduces(DType dtype, Verb verb) const = 0;
+                           KernelOp kernel_op) = 0;
+  virtual bool reduces(DType dtype, KernelOp kernel_op) const = 0;
   virtual bool test(Handle request) = 0;
   virtual void cancel(Handle request) noexcept = 0;
   // Lets the library push out what it has queued.

@@ -14,8 +14,8 @@ class MpiVendor final : public Vendor {
   // `mpi` is null in a world of one, which then has nothing.
   MpiVendor(MpiLibrary* mpi, MpiLibrary::Handle comm) : mpi_(mpi), comm_(comm) {}
 
-  bool has(Kind kind, DType dtype, Verb verb) const override {
-    return mpi_ && kind == Kind::Allreduce && mpi_->reduces(dtype, verb);
+  bool has(Kind kind, DType dtype, KernelOp kernel_op) const override {
+    return mpi_ && kind == Kind::Allreduce && mpi_->reduces(dtype, kernel_op);
   }
   std::size_t most_bytes() const override { return 1 << 30; }  // MPI counts in an int
 
@@ -24,7 +24,7 @@ class MpiVendor final : public Vendor {
     // Always in place: out of place, Open MPI adds in another order, and the bits would differ.
     if (call.input != call.output)
       std::memcpy(call.output, call.input, call.count * size_of(call.dtype));
-    request_ = mpi_->allreduce(comm_, call.output, call.count, call.dtype, call.verb);
+    request_ = mpi_->allreduce(comm_, call.output, call.count, call.dtype, call.kernel_op);
   }
   bool finished() override { return mpi_->test(request_); }
 

@@ -26,12 +26,12 @@ std::optional<nccl::Type> type_of(DType dtype) {
   }
 }
 
-nccl::Op op_of(Verb verb) {
-  switch (verb) {
-    case Verb::Mean:    return nccl::Op::Average;
-    case Verb::Min:     return nccl::Op::Min;
-    case Verb::Max:     return nccl::Op::Max;
-    case Verb::Product: return nccl::Op::Product;
+nccl::Op op_of(KernelOp kernel_op) {
+  switch (kernel_op) {
+    case KernelOp::Mean:    return nccl::Op::Average;
+    case KernelOp::Min:     return nccl::Op::Min;
+    case KernelOp::Max:     return nccl::Op::Max;
+    case KernelOp::Product: return nccl::Op::Product;
     default:            return nccl::Op::Sum;
   }
   // clang-format on
@@ -106,8 +106,8 @@ bool Nccl::flush() {
 }
 
 // ncclAvg multiplies by 1/n rounded to the dtype, which is a bias unless n is a power of two.
-bool Nccl::has(Kind, DType dtype, Verb verb) const {
-  return type_of(dtype) && (verb != Verb::Mean || std::has_single_bit(peers_.size()));
+bool Nccl::has(Kind, DType dtype, KernelOp kernel_op) const {
+  return type_of(dtype) && (kernel_op != KernelOp::Mean || std::has_single_bit(peers_.size()));
 }
 
 void Nccl::start(std::span<const Call> calls) {
@@ -121,13 +121,13 @@ void Nccl::start(std::span<const Call> calls) {
 }
 
 Result Nccl::enqueue(const Call& call, cu::Stream stream) const {
-  const auto& [kind, in, out, count, dtype, verb, root] = call;
+  const auto& [kind, in, out, count, dtype, kernel_op, root] = call;
   const nccl::Type type = *type_of(dtype);
   switch (kind) {
     case Kind::Allreduce:
-      return calls_.allreduce(in, out, count, type, op_of(verb), comm_, stream);
+      return calls_.allreduce(in, out, count, type, op_of(kernel_op), comm_, stream);
     case Kind::ReduceScatter:
-      return calls_.reduce_scatter(in, out, count, type, op_of(verb), comm_, stream);
+      return calls_.reduce_scatter(in, out, count, type, op_of(kernel_op), comm_, stream);
     case Kind::Broadcast:
       return calls_.broadcast(in, out, count, type, root, comm_, stream);
     default:

@@ -31,7 +31,7 @@ class Nccl final : public Transport, public Vendor {
   Pace pace() const override { return {16 << 20, 1}; }
   bool flush() override;
 
-  bool has(Kind kind, DType dtype, Verb verb) const override;
+  bool has(Kind kind, DType dtype, KernelOp kernel_op) const override;
   bool has_rounded_mean(DType dtype) const override { return size_of(dtype) >= 4; }
   std::size_t most_bytes() const override { return std::size_t(1) << 62; }
   bool fuses() const override { return true; }

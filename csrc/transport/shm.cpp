@@ -27,12 +27,12 @@ std::size_t ShmLink::memory_bytes(int ranks) {
   return (std::size_t(ranks) * ranks * sizeof(Channel) + kPage - 1) / kPage * kPage;
 }
 
-ShmLink::ShmLink(std::byte* memory, Slots& slots, Ends ends, Bell& peer_bell, Device& cpu,
+ShmLink::ShmLink(std::byte* memory, Slots& slots, Ends ends, Doorbell& peer_doorbell, Device& cpu,
                  std::uint64_t& bytes_sent)
     : out_(reinterpret_cast<Channel*>(memory)[ends.own * ends.ranks + ends.peer]),
       in_(reinterpret_cast<Channel*>(memory)[ends.peer * ends.ranks + ends.own]),
       slots_(slots),
-      peer_bell_(peer_bell),
+      peer_doorbell_(peer_doorbell),
       cpu_(cpu),
       bytes_sent_(bytes_sent) {}
 
@@ -54,7 +54,7 @@ bool ShmLink::start_send(Range data) {
   cpu_.copy({slot == kNoSlot ? note.tiny : slots_.data(slot), data.bytes()}, data);
   note.slot = slot;
   note.number.store(++sent_, std::memory_order_release);  // pairs with arrived
-  peer_bell_.ring();
+  peer_doorbell_.ring();
   bytes_sent_ += data.bytes();
   return true;
 }
@@ -70,7 +70,7 @@ void ShmLink::finish_receive() {
   const Slots::Number slot = in_.notes[received_ % kNotes].slot;
   in_.returned[received_ % kNotes] = slot == kNoSlot ? kNoSlot : slots_.trade(slot);
   in_.read.store(++received_, std::memory_order_release);  // pairs with has_room
-  peer_bell_.ring();
+  peer_doorbell_.ring();
 }
 
 }  // namespace rondel

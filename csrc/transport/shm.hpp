@@ -5,7 +5,7 @@
 #include <atomic>
 
 #include "device/device.hpp"
-#include "transport/bell.hpp"
+#include "transport/doorbell.hpp"
 #include "transport/slots.hpp"
 #include "transport/transport.hpp"
 
@@ -19,7 +19,7 @@ class ShmLink final : public Link {
   struct Ends {
     int own, peer, ranks;  // local ranks, and their number
   };
-  ShmLink(std::byte* memory, Slots& slots, Ends ends, Bell& peer_bell, Device& cpu,
+  ShmLink(std::byte* memory, Slots& slots, Ends ends, Doorbell& peer_doorbell, Device& cpu,
           std::uint64_t& bytes_sent);
 
   bool start_send(Range data) override;
@@ -36,7 +36,7 @@ class ShmLink final : public Link {
   Channel& out_;
   Channel& in_;
   Slots& slots_;
-  Bell& peer_bell_;
+  Doorbell& peer_doorbell_;
   Device& cpu_;
   std::uint64_t& bytes_sent_;
   std::uint64_t sent_ = 0, known_read_ = 0, received_ = 0;

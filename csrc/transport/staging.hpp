@@ -70,8 +70,8 @@ class Staging final : public Transport, public Vendor {
   Pace pace() const override { return {4 << 20, StagedLink::kSlots}; }
   bool flush() override;
 
-  bool has(Kind kind, DType dtype, Verb verb) const override {
-    return host_.vendor().has(kind, dtype, verb);
+  bool has(Kind kind, DType dtype, KernelOp kernel_op) const override {
+    return host_.vendor().has(kind, dtype, kernel_op);
   }
   std::size_t most_bytes() const override { return 8 << 20; }
   void start(std::span<const Call> calls) override;

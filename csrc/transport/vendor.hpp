@@ -12,19 +12,19 @@ class Vendor {
  public:
   enum class Kind { Allreduce, Broadcast, Allgather, ReduceScatter };
 
-  struct Call {  // data that only moves is bytes, with no verb
+  struct Call {  // data that only moves is bytes, with no kernel_op
     Kind kind;
     const std::byte* input;
     std::byte* output;  // for an allreduce or a broadcast, it may be the input
     std::size_t count;  // of the smaller of the two
     DType dtype = DType::UInt8;
-    Verb verb = Verb::Convert;
+    KernelOp kernel_op = KernelOp::Convert;
     int root = 0;
   };
 
   virtual ~Vendor() = default;
   // Every rank gets the same answers.
-  virtual bool has(Kind kind, DType dtype, Verb verb) const = 0;
+  virtual bool has(Kind kind, DType dtype, KernelOp kernel_op) const = 0;
   // Whether it has an average that multiplies by 1/n, rounded to no fewer bits than a float32 has.
   virtual bool has_rounded_mean(DType) const { return false; }
   virtual std::size_t most_bytes() const = 0;

@@ -20,7 +20,7 @@ bool lacks(const Status& status, const Status::Queue& waiting, const Call& call,
   if (!queue) return true;  // a pair that it has not opened
   // It may have finished the call already, or be about to answer it with a proxy or an error.
   if (queue->sequence > waiting.sequence || queue->has_left) return false;
-  if (queue->has_joined && call.recipe.kind != Kind::Leave) return false;
+  if (queue->has_joined && call.spec.kind != Kind::Leave) return false;
   return std::ranges::find(queue->keys, key) == queue->keys.end();
 }
 

@@ -8,17 +8,18 @@ namespace rondel {
 namespace {
 
 using namespace std::chrono_literals;
-using Topic = Letter::Topic;
+using Topic = ControlMessage::Topic;
 
 constexpr Clock::duration kTick = 40ms, kRulingTime = 2s;
 constexpr double kLongestTick = 0.5, kLookPeriod = 0.1;
 
 }  // namespace
 
-Watchdog::Watchdog(std::shared_ptr<Engine> engine, std::unique_ptr<Mailbox> mailbox, int rank,
-                   std::vector<std::string> hostnames, Limits limits, TakeStack take_stack)
+Watchdog::Watchdog(std::shared_ptr<Engine> engine, std::unique_ptr<ControlChannel> channel,
+                   int rank, std::vector<std::string> hostnames, Limits limits,
+                   TakeStack take_stack)
     : engine_(std::move(engine)),
-      mailbox_(std::move(mailbox)),
+      channel_(std::move(channel)),
       rank_(rank),
       hostnames_(std::move(hostnames)),
       limits_(limits),
@@ -58,37 +59,38 @@ void Watchdog::keep_watch() {
     const Clock::time_point time = Clock::now();
     now_ += std::min(std::chrono::duration<double>(time - std::exchange(before, time)).count(),
                      kLongestTick);
-    // A letter may take MPI several looks.
+    // A message may take MPI several looks.
     for (int misses = 0; misses < 3; ++misses) {
-      for (std::optional<Letter> letter; (letter = mailbox_->receive()); misses = 0)
-        handle(std::move(*letter));
+      for (std::optional<ControlMessage> message; (message = channel_->receive()); misses = 0)
+        handle(std::move(*message));
     }
-    if (claims) mailbox_->send(arbiter_, {Topic::Claim});
+    if (claims) channel_->send(arbiter_, {Topic::Claim});
     if (now_ >= next_look_ && !has_verdict_) inquire();
-    mailbox_->retire_sends();
+    channel_->retire_sends();
   }
 }
 
-void Watchdog::handle(Letter letter) {
-  switch (letter.topic) {
+void Watchdog::handle(ControlMessage message) {
+  switch (message.topic) {
     case Topic::Question:
-      if (letter.sender < rank_) deferring_until_ = now_ + 4 * period();
-      return mailbox_->send(letter.sender, {.topic = Topic::Answer,
-                                            .text = letter.flag ? take_stack_() : "",
-                                            .status = engine_->status(now_, true)});
+      if (message.sender < rank_) deferring_until_ = now_ + 4 * period();
+      return channel_->send(message.sender, {.topic = Topic::Answer,
+                                             .text = message.flag ? take_stack_() : "",
+                                             .status = engine_->status(now_, true)});
     case Topic::Answer:
-      if (inquiry_) inquiry_->take(std::move(letter));
+      if (probe_) probe_->take(std::move(message));
       return;
     case Topic::Verdict:
       arbiter_ =
-          std::exchange(has_verdict_, true) ? std::min(arbiter_, letter.sender) : letter.sender;
-      return engine_->give_up(Error(letter.text, letter.cause), letter.sender == rank_ ? 0s : 2s);
+          std::exchange(has_verdict_, true) ? std::min(arbiter_, message.sender) : message.sender;
+      return engine_->give_up(Error(message.text, message.cause),
+                              message.sender == rank_ ? 0s : 2s);
     case Topic::Claim:
-      return mailbox_->send(letter.sender,
+      return channel_->send(message.sender,
                             {.topic = Topic::Ruling, .flag = !std::exchange(has_ruled_, true)});
     case Topic::Ruling:
       const std::lock_guard lock(mutex_);
-      ruling_ = letter.flag;
+      ruling_ = message.flag;
       return changed_.notify_all();
   }
 }
@@ -101,19 +103,19 @@ void Watchdog::inquire() {
   // Lower ranks begin a little sooner, so that most never have to.
   const double patience =
       std::min({1.0, limits_.warning / 2, limits_.timeout / 4}) * (1 + 0.3 * rank_ / ranks);
-  if (own.longest_wait() < patience || now_ < deferring_until_) return inquiry_.reset();
+  if (own.longest_wait() < patience || now_ < deferring_until_) return probe_.reset();
   if (now_ < next_round_) return;
   next_round_ = now_ + period();
 
-  if (!inquiry_) inquiry_.emplace(rank_, hostnames_, limits_);
-  const Inquiry::Outcome outcome = inquiry_->conclude(now_);
+  if (!probe_) probe_.emplace(rank_, hostnames_, limits_);
+  const DeadlockProbe::Outcome outcome = probe_->conclude(now_);
   std::fputs(outcome.warning.c_str(), stderr);
   for (int rank = 0; rank < ranks; ++rank) {
     if (const std::optional<Error>& error = outcome.failure) {
-      mailbox_->send(rank,
+      channel_->send(rank,
                      {.topic = Topic::Verdict, .cause = error->cause(), .text = error->what()});
-    } else if (const std::optional<Letter> question = inquiry_->question(rank, now_)) {
-      mailbox_->send(rank, *question);
+    } else if (const std::optional<ControlMessage> question = probe_->question(rank, now_)) {
+      channel_->send(rank, *question);
     }
   }
 }

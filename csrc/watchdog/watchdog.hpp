@@ -1,15 +1,15 @@
 // A thread on every rank that answers for it, whatever the program is doing, and needs no GIL.
 //
-// No letters go while calls finish promptly. A rank that has waited for a second begins an inquiry:
+// No messages go while calls finish promptly. A rank that has waited for a second begins a probe:
 // it asks all ranks for their status, again and again, and warns or fails the job by their answers.
-// A rank that a lower one is asking leaves the inquiry to that one.
+// A rank that a lower one is asking leaves the probe to that one.
 #pragma once
 
 #include <functional>
 
 #include "engine/engine.hpp"
-#include "watchdog/inquiry.hpp"
-#include "watchdog/mailbox.hpp"
+#include "watchdog/control_channel.hpp"
+#include "watchdog/deadlock_probe.hpp"
 
 namespace rondel {
 
@@ -18,7 +18,7 @@ class Watchdog {
   // Starts to take the program's stack, if it has not yet. Returns it once it is there.
   using TakeStack = std::function<std::string()>;
 
-  Watchdog(std::shared_ptr<Engine> engine, std::unique_ptr<Mailbox> mailbox, int rank,
+  Watchdog(std::shared_ptr<Engine> engine, std::unique_ptr<ControlChannel> channel, int rank,
            std::vector<std::string> hostnames, Limits limits, TakeStack take_stack);
   ~Watchdog() { stop(); }
 
@@ -26,17 +26,17 @@ class Watchdog {
   bool is_first_to_fail();
 
   void stop();
-  Mailbox& mailbox() { return *mailbox_; }  // once it has stopped
+  ControlChannel& channel() { return *channel_; }  // once it has stopped
 
  private:
   void keep_watch();
-  void handle(Letter letter);
+  void handle(ControlMessage message);
   void inquire();
   // Between rounds of questions. It grows with the job, to keep the asker's load low.
   double period() const { return std::max(0.25, double(hostnames_.size()) / 100); }
 
   const std::shared_ptr<Engine> engine_;
-  const std::unique_ptr<Mailbox> mailbox_;
+  const std::unique_ptr<ControlChannel> channel_;
   const int rank_;
   const std::vector<std::string> hostnames_;
   const Limits limits_;
@@ -44,7 +44,7 @@ class Watchdog {
 
   // The thread's own. Its clock stands still while the process does, as when a job is suspended.
   double now_ = 0, next_look_ = 0, next_round_ = 0, deferring_until_ = 0;
-  std::optional<Inquiry> inquiry_;
+  std::optional<DeadlockProbe> probe_;
   int arbiter_ = 0;  // of claims: rank 0, or the sender of a verdict, since rank 0 may be lost
   bool has_verdict_ = false, has_ruled_ = false;
 

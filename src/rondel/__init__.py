@@ -19,7 +19,7 @@ from rondel._collectives.grouped import (
 from rondel._collectives.handles import poll, synchronize
 from rondel._collectives.objects import allgather_object, broadcast_object
 from rondel._collectives.ops import barrier
-from rondel._collectives.options import Adasum, Average, Max, Min, Product, Sum
+from rondel._collectives.specs import Adasum, Average, Max, Min, Product, Sum
 from rondel._errors import HorovodInternalError, MismatchError, PeerError, RondelError, StallError
 from rondel._interface.build_info import (
     ccl_built,

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
-BELL_BYTES: int
+DOORBELL_BYTES: int
 OLDEST_NCCL: int
 """As `ncclGetVersion` gives it."""
 
@@ -18,7 +18,7 @@ class Kind(enum.Enum):
     BARRIER = ...
     JOIN = ...
 
-class Recipe:
+class CollectiveSpec:
     """The options of a call. Raises `ValueError` for a combination that has no meaning."""
 
     def __init__(
@@ -99,7 +99,7 @@ class Handle:
 class Group:
     def start(
         self,
-        recipe: Recipe,
+        spec: CollectiveSpec,
         name: str | None,
         shape: Sequence[int],
         input: int,
@@ -112,7 +112,7 @@ class Group:
         """`how` goes into the error of a rank that waits for this one: "exited", for one."""
     def start_alltoall(
         self,
-        recipe: Recipe,
+        spec: CollectiveSpec,
         name: str | None,
         shape: Sequence[int],
         input: int,
@@ -124,7 +124,7 @@ class Group:
     ) -> Handle: ...
     def start_many(
         self,
-        recipe: Recipe,
+        spec: CollectiveSpec,
         name: str | None,
         manifest: Manifest,
         addresses: Sequence[int],
@@ -147,7 +147,7 @@ class Shortcut:
         in_place: bool,
         types: list[type],
         exchange: object,
-        plan: Callable[[Any, Any, Any], Recipe | None],
+        plan: Callable[[Any, Any, Any], CollectiveSpec | None],
         empty_like: Callable[[Any], Any],
         stream_of: Callable[[Any], Stream | None],
     ) -> None: ...
@@ -162,7 +162,7 @@ class Shortcut:
         """A function that tries this first, in `worlds["active"]`, and knows these two keywords."""
 
 class Engine:
-    def __init__(self, bells: SharedMemory, own_bell: int, may_spin: bool, /) -> None: ...
+    def __init__(self, doorbells: SharedMemory, own_doorbell: int, may_spin: bool, /) -> None: ...
     def add_group(
         self,
         id: int,
@@ -171,7 +171,7 @@ class Engine:
         hosts: Sequence[int],
         channels: SharedMemory | None,
         offset: int,
-        bells: Sequence[int],
+        doorbells: Sequence[int],
         mpi: MpiLibrary | None,
         comm: int,
         comm_ranks: Sequence[int],
@@ -203,11 +203,11 @@ class Watchdog:
     ) -> None: ...
     def is_first_to_fail(self) -> bool: ...
     def stop(self) -> list[int]:
-        """Returns how many letters it has sent to each rank."""
-    def drain(self, letters: int, /) -> None:
-        """Takes the rest of that many letters to this rank."""
+        """Returns how many messages it has sent to each rank."""
+    def drain(self, messages: int, /) -> None:
+        """Takes the rest of that many messages to this rank."""
 
-class Reminder:
+class Timer:
     def __init__(self, seconds: float, text: str, exit_status: int, /) -> None: ...
     def cancel(self) -> None: ...
 
@@ -268,7 +268,7 @@ def compile_kernels(nvrtc: str, architecture: int, driver_major: int, /) -> tupl
 
 def run_kernel(
     processor: str | Stream,
-    verb: int,
+    kernel_op: int,
     from_type: int,
     to_type: int,
     count: int,

@@ -28,6 +28,8 @@ class StallError(RondelError):
 class HostsUpdatedInterrupt(RuntimeError):
     """The hosts of an elastic job have changed. `commit()` raises it, for `@run` to catch."""
 
+    __module__ = "rondel.common.exceptions"
+
     def __init__(self, skip_sync: bool) -> None:
         super().__init__(skip_sync)
         self.skip_sync = skip_sync

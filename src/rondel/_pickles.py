@@ -21,7 +21,7 @@ _TORCH = "checkpoint", "cuda", "join", "monitor", "overlapped", "process_group",
 _VERSION_1 = {
     **{f"rondel._{name}": "rondel" for name in _RUNTIME},
     "rondel._process_sets": "rondel._runtime.process_sets",
-    "rondel._recipes": "rondel._collectives.options",
+    "rondel._recipes": "rondel._collectives.specs",
     "rondel.launch.function": "rondel",
     **{f"rondel.torch._{name}": "rondel.torch" for name in (*_TORCH, "weighted")},
     "rondel.torch._scheduler": "rondel.torch._overlap.deferred_step",

@@ -125,7 +125,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
       auto& [out, first, second, count] = batch.segments[index];
       out = aligned(out, count, kernel.to);
       first = aligned(first, count, kernel.from);
-      if (kernel.verb != rondel::Verb::Convert) second = aligned(second, count, kernel.from);
+      if (kernel.kernel_op != rondel::KernelOp::Convert)
+        second = aligned(second, count, kernel.from);
     }
     // Backwards, since a GPU promises no order.
     for (blockIdx.x = blocks; blockIdx.x-- > 0;) {

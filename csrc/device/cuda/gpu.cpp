@@ -80,7 +80,7 @@ Gpu::Gpu(int ordinal, const Libraries& libraries) : driver_(libraries.driver) {
 #define RONDEL_NAME(name, T) std::pair(DType::name, "rondel_" #name),
   for (const auto& [type, name] : {RONDEL_TYPES(RONDEL_NAME)}) {
     driver_.check(driver_.function(&functions_[type], module, name), "load Rondel's kernels");
-    Batch nothing{{Verb::Sum, type, type}, 1, {1}, {}};
+    Batch nothing{{KernelOp::Sum, type, type}, 1, {1}, {}};
     launch(nothing);
   }
 }

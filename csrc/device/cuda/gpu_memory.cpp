@@ -110,7 +110,7 @@ const volatile std::uint64_t* Gpu::count_passes() {
   std::uint64_t* const counter = &(unused_counters_.front() = 0);
   unused_counters_ = unused_counters_.subspan(1);
   const Range total(reinterpret_cast<std::byte*>(counter), kBytes);
-  run({Verb::Sum, DType::UInt64, DType::UInt64}, total, total,
+  run({KernelOp::Sum, DType::UInt64, DType::UInt64}, total, total,
       {reinterpret_cast<std::byte*>(one_), kBytes});
   return counter;
 }

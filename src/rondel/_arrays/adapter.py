@@ -11,7 +11,7 @@ from rondel import _core
 Array = Any
 
 
-class Library(Hashable, Protocol):
+class ArrayAdapter(Hashable, Protocol):
     """A dense array has `shape` and `dtype`, and its elements lie in order, with no gaps."""
 
     def dense(self, array: Array, writes: bool) -> Array:
@@ -54,7 +54,7 @@ _MODULES = {
 _DLPACK_CUDA = 2, 13  # device types: plain and managed
 
 
-def library_of(array: Array) -> Library:
+def adapter_of(array: Array) -> ArrayAdapter:
     if library := _library_of_class(array.__class__):
         return library
     on_gpu = array.__dlpack_device__()[0] in _DLPACK_CUDA
@@ -78,11 +78,11 @@ def as_foreign(array: Array, dense: Array) -> Array:
 
 
 @functools.lru_cache(64)
-def _library_of_class(kind: type) -> Library | None:
+def _library_of_class(kind: type) -> ArrayAdapter | None:
     """`None` for a class that is known only to speak DLPack."""
     for base in kind.__mro__:
         if module := _MODULES.get(base.__module__.partition(".")[0]):
-            return importlib.import_module(module).LIBRARY
+            return importlib.import_module(module).ADAPTER
     if hasattr(kind, "__dlpack__"):
         return None
     raise TypeError(

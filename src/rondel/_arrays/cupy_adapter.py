@@ -59,7 +59,7 @@ class DLPack(CuPy):
         return as_foreign(array, dense)
 
 
-LIBRARY = CuPy()
+ADAPTER = CuPy()
 DLPACK = DLPack()
 
 

@@ -79,5 +79,5 @@ class DLPack(NumPy):
         return as_foreign(array, dense)
 
 
-LIBRARY = NumPy()
+ADAPTER = NumPy()
 DLPACK = DLPack()

@@ -5,11 +5,10 @@ from functools import partial
 from typing import Any
 
 from rondel import _checks, _core
-from rondel._arrays.adapter import Array, Library, library_of
-from rondel._collectives import handles, ops
-from rondel._collectives import options as _options
+from rondel._arrays.adapter import Array, ArrayAdapter, adapter_of
+from rondel._collectives import handles, ops, specs
 from rondel._collectives.handles import synchronize
-from rondel._collectives.options import Average, op_of
+from rondel._collectives.specs import Average, op_of
 from rondel._core import Kind
 from rondel._errors import RondelError
 from rondel._runtime import world
@@ -113,23 +112,23 @@ def grouped_reducescatter_async(
 
 def start_allreduce(
     tensors: Iterable[Array],
-    name: str | None,
-    op: int,
-    prescale: float,
-    postscale: float,
-    process_set: ProcessSet,
-    in_place: bool,
+    name: str | None = None,
+    op: int = specs.Average,
+    prescale: float = 1.0,
+    postscale: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    in_place: bool = False,
     wire: str = "",
 ) -> int:
     group = group_of(process_set)
     ops.refuse_adasum(op, process_set)
     members = _members(tensors, in_place)
     options = op, *_checks.factors(prescale, postscale), world.current().settings.algorithm, wire
-    parts: dict[tuple[str, int], list[tuple[Library, Array]]] = {}
-    recipes, entries, work, addresses = {}, [], [], set()
+    parts: dict[tuple[str, int], list[tuple[ArrayAdapter, Array]]] = {}
+    spec_of, entries, work, addresses = {}, [], [], set()
     for index, (library, _, dense) in enumerate(members):
         element = library.element(dense.dtype)
-        recipes[element] = _options.reduction(Kind.ALLREDUCE, library, dense.dtype, *options)
+        spec_of[element] = specs.reduction(Kind.ALLREDUCE, library, dense.dtype, *options)
         entries.append(f"tensor {index} {element[0]} {list(dense.shape)}")
         is_repeated = library.address(dense) in addresses
         addresses.add(library.address(dense))
@@ -143,8 +142,8 @@ def start_allreduce(
         pointers = [owner.address(array) for owner, array in parts[element]]
         stream = library.stream(*arrays)
         claim = None if label is None else handles.claim(group, Kind.ALLREDUCE, label)
-        recipe = recipes[element]
-        operation = group.start_many(recipe, label, manifest, pointers, arrays, stream=stream)
+        spec = spec_of[element]
+        operation = group.start_many(spec, label, manifest, pointers, arrays, stream=stream)
         current = None if stream is None else partial(library.stream, *arrays, like=stream)
         return handles.register(operation, lambda _: None, claim, current)
 
@@ -161,8 +160,8 @@ def start_allreduce(
 
 def start_allgather(
     tensors: Iterable[Array],
-    name: str | None,
-    process_set: ProcessSet,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
     rows: list[list[int]] | None = None,
 ) -> int:
     """Fills `rows`, if given, with how many each rank gave to each result."""
@@ -179,28 +178,28 @@ def start_allgather(
 
 def start_reducescatter(
     tensors: Iterable[Array],
-    name: str | None,
-    op: int,
-    prescale: float,
-    postscale: float,
-    process_set: ProcessSet,
+    name: str | None = None,
+    op: int = specs.Average,
+    prescale: float = 1.0,
+    postscale: float = 1.0,
+    process_set: ProcessSet = global_process_set,
     wire: str = "",
 ) -> int:
     group_of(process_set)
     members = _members(tensors, False)
     for library, _, dense in members:  # all are checked before any is started
-        ops.scatter_recipe(library, dense, op, prescale, postscale, wire)
+        ops.scatter_spec(library, dense, op, prescale, postscale, wire)
 
-    def start(library: Library, array: Array, label: str | None) -> int:
+    def start(library: ArrayAdapter, array: Array, label: str | None) -> int:
         options = op, prescale, postscale, process_set
         return ops.reducescatter(library, array, label, *options, False, wire)
 
     return _start_all([partial(start, *member[:2]) for member in members], name, tuple)
 
 
-def _members(tensors: Iterable[Array], writes: bool) -> list[tuple[Library, Array, Array]]:
+def _members(tensors: Iterable[Array], writes: bool) -> list[tuple[ArrayAdapter, Array, Array]]:
     """Each array with its library before it, and its dense form after it."""
-    members = [(library := library_of(a), a, library.dense(a, writes)) for a in listed(tensors)]
+    members = [(library := adapter_of(a), a, library.dense(a, writes)) for a in listed(tensors)]
     for library, _, dense in members:
         library.element(dense.dtype)
     if len({library.stream(dense) is None for library, _, dense in members}) > 1:

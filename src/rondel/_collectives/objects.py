@@ -6,16 +6,16 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from rondel._arrays.numpy_adapter import LIBRARY
+from rondel._arrays.numpy_adapter import ADAPTER
 from rondel._collectives import ops
 from rondel._errors import RondelError
 from rondel._runtime import world
 from rondel._runtime.process_sets import (
     ProcessSet,
     global_process_set,
-    own_place,
-    place_in,
+    group_rank,
     ranks_of,
+    to_group_rank,
 )
 
 
@@ -27,11 +27,11 @@ def broadcast_object(
 ) -> Any:
     """Returns the root's `obj` on every rank. What the other ranks pass is ignored."""
     world.known()  # before init(), Horovod's raises ValueError
-    is_root = place_in(process_set, root_rank, "root_rank") == own_place(process_set)
+    is_root = to_group_rank(process_set, root_rank, "root_rank") == group_rank(process_set)
     data, failure = _pickled(obj) if is_root else (b"", None)
 
     def spread(array: np.ndarray) -> np.ndarray:
-        return ops.broadcast(LIBRARY, array, root_rank, name, process_set, True, True)
+        return ops.broadcast(ADAPTER, array, root_rank, name, process_set, True, True)
 
     length, failed = spread(np.array([len(data), failure is not None], np.int64))
     payload = np.frombuffer(bytearray(data), np.uint8) if is_root else np.empty(length, np.uint8)
@@ -49,7 +49,7 @@ def allgather_object(
     data, failure = _pickled(obj)
     own = np.frombuffer(bytes([failure is not None]) + data, np.uint8)
     lengths: list[int] = []
-    joined = ops.allgather(LIBRARY, own, name, process_set, True, lengths)
+    joined = ops.allgather(ADAPTER, own, name, process_set, True, lengths)
     parts = np.split(joined, np.cumsum(lengths[:-1], dtype=np.int64))
     for rank, part in zip(ranks_of(process_set), parts, strict=True):
         if part[0]:

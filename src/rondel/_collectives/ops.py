@@ -9,9 +9,8 @@ from functools import partial
 from typing import Any
 
 from rondel import _checks, _core
-from rondel._arrays.adapter import Array, Library
-from rondel._collectives import handles
-from rondel._collectives import options as _options
+from rondel._arrays.adapter import Array, ArrayAdapter
+from rondel._collectives import handles, specs
 from rondel._core import Kind
 from rondel._errors import RondelError
 from rondel._runtime import world
@@ -19,27 +18,27 @@ from rondel._runtime.process_sets import (
     ProcessSet,
     global_process_set,
     group_of,
-    own_place,
-    place_in,
+    group_rank,
     ranks_of,
+    to_group_rank,
 )
 
 _ALLREDUCE = Kind.ALLREDUCE
-_BARRIER = _core.Recipe(Kind.BARRIER)
-_JOIN = _core.Recipe(Kind.JOIN)
+_BARRIER = _core.CollectiveSpec(Kind.BARRIER)
+_JOIN = _core.CollectiveSpec(Kind.JOIN)
 
 
 def allreduce(
-    library: Library,
+    library: ArrayAdapter,
     array: Array,
-    name: str | None,
-    op: int,
-    prescale: float,
-    postscale: float,
-    process_set: ProcessSet,
-    algorithm: str | None,
-    in_place: bool,
-    wait: bool,
+    name: str | None = None,
+    op: int = specs.Average,
+    prescale: float = 1.0,
+    postscale: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    algorithm: str | None = None,
+    in_place: bool = False,
+    wait: bool = True,
     wire: str = "",
 ) -> Any:
     group = group_of(process_set)
@@ -48,7 +47,7 @@ def allreduce(
         algorithm = world.current().settings.algorithm
     if process_set is not global_process_set:
         refuse_adasum(op, process_set)
-    recipe = _options.reduction(
+    spec = specs.reduction(
         _ALLREDUCE,
         library,
         source.dtype,
@@ -60,37 +59,37 @@ def allreduce(
     if wait and name is None and source is array:  # where microseconds count
         shape, address, stream = source.shape, library.address(source), library.stream(source)
         if in_place:
-            group.start(recipe, None, shape, address, address, source, True, stream)
+            group.start(spec, None, shape, address, address, source, True, stream)
             return array
         output = library.empty(source, None)
         owners = source, output
-        group.start(recipe, None, shape, address, library.address(output), owners, True, stream)
+        group.start(spec, None, shape, address, library.address(output), owners, True, stream)
         return output
-    return _same_shape(group, _ALLREDUCE, recipe, name, library, array, source, in_place, wait)
+    return _same_shape(group, _ALLREDUCE, spec, name, library, array, source, in_place, wait)
 
 
 def broadcast(
-    library: Library,
+    library: ArrayAdapter,
     array: Array,
     root_rank: int,
-    name: str | None,
-    process_set: ProcessSet,
-    in_place: bool,
-    wait: bool,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    in_place: bool = False,
+    wait: bool = True,
 ) -> Any:
     group = group_of(process_set)
     source = library.dense(array, in_place)
-    root = place_in(process_set, root_rank, "root_rank")
-    recipe = _options.movement(Kind.BROADCAST, library, source.dtype, root)
-    return _same_shape(group, Kind.BROADCAST, recipe, name, library, array, source, in_place, wait)
+    root = to_group_rank(process_set, root_rank, "root_rank")
+    spec = specs.movement(Kind.BROADCAST, library, source.dtype, root)
+    return _same_shape(group, Kind.BROADCAST, spec, name, library, array, source, in_place, wait)
 
 
 def allgather(
-    library: Library,
+    library: ArrayAdapter,
     array: Array,
-    name: str | None,
-    process_set: ProcessSet,
-    wait: bool,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    wait: bool = True,
     rows: list[int] | None = None,
     despite_join: bool = False,
     claims: bool = True,
@@ -98,7 +97,7 @@ def allgather(
     """Fills `rows`, if given, with how many each rank gave. Only `claims` takes the name."""
     group = group_of(process_set)
     source = library.dense(array, False)
-    recipe = _options.movement(Kind.ALLGATHER, library, source.dtype, 0, despite_join)
+    spec = specs.movement(Kind.ALLGATHER, library, source.dtype, 0, despite_join)
     own, *rest = shape = tuple(source.shape) or (1,)
     guess = library.empty(source, (own * len(ranks_of(process_set)), *rest))
 
@@ -108,23 +107,23 @@ def allgather(
         return library.result(array, _rows_that_came(operation, library, guess))
 
     kind = Kind.ALLGATHER if claims else None
-    return _start(group, kind, recipe, name, shape, library, source, guess, finish, wait)
+    return _start(group, kind, spec, name, shape, library, source, guess, finish, wait)
 
 
 def alltoall(
-    library: Library,
+    library: ArrayAdapter,
     array: Array,
     splits: Any,
-    name: str | None,
-    process_set: ProcessSet,
-    wait: bool,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    wait: bool = True,
     rows: list[int] | None = None,
 ) -> Any:
     """The result is a pair: the rows, and how many came from each rank, as in `rows` if given."""
     group = group_of(process_set)
     source = library.dense(array, False)
     kind = Kind.ALLTOALL
-    recipe = _options.movement(kind, library, source.dtype)
+    spec = specs.movement(kind, library, source.dtype)
     if not source.shape:
         raise ValueError("alltoall splits the first dimension, but a scalar has none")
     counts = _checked_splits(splits, source.shape[0], len(ranks_of(process_set)))
@@ -137,7 +136,7 @@ def alltoall(
         output = library.result(array, _rows_that_came(operation, library, guess))
         return output, library.counts(operation.rows, splits)
 
-    return _start(group, kind, recipe, name, shape, library, source, guess, finish, wait, counts)
+    return _start(group, kind, spec, name, shape, library, source, guess, finish, wait, counts)
 
 
 def _checked_splits(splits: Any, rows: int, ranks: int) -> list[int]:
@@ -161,7 +160,7 @@ def _checked_splits(splits: Any, rows: int, ranks: int) -> list[int]:
     return counts
 
 
-def _rows_that_came(operation: _core.Handle, library: Library, guess: Array) -> Array:
+def _rows_that_came(operation: _core.Handle, library: ArrayAdapter, guess: Array) -> Array:
     total = sum(operation.rows)
     if total == guess.shape[0]:
         return guess
@@ -171,43 +170,43 @@ def _rows_that_came(operation: _core.Handle, library: Library, guess: Array) -> 
 
 
 def reducescatter(
-    library: Library,
+    library: ArrayAdapter,
     array: Array,
-    name: str | None,
-    op: int,
-    prescale: float,
-    postscale: float,
-    process_set: ProcessSet,
-    wait: bool,
+    name: str | None = None,
+    op: int = specs.Average,
+    prescale: float = 1.0,
+    postscale: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    wait: bool = True,
     wire: str = "",
 ) -> Any:
     group = group_of(process_set)
     source = library.dense(array, False)
     kind = Kind.REDUCESCATTER
-    recipe = scatter_recipe(library, source, op, prescale, postscale, wire)
+    spec = scatter_spec(library, source, op, prescale, postscale, wire)
     each, extra = divmod(source.shape[0], len(ranks_of(process_set)))
-    output = library.empty(source, (each + (own_place(process_set) < extra), *source.shape[1:]))
+    output = library.empty(source, (each + (group_rank(process_set) < extra), *source.shape[1:]))
 
     def finish(operation: _core.Handle) -> Array:
         return library.result(array, output)
 
-    return _start(group, kind, recipe, name, source.shape, library, source, output, finish, wait)
+    return _start(group, kind, spec, name, source.shape, library, source, output, finish, wait)
 
 
-def scatter_recipe(
-    library: Library, source: Array, op: int, prescale: float, postscale: float, wire: str
-) -> _core.Recipe:
-    op = _options.op_of(None, op)
-    if op in list(_options.ReduceOp) and op not in (_options.Average, _options.Sum):
-        raise RondelError(f"reducescatter takes Sum or Average, not {_options.ReduceOp(op).name}")
+def scatter_spec(
+    library: ArrayAdapter, source: Array, op: int, prescale: float, postscale: float, wire: str
+) -> _core.CollectiveSpec:
+    op = specs.op_of(None, op)
+    if op in list(specs.ReduceOp) and op not in (specs.Average, specs.Sum):
+        raise RondelError(f"reducescatter takes Sum or Average, not {specs.ReduceOp(op).name}")
     if not source.shape:
         raise ValueError("reducescatter splits the first dimension, but a scalar has none")
     options = op, *_checks.factors(prescale, postscale), "auto", wire
-    return _options.reduction(Kind.REDUCESCATTER, library, source.dtype, *options)
+    return specs.reduction(Kind.REDUCESCATTER, library, source.dtype, *options)
 
 
 def transfer(
-    library: Library,
+    library: ArrayAdapter,
     array: Array,
     peer: int,
     name: str | None,
@@ -217,14 +216,14 @@ def transfer(
 ) -> Any:
     """A send gives `None`. Messages with one name, or none, keep their order."""
     argument = "dst" if sends else "src"
-    peer, own = ranks_of(process_set)[place_in(process_set, peer, argument)], world.rank()
+    peer, own = ranks_of(process_set)[to_group_rank(process_set, peer, argument)], world.rank()
     if peer == own:
         raise ValueError(f"{argument} is {peer}, which is this rank itself")
     if not isinstance(name, str | None):
         raise TypeError(f"name must be a string or None, not {name!r}")
     sender, receiver = (own, peer) if sends else (peer, own)
     source = library.dense(array, not sends)
-    recipe = _options.movement(Kind.TRANSFER, library, source.dtype, int(sender > receiver))
+    spec = specs.movement(Kind.TRANSFER, library, source.dtype, int(sender > receiver))
     label = ("" if name is None else f'"{name}" ') + f"from rank {sender} to rank {receiver}"
     if process_set.process_set_id:
         label += f" in process set {process_set.process_set_id}"
@@ -235,14 +234,14 @@ def transfer(
         return None if sends else array
 
     group, shape = world.current().groups.pair(peer), source.shape
-    return _start(group, None, recipe, label, shape, library, source, source, finish, wait)
+    return _start(group, None, spec, label, shape, library, source, source, finish, wait)
 
 
-def start_averaging_with(library: Library, dense: Array, peer: int, name: str) -> int:
+def start_averaging_with(library: ArrayAdapter, dense: Array, peer: int, name: str) -> int:
     """In place, between this rank and one other, which needs no process set."""
     group, kind = world.current().groups.pair(peer), _ALLREDUCE
-    recipe = _options.reduction(kind, library, dense.dtype, _options.Average, 1.0, 1.0, "ring", "")
-    return _same_shape(group, kind, recipe, name, library, dense, dense, True, False)
+    spec = specs.reduction(kind, library, dense.dtype, specs.Average, 1.0, 1.0, "ring", "")
+    return _same_shape(group, kind, spec, name, library, dense, dense, True, False)
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
@@ -258,9 +257,11 @@ def join(process_set: ProcessSet) -> int:
     return ranks_of(process_set)[_meet(group, _JOIN, stream).last_to_join]
 
 
-def _meet(group: _core.Group, recipe: _core.Recipe, stream: _core.Stream | None) -> _core.Handle:
+def _meet(
+    group: _core.Group, spec: _core.CollectiveSpec, stream: _core.Stream | None
+) -> _core.Handle:
     earlier = handles.claims(group)
-    operation = group.start(recipe, None, (0,), 0, 0, None, True, stream)
+    operation = group.start(spec, None, (0,), 0, 0, None, True, stream)
     for claim in earlier:
         handles.release(claim)
     if world.current().gpu is not None:  # as on the host, earlier results are there to be read
@@ -269,16 +270,16 @@ def _meet(group: _core.Group, recipe: _core.Recipe, stream: _core.Stream | None)
 
 
 def refuse_adasum(op: int, process_set: ProcessSet) -> None:
-    if op == _options.Adasum and process_set.process_set_id != 0:
+    if op == specs.Adasum and process_set.process_set_id != 0:
         raise NotImplementedError("Adasum runs among all ranks only, not in a process set")
 
 
 def _same_shape(
     group: _core.Group,
     kind: Kind,
-    recipe: _core.Recipe,
+    spec: _core.CollectiveSpec,
     name: str | None,
-    library: Library,
+    library: ArrayAdapter,
     array: Array,
     source: Array,
     in_place: bool,
@@ -293,16 +294,16 @@ def _same_shape(
             library.store(array, source)
         return array
 
-    return _start(group, kind, recipe, name, source.shape, library, source, output, finish, wait)
+    return _start(group, kind, spec, name, source.shape, library, source, output, finish, wait)
 
 
 def _start(
     group: _core.Group,
     kind: Kind | None,
-    recipe: _core.Recipe,
+    spec: _core.CollectiveSpec,
     name: str | None,
     shape: Sequence[int],
-    library: Library,
+    library: ArrayAdapter,
     source: Array,
     output: Array,
     finish: handles.Finish,
@@ -314,7 +315,7 @@ def _start(
     stream = library.stream(source)
     claim = None if name is None or kind is None else handles.claim(group, kind, name)
     try:
-        arguments = recipe, name, shape, *addresses, (source, output), wait, stream
+        arguments = spec, name, shape, *addresses, (source, output), wait, stream
         operation = (
             group.start(*arguments) if splits is None else group.start_alltoall(*arguments, splits)
         )

@@ -5,8 +5,8 @@ import operator
 from typing import Any
 
 from rondel import _collectives
-from rondel._arrays.adapter import Array, library_of
-from rondel._collectives.options import Average, op_of
+from rondel._arrays.adapter import Array, adapter_of
+from rondel._collectives.specs import Average, op_of
 from rondel._errors import RondelError
 from rondel._interface import build_info
 from rondel._interface.lifecycle import init
@@ -32,7 +32,7 @@ def allreduce(
     """
     op = op_of(average, op)
     return _collectives.allreduce(
-        library_of(tensor),
+        adapter_of(tensor),
         tensor,
         name,
         op,
@@ -59,7 +59,7 @@ def allreduce_(
     """`allreduce` in place. Returns `tensor`."""
     op = op_of(average, op)
     return _collectives.allreduce(
-        library_of(tensor),
+        adapter_of(tensor),
         tensor,
         name,
         op,
@@ -86,7 +86,7 @@ def allreduce_async(
     """Starts an `allreduce`. Leave `tensor` unchanged until the handle is synchronized."""
     op = op_of(average, op)
     return _collectives.allreduce(
-        library_of(tensor),
+        adapter_of(tensor),
         tensor,
         name,
         op,
@@ -113,7 +113,7 @@ def allreduce_async_(
     """Starts an `allreduce` in place. Leave `tensor` alone until the handle is synchronized."""
     op = op_of(average, op)
     return _collectives.allreduce(
-        library_of(tensor),
+        adapter_of(tensor),
         tensor,
         name,
         op,
@@ -132,7 +132,7 @@ def allgather(
     process_set: ProcessSet = global_process_set,
 ) -> Array:
     """Returns all ranks' tensors joined along the first dimension, whose length may differ."""
-    return _collectives.allgather(library_of(tensor), tensor, name, process_set, wait=True)
+    return _collectives.allgather(adapter_of(tensor), tensor, name, process_set, wait=True)
 
 
 def allgather_async(
@@ -141,7 +141,7 @@ def allgather_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts an `allgather`. Leave `tensor` unchanged until the handle is synchronized."""
-    return _collectives.allgather(library_of(tensor), tensor, name, process_set, wait=False)
+    return _collectives.allgather(adapter_of(tensor), tensor, name, process_set, wait=False)
 
 
 def broadcast(
@@ -152,7 +152,7 @@ def broadcast(
 ) -> Array:
     """Returns the root's tensor. Every rank must pass the same shape and dtype."""
     return _collectives.broadcast(
-        library_of(tensor), tensor, root_rank, name, process_set, in_place=False, wait=True
+        adapter_of(tensor), tensor, root_rank, name, process_set, in_place=False, wait=True
     )
 
 
@@ -164,7 +164,7 @@ def broadcast_(
 ) -> Array:
     """`broadcast` in place. Returns `tensor`."""
     return _collectives.broadcast(
-        library_of(tensor), tensor, root_rank, name, process_set, in_place=True, wait=True
+        adapter_of(tensor), tensor, root_rank, name, process_set, in_place=True, wait=True
     )
 
 
@@ -176,7 +176,7 @@ def broadcast_async(
 ) -> int:
     """Starts a `broadcast`. Leave `tensor` unchanged until the handle is synchronized."""
     return _collectives.broadcast(
-        library_of(tensor), tensor, root_rank, name, process_set, in_place=False, wait=False
+        adapter_of(tensor), tensor, root_rank, name, process_set, in_place=False, wait=False
     )
 
 
@@ -188,7 +188,7 @@ def broadcast_async_(
 ) -> int:
     """Starts a `broadcast` in place. Leave `tensor` alone until the handle is synchronized."""
     return _collectives.broadcast(
-        library_of(tensor), tensor, root_rank, name, process_set, in_place=True, wait=False
+        adapter_of(tensor), tensor, root_rank, name, process_set, in_place=True, wait=False
     )
 
 
@@ -205,7 +205,7 @@ def reducescatter(
     If the rows do not divide evenly, the first ranks get one more.
     """
     return _collectives.reducescatter(
-        library_of(tensor),
+        adapter_of(tensor),
         tensor,
         name,
         op,
@@ -226,7 +226,7 @@ def reducescatter_async(
 ) -> int:
     """Starts a `reducescatter`. Leave `tensor` unchanged until the handle is synchronized."""
     return _collectives.reducescatter(
-        library_of(tensor),
+        adapter_of(tensor),
         tensor,
         name,
         op,
@@ -247,7 +247,7 @@ def alltoall(
 
     If `splits` is given, it returns a pair: the rows, and how many came from each rank.
     """
-    pair = _collectives.alltoall(library_of(tensor), tensor, splits, name, process_set, wait=True)
+    pair = _collectives.alltoall(adapter_of(tensor), tensor, splits, name, process_set, wait=True)
     return pair[0] if splits is None else pair
 
 
@@ -258,35 +258,35 @@ def alltoall_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts an `alltoall`, whose result is always the pair. Leave `tensor` unchanged till then."""
-    return _collectives.alltoall(library_of(tensor), tensor, splits, name, process_set, wait=False)
+    return _collectives.alltoall(adapter_of(tensor), tensor, splits, name, process_set, wait=False)
 
 
 def send(
     tensor: Array, dst: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> None:
     """Sends `tensor` to rank `dst`. It waits until that rank has called `recv`."""
-    _collectives.transfer(library_of(tensor), tensor, dst, name, process_set, True, wait=True)
+    _collectives.transfer(adapter_of(tensor), tensor, dst, name, process_set, True, wait=True)
 
 
 def send_async(
     tensor: Array, dst: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
     """Starts a `send`. Leave `tensor` unchanged until the handle is synchronized."""
-    return _collectives.transfer(library_of(tensor), tensor, dst, name, process_set, True, False)
+    return _collectives.transfer(adapter_of(tensor), tensor, dst, name, process_set, True, False)
 
 
 def recv(
     tensor: Array, src: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Array:
     """Fills `tensor` with what rank `src` sends, which has its shape and dtype, and returns it."""
-    return _collectives.transfer(library_of(tensor), tensor, src, name, process_set, False, True)
+    return _collectives.transfer(adapter_of(tensor), tensor, src, name, process_set, False, True)
 
 
 def recv_async(
     tensor: Array, src: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
     """Starts a `recv`. Leave `tensor` alone until the handle is synchronized."""
-    return _collectives.transfer(library_of(tensor), tensor, src, name, process_set, False, False)
+    return _collectives.transfer(adapter_of(tensor), tensor, src, name, process_set, False, False)
 
 
 def join(device: int = -1, *, process_set: ProcessSet = global_process_set) -> int:

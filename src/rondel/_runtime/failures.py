@@ -87,13 +87,11 @@ class Failures:
                 reports.send("exiting", how=how, status=number, ends_job=True)
             tracebacks.flush()
             supervision.tell("bug")
-            reminder = _core.Reminder(
-                _GRACE, f"Rondel: {self._rank} {how}, so the job ends.\n", number
-            )
+            timer = _core.Timer(_GRACE, f"Rondel: {self._rank} {how}, so the job ends.\n", number)
             try:
                 yield how
             finally:
-                reminder.cancel()
+                timer.cancel()
 
     def _on_exception(self, error: BaseException, show: Callable[[], None]) -> None:
         if not self.others_wait():

@@ -58,11 +58,11 @@ class Groups:
         neighbours = self._hosts.count(self._hosts[self._rank])
         self._pairs_start = _core.channel_bytes(self._rank, self._hosts)
         size = self._pairs_start + math.comb(neighbours, 2) * _PAIR_BYTES
-        bells = self._share(comm, everyone, neighbours * _core.BELL_BYTES)
+        doorbells = self._share(comm, everyone, neighbours * _core.DOORBELL_BYTES)
         self._channels = self._share(comm, everyone, size)
-        self.shares_memory = bells is not None and self._channels is not None
+        self.shares_memory = doorbells is not None and self._channels is not None
         self.engine = _core.Engine(
-            bells or _core.SharedMemory(neighbours * _core.BELL_BYTES),
+            doorbells or _core.SharedMemory(neighbours * _core.DOORBELL_BYTES),
             self._local_ranks[self._rank],
             topology.has_own_core(places, self._rank),
         )

@@ -47,7 +47,7 @@ class ProcessSet:
 
     def rank(self) -> int | None:
         """This rank's place in the set."""
-        return None if self.process_set_id is None else own_place(self)
+        return None if self.process_set_id is None else group_rank(self)
 
     def included(self) -> bool | None:
         return None if self._ranks is None else _world.rank() in self._ranks
@@ -136,11 +136,11 @@ def ranks_of(process_set: ProcessSet) -> list[int]:
     return registered(process_set).ranks
 
 
-def own_place(process_set: ProcessSet) -> int:
-    return place_in(process_set, _world.rank(), "rank")
+def group_rank(process_set: ProcessSet) -> int:
+    return to_group_rank(process_set, _world.rank(), "rank")
 
 
-def place_in(process_set: ProcessSet, rank: int, argument: str) -> int:
+def to_group_rank(process_set: ProcessSet, rank: int, argument: str) -> int:
     """The place in the set of a rank of the job, which the user passed as `argument`."""
     ranks = ranks_of(process_set)
     try:

@@ -56,7 +56,7 @@ class Watchdog:
 @contextlib.contextmanager
 def watching_init() -> Iterator[None]:
     """Until the ranks have met, none can ask another, so each speaks for itself."""
-    settings, reminders = Settings(), []
+    settings, timers = Settings(), []
     with contextlib.suppress(RondelError):  # the ranks raise it together, once they have met
         settings = Settings.read(os.environ)
     # Ranks 0 and 1 cannot both be the one that is late.
@@ -71,13 +71,13 @@ def watching_init() -> Iterator[None]:
                 f"has waited {seconds:g} s in init(). Another has not called it yet, or the hosts "
                 "cannot reach each other: `rondel doctor` tests that.\n"
             )
-            reminders.append(_core.Reminder(seconds, text, int(exits)))
+            timers.append(_core.Timer(seconds, text, int(exits)))
     if supervision.is_on():
         _core.report_sudden_exits(*supervision.path_and_line("broken"))
     supervision.tell("meeting")
     try:
         yield
     finally:
-        for reminder in reminders:
-            reminder.cancel()
+        for timer in timers:
+            timer.cancel()
         supervision.tell("met")

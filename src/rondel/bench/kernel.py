@@ -21,7 +21,7 @@ from rondel import _core
 from rondel.bench.job import Job
 from rondel.bench.outcome import Outcome
 from rondel.bench.timing import time_on_device
-from rondel.torch._comm.tensors import LIBRARY
+from rondel.torch._comm.tensors import ADAPTER
 
 # Their numbers in csrc/device/kernel.hpp.
 _VERBS = {"sum": 1, "mean": 2}
@@ -53,7 +53,7 @@ def measure(job: Job, name: str, size: int, *, rounds: int, warmup: int) -> Spee
 
     def kernel(verb: int, triple: torch.Tensor, caller: Any) -> Callable[[], None]:
         with module.stream(caller):
-            processor = LIBRARY.stream(triple) or _core.instruction_sets()[0]
+            processor = ADAPTER.stream(triple) or _core.instruction_sets()[0]
         out, first, second = (buffer.data_ptr() for buffer in triple)
         operands = TYPES[name], TYPES[name], count, out, first, second, (1, 1, 2)
         return partial(_core.run_kernel, processor, verb, *operands)

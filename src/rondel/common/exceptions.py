@@ -1,6 +1,5 @@
 """Horovod's exceptions."""
 
-from rondel import _pickles
 from rondel._errors import HorovodInternalError, HostsUpdatedInterrupt
 
 __all__ = ["HorovodInternalError", "HorovodVersionMismatchError", "HostsUpdatedInterrupt"]
@@ -12,6 +11,3 @@ class HorovodVersionMismatchError(ImportError):
     def __init__(self, name: str, version: str, installed_version: str) -> None:
         super().__init__(f"built for {name} {installed_version}, but this is {version}")
         self.name, self.version, self.installed_version = name, version, installed_version
-
-
-_pickles.publish(__name__, __all__)

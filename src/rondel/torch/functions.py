@@ -10,9 +10,9 @@ from rondel._collectives.objects import allgather_object, broadcast_object
 from rondel._runtime.process_sets import (
     ProcessSet,
     global_process_set,
-    own_place,
-    place_in,
+    group_rank,
     ranks_of,
+    to_group_rank,
 )
 from rondel.torch._comm.broadcast import broadcast_tensors, is_plain, without_repeats
 from rondel.torch._state import extra_state, transfer
@@ -67,7 +67,7 @@ def broadcast_optimizer_state(
 
     Nothing changes on the root. `model` is not needed; Horovod's scripts may pass it.
     """
-    is_root = place_in(process_set, root_rank, "root_rank") == own_place(process_set)
+    is_root = to_group_rank(process_set, root_rank, "root_rank") == group_rank(process_set)
     entry = extra_state.save(optimizer)
     shard_state = getattr(optimizer, "_shard_state", None)
     if shard_state is not None and shard_state.shards.process_set is not None:

@@ -54,11 +54,11 @@ from rondel import (
     stop_timeline,
     synchronize,
 )
-from rondel._collectives.options import op_of
+from rondel._collectives.specs import op_of
 from rondel._core import Kind
 from rondel.torch._comm import differentiable, sparse
 from rondel.torch._comm.fast_path import shortcut
-from rondel.torch._comm.tensors import LIBRARY
+from rondel.torch._comm.tensors import ADAPTER
 from rondel.torch._training.join import join
 from rondel.torch.compression import Compression, Compressor
 
@@ -167,7 +167,7 @@ def allreduce_(
     """`allreduce` in place. Returns `tensor`."""
     op = op_of(average, op)
     return _collectives.allreduce(
-        LIBRARY,
+        ADAPTER,
         tensor,
         name,
         op,
@@ -194,7 +194,7 @@ def allreduce_async(
     """Starts an `allreduce`. Leave `tensor` unchanged until the handle is synchronized."""
     op = op_of(average, op)
     return _collectives.allreduce(
-        LIBRARY,
+        ADAPTER,
         tensor,
         name,
         op,
@@ -221,7 +221,7 @@ def allreduce_async_(
     """Starts an `allreduce` in place. Leave `tensor` alone until the handle is synchronized."""
     op = op_of(average, op)
     return _collectives.allreduce(
-        LIBRARY,
+        ADAPTER,
         tensor,
         name,
         op,
@@ -250,7 +250,7 @@ def allgather_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts an `allgather`. Leave `tensor` unchanged until the handle is synchronized."""
-    return _collectives.allgather(LIBRARY, tensor, name, process_set, wait=False)
+    return _collectives.allgather(ADAPTER, tensor, name, process_set, wait=False)
 
 
 @shortcut(Kind.BROADCAST)
@@ -273,7 +273,7 @@ def broadcast_(
 ) -> torch.Tensor:
     """`broadcast` in place. Returns `tensor`."""
     return _collectives.broadcast(
-        LIBRARY, tensor, root_rank, name, process_set, in_place=True, wait=True
+        ADAPTER, tensor, root_rank, name, process_set, in_place=True, wait=True
     )
 
 
@@ -285,7 +285,7 @@ def broadcast_async(
 ) -> int:
     """Starts a `broadcast`. Leave `tensor` unchanged until the handle is synchronized."""
     return _collectives.broadcast(
-        LIBRARY, tensor, root_rank, name, process_set, in_place=False, wait=False
+        ADAPTER, tensor, root_rank, name, process_set, in_place=False, wait=False
     )
 
 
@@ -297,7 +297,7 @@ def broadcast_async_(
 ) -> int:
     """Starts a `broadcast` in place. Leave `tensor` alone until the handle is synchronized."""
     return _collectives.broadcast(
-        LIBRARY, tensor, root_rank, name, process_set, in_place=True, wait=False
+        ADAPTER, tensor, root_rank, name, process_set, in_place=True, wait=False
     )
 
 
@@ -331,7 +331,7 @@ def reducescatter_async(
 ) -> int:
     """Starts a `reducescatter`. Leave `tensor` unchanged until the handle is synchronized."""
     return _collectives.reducescatter(
-        LIBRARY, tensor, name, op, prescale_factor, postscale_factor, process_set, wait=False
+        ADAPTER, tensor, name, op, prescale_factor, postscale_factor, process_set, wait=False
     )
 
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 import rondel
 from rondel import _checks, _collectives
 from rondel._bootstrap import launchers
-from rondel._collectives.options import Adasum, Average, Sum
+from rondel._collectives.specs import Adasum, Average, Sum
 from rondel._runtime import world
 from rondel._runtime.process_sets import ProcessSet, global_process_set, registered
 from rondel.torch import _internals

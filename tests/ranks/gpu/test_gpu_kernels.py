@@ -20,7 +20,7 @@ from harness.operands import (
 )
 
 from rondel import _core
-from rondel.torch._comm.tensors import LIBRARY
+from rondel.torch._comm.tensors import ADAPTER
 
 pytestmark = [pytest.mark.layouts(GPUS[-1]), pytest.mark.gpu("standin", "cuda")]
 
@@ -46,7 +46,7 @@ def same_bits(device):
         addresses = [tensor.data_ptr() + skip * size_of(of) for tensor, skip, of in kinds]
         codes = TYPES.index(kind), TYPES.index(to)
         _core.run_kernel(
-            processor or LIBRARY.stream(out), verb, *codes, count, *addresses, **options
+            processor or ADAPTER.stream(out), verb, *codes, count, *addresses, **options
         )
         return out.cpu()
 
@@ -95,4 +95,4 @@ def test_a_kernel_that_does_not_exist_is_refused(device):
     tensor = torch.zeros(4, dtype=torch.int32, device=device)
     code, addresses = TYPES.index(torch.int32), [tensor.data_ptr()] * 3
     with pytest.raises(RuntimeError, match="no kernel"):
-        _core.run_kernel(LIBRARY.stream(tensor), MEAN, code, code, 4, *addresses)
+        _core.run_kernel(ADAPTER.stream(tensor), MEAN, code, code, 4, *addresses)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from rondel import _core
-from rondel._runtime.process_sets import ProcessSet, group_of, own_place
+from rondel._runtime.process_sets import ProcessSet, group_of, group_rank
 from rondel.torch._comm import streams as _streams
-from rondel.torch._comm.tensors import LIBRARY, describe
+from rondel.torch._comm.tensors import ADAPTER, describe
 
-_RECIPE = _core.Recipe(_core.Kind.ALLGATHER)
+_RECIPE = _core.CollectiveSpec(_core.Kind.ALLGATHER)
 
 
 class Gathering:
@@ -26,7 +26,7 @@ class Gathering:
         self._copies: list[tuple[Tensor, Tensor, bool]] = []
         """Tensors with gaps, the dense ones that travel for them, and whether they are own."""
         self._operations = []
-        own = own_place(process_set)
+        own = group_rank(process_set)
         for on_gpu in (False, True):
             tensors, entries, shares = [], [], [0] * len(by_owner)
             for owner, named in enumerate(by_owner):
@@ -39,7 +39,7 @@ class Gathering:
             if tensors:
                 entries.append(f"{shares} bytes")
                 manifest = _core.Manifest(entries, [tensor.nbytes for tensor in tensors])
-                addresses = list(map(LIBRARY.address, tensors))
+                addresses = list(map(ADAPTER.address, tensors))
                 streams = _streams.LastingStreams(tensors) if on_gpu else None
                 self._operations.append((streams, entries, manifest, addresses, tensors, shares))
 

@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 from rondel import _collectives
 from rondel._collectives import handles
 from rondel._runtime.process_sets import ProcessSet, global_process_set
-from rondel.torch._comm.tensors import LIBRARY
+from rondel.torch._comm.tensors import ADAPTER
 
 
 class _Route:
@@ -26,7 +26,7 @@ class _Route:
 
     def send(self, tensor: Tensor, splits: Any, name: str | None, rows: list[int] | None) -> None:
         self.handle = _collectives.alltoall(
-            LIBRARY, tensor, splits, name, self.process_set, False, rows
+            ADAPTER, tensor, splits, name, self.process_set, False, rows
         )
 
     def receive(self) -> Tensor:
@@ -89,6 +89,6 @@ def start_alltoall(
     process_set: ProcessSet = global_process_set,
 ) -> PendingAlltoall:
     """Starts a differentiable `alltoall`. Leave `tensor` unchanged until the result's `wait()`."""
-    LIBRARY.check(tensor)
+    ADAPTER.check(tensor)
     route = _Route(process_set)
     return PendingAlltoall(_Start.apply(tensor, route, splits, name), route)

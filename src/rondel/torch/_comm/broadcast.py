@@ -6,9 +6,9 @@ import torch
 
 from rondel import _core
 from rondel._collectives.objects import broadcast_object
-from rondel._runtime.process_sets import ProcessSet, group_of, own_place, place_in
+from rondel._runtime.process_sets import ProcessSet, group_of, group_rank, to_group_rank
 from rondel.torch._comm import streams
-from rondel.torch._comm.tensors import LIBRARY, describe
+from rondel.torch._comm.tensors import ADAPTER, describe
 
 Named = tuple[str, torch.Tensor]
 
@@ -28,27 +28,27 @@ def broadcast_tensors(
     name one, and another for all on the GPU.
     """
     group = group_of(process_set)
-    root = place_in(process_set, root_rank, "root_rank")
+    root = to_group_rank(process_set, root_rank, "root_rank")
     plain = [without_repeats(tensor.detach()) for _, tensor in named if is_plain(tensor)]
     others = [tensor for _, tensor in named if not is_plain(tensor)]
-    dense = [LIBRARY.dense(tensor, True) for tensor in plain]
+    dense = [ADAPTER.dense(tensor, True) for tensor in plain]
     streams.require_one_gpu(named)
     entries = [
         describe(label, tensor.dtype, tensor.shape) + (" on a GPU" if tensor.is_cuda else "")
         for label, tensor in named
     ]
-    recipe = _core.Recipe(_core.Kind.BROADCAST, root=root, despite_join=despite_join)
+    spec = _core.CollectiveSpec(_core.Kind.BROADCAST, root=root, despite_join=despite_join)
 
     def spread(tensors: list[torch.Tensor], stream: _core.Stream | None) -> None:
         manifest = _core.Manifest(entries, [tensor.nbytes for tensor in tensors])
-        addresses = list(map(LIBRARY.address, tensors))
-        group.start_many(recipe, name, manifest, addresses, tensors, stream=stream).wait(stream)
+        addresses = list(map(ADAPTER.address, tensors))
+        group.start_many(spec, name, manifest, addresses, tensors, stream=stream).wait(stream)
 
     spread([tensor for tensor in dense if not tensor.is_cuda], None)
     if on_gpu := [tensor for tensor in dense if tensor.is_cuda]:
         spread(on_gpu, streams.stream_for(on_gpu))
     received = broadcast_object(others, root_rank, name, process_set) if others else []
-    if root == own_place(process_set):
+    if root == group_rank(process_set):
         return
     with torch.no_grad():
         for tensor, value in zip([*plain, *others], [*dense, *received], strict=True):

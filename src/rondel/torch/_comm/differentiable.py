@@ -9,10 +9,10 @@ from torch import Tensor
 from rondel import _collectives
 from rondel._collectives import grouped
 from rondel._collectives.handles import synchronize
-from rondel._collectives.options import Average, Sum
-from rondel._runtime.process_sets import ProcessSet, own_place, ranks_of
+from rondel._collectives.specs import Average, Sum
+from rondel._runtime.process_sets import ProcessSet, group_rank, ranks_of
 from rondel.torch import _internals
-from rondel.torch._comm.tensors import LIBRARY
+from rondel.torch._comm.tensors import ADAPTER
 from rondel.torch.compression import _wire_of
 
 
@@ -42,7 +42,7 @@ class _Grouped(torch.autograd.Function):
 
 def _apply_to_all(tensors: Sequence[Tensor], run: Callable, gradient: Callable) -> tuple:
     for tensor in tensors:
-        LIBRARY.check(tensor)
+        ADAPTER.check(tensor)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return _Grouped.apply(run, gradient, *tensors)
     return run(tensors)
@@ -85,10 +85,10 @@ def allreduce(
 ) -> Tensor:
     options = op, prescale, postscale, process_set, algorithm
     if not getattr(tensor, "requires_grad", False):
-        return _collectives.allreduce(LIBRARY, tensor, name, *options, False, True, wire)
+        return _collectives.allreduce(ADAPTER, tensor, name, *options, False, True, wire)
     return _apply(
         tensor,
-        lambda own: _collectives.allreduce(LIBRARY, own, name, *options, False, True, wire),
+        lambda own: _collectives.allreduce(ADAPTER, own, name, *options, False, True, wire),
         lambda incoming: allreduce(incoming, None, *options, wire),
     )
 
@@ -102,9 +102,9 @@ def allgather(tensor: Tensor, name: str | None, process_set: ProcessSet) -> Tens
     shape = getattr(tensor, "shape", ())
     return _apply(
         tensor,
-        lambda own: _collectives.allgather(LIBRARY, own, name, process_set, True, rows),
+        lambda own: _collectives.allgather(ADAPTER, own, name, process_set, True, rows),
         lambda incoming: (
-            _average(incoming, process_set).split(rows)[own_place(process_set)].view(shape)
+            _average(incoming, process_set).split(rows)[group_rank(process_set)].view(shape)
         ),
     )
 
@@ -112,13 +112,13 @@ def allgather(tensor: Tensor, name: str | None, process_set: ProcessSet) -> Tens
 def broadcast(tensor: Tensor, root_rank: int, name: str | None, process_set: ProcessSet) -> Tensor:
     def gradient(incoming: Tensor) -> Tensor:
         mean = _average(incoming, process_set)
-        is_root = ranks_of(process_set)[own_place(process_set)] == root_rank
+        is_root = ranks_of(process_set)[group_rank(process_set)] == root_rank
         # Unlike new zeros, these stay in the graph, so that every rank can differentiate again.
         return mean if is_root else mean.masked_fill(mean.new_ones((), dtype=torch.bool), 0)
 
     return _apply(
         tensor,
-        lambda own: _collectives.broadcast(LIBRARY, own, root_rank, name, process_set, False, True),
+        lambda own: _collectives.broadcast(ADAPTER, own, root_rank, name, process_set, False, True),
         gradient,
     )
 
@@ -139,7 +139,7 @@ def reducescatter(
     options = op, prescale, postscale, process_set
     return _apply(
         tensor,
-        lambda own: _collectives.reducescatter(LIBRARY, own, name, *options, True, wire),
+        lambda own: _collectives.reducescatter(ADAPTER, own, name, *options, True, wire),
         gradient,
     )
 
@@ -155,14 +155,14 @@ def alltoall(
     shape: Sequence[int] = getattr(tensor, "shape", ())
 
     def run(own: Tensor) -> Tensor:
-        return _collectives.alltoall(LIBRARY, own, splits, name, process_set, True, rows)[0]
+        return _collectives.alltoall(ADAPTER, own, splits, name, process_set, True, rows)[0]
 
     def gradient(incoming: Tensor) -> Tensor:
         back = alltoall(incoming, rows, None, process_set)[0]
         unsent = shape[0] - len(back)
         return torch.cat([back, back.new_zeros(unsent, *shape[1:])]) if unsent else back
 
-    return _apply(tensor, run, gradient), LIBRARY.counts(rows, splits)
+    return _apply(tensor, run, gradient), ADAPTER.counts(rows, splits)
 
 
 def grouped_allreduce(
@@ -192,7 +192,7 @@ def grouped_allgather(
     def gradient(incoming: Sequence[Tensor]) -> list[Tensor]:
         means = grouped_allreduce(incoming, None, Average, 1.0, 1.0, process_set, "")
         return [
-            mean.split(counts)[own_place(process_set)].view(shape)
+            mean.split(counts)[group_rank(process_set)].view(shape)
             for mean, counts, shape in zip(means, rows, shapes, strict=True)
         ]
 

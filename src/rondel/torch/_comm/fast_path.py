@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from rondel import _checks, _core
-from rondel._collectives import options
-from rondel._collectives.options import Average, Sum
+from rondel._collectives import specs
+from rondel._collectives.specs import Average, Sum
 from rondel._core import Kind
 from rondel._runtime import world
 from rondel.torch import _internals
-from rondel.torch._comm.tensors import LIBRARY
+from rondel.torch._comm.tensors import ADAPTER
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -31,24 +31,24 @@ _KEYWORDS = {
 
 def shortcut(kind: Kind, in_place: bool = False) -> Callable[[Function], Function]:
     @_internals.not_traced
-    def plan(tensor: Tensor, option: Any, algorithm: Any) -> _core.Recipe | None:
+    def plan(tensor: Tensor, option: Any, algorithm: Any) -> _core.CollectiveSpec | None:
         if tensor.is_complex():  # DLPack does not say whether it is conjugated
             return None
         if kind in (Kind.ALLGATHER, Kind.ALLTOALL):
-            return options.movement(kind, LIBRARY, tensor.dtype)
+            return specs.movement(kind, ADAPTER, tensor.dtype)
         if kind is Kind.BROADCAST:
             is_rank = _checks.is_whole(option) and 0 <= option < 2**31
-            return options.movement(kind, LIBRARY, tensor.dtype, int(option)) if is_rank else None
+            return specs.movement(kind, ADAPTER, tensor.dtype, int(option)) if is_rank else None
         op = Average if option is None else option
         if kind is Kind.REDUCESCATTER and op not in (Average, Sum):
             return None
         how = algorithm if kind is Kind.ALLREDUCE else "auto"
-        return options.reduction(kind, LIBRARY, tensor.dtype, op, 1.0, 1.0, how, "")
+        return specs.reduction(kind, ADAPTER, tensor.dtype, op, 1.0, 1.0, how, "")
 
     def wrap(general: Function) -> Function:
         exchange = getattr(Tensor, "__dlpack_c_exchange_api__", None)
         shortcut = _core.Shortcut(
-            in_place, _TYPES, exchange, plan, torch.empty_like, LIBRARY.stream
+            in_place, _TYPES, exchange, plan, torch.empty_like, ADAPTER.stream
         )
         option, algorithm = _KEYWORDS.get(kind, (None, None))
         native = shortcut.before(general, vars(world), option, algorithm, kind is Kind.BROADCAST)

@@ -8,17 +8,17 @@ from torch import Tensor
 
 from rondel import _collectives
 from rondel._collectives import handles as _handles
-from rondel._collectives.options import Average, Sum
+from rondel._collectives.specs import Average, Sum
 from rondel._runtime.process_sets import ProcessSet, ranks_of
 from rondel.torch._comm import streams
-from rondel.torch._comm.tensors import LIBRARY
+from rondel.torch._comm.tensors import ADAPTER
 
 
 def start_allreduce(
     tensor: Tensor, name: str | None, op: int, process_set: ProcessSet
 ) -> Callable[[], Tensor]:
     """A rank that has joined gives no entries, which are its zeros."""
-    LIBRARY.check(tensor)
+    ADAPTER.check(tensor)
     if not tensor.is_sparse:
         raise ValueError(f"expected a sparse COO tensor, but its layout is {tensor.layout}")
     if op not in (Average, Sum):
@@ -31,7 +31,7 @@ def start_allreduce(
     for part, rows in parts.items():
         label = None if name is None else f"{name}.{part}"
         options = label, process_set, False
-        handles.append(_collectives.allgather(LIBRARY, rows, *options, despite_join=True))
+        handles.append(_collectives.allgather(ADAPTER, rows, *options, despite_join=True))
 
     def finish(gathered: list[Tensor]) -> Tensor:
         indices, values = gathered

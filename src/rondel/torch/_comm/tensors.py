@@ -80,7 +80,7 @@ class Tensors:
         return dense
 
 
-LIBRARY = Tensors()
+ADAPTER = Tensors()
 
 
 def parameters_of(optimizer: torch.optim.Optimizer | None) -> list[torch.Tensor]:

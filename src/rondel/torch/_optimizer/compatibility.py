@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from rondel._collectives.options import Average, Sum
+from rondel._collectives.specs import Average, Sum
 from rondel.torch._training.noise_monitor import GradientMonitor
 from rondel.torch.averaging import Averaging
 from rondel.torch.compression import _wire_of

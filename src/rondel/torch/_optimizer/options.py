@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rondel import _checks, _core
-from rondel._collectives import options
-from rondel._collectives.options import Average
+from rondel._collectives import specs
+from rondel._collectives.specs import Average
 from rondel._runtime import world
-from rondel.torch._comm.tensors import LIBRARY, parameters_of
+from rondel.torch._comm.tensors import ADAPTER, parameters_of
 from rondel.torch._reducer.allreduce import Reduction
 
 
@@ -27,7 +27,7 @@ def reduction(
         raise ValueError("gradient_predivide_factor needs op=Average")
     if algorithm is None:
         algorithm = world.known().settings.algorithm
-    options.reduction(_core.Kind.ALLREDUCE, LIBRARY, torch.float32, op, 1.0, 1.0, algorithm, "")
+    specs.reduction(_core.Kind.ALLREDUCE, ADAPTER, torch.float32, op, 1.0, 1.0, algorithm, "")
     factors = 1 / float(predivide), float(predivide)
     as_dense = _checks.flag("sparse_as_dense", sparse_as_dense)
     return Reduction(op, *factors, algorithm, compression, as_dense)

@@ -46,8 +46,8 @@ class PiecewiseFlight(Flight):
         self.operations: list[_core.Handle] = []
         super().__init__(*arguments)
 
-    def _send(self, recipe: _core.Recipe, manifest: _core.Manifest, flags: bytes) -> None:
-        self._recipe, self._flags = recipe, flags
+    def _send(self, spec: _core.CollectiveSpec, manifest: _core.Manifest, flags: bytes) -> None:
+        self._recipe, self._flags = spec, flags
         self._pieces = pieces_of([tensor.nbytes for tensor in self._sent], self._most)
 
     @property

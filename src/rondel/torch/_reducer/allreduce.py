@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from rondel import _core
-from rondel._collectives import options as _options
+from rondel._collectives import specs
 from rondel.torch import _internals
 from rondel.torch._comm import streams
-from rondel.torch._comm.tensors import LIBRARY, describe
+from rondel.torch._comm.tensors import ADAPTER, describe
 from rondel.torch.compression import _wire_of
 
 
@@ -34,7 +34,7 @@ class Reduction:
         """Whether it would be wrong to reduce a gradient that holds an earlier result."""
         if self.feedback is not None:
             return self.feedback.method.reduces_once
-        return self.wire is None or self.op not in (_options.Average, _options.Sum)
+        return self.wire is None or self.op not in (specs.Average, specs.Sum)
 
     @property
     def wire(self) -> str | None:
@@ -132,8 +132,8 @@ class Bucket:
         self.entries = entries
         self.wire = reduction.wire
         self.manifest = _core.Manifest(entries, [slot.nbytes for slot in slots])
-        self.recipe = self.recipe_for(slots[0].dtype)
-        LIBRARY.dense(slots[0].parameter.new_empty(0), False)  # refuses a device out of reach
+        self.spec = self.spec_for(slots[0].dtype)
+        ADAPTER.dense(slots[0].parameter.new_empty(0), False)  # refuses a device out of reach
         self.gpu = slots[0].gpu
         self.parameters = [slot.parameter for slot in slots]
         self._sizes = [slot.nbytes for slot in slots]
@@ -153,10 +153,10 @@ class Bucket:
             return False
         return dense and _are_plain(gradients, self.slots[0].dtype, self._sizes)
 
-    def recipe_for(self, dtype: torch.dtype) -> _core.Recipe:
+    def spec_for(self, dtype: torch.dtype) -> _core.CollectiveSpec:
         how = self.reduction
         options = how.op, how.prescale, how.postscale, how.algorithm, self.wire or ""
-        return _options.reduction(_core.Kind.ALLREDUCE, LIBRARY, dtype, *options)
+        return specs.reduction(_core.Kind.ALLREDUCE, ADAPTER, dtype, *options)
 
 
 class Flight:
@@ -193,18 +193,18 @@ class Flight:
             sent = list(map(Slot.copy_of if on_copies else Slot.carrier, bucket.slots, gradients))
         self._own = gradients
         self._work: Sequence[Tensor] = sent
-        recipe, manifest = bucket.recipe, bucket.manifest
+        spec, manifest = bucket.spec, bucket.manifest
         self._compressed: list[tuple[Tensor, Any]] = []
         if bucket.wire is None:
-            recipe, manifest, sent = self._compress()
+            spec, manifest, sent = self._compress()
         self._sent: Sequence[Tensor] = sent
-        self._send(recipe, manifest, flags)
+        self._send(spec, manifest, flags)
 
-    def _send(self, recipe: _core.Recipe, manifest: _core.Manifest, flags: bytes) -> None:
+    def _send(self, spec: _core.CollectiveSpec, manifest: _core.Manifest, flags: bytes) -> None:
         addresses = list(map(Tensor.data_ptr, self._sent))
         stream = self._streams.launch if self._streams else None
         self._operation = self._group.start_many(
-            recipe, self.bucket.name, manifest, addresses, self._sent, self._step, flags, stream
+            spec, self.bucket.name, manifest, addresses, self._sent, self._step, flags, stream
         )
 
     def _dense_ones(self, given: Sequence[Tensor | None]) -> tuple[list[Tensor | None], bytes]:
@@ -255,14 +255,14 @@ class Flight:
         """What was given. It is unchanged if the reduction failed."""
         return self._own
 
-    def _compress(self) -> tuple[_core.Recipe, _core.Manifest, list[Tensor]]:
+    def _compress(self) -> tuple[_core.CollectiveSpec, _core.Manifest, list[Tensor]]:
         for tensor in self._work:
             smaller, context = self.bucket.reduction.compression.compress(tensor.detach())
-            self._compressed.append((LIBRARY.dense(smaller, False), context))
+            self._compressed.append((ADAPTER.dense(smaller, False), context))
         sent = [smaller for smaller, _ in self._compressed]
         if len({tensor.dtype for tensor in sent}) > 1:
             raise ValueError(
                 "a compressor must give tensors of one dtype for gradients of one dtype"
             )
         manifest = _core.Manifest(self.bucket.entries, [tensor.nbytes for tensor in sent])
-        return self.bucket.recipe_for(sent[0].dtype), manifest, sent
+        return self.bucket.spec_for(sent[0].dtype), manifest, sent

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from rondel import _collectives
 from rondel._arrays import numpy_adapter
-from rondel._collectives import options as _options
+from rondel._collectives import specs
 from rondel._runtime import world
 from rondel._runtime.process_sets import ProcessSet, ranks_of
 from rondel.torch import _internals
@@ -322,7 +322,7 @@ class Reducer(Trainer):
 
     def _obstacle_to_capture(self) -> str:
         """What would need the host at each step. A replay runs no Python."""
-        if self.reduction.op != _options.Average:
+        if self.reduction.op != specs.Average:
             return _NOT_AN_AVERAGE
         if self.reduction.feedback is not None or self.reduction.wire is None:
             return (
@@ -401,8 +401,8 @@ class Reducer(Trainer):
         count = len(self.layout.slots)
         places = np.arange(2 * count, count, -1)  # those not reached go last, and in reverse
         places[seen] = range(len(seen))
-        name, options = f"first step() of {self.title}", (_options.Sum, 1.0, 1.0, self.process_set)
-        _collectives.allreduce(numpy_adapter.LIBRARY, places, name, *options, "auto", True, True)
+        name, options = f"first step() of {self.title}", (specs.Sum, 1.0, 1.0, self.process_set)
+        _collectives.allreduce(numpy_adapter.ADAPTER, places, name, *options, "auto", True, True)
         self._lay_out(self.layout.slots, places.argsort(kind="stable").tolist())
 
     def _lay_out(self, slots: Sequence[Slot], seen: Sequence[int] | None = None) -> None:
@@ -435,7 +435,7 @@ class Reducer(Trainer):
         if slots is not None and _identity(slots) != _identity(self.layout.slots):
             self._results = []
             self._lay_out(slots)
-            if self.reduction.op == _options.Sum:
+            if self.reduction.op == specs.Sum:
                 if self._sums is not None:
                     self._sums.share_all()
                 trainable = [slot.parameter for slot in slots if slot.parameter.requires_grad]

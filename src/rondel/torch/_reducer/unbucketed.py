@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rondel import _collectives
 from rondel._arrays import numpy_adapter
-from rondel._collectives import options as _options
+from rondel._collectives import specs
 from rondel._runtime.process_sets import ProcessSet, group_of
 from rondel.torch._comm import sparse
 from rondel.torch._reducer.allreduce import Bucket, Reduction, Slot
@@ -35,8 +35,8 @@ def reduce_late(
     """One result for each slot that has a gradient on some rank."""
     name, group = f"late gradients of {title}", group_of(process_set)
     forms = np.array(list(map(_form, gradients)), np.uint8)
-    options = _options.Max, 1.0, 1.0, process_set, "auto"
-    _collectives.allreduce(numpy_adapter.LIBRARY, forms, name, *options, in_place=True, wait=True)
+    options = specs.Max, 1.0, 1.0, process_set, "auto"
+    _collectives.allreduce(numpy_adapter.ADAPTER, forms, name, *options, in_place=True, wait=True)
 
     def start(slot: Slot, own: Tensor | None, form: int) -> Callable[[], Tensor | None]:
         if form != _DENSE and not reduction.sparse_as_dense:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rondel._runtime.process_sets import ProcessSet, own_place, ranks_of
+from rondel._runtime.process_sets import ProcessSet, group_rank, ranks_of
 from rondel.torch import _internals
 from rondel.torch._comm import streams
 from rondel.torch._comm.allgather import Gathering
@@ -41,7 +41,7 @@ class Shards:
         has_masters: bool,
     ) -> None:
         self.title, self.names, self.process_set = title, names, process_set
-        self.place = 0 if process_set is None else own_place(process_set)
+        self.place = 0 if process_set is None else group_rank(process_set)
         self.ranks = 1 if process_set is None else len(ranks_of(process_set))
         self.has_masters = has_masters
         self.masters: dict[Tensor, Tensor] = {}

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 import rondel
 from rondel import _core
-from rondel._runtime.process_sets import ProcessSet, own_place, place_in, ranks_of
+from rondel._runtime.process_sets import ProcessSet, group_rank, ranks_of, to_group_rank
 from rondel.torch._comm.allgather import Gathering
 from rondel.torch._comm.tensors import in_order_of, parameters_of
 from rondel.torch._sharding.shards import Shards
@@ -138,7 +138,7 @@ class ShardState:
         assert self.shards.process_set is not None
         if ranks_of(process_set) != ranks_of(self.shards.process_set):
             raise ValueError("pass the process set that the optimizer is sharded over")
-        root = place_in(process_set, root_rank, "root_rank")
+        root = to_group_rank(process_set, root_rank, "root_rank")
         own = self._whole is not None, self.loads.own
         are_whole, have_loaded = zip(
             *rondel.allgather_object(own, "optimizer state", process_set), strict=True
@@ -146,7 +146,7 @@ class ShardState:
         if not are_whole[root] and len(set(have_loaded)) > 1:
             self._refuse_loads(have_loaded)
         # Once the root has stepped, the ranks' pieces together are its state.
-        local, is_root = self.local(optimizer), root == own_place(process_set)
+        local, is_root = self.local(optimizer), root == group_rank(process_set)
         sent = unfolded(local | {"state": self._whole or {}}) if is_root else None
         state_dict = transfer.broadcast(sent, optimizer, root_rank, process_set)
         if not is_root:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from rondel import _collectives
-from rondel._collectives.options import Average, Sum
-from rondel.torch._comm.tensors import LIBRARY
+from rondel._collectives.specs import Average, Sum
+from rondel.torch._comm.tensors import ADAPTER
 from rondel.torch._reducer.reducer import Reducer
 
 Arguments = tuple[tuple, dict[str, Any]]
@@ -42,7 +42,7 @@ class Reducing:
         name = f"loss of {self._reducer.title}"
         op = Sum if self._reducer.reduction.op == Sum else Average
         options = op, 1.0, 1.0, self._reducer.process_set, None
-        shared = _collectives.allreduce(LIBRARY, own.detach(), name, *options, False, True)
+        shared = _collectives.allreduce(ADAPTER, own.detach(), name, *options, False, True)
         if not isinstance(loss, Tensor):
             return shared.item()
         result = loss.clone()  # keeps the graph, for an optimizer that calls backward() itself

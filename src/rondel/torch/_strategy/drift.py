@@ -18,7 +18,7 @@ import rondel
 from rondel import _core
 from rondel._collectives import handles
 from rondel._runtime.process_sets import ProcessSet
-from rondel.torch._comm.tensors import LIBRARY
+from rondel.torch._comm.tensors import ADAPTER
 
 PERIOD = 100
 """Steps between checks, after those at 1, 2, 4 and so on."""
@@ -144,8 +144,8 @@ class _Comparison:
 def _checksums(tensors: Sequence[Tensor]) -> Tensor:
     if tensors[0].is_cuda:
         return torch.stack(list(map(_checksum_on_gpu, tensors)))
-    dense = (LIBRARY.dense(tensor, False) for tensor in tensors)
-    sums = [_core.checksum(LIBRARY.address(tensor), tensor.nbytes) for tensor in dense]
+    dense = (ADAPTER.dense(tensor, False) for tensor in tensors)
+    sums = [_core.checksum(ADAPTER.address(tensor), tensor.nbytes) for tensor in dense]
     return torch.tensor(sums, device="cpu")
 
 

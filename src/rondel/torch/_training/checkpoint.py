@@ -26,7 +26,7 @@ from torch.optim import Optimizer
 import rondel
 from rondel import _core
 from rondel._runtime import world
-from rondel._runtime.process_sets import global_process_set, own_place, ranks_of
+from rondel._runtime.process_sets import global_process_set, group_rank, ranks_of
 from rondel._storage.checkpoint import checksums, index
 from rondel._storage.checkpoint import folder as folders
 from rondel._storage.checkpoint.folder import COMMON
@@ -221,7 +221,7 @@ class _Ranks:
         self._process_set = getattr(optimizer, "process_set", global_process_set)
         is_alone = not (rondel.is_initialized() and self._process_set.included())
         self._ranks = [] if is_alone else ranks_of(self._process_set)
-        self.place = 0 if is_alone else own_place(self._process_set)
+        self.place = 0 if is_alone else group_rank(self._process_set)
         self.count, self.is_first = max(len(self._ranks), 1), self.place == 0
 
     def gather(self, value: Any) -> list[Any]:

@@ -7,7 +7,7 @@ import numpy as np
 from torch.utils.data import Sampler
 
 from rondel import _checks
-from rondel._runtime.process_sets import ProcessSet, global_process_set, own_place, ranks_of
+from rondel._runtime.process_sets import ProcessSet, global_process_set, group_rank, ranks_of
 from rondel.torch import _internals
 
 _VERSION = 1
@@ -39,7 +39,7 @@ class ShardSampler(Sampler[int]):
             raise ValueError("pass either pad or drop_last, not both")
         self._dataset, self._pad, self._drop_last = dataset, pad, drop_last
         self._shuffle, self._seed = _checks.flag("shuffle", shuffle), _whole("seed", seed, 2**32)
-        self._place, self._ranks = own_place(process_set), len(ranks_of(process_set))
+        self._place, self._ranks = group_rank(process_set), len(ranks_of(process_set))
         self._epoch = 0
         self._start = self._next_start = 0
         """Places in the epoch's order: where the last iteration began, and the next one will."""

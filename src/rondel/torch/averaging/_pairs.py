@@ -10,8 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from rondel import _collectives
-from rondel._runtime.process_sets import own_place, ranks_of
-from rondel.torch._comm.tensors import LIBRARY
+from rondel._runtime.process_sets import group_rank, ranks_of
+from rondel.torch._comm.tensors import ADAPTER
 from rondel.torch.averaging._pull import Pull
 
 
@@ -28,11 +28,11 @@ class Pairs(Pull):
 
     def _exchange(self, flats: list[tuple[Tensor, Tensor]]) -> list[int]:
         members = self.process_set
-        if (place := peer_of(own_place(members), self.ranks, self.steps)) is None:
+        if (place := peer_of(group_rank(members), self.ranks, self.steps)) is None:
             return []
         name = f"weights of {self.title} of set {members.process_set_id} after {self.steps} steps"
         start, peer = _collectives.start_averaging_with, ranks_of(members)[place]
         return [
-            start(LIBRARY, mean.copy_(own), peer, f"{name}, part {number + 1}")
+            start(ADAPTER, mean.copy_(own), peer, f"{name}, part {number + 1}")
             for number, (own, mean) in enumerate(flats)
         ]

@@ -16,7 +16,7 @@ from rondel import _collectives, _core
 from rondel._collectives import handles
 from rondel._errors import RondelError
 from rondel.torch._comm import streams
-from rondel.torch._comm.tensors import LIBRARY
+from rondel.torch._comm.tensors import ADAPTER
 from rondel.torch._reducer.allreduce import Bucket, Flight
 from rondel.torch.compression._base import Parts
 from rondel.torch.compression._error_feedback import Feedback
@@ -71,7 +71,7 @@ class CodedFlight(Flight):
         self._gathering = self._gathered = None
         if payload is not None:
             options = self._feedback.process_set, False, None, True
-            self._gathering = _collectives.allgather(LIBRARY, payload, bucket.name, *options, False)
+            self._gathering = _collectives.allgather(ADAPTER, payload, bucket.name, *options, False)
         self._count(size)
 
     def go_on(self) -> None:
@@ -129,11 +129,11 @@ class CodedFlight(Flight):
 
     def _sum(self, name: str, entries: list[str], parts: Parts, flags: bytes) -> _core.Handle:
         manifest = _core.Manifest(entries, [part.nbytes for part in parts])
-        recipe, addresses = self.bucket.recipe_for(self._probe.dtype), map(Tensor.data_ptr, parts)
+        spec, addresses = self.bucket.spec_for(self._probe.dtype), map(Tensor.data_ptr, parts)
         stream = None
         if self._streams is not None:
             stream = self._streams.launch if flags else streams.stream_for(parts)
-        arguments = recipe, name, manifest, list(addresses), parts, self._step, flags, stream
+        arguments = spec, name, manifest, list(addresses), parts, self._step, flags, stream
         return self._group.start_many(*arguments)
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-#include "watchdog/inquiry.hpp"
+#include "watchdog/deadlock_probe.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -6,7 +6,7 @@
 #include <set>
 #include <utility>
 
-#include "engine/messages.hpp"
+#include "engine/diagnostics.hpp"
 
 namespace rondel {
 namespace {
@@ -16,7 +16,7 @@ constexpr double kAnswerTime = 3, kStackTime = 3;
 
 std::string in_seconds(double seconds) { return std::to_string(std::lround(seconds)) + " s"; }
 
-const char* verb(const std::vector<int>& ranks, const char* one, const char* several) {
+const char* kernel_op(const std::vector<int>& ranks, const char* one, const char* several) {
   return ranks.size() == 1 ? one : several;
 }
 
@@ -32,19 +32,20 @@ const Edge& deepest(const Edge& edge, std::span<const Edge> edges) {
 
 }  // namespace
 
-std::optional<Letter> Inquiry::question(int rank, double now) {
+std::optional<ControlMessage> DeadlockProbe::question(int rank, double now) {
   if (asked_at_[rank]) return std::nullopt;
   asked_at_[rank] = now;
-  return Letter{.topic = Letter::Topic::Question, .flag = rank == stack_of_ && stack_.empty()};
+  return ControlMessage{.topic = ControlMessage::Topic::Question,
+                        .flag = rank == stack_of_ && stack_.empty()};
 }
 
-void Inquiry::take(Letter answer) {
+void DeadlockProbe::take(ControlMessage answer) {
   asked_at_[answer.sender].reset();
   statuses_[answer.sender] = std::move(answer.status);
   if (answer.sender == stack_of_ && !answer.text.empty()) stack_ = std::move(answer.text);
 }
 
-Inquiry::Outcome Inquiry::conclude(double now) {
+DeadlockProbe::Outcome DeadlockProbe::conclude(double now) {
   std::vector<int> silent;
   double silence = 0;
   for (int rank = 0; rank < std::ssize(statuses_); ++rank) {
@@ -61,7 +62,7 @@ Inquiry::Outcome Inquiry::conclude(double now) {
 
   // Ranks that have finished may wait for any length of time, while another saves.
   const auto order = [](const Edge& edge) {
-    return std::pair(edge.wait->call.recipe.kind != Kind::Leave, edge.wait->seconds);
+    return std::pair(edge.wait->call.spec.kind != Kind::Leave, edge.wait->seconds);
   };
   const auto longest = std::ranges::max_element(edges, {}, order);
   if (longest == edges.end()) return {};
@@ -107,7 +108,7 @@ Inquiry::Outcome Inquiry::conclude(double now) {
                                            " with no answer.\n")};
 }
 
-std::optional<Error> Inquiry::find_deadlock(std::span<const Edge> edges) {
+std::optional<Error> DeadlockProbe::find_deadlock(std::span<const Edge> edges) {
   const std::vector<const Edge*> stuck = deadlocked(statuses_, edges, kDeadlockGrace);
   std::vector<Side> sides;
   std::set<std::uint64_t> groups;
@@ -121,7 +122,7 @@ std::optional<Error> Inquiry::find_deadlock(std::span<const Edge> edges) {
     groups.insert(edge->queue->group);
     if (sides.empty() || sides.back().rank != edge->rank) {
       const bool is_in_a_set =
-          edge->queue->group != 0 && edge->wait->call.recipe.kind != Kind::Transfer;
+          edge->queue->group != 0 && edge->wait->call.spec.kind != Kind::Transfer;
       sides.push_back(
           {edge->rank, &edge->wait->call, is_in_a_set ? " among " + members_of(*edge) : ""});
     }
@@ -136,7 +137,7 @@ std::optional<Error> Inquiry::find_deadlock(std::span<const Edge> edges) {
 
 // A rank lets its replays finish before it leaves, and before it makes an ordinary call on the same
 // GPUs. So a replay that it lacks then will never come.
-std::optional<Error> Inquiry::find_lost_replay(std::span<const Edge> edges) const {
+std::optional<Error> DeadlockProbe::find_lost_replay(std::span<const Edge> edges) const {
   const std::string remedy = "\nEvery rank must replay the same graphs, in the same order.";
   std::set<const std::vector<int>*> checked;
   for (const Edge& edge : edges) {
@@ -163,14 +164,15 @@ std::optional<Error> Inquiry::find_lost_replay(std::span<const Edge> edges) cons
   return std::nullopt;
 }
 
-bool Inquiry::has_stack(std::span<const int> late, double overdue) {
+bool DeadlockProbe::has_stack(std::span<const int> late, double overdue) {
   if (late.empty()) return true;
   if (std::exchange(stack_of_, late[0]) != late[0]) stack_.clear();
   return !stack_.empty() || overdue > kStackTime;
 }
 
-std::string Inquiry::describe(const Edge& edge, std::span<const Edge> edges,
-                              const std::vector<int>& late, const std::vector<int>& silent) const {
+std::string DeadlockProbe::describe(const Edge& edge, std::span<const Edge> edges,
+                                    const std::vector<int>& late,
+                                    const std::vector<int>& silent) const {
   std::vector<int> waiting;
   for (const Edge& other : edges) {
     if (other.queue->group == edge.queue->group && other.queue->stage == edge.queue->stage &&
@@ -178,11 +180,12 @@ std::string Inquiry::describe(const Edge& edge, std::span<const Edge> edges,
       waiting.push_back(other.rank);
   }
   std::string text;
-  if (!silent.empty()) text += with_hosts(silent) + verb(silent, " does", " do") + " not answer.\n";
+  if (!silent.empty())
+    text += with_hosts(silent) + kernel_op(silent, " does", " do") + " not answer.\n";
   if (!late.empty())
-    text += with_hosts(late) + verb(late, " is", " are") + " late" +
-            (edge.is_on_gpu() ? verb(late, ": its GPU has not reached the call.\n",
-                                     ": their GPUs have not reached the call.\n")
+    text += with_hosts(late) + kernel_op(late, " is", " are") + " late" +
+            (edge.is_on_gpu() ? kernel_op(late, ": its GPU has not reached the call.\n",
+                                          ": their GPUs have not reached the call.\n")
                               : ".\n");
   if (text.empty()) {
     text = edge.is_on_gpu() ? "every rank's GPU has begun the call"
@@ -191,14 +194,14 @@ std::string Inquiry::describe(const Edge& edge, std::span<const Edge> edges,
   }
   constexpr const char* kWhere[] = {" in ", " for the GPU to finish ",
                                     " for a CUDA graph to replay "};
-  text += "  " + rank_list(waiting) + verb(waiting, " has", " have") + " waited " +
+  text += "  " + rank_list(waiting) + kernel_op(waiting, " has", " have") + " waited " +
           in_seconds(edge.wait->seconds) + kWhere[int(edge.queue->stage)] +
           describe_call(edge.wait->call) + "\n";
   if (late.empty() || stack_.empty()) return text;
   return text + "Python stack of " + rank_list({late[0]}) + ":\n" + stack_;
 }
 
-std::string Inquiry::with_hosts(const std::vector<int>& ranks) const {
+std::string DeadlockProbe::with_hosts(const std::vector<int>& ranks) const {
   constexpr std::size_t kMostHosts = 4;
   std::vector<std::string> hosts;
   for (const int rank : ranks) {

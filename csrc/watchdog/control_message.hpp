@@ -8,7 +8,7 @@
 
 namespace rondel {
 
-struct Letter {
+struct ControlMessage {
   static constexpr std::size_t kMostBytes = 64 << 10;
 
   enum class Topic : int {
@@ -28,7 +28,7 @@ struct Letter {
 
   // A status that would not fit becomes unknown.
   std::vector<std::byte> encode() const;
-  static Letter decode(std::span<const std::byte> bytes, int ranks);
+  static ControlMessage decode(std::span<const std::byte> bytes, int ranks);
 };
 
 }  // namespace rondel

@@ -1,7 +1,7 @@
-// One rank's look into why the job stands still. It decides; the watchdog sends the letters.
+// One rank's look into why the job stands still. It decides; the watchdog sends the messages.
 #pragma once
 
-#include "watchdog/letter.hpp"
+#include "watchdog/control_message.hpp"
 #include "watchdog/waits.hpp"
 
 namespace rondel {
@@ -10,9 +10,9 @@ struct Limits {  // in seconds; infinite for never
   double warning, timeout, silence;
 };
 
-class Inquiry {
+class DeadlockProbe {
  public:
-  Inquiry(int rank, std::span<const std::string> hostnames, Limits limits)
+  DeadlockProbe(int rank, std::span<const std::string> hostnames, Limits limits)
       : rank_(rank),
         hostnames_(hostnames),
         limits_(limits),
@@ -20,8 +20,8 @@ class Inquiry {
         asked_at_(hostnames.size()) {}
 
   // The question for a rank, unless it has yet to answer the last one.
-  std::optional<Letter> question(int rank, double now);
-  void take(Letter answer);
+  std::optional<ControlMessage> question(int rank, double now);
+  void take(ControlMessage answer);
 
   struct Outcome {
     std::string warning{};

@@ -1,4 +1,4 @@
-#include "engine/messages.hpp"
+#include "engine/diagnostics.hpp"
 
 #include <algorithm>
 #include <array>
@@ -22,10 +22,10 @@ std::string number(double value) {
   return text;
 }
 
-std::string kind(const Call& call) { return std::string(name_of(call.recipe.kind)); }
+std::string kind(const Call& call) { return std::string(name_of(call.spec.kind)); }
 
 std::string title(const Call& call) {
-  if (call.recipe.kind == Kind::Transfer) return "the message " + call.name.value_or("");
+  if (call.spec.kind == Kind::Transfer) return "the message " + call.name.value_or("");
   if (call.name) return kind(call) + " \"" + *call.name + "\"";
   if (!call.shares_count()) return kind(call);
   return kind(call) + " (unnamed call " + std::to_string(call.number + 1) + ")";
@@ -41,7 +41,7 @@ std::string shape(const Call& call) {
 }
 
 std::string tensor(const Call& call) {
-  return call.manifest || !call.shares_count() ? "" : call.recipe.dtype + (" " + shape(call));
+  return call.manifest || !call.shares_count() ? "" : call.spec.dtype + (" " + shape(call));
 }
 
 std::string site(const Call& call) { return call.site ? *call.site : ""; }
@@ -124,7 +124,7 @@ std::vector<Facet> facets(std::span<const Side> sides) {
       {first_difference(sides),
        "Every rank must pass the same tensors in the same order. Build the same model on every "
        "rank, and freeze the same parameters."},
-      {[](const Call& call) { return Text(call.recipe.dtype); },
+      {[](const Call& call) { return Text(call.spec.dtype); },
        "Every rank must pass the same dtype.", true},
       {shape,
        gathers ? "Only the first dimension may differ between ranks."
@@ -135,21 +135,21 @@ std::vector<Facet> facets(std::span<const Side> sides) {
        "Every rank must pass a tensor on its GPU, or every rank one on the CPU."},
       {[](const Call& call) { return call.is_captured ? "captured" : "not captured"; },
        "Every rank must capture its CUDA graph at the same step, and replay it at the same steps."},
-      {[](const Call& call) { return "op=" + Text(name_of(call.recipe.reduction)); },
+      {[](const Call& call) { return "op=" + Text(name_of(call.spec.reduction)); },
        "Every rank must pass the same op."},
       {[sides](const Call& call) {
-         const std::size_t root = call.recipe.root;  // its place in the process set
+         const std::size_t root = call.spec.root;  // its place in the process set
          return "root_rank=" + std::to_string(root < sides.size() ? sides[root].rank : root);
        },
        "Every rank must pass the same root_rank."},
-      {[](const Call& call) { return "prescale_factor=" + number(call.recipe.prescale); },
+      {[](const Call& call) { return "prescale_factor=" + number(call.spec.prescale); },
        "Every rank must pass the same factors. To weigh ranks differently, multiply first."},
-      {[](const Call& call) { return "postscale_factor=" + number(call.recipe.postscale); },
+      {[](const Call& call) { return "postscale_factor=" + number(call.spec.postscale); },
        "Every rank must pass the same factors. To weigh ranks differently, multiply afterwards."},
-      {[](const Call& call) { return "algorithm=" + Text(algorithm_name(call.recipe.algorithm)); },
+      {[](const Call& call) { return "algorithm=" + Text(algorithm_name(call.spec.algorithm)); },
        "Every rank must pass the same algorithm."},
       {[](const Call& call) {
-         const bool compressed = call.recipe.wire != call.recipe.scalar && !call.recipe.divides;
+         const bool compressed = call.spec.wire != call.spec.scalar && !call.spec.divides;
          return compressed ? "compressed" : "not compressed";
        },
        "Every rank must pass the same compression."},
@@ -176,7 +176,7 @@ std::string rank_list(const std::vector<int>& ranks) {
 }
 
 std::string describe_call(const Call& call) {
-  return call.recipe.kind == Kind::Leave ? title(call) : title(call) + where(call);
+  return call.spec.kind == Kind::Leave ? title(call) : title(call) + where(call);
 }
 
 std::string describe_mismatch(std::span<const Side> sides) {
@@ -221,10 +221,10 @@ std::string describe_join_refusal(const Call& call, std::span<const Side> joined
          title(call) + where(call) +
          (call.is_captured ? "\nThat call is being captured in a CUDA graph, which a rank that has "
                              "joined would not replay. Give every rank the same number of steps."
-          : call.recipe.despite_join ? "\nThat call is on a GPU, which a rank that has joined has "
-                                       "not used. Pass its number to join(device)."
-                                     : "\nA rank that has joined takes part only in allreduce and "
-                                       "barrier. Make other calls after join() has returned.");
+          : call.spec.despite_join ? "\nThat call is on a GPU, which a rank that has joined has "
+                                     "not used. Pass its number to join(device)."
+                                   : "\nA rank that has joined takes part only in allreduce and "
+                                     "barrier. Make other calls after join() has returned.");
 }
 
 std::string describe_departure(const Call& call, std::span<const Side> gone) {

@@ -4,34 +4,34 @@
 #include <list>
 
 #include "transport/mpi_library.hpp"
-#include "watchdog/letter.hpp"
+#include "watchdog/control_message.hpp"
 
 namespace rondel {
 
-class Mailbox {
+class ControlChannel {
  public:
-  Mailbox(std::shared_ptr<MpiLibrary> mpi, MpiLibrary::Handle comm, int any_source, int rank,
-          int ranks)
+  ControlChannel(std::shared_ptr<MpiLibrary> mpi, MpiLibrary::Handle comm, int any_source, int rank,
+                 int ranks)
       : mpi_(std::move(mpi)), comm_(comm), any_source_(any_source), rank_(rank), sent_(ranks) {}
 
   // Only a job that has failed leaves requests behind. MPI may go on using their buffers.
-  ~Mailbox() {
+  ~ControlChannel() {
     if (receiving_ || !sending_.empty()) new std::pair(std::move(inbox_), std::move(sending_));
   }
 
-  void send(int rank, Letter letter) {
-    letter.sender = rank_;
-    auto& [bytes, request] = sending_.emplace_back(letter.encode(), 0);
+  void send(int rank, ControlMessage message) {
+    message.sender = rank_;
+    auto& [bytes, request] = sending_.emplace_back(message.encode(), 0);
     request = mpi_->send(comm_, rank, bytes.data(), bytes.size());
     ++sent_[rank];
   }
 
-  std::optional<Letter> receive() {
+  std::optional<ControlMessage> receive() {
     if (!receiving_) receiving_ = mpi_->claim(comm_, any_source_, inbox_.data(), inbox_.size());
     if (!receiving_ || !mpi_->test(*receiving_)) return std::nullopt;
     receiving_.reset();
     ++received_;
-    return Letter::decode(inbox_, int(sent_.size()));
+    return ControlMessage::decode(inbox_, int(sent_.size()));
   }
 
   void retire_sends() {
@@ -40,9 +40,10 @@ class Mailbox {
 
   const std::vector<std::uint64_t>& sent() const { return sent_; }
 
-  // Takes the last of all `letters` to this rank. Left over, they could reach a later communicator.
-  void drain(std::uint64_t letters) {
-    while (received_ < letters) receive();
+  // Takes the last of all `messages` to this rank. Left over, they could reach a later
+  // communicator.
+  void drain(std::uint64_t messages) {
+    while (received_ < messages) receive();
     while (!sending_.empty()) retire_sends();
   }
 
@@ -50,7 +51,7 @@ class Mailbox {
   const std::shared_ptr<MpiLibrary> mpi_;
   const MpiLibrary::Handle comm_;
   const int any_source_, rank_;
-  std::vector<std::byte> inbox_ = std::vector<std::byte>(Letter::kMostBytes);
+  std::vector<std::byte> inbox_ = std::vector<std::byte>(ControlMessage::kMostBytes);
   std::optional<MpiLibrary::Handle> receiving_;
   std::list<std::pair<std::vector<std::byte>, MpiLibrary::Handle>> sending_;
   std::vector<std::uint64_t> sent_;  // by rank

@@ -6,7 +6,7 @@
 
 namespace rondel {
 
-struct Roster {
+struct GroupMembers {
   std::uint64_t id;        // the same on all of its ranks, and unlike any other group's
   std::vector<int> ranks;  // in the world, which is how errors name them
 };

@@ -1,13 +1,14 @@
-"""Checks the options of a call, and makes the core's recipe, once for each combination."""
+"""Checks the options of a call, and makes the core's spec, once for each combination."""
 
 import enum
 import functools
 import math
 import warnings
 from collections.abc import Hashable
+from typing import Any
 
 from rondel import _checks, _core
-from rondel._arrays.adapter import Library
+from rondel._arrays.adapter import ArrayAdapter
 
 
 class ReduceOp(enum.IntEnum):
@@ -20,7 +21,7 @@ class ReduceOp(enum.IntEnum):
 
     __module__ = "rondel"
 
-    def __reduce_ex__(self, protocol: object) -> str:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return self.name  # A pickle then holds the public name, such as `rondel.Sum`.
 
 
@@ -43,14 +44,14 @@ def op_of(average: bool | None, op: int | None) -> int:
 @functools.lru_cache(1024, typed=True)
 def reduction(
     kind: _core.Kind,
-    library: Library,
+    library: ArrayAdapter,
     dtype: Hashable,
     op: int,
-    prescale: float,
-    postscale: float,
-    algorithm: str,
-    wire: str,
-) -> _core.Recipe:
+    prescale: float = 1.0,
+    postscale: float = 1.0,
+    algorithm: str = "auto",
+    wire: str = "",
+) -> _core.CollectiveSpec:
     if not _checks.is_whole(op) or op not in list(ReduceOp):
         raise ValueError(f"op is {op!r}, but must be Average, Sum, Adasum, Min, Max or Product")
     if not (math.isfinite(prescale) and math.isfinite(postscale)):
@@ -59,11 +60,17 @@ def reduction(
         raise TypeError(f"algorithm must be a name such as 'ring', not {algorithm!r}")
     name, item_bytes = library.element(dtype)
     factors = prescale, postscale
-    return _core.Recipe(kind, name, item_bytes, int(op), *factors, algorithm.strip().lower(), wire)
+    return _core.CollectiveSpec(
+        kind, name, item_bytes, int(op), *factors, algorithm.strip().lower(), wire
+    )
 
 
 @functools.lru_cache(1024)
 def movement(
-    kind: _core.Kind, library: Library, dtype: Hashable, root: int = 0, despite_join: bool = False
-) -> _core.Recipe:
-    return _core.Recipe(kind, *library.element(dtype), root=root, despite_join=despite_join)
+    kind: _core.Kind,
+    library: ArrayAdapter,
+    dtype: Hashable,
+    root: int = 0,
+    despite_join: bool = False,
+) -> _core.CollectiveSpec:
+    return _core.CollectiveSpec(kind, *library.element(dtype), root=root, despite_join=despite_join)

@@ -1,4 +1,4 @@
-#include "engine/recipe.hpp"
+#include "engine/collective_spec.hpp"
 
 #include <optional>
 #include <stdexcept>
@@ -27,49 +27,49 @@ std::optional<DType> scalar_of(std::string_view dtype) {
 
 int algorithm_of(std::string_view name) {
   std::string known;
-  for (int index = Recipe::kAuto; index < int(allreduces().size()); ++index) {
+  for (int index = CollectiveSpec::kAuto; index < int(allreduces().size()); ++index) {
     if (algorithm_name(index) == name) return index;
     known += std::string(algorithm_name(index)) + ", ";
   }
-  if (name == algorithm_name(Recipe::kVendor)) return Recipe::kVendor;
-  known += algorithm_name(Recipe::kVendor);
+  if (name == algorithm_name(CollectiveSpec::kVendor)) return CollectiveSpec::kVendor;
+  known += algorithm_name(CollectiveSpec::kVendor);
   throw std::invalid_argument("unknown algorithm '" + std::string(name) + "': choose from " +
                               known);
 }
 
-void plan_reduction(Recipe& recipe, const Recipe::Options& options) {
+void plan_reduction(CollectiveSpec& spec, const CollectiveSpec::Options& options) {
   const auto refuse = [&](const std::string& reason) {
-    throw std::invalid_argument(std::string(name_of(recipe.kind)) + " cannot take the " +
-                                std::string(name_of(recipe.reduction)) + " of " +
+    throw std::invalid_argument(std::string(name_of(spec.kind)) + " cannot take the " +
+                                std::string(name_of(spec.reduction)) + " of " +
                                 std::string(options.dtype) + ": " + reason);
   };
   const std::optional<DType> scalar = scalar_of(options.dtype);
   if (!scalar) refuse("convert it to a float, integer, complex or bool type");
-  recipe.scalar = recipe.wire = *scalar;
+  spec.scalar = spec.wire = *scalar;
 
-  const Reduction reduction = recipe.reduction;
+  const Reduction reduction = spec.reduction;
   const bool average = reduction == Reduction::Average;
-  recipe.verb = reduction == Reduction::Min       ? Verb::Min
-                : reduction == Reduction::Max     ? Verb::Max
-                : reduction == Reduction::Product ? Verb::Product
-                : average && is_float(*scalar)    ? Verb::Mean
-                                                  : Verb::Sum;
+  spec.kernel_op = reduction == Reduction::Min       ? KernelOp::Min
+                   : reduction == Reduction::Max     ? KernelOp::Max
+                   : reduction == Reduction::Product ? KernelOp::Product
+                   : average && is_float(*scalar)    ? KernelOp::Mean
+                                                     : KernelOp::Sum;
   if (reduction == Reduction::Adasum) {
     if (!is_float(*scalar)) refuse("convert it to a float type");
   } else if (options.dtype == "bool") {
     if (average) refuse("pass op=Max for 'any' or op=Min for 'all', or convert it to float");
-    if (recipe.prescale != 1 || recipe.postscale != 1) refuse("a truth value cannot be scaled");
-    if (recipe.verb == Verb::Sum) recipe.verb = Verb::Max;
+    if (spec.prescale != 1 || spec.postscale != 1) refuse("a truth value cannot be scaled");
+    if (spec.kernel_op == KernelOp::Sum) spec.kernel_op = KernelOp::Max;
   } else if (options.dtype.starts_with("complex") && !average && reduction != Reduction::Sum) {
     refuse("complex numbers have only Sum and Average");
   } else if (average && !is_float(*scalar)) {
-    recipe.wire = widened(*scalar);
-    recipe.divides = true;
+    spec.wire = widened(*scalar);
+    spec.divides = true;
   }
 
   if (!options.wire.empty() && is_float(*scalar)) {
     const DType wire = scalar_of(options.wire).value();
-    if (size_of(wire) < size_of(*scalar)) recipe.wire = wire;
+    if (size_of(wire) < size_of(*scalar)) spec.wire = wire;
   }
 }
 
@@ -90,26 +90,25 @@ std::string_view name_of(Reduction reduction) {
 
 std::string_view algorithm_name(int algorithm) {
   if (algorithm >= 0) return allreduces()[algorithm]->name;
-  return algorithm == Recipe::kAuto ? "auto" : "vendor";
+  return algorithm == CollectiveSpec::kAuto ? "auto" : "vendor";
 }
 
-Recipe Recipe::make(Kind kind, const Options& options) {
-  Recipe recipe{};
-  recipe.kind = kind;
-  recipe.reduction = options.reduction;
-  recipe.algorithm = algorithm_of(options.algorithm);
-  recipe.root = options.root;
-  recipe.prescale = options.prescale;
-  recipe.postscale = options.postscale;
-  recipe.item_bytes = options.item_bytes;
-  recipe.despite_join = options.despite_join || kind == Kind::Allreduce || kind == Kind::Barrier;
-  options.dtype.copy(recipe.dtype, sizeof(recipe.dtype) - 1);
-  if (recipe.reduces()) plan_reduction(recipe, options);
-  recipe.hash =
-      Hash(kind, recipe.reduction, recipe.algorithm, recipe.root, recipe.prescale, recipe.postscale,
-           recipe.item_bytes, options.dtype, recipe.wire, recipe.despite_join)
-          .value();
-  return recipe;
+CollectiveSpec CollectiveSpec::make(Kind kind, const Options& options) {
+  CollectiveSpec spec{};
+  spec.kind = kind;
+  spec.reduction = options.reduction;
+  spec.algorithm = algorithm_of(options.algorithm);
+  spec.root = options.root;
+  spec.prescale = options.prescale;
+  spec.postscale = options.postscale;
+  spec.item_bytes = options.item_bytes;
+  spec.despite_join = options.despite_join || kind == Kind::Allreduce || kind == Kind::Barrier;
+  options.dtype.copy(spec.dtype, sizeof(spec.dtype) - 1);
+  if (spec.reduces()) plan_reduction(spec, options);
+  spec.hash = Hash(kind, spec.reduction, spec.algorithm, spec.root, spec.prescale, spec.postscale,
+                   spec.item_bytes, options.dtype, spec.wire, spec.despite_join)
+                  .value();
+  return spec;
 }
 
 }  // namespace rondel

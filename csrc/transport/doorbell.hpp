@@ -1,5 +1,6 @@
-// Each rank has a bell in shared memory. Whoever gives it something to do rings, so that a waiting
-// rank can sleep and still wake at once. Ringing costs a system call only if somebody sleeps.
+// Each rank has a doorbell in shared memory. Whoever gives it something to do rings, so that a
+// waiting rank can sleep and still wake at once. Ringing costs a system call only if somebody
+// sleeps.
 #pragma once
 
 #include <linux/futex.h>
@@ -13,7 +14,7 @@
 
 namespace rondel {
 
-class alignas(128) Bell {
+class alignas(128) Doorbell {
  public:
   // Call after publishing the news.
   void ring() {

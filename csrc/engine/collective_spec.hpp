@@ -27,7 +27,7 @@ std::string_view name_of(Kind kind);
 std::string_view name_of(Reduction reduction);
 std::string_view algorithm_name(int algorithm);
 
-struct Recipe {  // plain data, since ranks send it to each other
+struct CollectiveSpec {  // plain data, since ranks send it to each other
   static constexpr int kAuto = -1, kVendor = -2;
 
   struct Options {
@@ -41,7 +41,7 @@ struct Recipe {  // plain data, since ranks send it to each other
     bool despite_join = false;
   };
   // Throws std::invalid_argument for a combination that has no meaning.
-  static Recipe make(Kind kind, const Options& options);
+  static CollectiveSpec make(Kind kind, const Options& options);
 
   bool reduces() const { return kind == Kind::Allreduce || kind == Kind::ReduceScatter; }
   bool spreads() const { return kind == Kind::Broadcast || kind == Kind::Transfer; }
@@ -59,7 +59,7 @@ struct Recipe {  // plain data, since ranks send it to each other
 
   // How a reduction is carried out: an item is one scalar or, if complex, two.
   DType scalar, wire;
-  Verb verb;
+  KernelOp kernel_op;
   bool divides;  // an average of integers is their exact sum, divided at the end
 
   std::uint64_t hash;

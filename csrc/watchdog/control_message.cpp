@@ -1,4 +1,4 @@
-#include "watchdog/letter.hpp"
+#include "watchdog/control_message.hpp"
 
 #include <algorithm>
 
@@ -6,7 +6,7 @@
 
 namespace rondel {
 
-std::vector<std::byte> Letter::encode() const {
+std::vector<std::byte> ControlMessage::encode() const {
   Writer put;
   put(topic);
   put(sender);
@@ -34,17 +34,17 @@ std::vector<std::byte> Letter::encode() const {
     }
   }
   if (put.bytes.size() <= kMostBytes) return std::move(put.bytes);
-  return Letter{topic, sender, flag, cause, text}.encode();
+  return ControlMessage{topic, sender, flag, cause, text}.encode();
 }
 
-Letter Letter::decode(std::span<const std::byte> bytes, int ranks) {
+ControlMessage ControlMessage::decode(std::span<const std::byte> bytes, int ranks) {
   const auto is_rank = [&](int rank) { return 0 <= rank && rank < ranks; };
   Reader in{bytes};
-  Letter letter{in.get<Topic>(), in.get<int>(), in.get<bool>(), in.get<Cause>(),
-                in.get<std::string>()};
-  in.require(unsigned(letter.topic) <= unsigned(Topic::Ruling) && is_rank(letter.sender) &&
-             unsigned(letter.cause) <= unsigned(Cause::Stall));
-  letter.status = {in.get<bool>(), in.get<bool>(), {}, in.get<bool>()};
+  ControlMessage message{in.get<Topic>(), in.get<int>(), in.get<bool>(), in.get<Cause>(),
+                         in.get<std::string>()};
+  in.require(unsigned(message.topic) <= unsigned(Topic::Ruling) && is_rank(message.sender) &&
+             unsigned(message.cause) <= unsigned(Cause::Stall));
+  message.status = {in.get<bool>(), in.get<bool>(), {}, in.get<bool>()};
   for (std::size_t queues = in.count(); queues > 0; --queues) {
     Status::Queue queue{in.get<std::uint64_t>(),
                         in.get<std::uint64_t>(),
@@ -59,9 +59,9 @@ Letter Letter::decode(std::span<const std::byte> bytes, int ranks) {
     for (std::size_t waits = in.count(); waits > 0; --waits) {
       queue.waits.push_back({in.call(), in.get<double>(), in.get<bool>(), in.get<bool>()});
     }
-    letter.status.queues.push_back(std::move(queue));
+    message.status.queues.push_back(std::move(queue));
   }
-  return letter;
+  return message;
 }
 
 }  // namespace rondel

@@ -14,10 +14,10 @@
 namespace rondel {
 
 // Prints its text after a time, unless it is cancelled first. It may then end the process.
-class Reminder {
+class Timer {
  public:
-  Reminder(double seconds, std::string text, int exit_status, Cause cause = Cause::Failure)
-      : thread_(start_thread("rondel-reminder", [=, this] {
+  Timer(double seconds, std::string text, int exit_status, Cause cause = Cause::Failure)
+      : thread_(start_thread("rondel-timer", [=, this] {
           std::unique_lock lock(mutex_);
           if (changed_.wait_for(lock, std::chrono::duration<double>(seconds),
                                 [&] { return cancelled_; }))
@@ -25,7 +25,7 @@ class Reminder {
           std::fputs(text.c_str(), stderr);
           if (exit_status != 0) SuddenExit::now(exit_status, cause);
         })) {}
-  ~Reminder() { cancel(); }
+  ~Timer() { cancel(); }
 
   void cancel() {
     if (const std::lock_guard lock(mutex_); std::exchange(cancelled_, true)) return;

@@ -17,7 +17,7 @@ from rondel import _core
 from rondel.bench.job import Job
 from rondel.bench.outcome import Outcome
 from rondel.bench.timing import time_on_device
-from rondel.torch._comm.tensors import LIBRARY
+from rondel.torch._comm.tensors import ADAPTER
 
 # The verbs and types have these numbers in csrc/device/kernel.hpp.
 _VERBS = {"sum": 1, "mean": 2}
@@ -43,7 +43,7 @@ def measure(job: Job, name: str, size: int, *, rounds: int, warmup: int) -> Spee
     count = max(size // dtype.itemsize // 2, 1) * 2
     launches = max(min(_BYTES_OF_A_TRAIN // size, _MOST_LAUNCHES), 1)
     triples = torch.randint(100, (launches, 3, count), dtype=dtype, device=place)
-    processor, code = LIBRARY.stream(triples) or _core.instruction_sets()[0], TYPES[name]
+    processor, code = ADAPTER.stream(triples) or _core.instruction_sets()[0], TYPES[name]
 
     def kernel(verb: int, triple: torch.Tensor) -> Callable[[], None]:
         out, first, second = (buffer.data_ptr() for buffer in triple)

@@ -10,6 +10,7 @@ from verdict.stage import LOGS, Stage
 _BUILD_LOG, _TESTS_LOG, _BENCHMARKS_LOG = LOGS
 _SCRIPTS = Path(__file__).resolve().parents[1]
 _EXAMPLES = "tests/jobs/gpu/test_real_gpus.py"
+_JOBS = "tests/jobs/gpu/test_real_gpu_jobs.py"
 _PARTS_WITH_PEERS = "call,resnet50,gpt2,many,wide,transformer"
 
 
@@ -36,10 +37,13 @@ class Plan:
         others = ["tests/ranks", "--ignore-glob=*/test_gpu_*.py"]
         first = [layout for layout in layouts if _ranks(layout) == 2]
         later = [layout for layout in layouts if layout not in first]
+        # The stand-in cannot run these jobs, and has others of its own.
+        jobs = [self._tests("graphs and failures", layouts[0], [_JOBS])] * (self.gpu == "cuda")
         return [
             self._tests("training job", layouts[0], [_EXAMPLES, "-k", "digits", "-rP"], 0.2),
             *(self._tests(f"GPU cases at {layout}", layout, files, 0.3) for layout in first),
             *self._benchmarks(gpus),
+            *jobs,
             self._tests("benchmarks' own checks", layouts[0], [_EXAMPLES, "-k", "not digits"]),
             *(self._tests(f"GPU cases at {layout}", layout, files) for layout in later),
             *(self._tests(f"other cases at {layout}", layout, others) for layout in layouts),

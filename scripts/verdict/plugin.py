@@ -28,7 +28,8 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
         outcomes = {each.outcome for each in reports}
         outcome = next(each for each in ("failed", "skipped", "passed") if each in outcomes)
         text = "\n".join(each.longreprtext for each in reports if each.failed)
-        _write(item, outcome=outcome, text=text, in_rank=_is_in_rank(item))
+        seconds = sum(each.duration for each in reports)
+        _write(item, outcome=outcome, text=text, seconds=seconds, in_rank=_is_in_rank(item))
     return report
 
 

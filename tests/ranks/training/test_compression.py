@@ -214,7 +214,8 @@ def test_random_rounding_gives_a_neighbouring_level_and_has_no_bias(run, method,
 @pytest.mark.parametrize("seed", range(12))
 def test_the_search_for_the_largest_is_exact(seed):
     draw = random.Random(seed)
-    sizes = torch.rand(draw.randint(4000, 90_000), generator=torch.Generator().manual_seed(seed))
+    torch.manual_seed(seed)
+    sizes = torch.rand(draw.randint(4000, 90_000))
     sizes[draw.randrange(len(sizes)) :][:500] += draw.choice([0, 1])
     found = places_of_largest(sizes, wanted := draw.choice([1, 7, 60, 400, 2000]))
     assert len(found.unique()) == wanted

@@ -48,7 +48,8 @@ void bind_wiring(nb::module_& module) {
   nb::class_<Shared<SharedMemory>>(module, "SharedMemory")
       .def(
           "__init__",
-          [](Shared<SharedMemory>* self, std::size_t bytes, const Name& address) {
+          [](Shared<SharedMemory>* self, std::size_t bytes,
+             const std::optional<std::string>& address) {
             new (self)
                 Shared<SharedMemory>{address ? std::make_shared<SharedMemory>(bytes, *address)
                                              : std::make_shared<SharedMemory>(bytes)};
@@ -96,11 +97,14 @@ nb::tuple as_tuple(const Span& span) {
     return std::chrono::nanoseconds(time.time_since_epoch()).count();
   };
   const Call& call = span.call;
+  nb::object label = nb::none();
+  if (const Label* fields = call.label.get())
+    label = nb::make_tuple(fields->role, fields->optimizer, fields->bucket, fields->part);
   return nb::make_tuple(
       name_of(call.spec.kind), call.name, call.number, std::string_view(call.spec.dtype),
       call.shape, call.bytes(), call.step, call.site ? *call.site : "", span.is_proxy, span.group,
       span.sequence, nanoseconds(span.accepted), nanoseconds(span.offered),
-      nanoseconds(span.agreed), nanoseconds(span.finished), nanoseconds(span.awaited));
+      nanoseconds(span.agreed), nanoseconds(span.finished), nanoseconds(span.awaited), label);
 }
 
 template <class T>
@@ -155,21 +159,21 @@ void bind_engine(nb::module_& module) {
 
   nb::class_<GroupRef>(module, "Group")
       .def("start", &GroupRef::start, "spec"_a, "name"_a.none(), "shape"_a, "input"_a, "output"_a,
-           "owners"_a.none(), "wait"_a, "stream"_a = nb::none())
+           "owners"_a.none(), "wait"_a, "stream"_a = nb::none(), "splits"_a = nb::none())
       .def("leave", &GroupRef::leave, "how"_a)
-      .def("start_alltoall", &GroupRef::start_alltoall, "spec"_a, "name"_a.none(), "shape"_a,
-           "input"_a, "output"_a, "owners"_a, "wait"_a, "stream"_a.none(), "splits"_a)
       .def("start_many", &GroupRef::start_many, "spec"_a, "name"_a.none(), "manifest"_a,
            "addresses"_a, "owners"_a, "step"_a = -1, "flags"_a = nb::bytes(""),
            "stream"_a = nb::none(), "shares"_a = Numbers());
 
   nb::class_<EngineRef>(module, "Engine")
-      .def("__init__",
-           [](EngineRef* self, const Shared<SharedMemory>& doorbells, int own_doorbell,
-              bool may_spin) {
-             new (self) EngineRef{
-                 owned_by_this_process(new Engine(doorbells.pointer, own_doorbell, may_spin))};
-           })
+      .def(
+          "__init__",
+          [](EngineRef* self, const Shared<SharedMemory>& doorbells, int own_doorbell,
+             bool may_spin) {
+            new (self) EngineRef{
+                owned_by_this_process(new Engine(doorbells.pointer, own_doorbell, may_spin))};
+          },
+          "doorbells"_a, "own_doorbell"_a, "may_spin"_a)
       .def(
           "add_group",
           [](const EngineRef& self, std::uint64_t id, std::vector<int> ranks, int rank,
@@ -184,17 +188,19 @@ void bind_engine(nb::module_& module) {
           },
           "id"_a, "ranks"_a, "rank"_a, "hosts"_a, "channels"_a.none(), "offset"_a, "doorbells"_a,
           "mpi"_a.none(), "comm"_a, "comm_ranks"_a)
-      .def("trace",
-           [](const EngineRef& self, bool on) {
-             std::vector<Span> spans;
-             {
-               const nb::gil_scoped_release released;
-               spans = self.pointer->trace(on);
-             }
-             nb::list tuples;
-             for (const Span& span : spans) tuples.append(as_tuple(span));
-             return tuples;
-           })
+      .def(
+          "trace",
+          [](const EngineRef& self, bool on) {
+            std::vector<Span> spans;
+            {
+              const nb::gil_scoped_release released;
+              spans = self.pointer->trace(on);
+            }
+            nb::list tuples;
+            for (const Span& span : spans) tuples.append(as_tuple(span));
+            return tuples;
+          },
+          "on"_a)
       .def(
           "stop", [](const EngineRef& self) { self.pointer->stop(); }, WithoutGil())
       .def(

@@ -8,8 +8,30 @@
 
 namespace rondel {
 
-using Name = std::optional<std::string>;
+using Name = std::optional<nb::str>;
 using Numbers = std::vector<std::uint64_t>;
+
+inline nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
+
+inline std::string text_of(nb::handle text) {
+  Py_ssize_t size = 0;
+  const char* data = PyUnicode_AsUTF8AndSize(text.ptr(), &size);
+  if (!data) throw nb::python_error();
+  return std::string(data, size);
+}
+
+// Gives a call its name, and its label if the name is a `Label` of _collectives/labels.py.
+inline void set_name(Call& call, const Name& name) {
+  if (!name) return;
+  call.name = text_of(*name);
+  if (PyUnicode_CheckExact(name->ptr())) return;
+  static const nb::handle attribute = interned("_label_fields").release();
+  const nb::object fields = nb::getattr(*name, attribute, nb::none());
+  if (fields.is_none()) return;  // a user's subclass of str
+  const auto number = [&](int index) { return nb::cast<std::int64_t>(fields[index]); };
+  call.label = std::make_shared<Label>(
+      Label{text_of(fields[0]), number(1), number(2), number(3), text_of(fields[4])});
+}
 
 struct GroupRef {
   Handle submit(std::shared_ptr<Operation> operation, nb::object owners, bool wait,
@@ -41,45 +63,42 @@ struct GroupRef {
     return handle;
   }
 
-  Handle start(const CollectiveSpec& spec, Name name, Numbers shape, Address input, Address output,
-               nb::object owners, bool wait, const Stream* stream) const {
-    return submit(describe(spec, std::move(name), std::move(shape), input, output),
-                  std::move(owners), wait, stream);
+  // Only an alltoall has `splits`.
+  Handle start(const CollectiveSpec& spec, const Name& name, Numbers shape, Address input,
+               Address output, nb::object owners, bool wait, const Stream* stream,
+               std::optional<Numbers> splits) const {
+    auto operation = describe(spec, std::move(shape), input, output);
+    set_name(operation->call, name);
+    if (splits) operation->splits = std::move(*splits);
+    const Numbers& rows = operation->splits;
+    if (spec.kind == Kind::Alltoall &&
+        (std::ssize(rows) != group->topology().size() ||
+         std::reduce(rows.begin(), rows.end()) != operation->call.shape.at(0))) {
+      throw nb::value_error("the splits are not those of this tensor and process set");
+    }
+    return submit(std::move(operation), std::move(owners), wait, stream);
   }
 
   Handle leave(std::string how) const {
-    auto operation = describe(CollectiveSpec::make(Kind::Leave, {}), {}, {0}, 0, 0);
+    auto operation = describe(CollectiveSpec::make(Kind::Leave, {}), {0}, 0, 0);
     operation->call.site = std::make_shared<std::string>(std::move(how));
     Handle handle(engine, operation, nb::none());
     engine->submit(group, std::move(operation), false);
     return handle;
   }
 
-  Handle start_alltoall(const CollectiveSpec& spec, Name name, Numbers shape, Address input,
-                        Address output, nb::object owners, bool wait, const Stream* stream,
-                        Numbers splits) const {
-    if (std::ssize(splits) != group->topology().size() ||
-        std::reduce(splits.begin(), splits.end()) != shape.at(0)) {
-      throw nb::value_error("the splits are not those of this tensor and process set");
-    }
-    auto operation = describe(spec, std::move(name), std::move(shape), input, output);
-    operation->splits = std::move(splits);
-    return submit(std::move(operation), std::move(owners), wait, stream);
-  }
-
-  std::shared_ptr<Operation> describe(const CollectiveSpec& spec, Name name, Numbers shape,
-                                      Address input, Address output) const {
+  std::shared_ptr<Operation> describe(const CollectiveSpec& spec, Numbers shape, Address input,
+                                      Address output) const {
     auto operation = std::make_shared<Operation>();
     Call& call = operation->call;
     call.spec = spec;
-    call.name = std::move(name);
     call.shape = std::move(shape);
     operation->input = Buffer(at(input), call.bytes());
     operation->output = Buffer(at(output), output_bytes(call));
     return operation;
   }
 
-  Handle start_many(const CollectiveSpec& spec, Name name, const Shared<Manifest>& manifest,
+  Handle start_many(const CollectiveSpec& spec, const Name& name, const Shared<Manifest>& manifest,
                     const std::vector<Address>& addresses, nb::object owners, std::int64_t step,
                     nb::bytes flags, const Stream* stream, Numbers shares) const {
     const Numbers& bytes = manifest.pointer->bytes;
@@ -99,7 +118,7 @@ struct GroupRef {
     std::copy_n(flags.c_str(), flags.size(), reinterpret_cast<char*>(operation->flags.data()));
     Call& call = operation->call;
     call.spec = spec;
-    call.name = std::move(name);
+    set_name(call, name);
     call.shape = {operation->input.bytes() / spec.item_bytes};
     call.manifest = manifest.pointer;
     call.step = step;

@@ -37,7 +37,7 @@ Schedule schedule_of(std::string_view name, const Topology& topology,
   throw nb::value_error("unknown schedule");
 }
 
-// From 0, in order of appearance.
+// Tells whether the hosts are numbered from 0, in order of appearance.
 bool are_numbered(const std::vector<int>& hosts) {
   int count = 0;
   for (const int host : hosts) {

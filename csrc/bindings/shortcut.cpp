@@ -7,8 +7,6 @@
 namespace rondel {
 namespace {
 
-nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
-
 class Shortcut {
  public:
   // `plan(tensor, option, algorithm)` gives the spec for such calls, or None. `stream_of(tensor)`
@@ -27,7 +25,7 @@ class Shortcut {
                         nb::handle algorithm) {
     dlpack::Tensor view;
     if (!is_plain(tensor, view)) return nb::none();
-    const std::optional<CollectiveSpec> spec = recipe_for(tensor, view.dtype, option, algorithm);
+    const std::optional<CollectiveSpec> spec = spec_for(tensor, view.dtype, option, algorithm);
     const std::uint64_t ranks = ref.group->topology().size();
     if (!spec || std::uint64_t(spec->root) >= ranks) return nb::none();
     const bool keeps_shape = spec->kind == Kind::Allreduce || spec->kind == Kind::Broadcast;
@@ -105,9 +103,10 @@ class Shortcut {
            view.is_contiguous();
   }
 
-  // By identity, so only for options that cannot change. A call that has to ask Python is declined.
-  std::optional<CollectiveSpec> recipe_for(nb::handle tensor, dlpack::DataType dtype,
-                                           nb::handle option, nb::handle algorithm) {
+  // Looks the options up by identity, which is safe only for immutable ones. On a miss it asks
+  // Python for the spec, remembers the answer, and leaves this call to the general way.
+  std::optional<CollectiveSpec> spec_for(nb::handle tensor, dlpack::DataType dtype,
+                                         nb::handle option, nb::handle algorithm) {
     constexpr std::size_t kMostKnown = 32;
     for (const Known& known : known_) {
       if (known.dtype == dtype && option.is(known.option) && algorithm.is(known.algorithm))

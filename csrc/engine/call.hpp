@@ -24,6 +24,15 @@ struct Manifest {
   Hash hash;
 };
 
+// What Rondel's own calls say about themselves beside their names: see _collectives/labels.py.
+// The engine only carries these fields, to the timeline and into errors. Ranks do not compare them.
+struct Label {
+  std::string role;
+  std::int64_t optimizer = -1, bucket = -1;  // -1 if the call belongs to none
+  std::int64_t part = 0;
+  std::string remedy;
+};
+
 struct Call {
   CollectiveSpec spec;
   std::optional<std::string> name;
@@ -35,6 +44,7 @@ struct Call {
   bool on_gpu = false;  // for a join: whether the rank could serve calls on a GPU
   std::shared_ptr<const std::string> site;  // "train.py:88"
   bool is_captured = false;                 // in a CUDA graph
+  std::shared_ptr<const Label> label{};     // null for a user's call
 
   // Each rank decides alone how many rows it gives.
   bool rows_may_differ() const {
@@ -64,7 +74,6 @@ struct Call {
     return bytes;
   }
   std::uint64_t bytes() const { return row_bytes() * (shape.empty() ? 1 : shape[0]); }
-  // Of each of its tensors.
   std::vector<std::uint64_t> bytes_of_each() const {
     return manifest ? manifest->bytes : std::vector{bytes()};
   }

@@ -108,19 +108,34 @@ Describe first_difference(std::span<const Side> sides) {
   return [](const Call&) { return ""; };
 }
 
+// Returns the remedy that the calls' labels offer. A rank that waits for gradients is usually the
+// victim of another rank's call, so the remedy of that other call wins.
+std::string labelled_remedy(std::span<const Side> sides) {
+  std::string for_gradients;
+  for (const Side& side : sides) {
+    const Label* label = side.call->label.get();
+    if (!label || label->remedy.empty()) continue;
+    if (label->bucket < 0 && side.call->step < 0) return label->remedy;
+    for_gradients = label->remedy;
+  }
+  return for_gradients;
+}
+
+// One respect in which calls may differ.
 struct Facet {
   Describe describe;
-  const char* remedy;
+  std::string remedy;
   bool part_of_tensor = false;  // shown whether it differs or not
 };
 
 std::vector<Facet> facets(std::span<const Side> sides) {
   using Text = std::string;
   const bool gathers = sides.front().call->rows_may_differ();
+  const Text remedy = labelled_remedy(sides);
   return {
       {[](const Call& call) { return "step " + std::to_string(call.step + 1); },
-       "Every rank must run the same number of backward passes and steps. Wrap a pass that only "
-       "some ranks run in optimizer.no_sync()."},
+       "Every rank must run the same number of backward passes and steps." +
+           (remedy.empty() ? "" : "\n" + remedy)},
       {first_difference(sides),
        "Every rank must pass the same tensors in the same order. Build the same model on every "
        "rank, and freeze the same parameters."},
@@ -138,7 +153,7 @@ std::vector<Facet> facets(std::span<const Side> sides) {
       {[](const Call& call) { return "op=" + Text(name_of(call.spec.reduction)); },
        "Every rank must pass the same op."},
       {[sides](const Call& call) {
-         const std::size_t root = call.spec.root;  // its place in the process set
+         const std::size_t root = call.spec.root;  // a group rank
          return "root_rank=" + std::to_string(root < sides.size() ? sides[root].rank : root);
        },
        "Every rank must pass the same root_rank."},
@@ -199,21 +214,11 @@ std::string describe_mismatch(std::span<const Side> sides) {
 }
 
 std::string describe_deadlock(std::span<const Side> sides) {
-  const bool in_backward =
-      std::ranges::any_of(sides, [](const Side& side) { return side.call->step >= 0; });
-  const bool is_told = std::ranges::any_of(sides, [](const Side& side) {
-    return side.call->name.value_or("").ends_with("which every rank must call");
-  });
+  const std::string remedy = labelled_remedy(sides);
   return "ranks wait for each other in different calls\n" + table(sides, title_and_tensor) +
-         (is_told ? "Make that call on every rank, even if only one uses its result."
-          : in_backward
-              ? "Every rank must make the same calls: look for one that only some make. "
-                "Gradients wait until every rank has run backward() too, or has called step(). "
-                "Wrap a pass that only some ranks run in optimizer.no_sync(), or set "
-                "RONDEL_WAIT=step. If a rank has run out of data, let every rank call "
-                "join() after its loop."
-              : "Every rank must make the same calls, with the same names. To make them in "
-                "different orders, use the _async forms.");
+         (remedy.empty() ? "Every rank must make the same calls, with the same names. To make them "
+                           "in different orders, use the _async forms."
+                         : remedy);
 }
 
 std::string describe_join_refusal(const Call& call, std::span<const Side> joined) {

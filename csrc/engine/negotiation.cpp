@@ -10,10 +10,11 @@ namespace {
 
 constexpr std::size_t kAbsent = ~std::size_t(0);
 
-// The calls that are meant for each other: their ranks in order, each with the place of its entry.
+// The calls that are meant for each other: their ranks in order, each with the index of its entry.
 using Match = std::vector<std::pair<std::size_t, std::size_t>>;
 
-// In order of first appearance. A rank's second call with some key meets the others' second.
+// Returns the matches in order of first appearance. A rank's second call with some key meets the
+// other ranks' second.
 std::vector<Match> match(std::span<const Report> reports) {
   std::vector<Match> matches;
   std::map<std::pair<std::uint64_t, int>, std::size_t> places;
@@ -29,7 +30,7 @@ std::vector<Match> match(std::span<const Report> reports) {
   return matches;
 }
 
-// By rank, its call of that kind, or null.
+// Returns each rank's call of that kind, or null where it has none.
 std::vector<const Call*> calls_of(Kind kind, std::span<const Report> reports) {
   std::vector<const Call*> calls(reports.size());
   for (std::size_t rank = 0; rank < reports.size(); ++rank) {
@@ -40,7 +41,7 @@ std::vector<const Call*> calls_of(Kind kind, std::span<const Report> reports) {
   return calls;
 }
 
-// Why calls that every rank has made, or never will, cannot run.
+// Returns the error that stops a call which every rank has either made or never will make.
 std::optional<Error> obstacle(std::span<const Side> present, std::span<const Side> joined,
                               std::span<const Side> gone, const Call& call) {
   if (!gone.empty()) return Error(describe_departure(call, gone), Cause::Peer);

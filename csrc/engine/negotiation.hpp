@@ -8,7 +8,7 @@
 
 namespace rondel {
 
-struct Verdict {  // for one rank; the numbers are places among its report's entries
+struct Verdict {  // for one rank; the numbers are indices of its report's entries
   // In the order in which all ranks run them. A rank that has joined lacks some: those are the
   // calls of other ranks, within the reports.
   std::vector<std::variant<std::size_t, const Call*>> ready;

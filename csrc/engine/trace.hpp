@@ -10,7 +10,7 @@ struct Span {
   std::uint64_t group;
   std::uint64_t sequence;  // its place among the group's operations, which is the same on all ranks
   bool is_proxy;
-  // It was made, offered to the others for the last time, agreed on, and done.
+  // When the call was made, last offered to the other ranks, agreed on, and done.
   Clock::time_point accepted, offered, agreed, finished;
   Clock::time_point awaited;  // when a thread blocked on it, if one did before it was done
 };

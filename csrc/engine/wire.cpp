@@ -21,6 +21,13 @@ void Writer::operator()(const Call& call) {
   put(call.on_gpu);
   put(call.is_captured);
   put(call.site ? *call.site : std::string());
+  put(call.label != nullptr);
+  if (call.label) {
+    put(call.label->role);
+    for (const auto number : {call.label->optimizer, call.label->bucket, call.label->part})
+      put(number);
+    put(call.label->remedy);
+  }
 }
 
 Call Reader::call() {
@@ -46,6 +53,11 @@ Call Reader::call() {
   call.on_gpu = get<bool>();
   call.is_captured = get<bool>();
   call.site = std::make_shared<std::string>(get<std::string>());
+  if (get<bool>()) {  // Braces evaluate their items in order.
+    call.label =
+        std::make_shared<Label>(Label{get<std::string>(), get<std::int64_t>(), get<std::int64_t>(),
+                                      get<std::int64_t>(), get<std::string>()});
+  }
   require(!call.shape.empty() || !call.rows_may_differ());
   return call;
 }

@@ -48,7 +48,7 @@ struct Reader {
   }
   Call call();
 
-  // Of the items that follow, each of which takes a byte or more.
+  // Reads the number of items that follow, each of which takes a byte or more.
   std::size_t count() {
     const auto number = get<std::size_t>();
     require(number <= bytes.size());

@@ -6,16 +6,6 @@ Importing this package imports neither torch nor MPI.
 __version__ = "0.1.0"
 
 from rondel import _pickles, _platform  # noqa: F401 (refuses other systems before the core is loaded)
-from rondel._collectives.grouped import (
-    grouped_allgather,
-    grouped_allgather_async,
-    grouped_allreduce,
-    grouped_allreduce_,
-    grouped_allreduce_async,
-    grouped_allreduce_async_,
-    grouped_reducescatter,
-    grouped_reducescatter_async,
-)
 from rondel._collectives.handles import poll, synchronize
 from rondel._collectives.objects import allgather_object, broadcast_object
 from rondel._collectives.ops import barrier
@@ -46,6 +36,14 @@ from rondel._interface.collectives import (
     broadcast_,
     broadcast_async,
     broadcast_async_,
+    grouped_allgather,
+    grouped_allgather_async,
+    grouped_allreduce,
+    grouped_allreduce_,
+    grouped_allreduce_async,
+    grouped_allreduce_async_,
+    grouped_reducescatter,
+    grouped_reducescatter_async,
     join,
     recv,
     recv_async,

@@ -6,7 +6,7 @@ from typing import Any
 
 DOORBELL_BYTES: int
 OLDEST_NCCL: int
-"""As `ncclGetVersion` gives it."""
+"""The oldest version that Rondel supports, numbered as by `ncclGetVersion`."""
 
 class Kind(enum.Enum):
     ALLREDUCE = ...
@@ -19,7 +19,7 @@ class Kind(enum.Enum):
     JOIN = ...
 
 class CollectiveSpec:
-    """The options of a call. Raises `ValueError` for a combination that has no meaning."""
+    """The options of a call. A combination that has no meaning raises `ValueError`."""
 
     def __init__(
         self,
@@ -31,17 +31,18 @@ class CollectiveSpec:
         postscale: float = 1.0,
         algorithm: str = "auto",
         wire: str = "",
+        *,
         root: int = 0,
         despite_join: bool = False,
     ) -> None: ...
 
 class Manifest:
-    """For a call on many tensors: what ranks must agree on, and each tensor's size in bytes."""
+    """The entries that ranks must agree on in a call on many tensors, and each tensor's bytes."""
 
     def __init__(self, entries: Sequence[str], sizes: Sequence[int], /) -> None: ...
 
 class SharedMemory:
-    """New memory, or with `address`, another process's."""
+    """New shared memory or, if `address` is given, a mapping of another process's."""
 
     def __init__(self, bytes: int, address: str | None = None) -> None: ...
     @property
@@ -51,13 +52,13 @@ class MpiLibrary:
     def __init__(self, module_path: str, handle_bytes: int, handles: dict[str, int], /) -> None: ...
 
 class Stream:
-    def stream(self, address: int, guards_memory: bool) -> Stream:
-        """Another stream of its GPU."""
+    def stream(self, address: int, *, guards_memory: bool) -> Stream:
+        """Return another stream of the same GPU."""
     @property
     def capture(self) -> int | None:
         """CUDA's number for the graph into which the stream is being captured."""
     def wait_for(self, other: int, /) -> None:
-        """Orders this stream after all that is queued on another."""
+        """Order this stream after all that is queued on another."""
 
 class Gpu:
     """`driver`, `nvrtc` and `nccl` are paths. Where `nccl` is empty, `nccl_problem` says why."""
@@ -67,34 +68,34 @@ class Gpu:
     ) -> None: ...
     @property
     def nccl_version(self) -> str:
-        """Empty if none could be loaded."""
+        """The version of NCCL, which is empty if NCCL could not be loaded."""
     def finish_replays(self) -> None:
-        """Waits for the whole GPU, if a graph that can still be replayed holds a collective."""
-    def stream(self, address: int, guards_memory: bool) -> Stream:
-        """With `guards_memory`, the caller's allocator does not reuse an operation's memory before
-        this stream is done with it. Without, the core keeps `owners` until the GPU is done.
+        """Wait for the whole GPU, if a graph that can still be replayed holds a collective."""
+    def stream(self, address: int, *, guards_memory: bool) -> Stream:
+        """Wrap a CUDA stream. `guards_memory` promises that the caller's allocator will not reuse
+        memory before the stream is done with it. Otherwise the core keeps `owners` until then.
         """
 
 class Handle:
     def wait(self, stream: Stream | None = None) -> None:
-        """On a GPU, waits only until the work is queued, and makes `stream` wait for the rest."""
+        """Block until done: on a GPU, until the work is queued. `stream` waits for the rest."""
     @property
     def done(self) -> bool: ...
     @property
     def over(self) -> bool:
-        """Done, and on a GPU not only queued."""
+        """The operation is done, and on a GPU it has run and is not only queued."""
     @property
     def rows(self) -> list[int]:
-        """After an allgather or an alltoall, how many each rank gave."""
+        """The number of rows that each rank gave to an allgather or an alltoall."""
     @property
     def last_to_join(self) -> int: ...
     @property
     def flags(self) -> bytes:
-        """After `start_many`, the OR of all ranks' flags, padded with zeros."""
+        """The OR of the flags that all ranks passed to `start_many`, padded with zeros."""
     def extend(self) -> None:
-        """Makes the result include what has been queued on the stream since `wait`."""
+        """Make the result include what has been queued on the stream since `wait`."""
     def copy_result(self, address: int, /) -> None:
-        """Fetches those rows, if the output that was passed had the wrong size."""
+        """Copy the received rows to `address`, if the output that was passed had the wrong size."""
 
 class Group:
     def start(
@@ -105,23 +106,14 @@ class Group:
         input: int,
         output: int,
         owners: object,
+        *,
         wait: bool,
         stream: Stream | None = None,
-    ) -> Handle: ...
+        splits: Sequence[int] | None = None,
+    ) -> Handle:
+        """Start a call on one tensor. `name` may be a `Label`. Only an alltoall has `splits`."""
     def leave(self, how: str) -> Handle:
         """`how` goes into the error of a rank that waits for this one: "exited", for one."""
-    def start_alltoall(
-        self,
-        spec: CollectiveSpec,
-        name: str | None,
-        shape: Sequence[int],
-        input: int,
-        output: int,
-        owners: object,
-        wait: bool,
-        stream: Stream | None,
-        splits: Sequence[int],
-    ) -> Handle: ...
     def start_many(
         self,
         spec: CollectiveSpec,
@@ -134,9 +126,9 @@ class Group:
         stream: Stream | None = None,
         shares: Sequence[int] = (),
     ) -> Handle:
-        """An allreduce, a broadcast or an allgather of many tensors, in place.
+        """Start an allreduce, a broadcast or an allgather of many tensors, in place.
 
-        For an allgather they are in the order of their owners, who have `shares` bytes each.
+        An allgather's tensors are in the order of their owners, who have `shares` bytes each.
         """
 
 class Shortcut:
@@ -144,6 +136,7 @@ class Shortcut:
 
     def __init__(
         self,
+        *,
         in_place: bool,
         types: list[type],
         exchange: object,
@@ -157,12 +150,13 @@ class Shortcut:
         worlds: dict[str, Any],
         option: str | None,
         algorithm: str | None,
+        *,
         option_is_second: bool,
     ) -> Callable:
-        """A function that tries this first, in `worlds["active"]`, and knows these two keywords."""
+        """Return a function that tries the shortcut in `worlds["active"]`, and then `general`."""
 
 class Engine:
-    def __init__(self, doorbells: SharedMemory, own_doorbell: int, may_spin: bool, /) -> None: ...
+    def __init__(self, doorbells: SharedMemory, own_doorbell: int, *, may_spin: bool) -> None: ...
     def add_group(
         self,
         id: int,
@@ -176,9 +170,9 @@ class Engine:
         comm: int,
         comm_ranks: Sequence[int],
     ) -> Group:
-        """`ranks` are those of the world, and `rank` is this one's place among them."""
-    def trace(self, on: bool, /) -> list[tuple]:
-        """Turns tracing on or off, and returns what was traced since the last call."""
+        """Add a group of the job's `ranks`, in which this process has the group rank `rank`."""
+    def trace(self, *, on: bool) -> list[tuple]:
+        """Turn tracing on or off, and return what was traced since the last call."""
     def stop(self) -> None: ...
     def is_broken(self) -> bool: ...
     def statistics(self) -> dict[str, int]: ...
@@ -203,16 +197,16 @@ class Watchdog:
     ) -> None: ...
     def is_first_to_fail(self) -> bool: ...
     def stop(self) -> list[int]:
-        """Returns how many messages it has sent to each rank."""
+        """Stop, and return how many messages were sent to each rank."""
     def drain(self, messages: int, /) -> None:
-        """Takes the rest of that many messages to this rank."""
+        """Receive the rest of the `messages` that were sent to this rank."""
 
 class Timer:
     def __init__(self, seconds: float, text: str, exit_status: int, /) -> None: ...
     def cancel(self) -> None: ...
 
 def memfd_create(name: str, /) -> int:
-    """As `os.memfd_create`, which Pythons that were built on an old C library lack."""
+    """Stand in for `os.memfd_create`, which Pythons that were built on an old C library lack."""
 
 def report_sudden_exits(path: str, line: str, /) -> None:
     """The core writes `line` to `path` before it ends the rank, except after a mismatch."""
@@ -221,7 +215,7 @@ def make_exit_raise_an_instance() -> None:
     """Before Python 3.12, `sys.exit` raises a bare status unless something catches it."""
 
 def exit_after_python(status: int, /) -> None:
-    """Ends the process once Python is finalized, before mpi4py can finalize MPI."""
+    """End the process once Python is finalized, before mpi4py can finalize MPI."""
 
 def rehearse_planning(hosts: Sequence[int], /) -> int: ...
 def rehearse_a_wait(ranks: int, calls_differ: bool, /) -> str: ...
@@ -244,12 +238,12 @@ def simulate(
     bytes: int,
     /,
 ) -> float:
-    """Seconds. A kind of link is its latency, the gap between messages, and the time of a byte."""
+    """Return the seconds. A link is its latency, the gap between messages, and a byte's time."""
 
 def schedules(
     name: str, hosts: Sequence[int], counts: Sequence[int], root: int = 0
 ) -> list[tuple[bytes, bytes]]:
-    """Each rank's blocks and steps, as the structs of csrc/algorithms/schedule.hpp."""
+    """Return each rank's blocks and steps, as the structs of csrc/algorithms/schedule.hpp."""
 
 def thin_product(
     instruction_set: str,
@@ -264,7 +258,7 @@ def thin_product(
     """See csrc/device/thin.hpp. The addresses are those of the matrix, left and right."""
 
 def compile_kernels(nvrtc: str, architecture: int, driver_major: int, /) -> tuple[bytes, str]:
-    """The CUBIN, and the compiler's log."""
+    """Return the CUBIN, and the compiler's log."""
 
 def run_kernel(
     processor: str | Stream,

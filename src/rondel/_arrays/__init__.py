@@ -1,1 +1,5 @@
-"""Adapters, which let the collectives work on the arrays of any library."""
+"""Adapters let the collectives work on the arrays of any library.
+
+`adapter` has the protocol, and finds the adapter for an array. NumPy's and CuPy's adapters are
+here, and also serve other libraries through DLPack. torch's is in `rondel.torch._comm.tensors`.
+"""

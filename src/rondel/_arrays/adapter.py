@@ -1,4 +1,4 @@
-"""What the collectives need from an array library, and which library an array belongs to."""
+"""What the collectives need from an array library, and the lookup of an array's adapter."""
 
 import functools
 import importlib.util
@@ -14,62 +14,58 @@ Array = Any
 class ArrayAdapter(Hashable, Protocol):
     """A dense array has `shape` and `dtype`, and its elements lie in order, with no gaps."""
 
-    def dense(self, array: Array, writes: bool) -> Array:
-        """The array itself if it is dense, or else a copy. Raises if it cannot be used."""
+    def dense(self, array: Array, *, writes: bool) -> Array:
+        """Return the array if it is dense, or else a copy. Raise if it cannot be used."""
 
     def address(self, dense: Array) -> int: ...
 
     def stream(self, *dense: Array, like: _core.Stream | None = None) -> _core.Stream | None:
-        """The current stream of their GPU, which is about to use them; `None` on the host.
+        """Return the current stream of the arrays' GPU, which is about to use them, or `None`.
 
-        With an earlier answer as `like`, it works after `shutdown()` too.
+        If `like` is an earlier answer, the call works after `shutdown()` too.
         """
 
     def element(self, dtype: Hashable) -> tuple[str, int]:
-        """The dtype's name, such as "float32", and its size in bytes."""
+        """Return the dtype's name, such as "float32", and its size in bytes."""
 
     def empty(self, like: Array, shape: Sequence[int] | None) -> Array:
-        """A new dense array with the dtype and device of a dense one, and by default its shape."""
+        """Return a dense array with the dtype and device of `like`, by default in its shape."""
 
     def copy(self, dense: Array) -> Array: ...
 
     def counts(self, values: list[int], like: object) -> Array:
-        """An int32 array on the host, or for torch on the device of `like` if that is a tensor."""
+        """Return an int32 array: on the device of `like` if that is a tensor, else on the host."""
 
     def store(self, array: Array, dense: Array) -> None:
-        """Writes a copy that `dense` made back into its array."""
+        """Write a copy that `dense` made back into its array."""
 
     def result(self, array: Array, dense: Array) -> Array:
-        """A new dense array as the caller, who passed `array`, should get it."""
+        """Convert a new dense array to the type of `array`, which the caller passed."""
 
 
-# By the package of an array's class. Each module is imported when its first array is seen.
+# The key is the package of an array's class. A module is imported when its first array is seen.
 _MODULES = {
     "numpy": "rondel._arrays.numpy_adapter",
     "cupy": "rondel._arrays.cupy_adapter",
     "torch": "rondel.torch._comm.tensors",
 }
-
-
-_DLPACK_CUDA = 2, 13  # device types: plain and managed
+_DLPACK_CUDA = 2, 13  # These are the device types of plain and of managed memory.
 
 
 def adapter_of(array: Array) -> ArrayAdapter:
-    if library := _library_of_class(array.__class__):
-        return library
+    if adapter := _adapter_of_class(array.__class__):
+        return adapter
     on_gpu = array.__dlpack_device__()[0] in _DLPACK_CUDA
     if on_gpu and importlib.util.find_spec("cupy") is None:
         raise ValueError(
             f"Rondel reads a {type(array).__name__} on a GPU through CuPy. Install it with the "
             "extra cuda12 or cuda13."
         )
-    return importlib.import_module(
-        "rondel._arrays.cupy_adapter" if on_gpu else "rondel._arrays.numpy_adapter"
-    ).DLPACK
+    return importlib.import_module(_MODULES["cupy" if on_gpu else "numpy"]).DLPACK
 
 
 def as_foreign(array: Array, dense: Array) -> Array:
-    """`dense` as an array of `array`'s library, if that has `from_dlpack`."""
+    """Return `dense` as an array of `array`'s library, if that has `from_dlpack`."""
     if hasattr(array, "__array_namespace__"):
         library = array.__array_namespace__()
     else:
@@ -78,8 +74,8 @@ def as_foreign(array: Array, dense: Array) -> Array:
 
 
 @functools.lru_cache(64)
-def _library_of_class(kind: type) -> ArrayAdapter | None:
-    """`None` for a class that is known only to speak DLPack."""
+def _adapter_of_class(kind: type) -> ArrayAdapter | None:
+    """Return `None` for a class that is known only to speak DLPack."""
     for base in kind.__mro__:
         if module := _MODULES.get(base.__module__.partition(".")[0]):
             return importlib.import_module(module).ADAPTER
@@ -87,7 +83,8 @@ def _library_of_class(kind: type) -> ArrayAdapter | None:
         return None
     raise TypeError(
         f"expected an array, such as NumPy's or another with __dlpack__, but got {kind.__name__}. "
-        "Wrap numbers and lists in numpy.asarray; send other objects with broadcast_object."
+        "Wrap numbers and lists in numpy.asarray or torch.tensor; send other objects with "
+        "broadcast_object."
     )
 
 

@@ -12,7 +12,7 @@ from rondel._arrays.adapter import Array, as_foreign, refuse_overlap
 class NumPy:
     address = staticmethod(_core.address_of)
 
-    def dense(self, array: Array, writes: bool) -> np.ndarray:
+    def dense(self, array: Array, *, writes: bool) -> np.ndarray:
         if type(array) is not np.ndarray:
             if hasattr(array, "mask"):
                 raise TypeError("a masked array would lose its mask: pass array.filled(value)")
@@ -62,7 +62,7 @@ class NumPy:
 
 
 class DLPack(NumPy):
-    def dense(self, array: Array, writes: bool) -> np.ndarray:
+    def dense(self, array: Array, *, writes: bool) -> np.ndarray:
         try:
             view = np.from_dlpack(array)
         except (BufferError, RuntimeError) as error:
@@ -70,7 +70,7 @@ class DLPack(NumPy):
                 f"cannot read this {type(array).__name__} through DLPack: {error}. It must be on "
                 "the CPU or a CUDA GPU, with a dtype that NumPy has."
             ) from error
-        return super().dense(view, writes)
+        return super().dense(view, writes=writes)
 
     def store(self, array: Array, dense: np.ndarray) -> None:
         np.copyto(np.from_dlpack(array), dense)

@@ -1,4 +1,4 @@
-"""Collectives on several arrays under one handle, with Horovod's signatures, for any library."""
+"""The collectives on several arrays, which are started together and share one handle."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -6,108 +6,36 @@ from typing import Any
 
 from rondel import _checks, _core
 from rondel._arrays.adapter import Array, ArrayAdapter, adapter_of
-from rondel._collectives import handles, ops, specs
-from rondel._collectives.handles import synchronize
-from rondel._collectives.specs import Average, op_of
+from rondel._collectives import handles, labels, ops, specs
 from rondel._core import Kind
 from rondel._errors import RondelError
 from rondel._runtime import world
 from rondel._runtime.process_sets import ProcessSet, global_process_set, group_of
 
 
-def grouped_allreduce(
-    tensors: Iterable[Array],
-    average: bool | None = None,
-    name: str | None = None,
-    op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-) -> list[Array]:
-    """`allreduce` of each tensor. Those of one dtype travel as one operation."""
-    options = op_of(average, op), prescale_factor, postscale_factor, process_set
-    return list(synchronize(start_allreduce(tensors, name, *options, in_place=False)))
+class Fused:
+    """Dense arrays that travel as one operation, in place. It can be started again and again.
 
+    `entries` are lines of text that the ranks must agree on. An error shows the first that differs.
+    """
 
-def grouped_allreduce_(
-    tensors: Iterable[Array],
-    average: bool | None = None,
-    name: str | None = None,
-    op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-) -> tuple[Array, ...]:
-    """`grouped_allreduce` in place."""
-    options = op_of(average, op), prescale_factor, postscale_factor, process_set
-    return synchronize(start_allreduce(tensors, name, *options, in_place=True))
+    def __init__(self, arrays: Sequence[Array], entries: Sequence[str]) -> None:
+        self.arrays, self.entries = arrays, entries
+        self._manifest = _core.Manifest(entries, [array.nbytes for array in arrays])
+        self._addresses = [adapter_of(array).address(array) for array in arrays]
 
-
-def grouped_allreduce_async(
-    tensors: Iterable[Array],
-    average: bool | None = None,
-    name: str | None = None,
-    op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-) -> int:
-    """Starts a `grouped_allreduce`, whose result is a tuple."""
-    options = op_of(average, op), prescale_factor, postscale_factor, process_set
-    return start_allreduce(tensors, name, *options, in_place=False)
-
-
-def grouped_allreduce_async_(
-    tensors: Iterable[Array],
-    average: bool | None = None,
-    name: str | None = None,
-    op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-) -> int:
-    """Starts a `grouped_allreduce` in place. Leave the tensors alone until it is synchronized."""
-    options = op_of(average, op), prescale_factor, postscale_factor, process_set
-    return start_allreduce(tensors, name, *options, in_place=True)
-
-
-def grouped_allgather(
-    tensors: Iterable[Array], name: str | None = None, process_set: ProcessSet = global_process_set
-) -> tuple[Array, ...]:
-    """`allgather` of each tensor."""
-    return synchronize(start_allgather(tensors, name, process_set))
-
-
-def grouped_allgather_async(
-    tensors: Iterable[Array], name: str | None = None, process_set: ProcessSet = global_process_set
-) -> int:
-    """Starts a `grouped_allgather`. Leave the tensors unchanged until it is synchronized."""
-    return start_allgather(tensors, name, process_set)
-
-
-def grouped_reducescatter(
-    tensors: Iterable[Array],
-    name: str | None = None,
-    op: int = Average,
-    process_set: ProcessSet = global_process_set,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-) -> list[Array]:
-    """`reducescatter` of each tensor."""
-    options = op, prescale_factor, postscale_factor, process_set
-    return list(synchronize(start_reducescatter(tensors, name, *options)))
-
-
-def grouped_reducescatter_async(
-    tensors: Iterable[Array],
-    name: str | None = None,
-    op: int = Average,
-    process_set: ProcessSet = global_process_set,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-) -> int:
-    """Starts a `grouped_reducescatter`. Leave the tensors unchanged until it is synchronized."""
-    return start_reducescatter(tensors, name, op, prescale_factor, postscale_factor, process_set)
+    def start(
+        self,
+        group: _core.Group,
+        spec: _core.CollectiveSpec,
+        *,
+        name: str | None,
+        stream: _core.Stream | None,
+        shares: Sequence[int] = (),
+    ) -> _core.Handle:
+        return group.start_many(
+            spec, name, self._manifest, self._addresses, self.arrays, stream=stream, shares=shares
+        )
 
 
 def start_allreduce(
@@ -119,40 +47,40 @@ def start_allreduce(
     process_set: ProcessSet = global_process_set,
     in_place: bool = False,
     wire: str = "",
+    algorithm: str | None = None,
 ) -> int:
-    group = group_of(process_set)
+    """Start one allreduce for each dtype among the arrays."""
+    group, kind = group_of(process_set), Kind.ALLREDUCE
     ops.refuse_adasum(op, process_set)
-    members = _members(tensors, in_place)
-    options = op, *_checks.factors(prescale, postscale), world.current().settings.algorithm, wire
-    parts: dict[tuple[str, int], list[tuple[ArrayAdapter, Array]]] = {}
-    spec_of, entries, work, addresses = {}, [], [], set()
-    for index, (library, _, dense) in enumerate(members):
-        element = library.element(dense.dtype)
-        spec_of[element] = specs.reduction(Kind.ALLREDUCE, library, dense.dtype, *options)
+    members = _members(tensors, writes=in_place)
+    prescale, postscale = _checks.factors(prescale, postscale)
+    algorithm = world.current().settings.algorithm if algorithm is None else algorithm
+    parts: dict[tuple[str, int], tuple[ArrayAdapter, _core.CollectiveSpec, list[Array]]] = {}
+    entries, work, addresses = [], [], set()
+    for index, (adapter, _, dense) in enumerate(members):
+        element = adapter.element(dense.dtype)
+        spec = specs.reduction(kind, adapter, dense.dtype, op, prescale, postscale, algorithm, wire)
         entries.append(f"tensor {index} {element[0]} {list(dense.shape)}")
-        is_repeated = library.address(dense) in addresses
-        addresses.add(library.address(dense))
-        work.append(library.copy(dense) if is_repeated or not in_place else dense)
-        parts.setdefault(element, []).append((library, work[-1]))
+        is_repeated = adapter.address(dense) in addresses
+        addresses.add(adapter.address(dense))
+        work.append(adapter.copy(dense) if is_repeated or not in_place else dense)
+        parts.setdefault(element, (adapter, spec, []))[2].append(work[-1])
 
-    def start(element: tuple[str, int], label: str | None) -> int:
-        library, arrays = parts[element][0][0], [array for _, array in parts[element]]
-        # Each part lists all tensors, so that none runs unless all can.
-        manifest = _core.Manifest(entries, [array.nbytes for array in arrays])
-        pointers = [owner.address(array) for owner, array in parts[element]]
-        stream = library.stream(*arrays)
-        claim = None if label is None else handles.claim(group, Kind.ALLREDUCE, label)
-        spec = spec_of[element]
-        operation = group.start_many(spec, label, manifest, pointers, arrays, stream=stream)
-        current = None if stream is None else partial(library.stream, *arrays, like=stream)
+    def start(element: tuple[str, int], *, name: str | None) -> int:
+        adapter, spec, arrays = parts[element]
+        # Each part's entries list all the arrays, so that no part runs unless all can.
+        fused, stream = Fused(arrays, entries), adapter.stream(*arrays)
+        claim = None if name is None else handles.claim(group, kind, name)
+        operation = fused.start(group, spec, name=name, stream=stream)
+        current = None if stream is None else partial(adapter.stream, *arrays, like=stream)
         return handles.register(operation, lambda _: None, claim, current)
 
     def finish(_: object) -> tuple[Array, ...]:
         results = []
-        for (library, array, _), reduced in zip(members, work, strict=True):
+        for (adapter, array, _), reduced in zip(members, work, strict=True):
             if in_place and reduced is not array:
-                library.store(array, reduced)
-            results.append(array if in_place else library.result(array, reduced))
+                adapter.store(array, reduced)
+            results.append(array if in_place else adapter.result(array, reduced))
         return tuple(results)
 
     return _start_all([partial(start, element) for element in parts], name, finish)
@@ -160,49 +88,51 @@ def start_allreduce(
 
 def start_allgather(
     tensors: Iterable[Array],
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
+    *,
+    name: str | None,
+    process_set: ProcessSet,
     rows: list[list[int]] | None = None,
 ) -> int:
-    """Fills `rows`, if given, with how many each rank gave to each result."""
+    """Start an allgather of each array. If `rows` is given, fill it with each one's row counts."""
     group_of(process_set)
-    members = _members(tensors, False)
+    members = _members(tensors, writes=False)
     rows = [] if rows is None else rows
     rows[:] = [[] for _ in members]
     starts = [
-        partial(ops.allgather, library, array, process_set=process_set, wait=False, rows=own)
-        for (library, array, _), own in zip(members, rows, strict=True)
+        partial(ops.allgather, adapter, array, process_set=process_set, wait=False, rows=own)
+        for (adapter, array, _), own in zip(members, rows, strict=True)
     ]
     return _start_all(starts, name, tuple)
 
 
 def start_reducescatter(
     tensors: Iterable[Array],
-    name: str | None = None,
-    op: int = specs.Average,
-    prescale: float = 1.0,
-    postscale: float = 1.0,
-    process_set: ProcessSet = global_process_set,
+    *,
+    name: str | None,
+    op: int,
+    prescale: float,
+    postscale: float,
+    process_set: ProcessSet,
     wire: str = "",
 ) -> int:
     group_of(process_set)
-    members = _members(tensors, False)
-    for library, _, dense in members:  # all are checked before any is started
-        ops.scatter_spec(library, dense, op, prescale, postscale, wire)
+    members = _members(tensors, writes=False)
+    for adapter, _, dense in members:  # All arrays are checked before any is started.
+        ops.scatter_spec(adapter, dense, op, prescale, postscale, wire)
+    start = partial(ops.reducescatter, op=op, prescale=prescale, postscale=postscale, wire=wire)
+    starts = [
+        partial(start, adapter, array, process_set=process_set, wait=False)
+        for adapter, array, _ in members
+    ]
+    return _start_all(starts, name, tuple)
 
-    def start(library: ArrayAdapter, array: Array, label: str | None) -> int:
-        options = op, prescale, postscale, process_set
-        return ops.reducescatter(library, array, label, *options, False, wire)
 
-    return _start_all([partial(start, *member[:2]) for member in members], name, tuple)
-
-
-def _members(tensors: Iterable[Array], writes: bool) -> list[tuple[ArrayAdapter, Array, Array]]:
-    """Each array with its library before it, and its dense form after it."""
-    members = [(library := adapter_of(a), a, library.dense(a, writes)) for a in listed(tensors)]
-    for library, _, dense in members:
-        library.element(dense.dtype)
-    if len({library.stream(dense) is None for library, _, dense in members}) > 1:
+def _members(tensors: Iterable[Array], *, writes: bool) -> list[tuple[ArrayAdapter, Array, Array]]:
+    """Check the arrays, and return for each its adapter, the array itself and its dense form."""
+    members = [(own := adapter_of(a), a, own.dense(a, writes=writes)) for a in listed(tensors)]
+    for adapter, _, dense in members:
+        adapter.element(dense.dtype)
+    if len({adapter.stream(dense) is None for adapter, _, dense in members}) > 1:
         raise RondelError("the tensors of a grouped call must be all on the CPU or all on the GPU")
     return members
 
@@ -214,12 +144,10 @@ def listed(tensors: Iterable[Array]) -> list[Array]:
 
 
 def _start_all(
-    starts: Sequence[Callable[[str | None], int]], name: str | None, finish: Callable[[Any], Any]
+    starts: Sequence[Callable[..., int]], name: str | None, finish: Callable[[Any], Any]
 ) -> int:
-    labels = [
-        name,
-        *(None if name is None else f"{name}, part {part}" for part in range(2, len(starts) + 1)),
+    started = [
+        start(name=labels.name_of_part(name, part, f", part {part + 1}") if part else name)
+        for part, start in enumerate(starts)
     ]
-    return handles.combine(
-        [start(label) for start, label in zip(starts, labels, strict=False)], finish
-    )
+    return handles.combine(started, finish)

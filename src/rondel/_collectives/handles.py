@@ -11,7 +11,7 @@ from rondel._errors import RondelError
 from rondel._runtime import world
 
 Finish = Callable[[_core.Handle], Any]
-"""Turns a finished operation into what the caller gets."""
+"""A function that turns a finished operation into what the caller gets."""
 
 CurrentStream = Callable[[], _core.Stream | None]
 
@@ -39,7 +39,7 @@ class _Call:
         try:
             self.operation.wait(self.stream() if self.stream else None)
         finally:
-            if self.operation.done:  # not after Ctrl-C
+            if self.operation.done:  # After Ctrl-C the operation is still in flight.
                 release(self.claim)
         if self.finish is not None:
             self.result, self.finish = self.finish(self.operation), None
@@ -71,7 +71,7 @@ class _Several:
         for call in self.calls:
             try:
                 call.complete()
-            except RondelError as error:  # the others must still let go of their names
+            except RondelError as error:  # The other calls must still release their names.
                 errors.append(error)
         if errors:
             raise errors[0]
@@ -87,7 +87,7 @@ _names: dict[_Key, object] = {}
 
 
 def claim(group: _core.Group, kind: _core.Kind, name: str) -> Claim:
-    """Takes a name. Two calls with one name could pair up differently on each rank."""
+    """Reserve a name, since two calls with one name could pair up differently on each rank."""
     if not isinstance(name, str):
         raise TypeError(f"name must be a string or None, not {name!r}")
     key, ticket = (group, kind, name), object()
@@ -109,15 +109,15 @@ def claims(group: _core.Group) -> list[Claim]:
 
 
 def order_after_finished() -> None:
-    """Makes the current stream wait for the calls on a GPU that are done, but not synchronized."""
+    """Make the current stream wait for the calls on a GPU that are done, but not synchronized."""
     for call in list(_calls.values()):
         if call.stream and call.finish and call.done:
-            with contextlib.suppress(RondelError):  # synchronize raises it
+            with contextlib.suppress(RondelError):  # `synchronize` raises the error.
                 call.complete()
 
 
 def unseen_failure() -> RondelError | None:
-    """The error of a call that the program has never synchronized, as when it only polls."""
+    """Return the error of a call that the program has never synchronized, as when it only polls."""
     for call in list(_calls.values()):
         for one in call.calls if isinstance(call, _Several) else [call]:
             try:
@@ -141,38 +141,38 @@ def register(
 
 
 def combine(handles: list[int], finish: Callable[[list[Any]], Any]) -> int:
-    """One handle in place of several that `register` gave. `finish` gets their results."""
+    """Replace several handles that `register` gave by one. `finish` gets their results."""
     handle = next(_numbers)
     _calls[handle] = _Several([cast(_Call, _calls.pop(part)) for part in handles], finish)
     return handle
 
 
 def complete(handle: int) -> None:
-    """Like `synchronize`, but the handle stays, so that `poll` can tell when a GPU is done too."""
+    """Wait as `synchronize` does, but keep the handle, so that `poll` can still ask the GPU."""
     _calls[handle].complete()
 
 
 def abandon(handle: int) -> None:
-    """Nobody will wait for it. The engine keeps its memory for as long as it runs."""
+    """Forget a call that nobody will wait for. The engine keeps its memory while it runs."""
     call = _calls.pop(handle, None)
     for one in call.calls if isinstance(call, _Several) else [call] if call else []:
         release(one.claim)
 
 
 def poll(handle: int) -> bool:
-    """Whether the call is over, on its GPU too, so that `synchronize(handle)` would not wait."""
+    """Return whether a call is over, on its GPU too, so that `synchronize` would not wait."""
     call = _calls.get(handle)
     if call is None:
         raise ValueError(f"handle {handle!r} was never issued, or has been synchronized already")
     if not call.over:
         return False
-    with contextlib.suppress(RondelError):  # synchronize raises it
+    with contextlib.suppress(RondelError):  # `synchronize` raises the error.
         call.complete()
     return call.over
 
 
 def synchronize(handle: int) -> Any:
-    """Waits for an asynchronous call, and returns its result. After that it returns `None`."""
+    """Wait for an asynchronous call, and return its result. A used handle gives `None`."""
     if not isinstance(handle, int):
         raise TypeError(f"expected the handle that an _async call returned, but got {handle!r}")
     call = _calls.get(handle)

@@ -32,6 +32,9 @@ class Label(str):
         label = super().__new__(cls, text)
         label.role, label.optimizer, label.bucket = role, optimizer, bucket
         label.part, label.remedy = part, remedy
+        # The core reads this one attribute: see `set_name` in csrc/bindings/group.hpp.
+        numbers = (-1 if number is None else number for number in (optimizer, bucket, part))
+        vars(label)["_label_fields"] = role or "", *numbers, remedy
         return label
 
     def with_part(self, part: int, suffix: str) -> "Label":
@@ -44,6 +47,13 @@ class Label(str):
             part=part,
             remedy=self.remedy,
         )
+
+
+def name_of_part(name: str | None, part: int, suffix: str) -> str | None:
+    """Return the name for one of several calls that serve a single request, keeping any label."""
+    if isinstance(name, Label):
+        return name.with_part(name.part + part, suffix)
+    return None if name is None else f"{name}{suffix}"
 
 
 EVERY_RANK_MUST_CALL = "Make that call on every rank, even if only one uses its result."

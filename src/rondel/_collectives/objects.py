@@ -25,17 +25,19 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Returns the root's `obj` on every rank. What the other ranks pass is ignored."""
-    world.known()  # before init(), Horovod's raises ValueError
+    """Return the root's `obj` on every rank. What the other ranks pass is ignored."""
+    world.known()  # Before init(), this raises ValueError as Horovod does.
     is_root = to_group_rank(process_set, root_rank, "root_rank") == group_rank(process_set)
     data, failure = _pickled(obj) if is_root else (b"", None)
 
-    def spread(array: np.ndarray) -> np.ndarray:
-        return ops.broadcast(ADAPTER, array, root_rank, name, process_set, True, True)
+    def broadcast(array: np.ndarray) -> np.ndarray:
+        return ops.broadcast(
+            ADAPTER, array, root_rank=root_rank, name=name, process_set=process_set, in_place=True
+        )
 
-    length, failed = spread(np.array([len(data), failure is not None], np.int64))
+    length, failed = broadcast(np.array([len(data), failure is not None], np.int64))
     payload = np.frombuffer(bytearray(data), np.uint8) if is_root else np.empty(length, np.uint8)
-    spread(payload)
+    broadcast(payload)
     if failed:
         reason = pickle.loads(payload.data)
         raise RondelError(f"rank {root_rank} cannot pickle its object: {reason}") from failure
@@ -45,11 +47,11 @@ def broadcast_object(
 def allgather_object(
     obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
-    """Returns a copy of every rank's `obj`, in the order of the ranks."""
+    """Return a copy of every rank's `obj`, in the order of the ranks."""
     data, failure = _pickled(obj)
     own = np.frombuffer(bytes([failure is not None]) + data, np.uint8)
     lengths: list[int] = []
-    joined = ops.allgather(ADAPTER, own, name, process_set, True, lengths)
+    joined = ops.allgather(ADAPTER, own, name=name, process_set=process_set, rows=lengths)
     parts = np.split(joined, np.cumsum(lengths[:-1], dtype=np.int64))
     for rank, part in zip(ranks_of(process_set), parts, strict=True):
         if part[0]:
@@ -59,7 +61,7 @@ def allgather_object(
 
 
 def _pickled(obj: Any) -> tuple[bytes, Exception | None]:
-    """If it cannot be pickled, the reason is: the others are waiting, so they must hear of it."""
+    """Pickle the object, or else the reason why that failed, which the waiting ranks must hear."""
     try:
         return cloudpickle.dumps(obj), None
     except Exception as error:

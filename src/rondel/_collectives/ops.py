@@ -1,6 +1,7 @@
-"""Each collective once, for any array library. Horovod's many spellings are thin lines over these.
+"""The collectives on one array. Horovod's many spellings are thin functions over these.
 
-With `wait`, a function returns the result; without, a handle for `synchronize`.
+Each function makes the array dense, looks up the spec, allocates the output and starts the core's
+operation. It then returns the result or, with `wait=False`, a handle for `synchronize`.
 """
 
 import operator
@@ -29,7 +30,7 @@ _JOIN = _core.CollectiveSpec(Kind.JOIN)
 
 
 def allreduce(
-    library: ArrayAdapter,
+    adapter: ArrayAdapter,
     array: Array,
     name: str | None = None,
     op: int = specs.Average,
@@ -41,51 +42,49 @@ def allreduce(
     wait: bool = True,
     wire: str = "",
 ) -> Any:
+    """Reduce the array over the ranks. `wire` names a narrower float type for it to travel in."""
     group = group_of(process_set)
-    source = library.dense(array, in_place)
+    source = adapter.dense(array, writes=in_place)
     if algorithm is None:
         algorithm = world.current().settings.algorithm
     if process_set is not global_process_set:
         refuse_adasum(op, process_set)
+    prescale, postscale = _checks.factors(prescale, postscale)
     spec = specs.reduction(
-        _ALLREDUCE,
-        library,
-        source.dtype,
-        op,
-        *_checks.factors(prescale, postscale),
-        algorithm,
-        wire,
+        _ALLREDUCE, adapter, source.dtype, op, prescale, postscale, algorithm, wire
     )
-    if wait and name is None and source is array:  # where microseconds count
-        shape, address, stream = source.shape, library.address(source), library.stream(source)
-        if in_place:
-            group.start(spec, None, shape, address, address, source, True, stream)
-            return array
-        output = library.empty(source, None)
-        owners = source, output
-        group.start(spec, None, shape, address, library.address(output), owners, True, stream)
+    if wait and name is None and source is array:  # Microseconds count on this usual path.
+        shape, address, stream = source.shape, adapter.address(source), adapter.stream(source)
+        output = source if in_place else adapter.empty(source, None)
+        target = address if in_place else adapter.address(output)
+        group.start(spec, None, shape, address, target, (source, output), wait=True, stream=stream)
         return output
-    return _same_shape(group, _ALLREDUCE, spec, name, library, array, source, in_place, wait)
+    return _same_shape(
+        group, _ALLREDUCE, spec, name, adapter, array, source, in_place=in_place, wait=wait
+    )
 
 
 def broadcast(
-    library: ArrayAdapter,
+    adapter: ArrayAdapter,
     array: Array,
+    *,
     root_rank: int,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
     in_place: bool = False,
     wait: bool = True,
 ) -> Any:
-    group = group_of(process_set)
-    source = library.dense(array, in_place)
+    group, kind = group_of(process_set), Kind.BROADCAST
+    source = adapter.dense(array, writes=in_place)
     root = to_group_rank(process_set, root_rank, "root_rank")
-    spec = specs.movement(Kind.BROADCAST, library, source.dtype, root)
-    return _same_shape(group, Kind.BROADCAST, spec, name, library, array, source, in_place, wait)
+    spec = specs.movement(kind, adapter, source.dtype, root)
+    return _same_shape(
+        group, kind, spec, name, adapter, array, source, in_place=in_place, wait=wait
+    )
 
 
 def allgather(
-    library: ArrayAdapter,
+    adapter: ArrayAdapter,
     array: Array,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
@@ -94,49 +93,52 @@ def allgather(
     despite_join: bool = False,
     claims: bool = True,
 ) -> Any:
-    """Fills `rows`, if given, with how many each rank gave. Only `claims` takes the name."""
+    """Join all ranks' rows. If `rows` is given, fill it with each rank's row count.
+
+    With `despite_join`, a rank that has joined gives no rows, where the call would otherwise fail.
+    With `claims=False` the name is not reserved, so several calls in flight may share it.
+    """
     group = group_of(process_set)
-    source = library.dense(array, False)
-    spec = specs.movement(Kind.ALLGATHER, library, source.dtype, 0, despite_join)
+    source = adapter.dense(array, writes=False)
+    spec = specs.movement(Kind.ALLGATHER, adapter, source.dtype, despite_join=despite_join)
     own, *rest = shape = tuple(source.shape) or (1,)
-    guess = library.empty(source, (own * len(ranks_of(process_set)), *rest))
+    guess = adapter.empty(source, (own * len(ranks_of(process_set)), *rest))
 
     def finish(operation: _core.Handle) -> Array:
-        if rows is not None:
-            rows[:] = operation.rows
-        return library.result(array, _rows_that_came(operation, library, guess))
+        return adapter.result(array, _received(operation, adapter, guess, rows))
 
     kind = Kind.ALLGATHER if claims else None
-    return _start(group, kind, spec, name, shape, library, source, guess, finish, wait)
+    return _start(group, kind, spec, name, shape, adapter, source, guess, finish, wait=wait)
 
 
 def alltoall(
-    library: ArrayAdapter,
+    adapter: ArrayAdapter,
     array: Array,
+    *,
     splits: Any,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
     wait: bool = True,
     rows: list[int] | None = None,
 ) -> Any:
-    """The result is a pair: the rows, and how many came from each rank, as in `rows` if given."""
-    group = group_of(process_set)
-    source = library.dense(array, False)
-    kind = Kind.ALLTOALL
-    spec = specs.movement(kind, library, source.dtype)
+    """Exchange rows. The result is a pair: the rows, and how many came from each rank.
+
+    If `rows` is given, fill it with those counts too.
+    """
+    group, kind = group_of(process_set), Kind.ALLTOALL
+    source = adapter.dense(array, writes=False)
+    spec = specs.movement(kind, adapter, source.dtype)
     if not source.shape:
         raise ValueError("alltoall splits the first dimension, but a scalar has none")
     counts = _checked_splits(splits, source.shape[0], len(ranks_of(process_set)))
     shape = sum(counts), *source.shape[1:]
-    guess = library.empty(source, shape)
+    guess = adapter.empty(source, shape)
 
     def finish(operation: _core.Handle) -> tuple[Array, Array]:
-        if rows is not None:
-            rows[:] = operation.rows
-        output = library.result(array, _rows_that_came(operation, library, guess))
-        return output, library.counts(operation.rows, splits)
+        output = adapter.result(array, _received(operation, adapter, guess, rows))
+        return output, adapter.counts(operation.rows, splits)
 
-    return _start(group, kind, spec, name, shape, library, source, guess, finish, wait, counts)
+    return _start(group, kind, spec, name, shape, adapter, source, guess, finish, counts, wait=wait)
 
 
 def _checked_splits(splits: Any, rows: int, ranks: int) -> list[int]:
@@ -160,18 +162,24 @@ def _checked_splits(splits: Any, rows: int, ranks: int) -> list[int]:
     return counts
 
 
-def _rows_that_came(operation: _core.Handle, library: ArrayAdapter, guess: Array) -> Array:
+def _received(
+    operation: _core.Handle, adapter: ArrayAdapter, guess: Array, rows: list[int] | None
+) -> Array:
+    """Return the rows that came. They are in `guess`, unless its length was guessed wrong."""
+    if rows is not None:
+        rows[:] = operation.rows
     total = sum(operation.rows)
     if total == guess.shape[0]:
         return guess
-    output = library.empty(guess, (total, *guess.shape[1:]))
-    operation.copy_result(library.address(output))
+    output = adapter.empty(guess, (total, *guess.shape[1:]))
+    operation.copy_result(adapter.address(output))
     return output
 
 
 def reducescatter(
-    library: ArrayAdapter,
+    adapter: ArrayAdapter,
     array: Array,
+    *,
     name: str | None = None,
     op: int = specs.Average,
     prescale: float = 1.0,
@@ -180,41 +188,41 @@ def reducescatter(
     wait: bool = True,
     wire: str = "",
 ) -> Any:
-    group = group_of(process_set)
-    source = library.dense(array, False)
-    kind = Kind.REDUCESCATTER
-    spec = scatter_spec(library, source, op, prescale, postscale, wire)
+    group, kind = group_of(process_set), Kind.REDUCESCATTER
+    source = adapter.dense(array, writes=False)
+    spec = scatter_spec(adapter, source, op, prescale, postscale, wire)
     each, extra = divmod(source.shape[0], len(ranks_of(process_set)))
-    output = library.empty(source, (each + (group_rank(process_set) < extra), *source.shape[1:]))
+    output = adapter.empty(source, (each + (group_rank(process_set) < extra), *source.shape[1:]))
 
     def finish(operation: _core.Handle) -> Array:
-        return library.result(array, output)
+        return adapter.result(array, output)
 
-    return _start(group, kind, spec, name, source.shape, library, source, output, finish, wait)
+    return _start(group, kind, spec, name, source.shape, adapter, source, output, finish, wait=wait)
 
 
 def scatter_spec(
-    library: ArrayAdapter, source: Array, op: int, prescale: float, postscale: float, wire: str
+    adapter: ArrayAdapter, source: Array, op: int, prescale: float, postscale: float, wire: str
 ) -> _core.CollectiveSpec:
     op = specs.op_of(None, op)
     if op in list(specs.ReduceOp) and op not in (specs.Average, specs.Sum):
         raise RondelError(f"reducescatter takes Sum or Average, not {specs.ReduceOp(op).name}")
     if not source.shape:
         raise ValueError("reducescatter splits the first dimension, but a scalar has none")
-    options = op, *_checks.factors(prescale, postscale), "auto", wire
-    return specs.reduction(Kind.REDUCESCATTER, library, source.dtype, *options)
+    kind, (prescale, postscale) = Kind.REDUCESCATTER, _checks.factors(prescale, postscale)
+    return specs.reduction(kind, adapter, source.dtype, op, prescale, postscale, "auto", wire)
 
 
 def transfer(
-    library: ArrayAdapter,
+    adapter: ArrayAdapter,
     array: Array,
+    *,
     peer: int,
     name: str | None,
     process_set: ProcessSet,
     sends: bool,
-    wait: bool,
+    wait: bool = True,
 ) -> Any:
-    """A send gives `None`. Messages with one name, or none, keep their order."""
+    """Send the array to `peer`, or receive into it. Messages with one name keep their order."""
     argument = "dst" if sends else "src"
     peer, own = ranks_of(process_set)[to_group_rank(process_set, peer, argument)], world.rank()
     if peer == own:
@@ -222,35 +230,35 @@ def transfer(
     if not isinstance(name, str | None):
         raise TypeError(f"name must be a string or None, not {name!r}")
     sender, receiver = (own, peer) if sends else (peer, own)
-    source = library.dense(array, not sends)
-    spec = specs.movement(Kind.TRANSFER, library, source.dtype, int(sender > receiver))
-    label = ("" if name is None else f'"{name}" ') + f"from rank {sender} to rank {receiver}"
+    source = adapter.dense(array, writes=not sends)
+    spec = specs.movement(Kind.TRANSFER, adapter, source.dtype, int(sender > receiver))
+    name = ("" if name is None else f'"{name}" ') + f"from rank {sender} to rank {receiver}"
     if process_set.process_set_id:
-        label += f" in process set {process_set.process_set_id}"
+        name += f" in process set {process_set.process_set_id}"
 
     def finish(operation: _core.Handle) -> Array:
         if not sends and source is not array:
-            library.store(array, source)
+            adapter.store(array, source)
         return None if sends else array
 
-    group, shape = world.current().groups.pair(peer), source.shape
-    return _start(group, None, spec, label, shape, library, source, source, finish, wait)
+    group = world.current().groups.pair(peer)
+    return _start(group, None, spec, name, source.shape, adapter, source, source, finish, wait=wait)
 
 
-def start_averaging_with(library: ArrayAdapter, dense: Array, peer: int, name: str) -> int:
-    """In place, between this rank and one other, which needs no process set."""
+def start_averaging_with(adapter: ArrayAdapter, dense: Array, peer: int, name: str) -> int:
+    """Start averaging an array in place with one other rank, which needs no process set."""
     group, kind = world.current().groups.pair(peer), _ALLREDUCE
-    spec = specs.reduction(kind, library, dense.dtype, specs.Average, 1.0, 1.0, "ring", "")
-    return _same_shape(group, kind, spec, name, library, dense, dense, True, False)
+    spec = specs.reduction(kind, adapter, dense.dtype, specs.Average, algorithm="ring")
+    return _same_shape(group, kind, spec, name, adapter, dense, dense, in_place=True, wait=False)
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
-    """Waits until every rank has called it. Asynchronous calls need not have finished."""
+    """Wait until every rank has called `barrier`. Asynchronous calls need not have finished."""
     _meet(group_of(process_set), _BARRIER, None)
 
 
 def join(process_set: ProcessSet) -> int:
-    """Returns the last rank to join."""
+    """Give zeros to the other ranks' allreduces until all have joined, and return the last."""
     group, gpu = group_of(process_set), world.current().gpu
     # The zeros that a rank gives are made on Rondel's own stream, so any stream will do here.
     stream = None if gpu is None else gpu[1].stream(0, guards_memory=True)
@@ -261,10 +269,10 @@ def _meet(
     group: _core.Group, spec: _core.CollectiveSpec, stream: _core.Stream | None
 ) -> _core.Handle:
     earlier = handles.claims(group)
-    operation = group.start(spec, None, (0,), 0, 0, None, True, stream)
+    operation = group.start(spec, None, (0,), 0, 0, None, wait=True, stream=stream)
     for claim in earlier:
         handles.release(claim)
-    if world.current().gpu is not None:  # as on the host, earlier results are there to be read
+    if world.current().gpu is not None:  # As on the host, earlier results can now be read.
         handles.order_after_finished()
     return operation
 
@@ -279,22 +287,24 @@ def _same_shape(
     kind: Kind,
     spec: _core.CollectiveSpec,
     name: str | None,
-    library: ArrayAdapter,
+    adapter: ArrayAdapter,
     array: Array,
     source: Array,
+    *,
     in_place: bool,
     wait: bool,
 ) -> Any:
-    output = source if in_place else library.empty(source, None)
+    """Start an operation whose result has the shape of `source`, the dense form of `array`."""
+    output = source if in_place else adapter.empty(source, None)
 
     def finish(operation: _core.Handle) -> Array:
         if not in_place:
-            return library.result(array, output)
+            return adapter.result(array, output)
         if source is not array:
-            library.store(array, source)
+            adapter.store(array, source)
         return array
 
-    return _start(group, kind, spec, name, source.shape, library, source, output, finish, wait)
+    return _start(group, kind, spec, name, source.shape, adapter, source, output, finish, wait=wait)
 
 
 def _start(
@@ -303,27 +313,27 @@ def _start(
     spec: _core.CollectiveSpec,
     name: str | None,
     shape: Sequence[int],
-    library: ArrayAdapter,
+    adapter: ArrayAdapter,
     source: Array,
     output: Array,
     finish: handles.Finish,
-    wait: bool,
     splits: list[int] | None = None,
+    *,
+    wait: bool,
 ) -> Any:
-    """With no `kind`, the name may be in flight already."""
-    addresses = library.address(source), library.address(output)
-    stream = library.stream(source)
+    """Start an operation. Unless `kind` is `None`, its name is reserved while it is in flight."""
+    address, target = adapter.address(source), adapter.address(output)
+    owners, stream = (source, output), adapter.stream(source)
     claim = None if name is None or kind is None else handles.claim(group, kind, name)
     try:
-        arguments = spec, name, shape, *addresses, (source, output), wait, stream
-        operation = (
-            group.start(*arguments) if splits is None else group.start_alltoall(*arguments, splits)
+        operation = group.start(
+            spec, name, shape, address, target, owners, wait=wait, stream=stream, splits=splits
         )
     except BaseException:
         handles.release(claim)
         raise
     if not wait:
-        current = None if stream is None else partial(library.stream, source, output, like=stream)
+        current = None if stream is None else partial(adapter.stream, source, output, like=stream)
         return handles.register(operation, finish, claim, current)
     handles.release(claim)
     return finish(operation)

@@ -1,4 +1,4 @@
-"""Checks the options of a call, and makes the core's spec, once for each combination."""
+"""A spec holds a call's checked options for the core. One is made for each combination."""
 
 import enum
 import functools
@@ -29,8 +29,8 @@ Average, Sum, Adasum = ReduceOp.Average, ReduceOp.Sum, ReduceOp.Adasum
 Min, Max, Product = ReduceOp.Min, ReduceOp.Max, ReduceOp.Product
 
 
-def op_of(average: bool | None, op: int | None) -> int:
-    """The reduction that Horovod's two arguments for it ask for."""
+def op_of(average: object, op: int | None) -> int:
+    """Return the reduction that Horovod's arguments `average` and `op` ask for."""
     if average is None:
         return Average if op is None else op
     if op is not None:
@@ -39,12 +39,12 @@ def op_of(average: bool | None, op: int | None) -> int:
     return Average if _checks.flag("average", average) else Sum
 
 
-# Bounded, since a program may pass a new factor at every step. The factors must be floats: a tensor
-# would be looked up by its identity, whatever it holds by now.
+# The cache is bounded, since a program may pass a new factor at every step. The factors must be
+# floats: a tensor would be looked up by its identity, whatever it holds by now.
 @functools.lru_cache(1024, typed=True)
 def reduction(
     kind: _core.Kind,
-    library: ArrayAdapter,
+    adapter: ArrayAdapter,
     dtype: Hashable,
     op: int,
     prescale: float = 1.0,
@@ -58,19 +58,20 @@ def reduction(
         raise ValueError(f"scale factors must be finite, but are {prescale} and {postscale}")
     if not isinstance(algorithm, str):
         raise TypeError(f"algorithm must be a name such as 'ring', not {algorithm!r}")
-    name, item_bytes = library.element(dtype)
-    factors = prescale, postscale
+    name, item_bytes = adapter.element(dtype)
     return _core.CollectiveSpec(
-        kind, name, item_bytes, int(op), *factors, algorithm.strip().lower(), wire
+        kind, name, item_bytes, int(op), prescale, postscale, algorithm.strip().lower(), wire
     )
 
 
 @functools.lru_cache(1024)
 def movement(
     kind: _core.Kind,
-    library: ArrayAdapter,
+    adapter: ArrayAdapter,
     dtype: Hashable,
     root: int = 0,
+    *,
     despite_join: bool = False,
 ) -> _core.CollectiveSpec:
-    return _core.CollectiveSpec(kind, *library.element(dtype), root=root, despite_join=despite_join)
+    """Return the spec of a call that only moves its data. `root` is a group rank."""
+    return _core.CollectiveSpec(kind, *adapter.element(dtype), root=root, despite_join=despite_join)

@@ -1,17 +1,28 @@
-"""The collectives on arrays of any library, with Horovod's signatures."""
+"""The public collectives, with Horovod's signatures, on the arrays of any library.
+
+`rondel.torch` exports these same functions, except where it adds a gradient or compression.
+"""
+
+# Horovod fixes the position of `average`.
+# ruff: noqa: FBT001
 
 import importlib.util
 import operator
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 from rondel import _collectives
 from rondel._arrays.adapter import Array, adapter_of
+from rondel._collectives import grouped
+from rondel._collectives.handles import synchronize
 from rondel._collectives.specs import Average, op_of
 from rondel._errors import RondelError
 from rondel._interface import build_info
 from rondel._interface.lifecycle import init
 from rondel._runtime import gpu, world
 from rondel._runtime.process_sets import ProcessSet, global_process_set, group_of
+
+Given = TypeVar("Given")
 
 
 def allreduce(
@@ -25,28 +36,33 @@ def allreduce(
     *,
     algorithm: str | None = None,
 ) -> Array:
-    """Returns the element-wise reduction of every rank's tensor: by default, the average.
+    """Return the element-wise reduction of every rank's tensor: by default, the average.
 
-    Each rank's values are multiplied by `prescale_factor` first, and the result by
-    `postscale_factor`. Every rank gets the same bits.
+    Every rank gets the same bits.
+
+    Args:
+        average: Horovod's deprecated way to choose between `op=Average` and `op=Sum`.
+        name: Calls with the same name are paired across ranks. Unnamed calls pair by their order.
+        op: `Average`, `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+        prescale_factor: Each rank's values are multiplied by this first.
+        postscale_factor: The result is multiplied by this.
+        process_set: The ranks that take part.
+        algorithm: A name such as "ring". The default is the job's `RONDEL_ALGORITHM`.
     """
-    op = op_of(average, op)
     return _collectives.allreduce(
         adapter_of(tensor),
         tensor,
-        name,
-        op,
-        prescale_factor,
-        postscale_factor,
-        process_set,
-        algorithm,
-        in_place=False,
-        wait=True,
+        name=name,
+        op=op_of(average, op),
+        prescale=prescale_factor,
+        postscale=postscale_factor,
+        process_set=process_set,
+        algorithm=algorithm,
     )
 
 
 def allreduce_(
-    tensor: Array,
+    tensor: Given,
     average: bool | None = None,
     name: str | None = None,
     op: int | None = None,
@@ -55,20 +71,18 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
     *,
     algorithm: str | None = None,
-) -> Array:
-    """`allreduce` in place. Returns `tensor`."""
-    op = op_of(average, op)
+) -> Given:
+    """Run an `allreduce` in place, and return `tensor`."""
     return _collectives.allreduce(
         adapter_of(tensor),
         tensor,
-        name,
-        op,
-        prescale_factor,
-        postscale_factor,
-        process_set,
-        algorithm,
+        name=name,
+        op=op_of(average, op),
+        prescale=prescale_factor,
+        postscale=postscale_factor,
+        process_set=process_set,
+        algorithm=algorithm,
         in_place=True,
-        wait=True,
     )
 
 
@@ -83,18 +97,16 @@ def allreduce_async(
     *,
     algorithm: str | None = None,
 ) -> int:
-    """Starts an `allreduce`. Leave `tensor` unchanged until the handle is synchronized."""
-    op = op_of(average, op)
+    """Start an `allreduce`. Leave `tensor` unchanged until the handle is synchronized."""
     return _collectives.allreduce(
         adapter_of(tensor),
         tensor,
-        name,
-        op,
-        prescale_factor,
-        postscale_factor,
-        process_set,
-        algorithm,
-        in_place=False,
+        name=name,
+        op=op_of(average, op),
+        prescale=prescale_factor,
+        postscale=postscale_factor,
+        process_set=process_set,
+        algorithm=algorithm,
         wait=False,
     )
 
@@ -110,38 +122,35 @@ def allreduce_async_(
     *,
     algorithm: str | None = None,
 ) -> int:
-    """Starts an `allreduce` in place. Leave `tensor` alone until the handle is synchronized."""
-    op = op_of(average, op)
+    """Start an `allreduce` in place. Leave `tensor` alone until the handle is synchronized."""
     return _collectives.allreduce(
         adapter_of(tensor),
         tensor,
-        name,
-        op,
-        prescale_factor,
-        postscale_factor,
-        process_set,
-        algorithm,
+        name=name,
+        op=op_of(average, op),
+        prescale=prescale_factor,
+        postscale=postscale_factor,
+        process_set=process_set,
+        algorithm=algorithm,
         in_place=True,
         wait=False,
     )
 
 
 def allgather(
-    tensor: Array,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
+    tensor: Array, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Array:
-    """Returns all ranks' tensors joined along the first dimension, whose length may differ."""
-    return _collectives.allgather(adapter_of(tensor), tensor, name, process_set, wait=True)
+    """Return all ranks' tensors joined along the first dimension, whose length may differ."""
+    return _collectives.allgather(adapter_of(tensor), tensor, name=name, process_set=process_set)
 
 
 def allgather_async(
-    tensor: Array,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
+    tensor: Array, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
-    """Starts an `allgather`. Leave `tensor` unchanged until the handle is synchronized."""
-    return _collectives.allgather(adapter_of(tensor), tensor, name, process_set, wait=False)
+    """Start an `allgather`. Leave `tensor` unchanged until the handle is synchronized."""
+    return _collectives.allgather(
+        adapter_of(tensor), tensor, name=name, process_set=process_set, wait=False
+    )
 
 
 def broadcast(
@@ -150,21 +159,26 @@ def broadcast(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Array:
-    """Returns the root's tensor. Every rank must pass the same shape and dtype."""
+    """Return the root's tensor. Every rank must pass the same shape and dtype."""
     return _collectives.broadcast(
-        adapter_of(tensor), tensor, root_rank, name, process_set, in_place=False, wait=True
+        adapter_of(tensor), tensor, root_rank=root_rank, name=name, process_set=process_set
     )
 
 
 def broadcast_(
-    tensor: Array,
+    tensor: Given,
     root_rank: int,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> Array:
-    """`broadcast` in place. Returns `tensor`."""
+) -> Given:
+    """Run a `broadcast` in place, and return `tensor`."""
     return _collectives.broadcast(
-        adapter_of(tensor), tensor, root_rank, name, process_set, in_place=True, wait=True
+        adapter_of(tensor),
+        tensor,
+        root_rank=root_rank,
+        name=name,
+        process_set=process_set,
+        in_place=True,
     )
 
 
@@ -174,9 +188,14 @@ def broadcast_async(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> int:
-    """Starts a `broadcast`. Leave `tensor` unchanged until the handle is synchronized."""
+    """Start a `broadcast`. Leave `tensor` unchanged until the handle is synchronized."""
     return _collectives.broadcast(
-        adapter_of(tensor), tensor, root_rank, name, process_set, in_place=False, wait=False
+        adapter_of(tensor),
+        tensor,
+        root_rank=root_rank,
+        name=name,
+        process_set=process_set,
+        wait=False,
     )
 
 
@@ -186,9 +205,15 @@ def broadcast_async_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> int:
-    """Starts a `broadcast` in place. Leave `tensor` alone until the handle is synchronized."""
+    """Start a `broadcast` in place. Leave `tensor` alone until the handle is synchronized."""
     return _collectives.broadcast(
-        adapter_of(tensor), tensor, root_rank, name, process_set, in_place=True, wait=False
+        adapter_of(tensor),
+        tensor,
+        root_rank=root_rank,
+        name=name,
+        process_set=process_set,
+        in_place=True,
+        wait=False,
     )
 
 
@@ -200,19 +225,18 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Array:
-    """Returns this rank's rows of the sum or average of every rank's tensor.
+    """Return this rank's rows of the sum or average of every rank's tensor.
 
     If the rows do not divide evenly, the first ranks get one more.
     """
     return _collectives.reducescatter(
         adapter_of(tensor),
         tensor,
-        name,
-        op,
-        prescale_factor,
-        postscale_factor,
-        process_set,
-        wait=True,
+        name=name,
+        op=op,
+        prescale=prescale_factor,
+        postscale=postscale_factor,
+        process_set=process_set,
     )
 
 
@@ -224,15 +248,15 @@ def reducescatter_async(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> int:
-    """Starts a `reducescatter`. Leave `tensor` unchanged until the handle is synchronized."""
+    """Start a `reducescatter`. Leave `tensor` unchanged until the handle is synchronized."""
     return _collectives.reducescatter(
         adapter_of(tensor),
         tensor,
-        name,
-        op,
-        prescale_factor,
-        postscale_factor,
-        process_set,
+        name=name,
+        op=op,
+        prescale=prescale_factor,
+        postscale=postscale_factor,
+        process_set=process_set,
         wait=False,
     )
 
@@ -243,11 +267,13 @@ def alltoall(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Sends `splits[r]` rows to each rank r, by default equally many, and returns those that came.
+    """Send `splits[r]` rows to each rank r, by default equally many, and return the rows that came.
 
-    If `splits` is given, it returns a pair: the rows, and how many came from each rank.
+    If `splits` is given, the result is a pair: the rows, and how many came from each rank.
     """
-    pair = _collectives.alltoall(adapter_of(tensor), tensor, splits, name, process_set, wait=True)
+    pair = _collectives.alltoall(
+        adapter_of(tensor), tensor, splits=splits, name=name, process_set=process_set
+    )
     return pair[0] if splits is None else pair
 
 
@@ -257,43 +283,186 @@ def alltoall_async(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> int:
-    """Starts an `alltoall`, whose result is always the pair. Leave `tensor` unchanged till then."""
-    return _collectives.alltoall(adapter_of(tensor), tensor, splits, name, process_set, wait=False)
+    """Start an `alltoall`, whose result is always the pair. Leave `tensor` unchanged till then."""
+    return _collectives.alltoall(
+        adapter_of(tensor), tensor, splits=splits, name=name, process_set=process_set, wait=False
+    )
 
 
 def send(
     tensor: Array, dst: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> None:
-    """Sends `tensor` to rank `dst`. It waits until that rank has called `recv`."""
-    _collectives.transfer(adapter_of(tensor), tensor, dst, name, process_set, True, wait=True)
+    """Send `tensor` to rank `dst`, waiting until that rank has called `recv`."""
+    _collectives.transfer(
+        adapter_of(tensor), tensor, peer=dst, name=name, process_set=process_set, sends=True
+    )
 
 
 def send_async(
     tensor: Array, dst: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
-    """Starts a `send`. Leave `tensor` unchanged until the handle is synchronized."""
-    return _collectives.transfer(adapter_of(tensor), tensor, dst, name, process_set, True, False)
+    """Start a `send`. Leave `tensor` unchanged until the handle is synchronized."""
+    return _collectives.transfer(
+        adapter_of(tensor),
+        tensor,
+        peer=dst,
+        name=name,
+        process_set=process_set,
+        sends=True,
+        wait=False,
+    )
 
 
 def recv(
-    tensor: Array, src: int, name: str | None = None, process_set: ProcessSet = global_process_set
-) -> Array:
-    """Fills `tensor` with what rank `src` sends, which has its shape and dtype, and returns it."""
-    return _collectives.transfer(adapter_of(tensor), tensor, src, name, process_set, False, True)
+    tensor: Given, src: int, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Given:
+    """Fill `tensor` with what rank `src` sends, which has its shape and dtype, and return it."""
+    return _collectives.transfer(
+        adapter_of(tensor), tensor, peer=src, name=name, process_set=process_set, sends=False
+    )
 
 
 def recv_async(
     tensor: Array, src: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
-    """Starts a `recv`. Leave `tensor` alone until the handle is synchronized."""
-    return _collectives.transfer(adapter_of(tensor), tensor, src, name, process_set, False, False)
+    """Start a `recv`. Leave `tensor` alone until the handle is synchronized."""
+    return _collectives.transfer(
+        adapter_of(tensor),
+        tensor,
+        peer=src,
+        name=name,
+        process_set=process_set,
+        sends=False,
+        wait=False,
+    )
+
+
+def grouped_allreduce(
+    tensors: Iterable[Array],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> list[Array]:
+    """Return the `allreduce` of each tensor. Tensors of one dtype travel as one operation."""
+    handle = grouped_allreduce_async(
+        tensors, None, name, op_of(average, op), prescale_factor, postscale_factor, process_set
+    )
+    return list(synchronize(handle))
+
+
+def grouped_allreduce_(
+    tensors: Iterable[Array],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> tuple[Array, ...]:
+    """Run a `grouped_allreduce` in place, and return the tensors."""
+    handle = grouped_allreduce_async_(
+        tensors, None, name, op_of(average, op), prescale_factor, postscale_factor, process_set
+    )
+    return synchronize(handle)
+
+
+def grouped_allreduce_async(
+    tensors: Iterable[Array],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Start a `grouped_allreduce`, whose result is a tuple."""
+    return grouped.start_allreduce(
+        tensors,
+        name=name,
+        op=op_of(average, op),
+        prescale=prescale_factor,
+        postscale=postscale_factor,
+        process_set=process_set,
+    )
+
+
+def grouped_allreduce_async_(
+    tensors: Iterable[Array],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Start a `grouped_allreduce` in place. Leave the tensors alone until it is synchronized."""
+    return grouped.start_allreduce(
+        tensors,
+        name=name,
+        op=op_of(average, op),
+        prescale=prescale_factor,
+        postscale=postscale_factor,
+        process_set=process_set,
+        in_place=True,
+    )
+
+
+def grouped_allgather(
+    tensors: Iterable[Array], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> tuple[Array, ...]:
+    """Return the `allgather` of each tensor."""
+    return synchronize(grouped_allgather_async(tensors, name, process_set))
+
+
+def grouped_allgather_async(
+    tensors: Iterable[Array], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> int:
+    """Start a `grouped_allgather`. Leave the tensors unchanged until it is synchronized."""
+    return grouped.start_allgather(tensors, name=name, process_set=process_set)
+
+
+def grouped_reducescatter(
+    tensors: Iterable[Array],
+    name: str | None = None,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[Array]:
+    """Return the `reducescatter` of each tensor."""
+    handle = grouped_reducescatter_async(
+        tensors, name, op, process_set, prescale_factor, postscale_factor
+    )
+    return list(synchronize(handle))
+
+
+def grouped_reducescatter_async(
+    tensors: Iterable[Array],
+    name: str | None = None,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> int:
+    """Start a `grouped_reducescatter`. Leave the tensors unchanged until it is synchronized."""
+    return grouped.start_reducescatter(
+        tensors,
+        name=name,
+        op=op,
+        prescale=prescale_factor,
+        postscale=postscale_factor,
+        process_set=process_set,
+    )
 
 
 def join(device: int = -1, *, process_set: ProcessSet = global_process_set) -> int:
-    """Waits until every rank has called it, and returns the last that did.
+    """Wait until every rank has called `join`, and return the last rank that did.
 
-    Meanwhile this rank gives zeros to the others' allreduces. `device` is the number of its GPU, in
-    case it has not used that yet.
+    Meanwhile this rank gives zeros to the other ranks' allreduces. `device` is the number of this
+    rank's GPU, which is needed only if the rank has not used the GPU yet.
     """
     group_of(process_set)
     if operator.index(device) >= 0 and world.current().gpu is None and build_info.cuda_built():
@@ -302,7 +471,7 @@ def join(device: int = -1, *, process_set: ProcessSet = global_process_set) -> i
 
 
 def select_gpu() -> Any:
-    """Joins the job, makes this rank's own GPU the current one for CuPy, and returns it."""
+    """Call `init()`, make this rank's own GPU the current one for CuPy, and return that GPU."""
     if importlib.util.find_spec("cupy") is None:
         raise RondelError(
             "rondel.select_gpu needs CuPy, which the extras cuda12 and cuda13 bring. For torch, "

@@ -50,7 +50,7 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
                 world = _latest = _world.active = _world.World(mpi, _mpi.communicator(mpi, comm))
             global_process_set.mpi_comm = comm if hasattr(comm, "Dup") else None
             if world.settings.timeline:
-                world.timeline.start(world.settings.timeline, world.settings.mark_cycles)
+                world.timeline.start(world.settings.timeline, mark_cycles=world.settings.mark_cycles)
         if wanted:
             _process_sets.add_listed(wanted)
 

@@ -64,7 +64,7 @@ class Groups:
         self.engine = _core.Engine(
             doorbells or _core.SharedMemory(neighbours * _core.DOORBELL_BYTES),
             self._local_ranks[self._rank],
-            topology.has_own_core(places, self._rank),
+            may_spin=topology.has_own_core(places, self._rank),
         )
         self.world = self._open(0, everyone, self._channels, 0, comm, everyone)
         self.sets = {0: Membership(everyone, self.world, comm)}

@@ -212,7 +212,8 @@ def is_homogeneous() -> bool:
 def start_timeline(file_path: str | os.PathLike, mark_cycles: bool = False) -> None:
     """Starts a trace of this rank's calls. Rank 0 writes those of all ranks into its file."""
     known()
-    current().timeline.start(os.fspath(file_path), _checks.flag("mark_cycles", mark_cycles))
+    mark_cycles = _checks.flag("mark_cycles", mark_cycles)
+    current().timeline.start(os.fspath(file_path), mark_cycles=mark_cycles)
 
 
 def stop_timeline() -> None:

@@ -1,1 +1,5 @@
-"""Records every rank's operations, and writes them to one Chrome trace."""
+"""The timeline shows every rank's operations in one Chrome trace.
+
+On each rank, `recorder` takes the core's spans and sends them to rank 0. There `clocks` aligns
+their times, and `chrome_trace` writes the file, which `rondel.report` reads.
+"""

@@ -1,4 +1,7 @@
-"""Writes a timeline in Chrome's trace format, with a process for each rank."""
+"""The timeline's file is in Chrome's trace format, with a process for each rank.
+
+The events' names are for people. `rondel report` reads their `args` and `cat`.
+"""
 
 import contextlib
 import errno
@@ -14,6 +17,8 @@ from typing import Any, NamedTuple
 from rondel._reporting import supervision
 from rondel._storage.rotation import set_aside
 
+VERSION = 2
+"""The version of the format. Version 1 did not state it, and had some fields only in names."""
 _END = b"\n]\n"
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT
 
@@ -33,27 +38,29 @@ class Span(NamedTuple):
     group: int
     sequence: int
     accepted: int
-    """Zero if the call was made before the trace began."""
+    """The time of the call, or zero if it was made before the trace began."""
     offered: int
     agreed: int
     finished: int
     awaited: int
-    """When a thread blocked on it. Zero if none did before it had finished."""
+    """The time at which a thread blocked on the call, or zero if none did before its end."""
+    label: tuple[str, int, int, int] | None = None
+    """The role, optimizer, bucket and part of a labelled call. A missing number is -1."""
 
 
 class TraceFile:
-    """It is valid JSON after every write, so a job that dies leaves a trace that opens.
+    """The file is valid JSON after every write, so a job that dies leaves a trace that opens.
 
     A write that fails is taken back and reported, and ends the trace. It never costs the job.
     """
 
-    def __init__(self, path: str, hostnames: Sequence[str], mark_cycles: bool) -> None:
+    def __init__(self, path: str, hostnames: Sequence[str], *, mark_cycles: bool) -> None:
         self._path, self._length = path, 0
-        """The file's length counts the bytes before its closing bracket."""
+        """The length counts the bytes before the file's closing bracket."""
         self._descriptor: int | None = None
         try:
             if supervision.is_on() or os.environ.get(supervision.STATE_DIR):
-                set_aside(Path(path))  # It may be of the launch that this one resumes.
+                set_aside(Path(path))  # The launch that this one resumes may have written it.
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         except OSError as error:
             if error.errno not in _NO_ROOM:
@@ -61,28 +68,18 @@ class TraceFile:
             self._report(error)
         self._mark_cycles = mark_cycles
         self._start = time.monotonic_ns()
-        # Spans on one row must nest, so each goes on the first row that is free. By rank and row:
+        # Spans on one row must nest, so each goes on the first of its rank's rows that is free.
         self._busy_until: defaultdict[int, list[int]] = defaultdict(list)
         start = {"start_time_since_epoch_in_micros": time.time_ns() // 1000}
-        first = {
-            "ph": "M",
-            "pid": 0,
-            "name": "process_sort_index",
-            "args": {"sort_index": 0} | start,
-        }
+        first = _metadata(0, "process_sort_index", sort_index=0, timeline_version=VERSION, **start)
         self._append(b"[\n" + json.dumps(first).encode())
         self._write(
-            {
-                "ph": "M",
-                "pid": rank,
-                "name": "process_name",
-                "args": {"name": f"rank {rank} on {host}"},
-            }
+            _metadata(rank, "process_name", name=f"rank {rank} on {host}", host=host)
             for rank, host in enumerate(hostnames)
         )
 
     def add(self, rank: int, spans: Iterable[Span], offset: int) -> None:
-        """`offset` turns that rank's times into this one's."""
+        """Write a rank's spans. Adding `offset` turns that rank's times into this rank's."""
         self._write(event for span in spans for event in self._events(rank, span, offset))
 
     def close(self) -> None:
@@ -103,30 +100,14 @@ class TraceFile:
         rows[row : row + 1] = [finished]
 
         def between(name: str, start: int, end: int) -> dict[str, Any]:
-            return {
-                "ph": "X",
-                "pid": rank,
-                "tid": row,
-                "name": name,
-                "ts": start,
-                "dur": end - start,
-            }
+            where = {"ph": "X", "pid": rank, "tid": row}
+            return where | {"name": name, "ts": start, "dur": end - start}
 
-        details = {"process_set": span.group, "sequence": span.sequence, "line": span.site}
-        if span.dtype:
-            details |= {"dtype": span.dtype, "shape": span.shape}
-        details |= {"bytes": span.bytes}
-        if span.step >= 0:
-            details |= {"step": span.step + 1}
-        if span.awaited:
-            details |= {"blocked_us": (span.finished - span.awaited) // 1000}
-        if span.is_proxy:
-            details |= {"joined": True}
         kind = span.kind.replace(" ", "_")
         name = f"noname.{span.number}" if span.name is None else span.name
         events = [
-            between(f"{kind}.{name}", made, finished) | {"args": details},
-            between(f"NEGOTIATE_{kind.upper()}", made, agreed),
+            between(f"{kind}.{name}", made, finished) | {"args": _details(span)},
+            between(f"NEGOTIATE_{kind.upper()}", made, agreed) | {"cat": "negotiation"},
             between(kind.upper(), agreed, finished),
         ]
         if self._mark_cycles:
@@ -153,7 +134,7 @@ class TraceFile:
             self._length += len(text)
 
     def _take_back(self, descriptor: int) -> None:
-        """The bracket goes where it stood before, so it needs no new room on the disk."""
+        """Undo a failed write. The bracket goes where it stood, so it needs no new room."""
         if self._length:
             os.ftruncate(descriptor, self._length + len(_END))
             os.pwrite(descriptor, _END, self._length)
@@ -163,10 +144,37 @@ class TraceFile:
                 os.unlink(self._path)
 
     def _report(self, error: OSError) -> None:
-        """A warning would not do, since a filter can turn it into an exception."""
+        """Print the failure, since a filter could turn a warning into an exception."""
         with contextlib.suppress(OSError):  # The job's output may be on the same disk.
             print(
                 f"Rondel: the timeline ends early, and the job goes on: cannot write "
                 f"{self._path}: {error.strerror}. For a whole one, name a file on another disk.",
                 file=sys.stderr,
             )
+
+
+def _metadata(rank: int, event: str, **details: object) -> dict[str, Any]:
+    return {"ph": "M", "pid": rank, "name": event, "args": details}
+
+
+def _details(span: Span) -> dict[str, Any]:
+    """Return the fields of a call's event, without those that the call lacks."""
+    role, optimizer, bucket, part = span.label or ("", -1, -1, 0)
+    details = {
+        "kind": span.kind,
+        "name": span.name,
+        "process_set": span.group,
+        "sequence": span.sequence,
+        "line": span.site,
+        "dtype": span.dtype or None,
+        "shape": span.shape if span.dtype else None,
+        "bytes": span.bytes,
+        "step": span.step + 1 if span.step >= 0 else None,
+        "blocked_us": (span.finished - span.awaited) // 1000 if span.awaited else None,
+        "joined": span.is_proxy or None,
+        "role": role or None,
+        "optimizer": optimizer if optimizer >= 0 else None,
+        "bucket": bucket if bucket >= 0 else None,
+        "part": part if role else None,
+    }
+    return {key: value for key, value in details.items() if value is not None}

@@ -1,4 +1,4 @@
-"""Aligns a rank's clock with rank 0's, by the operations that both took part in.
+"""A rank's clock is aligned with rank 0's by the operations that both took part in.
 
 No rank sees an agreement before every rank has made its offer. That bounds the offset from both
 sides, and within the bounds all ranks see an agreement at nearly the same moment.
@@ -7,17 +7,17 @@ sides, and within the bounds all ranks see an agreement at nearly the same momen
 import statistics
 from collections.abc import Sequence
 
-Exchange = tuple[int, int]
-"""When a rank made its offer, and when it saw the agreement, in nanoseconds."""
+Agreement = tuple[int, int]
+"""The times at which a rank offered a call and saw the ranks agree on it, in nanoseconds."""
 
 _NOISE = 100_000
 
 
-def offset(guess: int, pairs: Sequence[tuple[Exchange, Exchange]], is_trusted: bool) -> int:
-    """What to add to a rank's times. Each pair is one operation on that rank, and on rank 0.
+def offset(guess: int, pairs: Sequence[tuple[Agreement, Agreement]], *, is_trusted: bool) -> int:
+    """Return what to add to a rank's times. Each pair is one operation there and on rank 0.
 
-    `guess` is kept if it fits, so that a trace does not jitter. A trusted one fits if it is at all
-    possible.
+    `guess` is kept if it is near the estimate, so that a trace does not jitter. A trusted guess is
+    kept if it is within the bounds at all.
     """
     if not pairs:
         return guess

@@ -1,4 +1,4 @@
-"""Takes a trace on each rank, and brings all of them to rank 0's file while the job runs.
+"""Each rank records its spans, and sends them to rank 0's file while the job runs.
 
 Starting and stopping are not collective, since Horovod's scripts may do them on rank 0 alone.
 """
@@ -18,7 +18,7 @@ from rondel._timeline.chrome_trace import Span, TraceFile
 
 _PERIOD = 0.1
 _GRACE = 1.0
-"""How long rank 0 lets the others stop by themselves."""
+"""The seconds for which rank 0 lets the other ranks stop by themselves."""
 _PATIENCE = 10.0
 _REMEMBERED = 100_000
 
@@ -26,7 +26,7 @@ _REMEMBERED = 100_000
 class _Batch(NamedTuple):
     rank: int
     trace: int
-    """Counts that rank's starts."""
+    """The number of traces that the rank has started."""
     epoch: int
     """The time of day at which that rank's own clock was zero."""
     spans: list[tuple]
@@ -40,28 +40,28 @@ def _epoch() -> int:
 class _Merger:
     """Rank 0's side of one trace."""
 
-    def __init__(self, path: str, places: Sequence[Place], mark_cycles: bool) -> None:
-        self.file = TraceFile(path, [place.hostname for place in places], mark_cycles)
+    def __init__(self, path: str, places: Sequence[Place], *, mark_cycles: bool) -> None:
+        self.file = TraceFile(path, [place.hostname for place in places], mark_cycles=mark_cycles)
         self.running: dict[int, int] = {}
-        """By rank, the trace that it has sent calls from, and is still taking."""
+        """The trace number of each rank that has sent spans and has not yet stopped."""
         self.complete = {0}
         self._places = places
         self._offsets: dict[int, int] = {}
         self._matched: set[int] = set()
-        self._exchanges: dict[int, clocks.Exchange] = {}
+        self._agreements: dict[int, clocks.Agreement] = {}
         self._order: deque[int] = deque()
 
     def add_own(self, spans: list[Span]) -> None:
         self.file.add(0, spans, 0)
         for span in spans:
             if span.group == 0:
-                self._exchanges[span.sequence] = span.offered, span.agreed
+                self._agreements[span.sequence] = span.offered, span.agreed
                 self._order.append(span.sequence)
         while len(self._order) > _REMEMBERED:
-            del self._exchanges[self._order.popleft()]
+            del self._agreements[self._order.popleft()]
 
-    def take(self, queue: deque[_Batch], at_once: bool) -> None:
-        """Leaves what belongs to a later trace, and what rank 0 has not got to itself."""
+    def take(self, queue: deque[_Batch], *, at_once: bool) -> None:
+        """Write a rank's batches, but leave those of a later trace, or that are ahead of rank 0."""
         while queue and (rank := queue[0].rank) not in self.complete:
             spans = list(map(Span._make, queue[0].spans))
             common = [span for span in spans if span.group == 0]
@@ -70,20 +70,20 @@ class _Merger:
                 return
             batch = queue.popleft()
             pairs = [
-                ((span.offered, span.agreed), self._exchanges[span.sequence])
+                ((span.offered, span.agreed), self._agreements[span.sequence])
                 for span in common
-                if span.sequence in self._exchanges
+                if span.sequence in self._agreements
             ]
             guess = self._offsets.get(rank, batch.epoch - _epoch())
             same_clock = self._places[rank].kernel == self._places[0].kernel
-            self._offsets[rank] = clocks.offset(guess, pairs, same_clock)
+            self._offsets[rank] = clocks.offset(guess, pairs, is_trusted=same_clock)
             self.file.add(rank, spans, self._offsets[rank])
             self.running[rank] = batch.trace
             if pairs:
                 self._matched.add(rank)
             if batch.is_last:
                 del self.running[rank]
-                if rank in self._matched:  # or else it may be the end of an earlier trace
+                if rank in self._matched:  # Otherwise the batch may end an earlier trace.
                     self.complete.add(rank)
 
 
@@ -98,21 +98,21 @@ class Timeline:
         self._path: str | None = None
         self._traces = 0
         self._merger: _Merger | None = None
-        self._mail: defaultdict[int, deque[_Batch]] = defaultdict(deque)
+        self._queues: defaultdict[int, deque[_Batch]] = defaultdict(deque)
 
-    def start(self, path: str, mark_cycles: bool) -> None:
+    def start(self, path: str, *, mark_cycles: bool) -> None:
         with self._lock:
             if path == self._path:
                 return
             self.stop()
             if self._rank == 0:
                 try:
-                    self._merger = _Merger(path, self._places, mark_cycles)
+                    self._merger = _Merger(path, self._places, mark_cycles=mark_cycles)
                 except OSError as error:
                     raise ValueError(f"cannot write the timeline to {path!r}: {error}") from None
             self._path = path
             self._traces += 1
-            self._engine.trace(True)
+            self._engine.trace(on=True)
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="timeline", daemon=True)
                 self._thread.start()
@@ -128,7 +128,7 @@ class Timeline:
                 self._close_file()
 
     def send_rest(self) -> None:
-        """At the end of the job, before the post closes."""
+        """Send the last spans. Call this at the end of the job, before the channel closes."""
         self._end_thread()
         if self._path is not None:
             self._path = None
@@ -161,8 +161,8 @@ class Timeline:
 
     def _pass_on(self) -> None:
         is_last = self._path is None
-        batches = self._post.receive(Topic.TRACE)  # first, so that rank 0's own spans are newer
-        spans = self._engine.trace(not is_last)
+        batches = self._post.receive(Topic.TRACE)  # Rank 0's own spans must be newer than these.
+        spans = self._engine.trace(on=not is_last)
         if self._rank == 0:
             self._merge(spans, batches)
         elif spans or is_last:
@@ -173,9 +173,9 @@ class Timeline:
         if self._merger is None:
             return
         for batch in batches:
-            self._mail[batch.rank].append(batch)
+            self._queues[batch.rank].append(batch)
         self._merger.add_own(list(map(Span._make, own)))
-        for queue in self._mail.values():
+        for queue in self._queues.values():
             self._merger.take(queue, at_once=self._path is None)
 
     def _await_others(self, merger: _Merger) -> None:

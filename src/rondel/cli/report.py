@@ -1,4 +1,4 @@
-"""`rondel report`: prints what `rondel.report` finds in a timeline, and writes its page."""
+"""`rondel report` prints what `rondel.report` finds in a timeline, and writes its page."""
 
 import argparse
 import os
@@ -57,7 +57,7 @@ def _run(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> int:
 
 
 def _print(text: str) -> None:
-    """Neither a terminal that lacks a character, nor `| head`, costs the page."""
+    """Print so that neither a terminal that lacks a character, nor `| head`, costs the page."""
     encoding = sys.stdout.encoding or "utf-8"
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

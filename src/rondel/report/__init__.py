@@ -1,11 +1,11 @@
-"""Where a job's time went, from its timeline. `rondel report` shows it.
+"""This package works out from a timeline where a job's time went. `rondel report` shows it.
 
     report = analyse(read("trace.json"))
     [(step.number, step.parts.hidden, step.parts.exposed) for step in report.steps]
 
-A file becomes `events`, those a `trace`, and that an `analysis`, by way of `steps`, `traffic` and
-`blame`. `advice` and `tables` put it in words, for the `terminal` and the `page` with its `plots`.
-Importing this package imports none of the libraries that those last three need.
+`events` parses the file, and `trace` turns the events into columns. `analysis` computes the figures
+with `steps`, `traffic` and `blame`. `advice` and `tables` put them in words, for the `terminal` and
+for the `page` with its `plots`. Only those last three import the slow libraries.
 """
 
 from rondel.report.analysis import Report, analyse

@@ -1,13 +1,20 @@
-"""What the figures mean, what to try, and what they cannot show."""
+"""The advice says what the figures mean, what to try, and what the figures cannot show."""
 
 from collections.abc import Iterator
 
 from rondel.report.analysis import Report
 from rondel.report.blame import LEAST_COST
+from rondel.report.traffic import Traffic
 from rondel.report.words import counted, duration, listed, printable, rate, share, title
 
 _WORTH_A_LOOK = 0.1
-"""Of the job's time."""
+"""The share of the job's time from which a cost gets advice."""
+_REMEDIES = {
+    "": "Make it less often, group small calls, or use its _async form and wait later.",
+    "gradients": "These gradients are sparse, or came after their bucket, so each travels alone.",
+    "weights": "Let the ranks exchange their weights less often.",
+}
+"""The remedy for a slow call, by its role. A user's call has no role."""
 
 
 def headline(report: Report) -> str:
@@ -20,7 +27,7 @@ def headline(report: Report) -> str:
 
 
 def advice(report: Report) -> list[str]:
-    """The costliest first."""
+    """Return the pieces of advice, the costliest first."""
     found = [*_late_ranks(report), *_gradients(report), *_other_calls(report)]
     if found:
         return [text for _, text in sorted(found, reverse=True)]
@@ -88,7 +95,7 @@ def _late_ranks(report: Report) -> Iterator[tuple[float, str]]:
         text = (
             f"Most of the waiting was for rank {delay.rank}, but it was late too seldom to tell "
             f"from chance. The longest wait was {duration(delay.seconds)}, at "
-            f"{title(delay.label)}. See what it does before that call, such as saving or "
+            f"{title(delay.series)}. See what it does before that call, such as saving or "
             "evaluating, or trace more steps."
         )
         yield total, text
@@ -125,7 +132,7 @@ def _gradients(report: Report) -> Iterator[tuple[float, str]]:
     seconds = sum(each.repeats * each.seconds for each in buckets)
     hidden = 1 - exposed / seconds
     text = f"Gradients travel at {rate(moved / seconds)}, and {hidden:.0%} of that is hidden. "
-    if max(each.label.bucket or 0 for each in buckets) <= 2:
+    if max(each.series.bucket or 0 for each in buckets) <= 2:
         text += "With so few buckets little can leave during backward: lower bucket_bytes. "
     text += (
         "Send less with compression=hvd.Compression.bf16 or power_sgd(4), or less often with "
@@ -136,16 +143,22 @@ def _gradients(report: Report) -> Iterator[tuple[float, str]]:
 
 
 def _other_calls(report: Report) -> Iterator[tuple[float, str]]:
+    def owner(each: Traffic) -> tuple[int, int | None]:
+        return each.series.process_set, each.series.optimizer
+
+    # Only a sharded optimizer sends both its gradients and its weights.
+    sharded = {owner(each) for each in report.others if each.series.role == "weights"}
+    sharded &= set(map(owner, report.buckets))
+    calls = [
+        each for each in report.others if each.series.role in _REMEDIES or owner(each) in sharded
+    ]
     # A call at which the ranks happen to meet is not the cause of their waiting.
-    late = sum(report.blame.caused.values())
-    cost = sum(each.blocked for each in report.others)
-    if len(report.hosts) == 1 or cost - late <= _WORTH_A_LOOK * report.seconds:
+    cost = sum(each.blocked for each in calls) - sum(report.blame.caused.values())
+    if len(report.hosts) == 1 or cost <= _WORTH_A_LOOK * report.seconds:
         return
-    worst = report.others[0]
-    text = f"{title(worst.label)} blocks a rank for {_each(report, worst.blocked)}"
-    if worst.label.optimizer is not None:
-        remedy = "That is the price of shard=True, which only pays if memory is short."
+    worst = calls[0]
+    text = f"The call {title(worst.series)} blocks a rank for {_each(report, worst.blocked)}"
+    if owner(worst) in sharded and worst.series.role != "gradients":
+        yield cost, f"{text}. That is the price of shard=True, which only pays if memory is short."
     else:
-        text += f", over {counted(worst.repeats, 'call')}"
-        remedy = "Make it less often, group small calls, or use its _async form and wait later."
-    yield cost - late, f"The call {text}. {remedy}"
+        yield cost, f"{text}, over {counted(worst.repeats, 'call')}. {_REMEDIES[worst.series.role]}"

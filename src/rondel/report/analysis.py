@@ -1,4 +1,4 @@
-"""All the figures of a report, in seconds."""
+"""The analysis computes all the figures of a report, in seconds."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,14 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from rondel.report.blame import Blame, blame
-from rondel.report.runs import runs
-from rondel.report.steps import Activity, Optimizer, Parts, Roles, Windows, windows
-from rondel.report.trace import SECOND, Integers, Trace
+from rondel.report.steps import Activity, OptimizerId, Parts, Roles, Windows, windows
+from rondel.report.trace import SECOND, Integers, Trace, runs
 from rondel.report.traffic import Traffic, traffic
 
 
 class Step(NamedTuple):
-    """The mean over the ranks that took it."""
+    """One step, averaged over the ranks that took it."""
 
     number: int
     parts: Parts
@@ -31,34 +30,35 @@ class Lane(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    """It covers the whole steps of a trace or, if there are none, all of it."""
+    """The figures for the whole steps of a trace or, if there are none, for all of the trace."""
 
     hosts: dict[int, str]
     steps: list[Step]
     mean: Parts
-    """Of a step, or of the whole trace."""
+    """The parts of the mean step, or of the whole trace."""
     ranks: dict[int, Parts]
-    """The same for each rank that made calls."""
+    """The mean parts of each rank that made calls."""
     seconds: float
     buckets: list[Traffic]
     others: list[Traffic]
     blame: Blame
-    optimizers: list[Optimizer]
-    """Those whose steps these are. Any other's calls count in the step in which they fall."""
+    optimizers: list[OptimizerId]
+    """The optimizers that set the steps. Any other's calls count in the step where they fall."""
     reductions: int
-    """Of the same gradients, in most steps."""
+    """The number of times that most steps reduce the same gradients."""
     typical: int | None
     """The step of median length, which `lanes` shows by rank."""
     lanes: dict[int, Lane]
     absent: list[int]
-    """Ranks that have no calls in the trace."""
+    """The ranks that have no calls in the trace."""
     left_out: float
     """The share of the calls that lie outside whole steps."""
     is_cut_short: bool
 
 
 def analyse(trace: Trace) -> Report:
-    calls, roles = trace.calls, Roles(trace.labels)
+    """Compute the report of a trace that `read` returned."""
+    calls, roles = trace.calls, Roles(trace.series)
     calls = calls[np.lexsort((calls.sequence, calls.finished, calls.rank))]
     rows = {
         int(calls.rank[first]): slice(first, first + count)
@@ -84,13 +84,13 @@ def analyse(trace: Trace) -> Report:
             is_covered[own] = (finished > edges[rank][0][0]) & (finished <= edges[rank][1][-1])
         elif edges:
             is_covered[own] = (finished > begins) & (finished <= step_ends[-1])
-    if not is_covered.any():  # only if the steps took no time
+    if not is_covered.any():  # This happens only if the steps took no time.
         is_covered[:] = True
     calls, hidden = calls[is_covered], hidden[is_covered]
 
     mean = _parts(np.concatenate(list(parts.values())).mean(0))
     seconds = mean.whole * max(len(steps), 1)
-    moved = traffic(calls, hidden, trace.labels, len(rows))
+    moved = traffic(calls, hidden, trace.series, len(rows))
     typical = sorted(steps, key=lambda step: step.parts.whole)[len(steps) // 2] if steps else None
     reductions = [own.reductions for own in stepping.values()]
     return Report(
@@ -99,9 +99,9 @@ def analyse(trace: Trace) -> Report:
         mean=mean,
         ranks={rank: _parts(own.mean(0)) for rank, own in parts.items()},
         seconds=seconds,
-        buckets=[each for each in moved if each.label.bucket is not None],
-        others=[each for each in moved if each.label.bucket is None],
-        blame=blame(calls, trace.labels, step_ends, seconds),
+        buckets=[each for each in moved if each.series.bucket is not None],
+        others=[each for each in moved if each.series.bucket is None],
+        blame=blame(calls, trace.series, step_ends, seconds),
         optimizers=sorted({own.optimizer for own in stepping.values()}),
         reductions=int(np.median(np.concatenate(reductions))) if reductions else 0,
         typical=typical.number if typical else None,
@@ -119,7 +119,7 @@ def analyse(trace: Trace) -> Report:
 def _across_ranks(
     stepping: dict[int, Windows], parts: dict[int, Integers]
 ) -> tuple[list[Step], Integers]:
-    """The steps, and the moments at which they had ended on all ranks."""
+    """Return the steps, and the moments at which they had ended on all ranks."""
     if not stepping:
         return [], np.zeros(0, np.int64)
     numbers = np.concatenate([own.number for own in stepping.values()])

@@ -1,4 +1,4 @@
-"""Which ranks the others wait for.
+"""Blame finds the ranks that the others wait for.
 
 Each call is charged to the rank that made it last, at the mean time for which the others were
 blocked on it before then. Some rank is always last, so that alone makes no straggler. It must also
@@ -12,36 +12,35 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rondel.report.runs import runs
-from rondel.report.trace import SECOND, Calls, Integers, Label
+from rondel.report.trace import SECOND, Calls, Integers, Series, runs
 
 LEAST_COST = 0.02
-"""Of the job's time."""
+"""The share of the job's time that stragglers must cost."""
 _OVER_FAIR_SHARE = 1.5
 _CHANCE = 0.05
-"""Of blaming any rank of a job whose ranks are all alike, at most."""
+"""The greatest chance of blaming any rank of a job whose ranks are all alike."""
 
 
 class Delay(NamedTuple):
     rank: int
-    label: Label
+    series: Series
     seconds: float
 
 
 @dataclass(frozen=True)
 class Blame:
     caused: dict[int, float]
-    """By rank, the seconds for which each of the others waited for it."""
+    """The seconds for which each of the other ranks waited for a rank."""
     last: dict[int, float]
-    """By rank, the share of its calls that it made last."""
+    """The share of its calls that a rank made last."""
     stragglers: list[int]
-    """The worst first."""
+    """The ranks that are to blame, the worst first."""
     longest: Delay | None
 
 
-def blame(calls: Calls, labels: Sequence[Label], step_ends: Integers, seconds: float) -> Blame:
-    """`calls` span that many `seconds`. Without `step_ends`, each call counts as a step."""
-    calls = _comparable(calls, labels)
+def blame(calls: Calls, series: Sequence[Series], step_ends: Integers, seconds: float) -> Blame:
+    """Judge `calls`, which span `seconds`. Without `step_ends`, each call counts as a step."""
+    calls = _comparable(calls, series)
     if not len(calls):
         return Blame({}, {}, [], None)
     firsts, sizes = runs(calls.group, calls.sequence)
@@ -73,7 +72,7 @@ def blame(calls: Calls, labels: Sequence[Label], step_ends: Integers, seconds: f
         suspects = []
 
     worst = costs.argmax()
-    longest = Delay(int(last.rank[worst]), labels[last.label[worst]], float(costs[worst]))
+    longest = Delay(int(last.rank[worst]), series[last.series[worst]], float(costs[worst]))
     return Blame(
         {rank: float(caused[rank]) for rank in ranks},
         {rank: float(times_last[rank] / taken[rank]) for rank in ranks},
@@ -82,8 +81,8 @@ def blame(calls: Calls, labels: Sequence[Label], step_ends: Integers, seconds: f
     )
 
 
-def _comparable(calls: Calls, labels: Sequence[Label]) -> Calls:
-    """Those that several ranks made, by call and then by time.
+def _comparable(calls: Calls, series: Sequence[Series]) -> Calls:
+    """Return the calls that several ranks made, ordered by call and then by time.
 
     At the edges of a trace some ranks' rows are missing, and with them perhaps the last.
     """
@@ -91,15 +90,15 @@ def _comparable(calls: Calls, labels: Sequence[Label]) -> Calls:
     firsts, sizes = runs(calls.group, calls.sequence)
     members = np.zeros(calls.group.max() + 1, np.int64)
     np.maximum.at(members, calls.group[firsts], sizes)
-    is_join = np.array([label.kind == "join" for label in labels])
+    is_join = np.array([each.kind == "join" for each in series])
     is_complete = np.repeat(sizes, sizes) == members[calls.group]
-    calls = calls[is_complete & (calls.joined == 0) & ~is_join[calls.label]]
+    calls = calls[is_complete & (calls.joined == 0) & ~is_join[calls.series]]
     _, sizes = runs(calls.group, calls.sequence)
     return calls[np.repeat(sizes, sizes) > 1]
 
 
 def _costliest(last: Calls, trials: Integers, costs: np.ndarray) -> tuple[Integers, Integers]:
-    """For each process set and trial in which a rank waited: that set, and who cost the most."""
+    """Return the process set and the costliest rank of each trial in which some rank waited."""
     order = np.flatnonzero(costs)
     order = order[np.lexsort((last.rank[order], trials[order], last.group[order]))]
     firsts, _ = runs(last.group[order], trials[order], last.rank[order])
@@ -110,7 +109,7 @@ def _costliest(last: Calls, trials: Integers, costs: np.ndarray) -> tuple[Intege
 
 
 def _chance(wins: int, trials: float, expected: float) -> float:
-    """Chernoff's bound on the chance of that many wins or more."""
+    """Return Chernoff's bound on the chance of that many wins or more."""
     if wins <= expected:
         return 1.0
     losses = trials - wins

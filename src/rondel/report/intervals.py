@@ -1,4 +1,4 @@
-"""Sets of moments."""
+"""Unions of time intervals, with which a step is split into its parts."""
 
 import numpy as np
 
@@ -6,10 +6,10 @@ from rondel.report.trace import Integers
 
 
 class Intervals:
-    """The union of some intervals, as disjoint ones in order."""
+    """The union of some intervals, kept as disjoint intervals in order."""
 
     def __init__(self, starts: Integers, ends: Integers) -> None:
-        # An empty one before time zero leaves no moment, and no list, without one before it.
+        # An empty interval before time zero gives every moment an interval that starts earlier.
         order = np.flatnonzero(ends > starts)
         order = order[np.argsort(starts[order], kind="stable")]
         starts = np.append(-1, starts[order])
@@ -23,7 +23,7 @@ class Intervals:
         return Intervals(np.append(self._starts, other._starts), np.append(self._ends, other._ends))
 
     def within(self, starts: Integers, ends: Integers) -> Integers:
-        """How much of each of those intervals it covers."""
+        """Return how much of each given interval the union covers."""
         return self._until(ends) - self._until(starts)
 
     def between(self, start: int, end: int) -> list[tuple[int, int]]:

@@ -14,7 +14,7 @@ _ROWS = 24
 
 
 def page(report: Report, name: str) -> str:
-    """`name` is that of the trace."""
+    """Return the page's HTML. `name` is the trace's file name."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

@@ -15,7 +15,7 @@ from rondel.report import tables
 from rondel.report.analysis import Report
 from rondel.report.words import title
 
-# Okabe and Ito's, which colour-blind readers can tell apart. In the order of `Parts`.
+# Colour-blind readers can tell Okabe and Ito's colours apart. The order is that of `Parts`.
 _COLOURS = _COMPUTE, _WAITING, _TRANSFER, _HIDDEN = "#c9d3dd", "#d55e00", "#0072b2", "#009e73"
 _STYLE = {
     "text.parse_math": False,
@@ -32,7 +32,7 @@ _MOST_MARKS = 200
 
 
 def plots(report: Report) -> dict[str, bytes]:
-    """Those that the report has figures for, by name."""
+    """Draw the plots that the report has figures for, and return them by name."""
     lanes, buckets = min(len(report.lanes), _MOST_LANES), min(len(report.buckets), _MOST_BUCKETS)
     wanted = (
         ("steps", _steps, 2.9, bool(report.steps)),
@@ -66,12 +66,12 @@ def _stack(axes: Axes, numbers: Sequence[int], parts: np.ndarray, noun: str) -> 
     counts = np.diff(np.append(firsts, len(numbers)))
     scale, unit = _unit(parts[:, :3].sum(1).max())
     compute, waiting, transfer, hidden = np.add.reduceat(parts, firsts).T / counts * scale
-    places = np.array(numbers)[firsts] + (counts - 1) / 2
+    positions = np.array(numbers)[firsts] + (counts - 1) / 2
     # Hidden time lies within compute, so it is drawn over the end of that.
     bottoms = 0, compute, compute + waiting, compute - hidden
     heights = compute, waiting, transfer, hidden
     for height, bottom, colour in zip(heights, bottoms, _COLOURS, strict=True):
-        axes.bar(places, height, 0.8 * counts, bottom, color=colour)
+        axes.bar(positions, height, 0.8 * counts, bottom, color=colour)
     axes.set_ylim(0, 1.05 * (compute + waiting + transfer).max() or 1)
     axes.margins(x=0.01)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -109,7 +109,7 @@ def _buckets(axes: Axes, report: Report) -> None:
     rows = range(len(buckets))
     bars = axes.barh(rows, [(each.bandwidth or 0) / 1e9 for each in buckets], 0.7, color="#5b6b7b")
     axes.bar_label(bars, ["" if b.bandwidth else "too small to tell" for b in buckets], padding=4)
-    axes.set_yticks(rows, [title(each.label) for each in buckets])
+    axes.set_yticks(rows, [title(each.series) for each in buckets])
     axes.set(xlabel="GB/s", ylim=(len(buckets) - 0.5, -0.5))
 
 

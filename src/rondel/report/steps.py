@@ -1,4 +1,4 @@
-"""Cuts one rank's time into steps, and a step into its parts.
+"""One rank's time is cut into steps, and each step into its parts.
 
     thread    | compute                       | waiting | transfer |
     transfers       | hidden |   | hidden |             | transfer |
@@ -15,19 +15,18 @@ from typing import NamedTuple
 import numpy as np
 
 from rondel.report.intervals import Intervals
-from rondel.report.runs import runs
-from rondel.report.trace import Calls, Integers, Label
+from rondel.report.trace import Calls, Integers, Series, runs
 
 
 class Parts(NamedTuple):
-    """In seconds. The first three add up to the whole, and `hidden` lies within `compute`."""
+    """A step's parts in seconds. The first three add up to it, and `hidden` lies in `compute`."""
 
     compute: float
-    """No thread was blocked on a call. It includes loading data, and all else that a job does."""
+    """No thread was blocked on a call. This includes loading data, and all other work."""
     waiting: float
-    """Blocked, with no transfer running: the ranks had not all made the call, or agreed on it."""
+    """A thread was blocked while no transfer ran: a rank was late, or the ranks were agreeing."""
     transfer: float
-    """Blocked, while a transfer ran."""
+    """A thread was blocked while a transfer ran."""
     hidden: float
     """A transfer ran, and no thread was blocked."""
 
@@ -41,14 +40,14 @@ class Parts(NamedTuple):
 
 
 class Activity:
-    """When one rank was blocked, and when its transfers ran."""
+    """The intervals in which one rank was blocked, and those in which its transfers ran."""
 
     def __init__(self, calls: Calls) -> None:
         self.blocked = Intervals(calls.blocked, calls.finished)
         self.transfers = Intervals(calls.agreed, calls.finished)
 
     def parts(self, starts: Integers, ends: Integers) -> Integers:
-        """A row for each interval, in the order of `Parts` and in microseconds."""
+        """Return a row for each interval, in the order of `Parts` and in microseconds."""
         blocked, transfers, either = (
             intervals.within(starts, ends)
             for intervals in (self.blocked, self.transfers, self.blocked | self.transfers)
@@ -57,8 +56,8 @@ class Activity:
         return np.stack([ends - starts - blocked, waiting, blocked - waiting, either - blocked], 1)
 
 
-class Optimizer(NamedTuple):
-    """Each process set numbers its own."""
+class OptimizerId(NamedTuple):
+    """Each process set numbers its own optimizers."""
 
     process_set: int
     number: int
@@ -68,37 +67,42 @@ class Optimizer(NamedTuple):
 class Windows:
     """One rank's whole steps."""
 
-    optimizer: Optimizer
+    optimizer: OptimizerId
     number: Integers
     start: Integers
     backward_end: Integers
     end: Integers
     reductions: Integers
-    """How often the gradients were reduced in it."""
+    """The number of times that the gradients were reduced in each step."""
 
 
 class Roles:
-    """By label, the optimizer's place in `optimizers` and the bucket, or -1."""
+    """Two columns give each series' bucket, and its optimizer's index in `optimizers`, or -1."""
 
-    def __init__(self, labels: Sequence[Label]) -> None:
-        self.optimizers = sorted(
-            {Optimizer(x.process_set, x.optimizer) for x in labels if x.optimizer is not None}
-        )
-        places: dict[tuple, int] = {each: place for place, each in enumerate(self.optimizers)}
-        self.optimizer = np.array([places.get((x.process_set, x.optimizer), -1) for x in labels])
-        self.bucket = np.array([-1 if x.bucket is None else x.bucket for x in labels])
+    def __init__(self, series: Sequence[Series]) -> None:
+        # The drift check runs beside the steps, and so does not decide where one ends.
+        owners = [
+            None
+            if x.optimizer is None or x.role == "checksums"
+            else OptimizerId(x.process_set, x.optimizer)
+            for x in series
+        ]
+        self.optimizers = sorted(set(filter(None, owners)))
+        indices = {owner: index for index, owner in enumerate(self.optimizers)}
+        self.optimizer = np.array([indices[owner] if owner else -1 for owner in owners])
+        self.bucket = np.array([-1 if x.bucket is None else x.bucket for x in series])
 
 
 def windows(calls: Calls, roles: Roles) -> Windows | None:
-    """The steps of the optimizer that took the most, or of equals the one that ends last.
+    """Return the steps of the optimizer that took the most. Among equals, the last to end wins.
 
     `calls` are one rank's, in the order in which they finished.
     """
     calls = calls[calls.joined == 0]
-    optimizers = roles.optimizer[calls.label]
+    optimizers = roles.optimizer[calls.series]
     found = [
-        _windows_of(roles.optimizers[place], calls[optimizers == place], roles)
-        for place in np.unique(optimizers[(calls.step > 0) & (optimizers >= 0)]).tolist()
+        _windows_of(roles.optimizers[index], calls[optimizers == index], roles)
+        for index in np.unique(optimizers[(calls.step > 0) & (optimizers >= 0)]).tolist()
     ]
     return max(
         (each for each in found if len(each.end)),
@@ -107,23 +111,24 @@ def windows(calls: Calls, roles: Roles) -> Windows | None:
     )
 
 
-def _windows_of(optimizer: Optimizer, calls: Calls, roles: Roles) -> Windows:
-    # A sharded optimizer's calls have no step of their own, and belong to the bucket before them.
-    is_bucket = calls.step > 0
-    numbers = calls.step[np.maximum.accumulate(np.arange(len(calls)) * is_bucket)]
+def _windows_of(optimizer: OptimizerId, calls: Calls, roles: Roles) -> Windows:
+    # A call that states no step, such as a gather of weights, belongs to the bucket before it.
+    numbers = calls.step[np.maximum.accumulate(np.arange(len(calls)) * (calls.step > 0))]
+    buckets = roles.bucket[calls.series]
+    begins_reduction = (buckets == 1) & (calls.part == 0)
     firsts, counts = runs(numbers)
     numbers, ends = numbers[firsts], calls.finished[firsts + counts - 1]
-    reductions = np.add.reduceat(roles.bucket[calls.label] == 1, firsts, dtype=np.int64)
+    reductions = np.add.reduceat(begins_reduction, firsts, dtype=np.int64)
 
     never = np.iinfo(np.int64).max
-    blocks = np.where(is_bucket & (calls.blocked < calls.finished), calls.blocked, never)
+    blocks = np.where((buckets >= 0) & (calls.blocked < calls.finished), calls.blocked, never)
     # Of several reductions in a step, the last is the one whose backward pass ends it.
-    passes = np.cumsum(roles.bucket[calls.label] == 1)
+    passes = np.cumsum(begins_reduction)
     is_last_pass = passes == np.repeat(passes[firsts + counts - 1], counts)
     backward_ends = np.minimum.reduceat(np.where(is_last_pass, blocks, never), firsts)
 
     is_whole = np.append(False, (np.diff(numbers) == 1) & (numbers[:-1] > 0))
-    if len(counts) > 1 and counts[-1] < counts[-2]:  # the trace ends within it
+    if len(counts) > 1 and counts[-1] < counts[-2]:  # The trace ends within the last step.
         is_whole[-1] = False
     whole = np.flatnonzero(is_whole)
     starts, ends = ends[whole - 1], ends[whole]

@@ -84,7 +84,7 @@ def ranks(report: Report, most: int) -> Table:
 def worst_buckets(report: Report, most: int) -> list[Traffic]:
     return sorted(
         report.buckets[:most],
-        key=lambda each: (each.label.process_set, each.label.optimizer, each.label.bucket),
+        key=lambda each: (each.series.process_set, each.series.optimizer, each.series.bucket),
     )
 
 
@@ -102,7 +102,7 @@ def others(report: Report, most: int) -> Table:
 def _traffic(heading: str, noun: str, shown: Sequence[Traffic], report: Report) -> Table:
     rows = [
         [
-            title(each.label),
+            title(each.series),
             f"{each.repeats:,}",
             size(each.bytes),
             duration(each.seconds),

@@ -10,49 +10,55 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rondel.report.events import MOST_BYTES, TOO_LARGE, TraceError, events
+from rondel._timeline.chrome_trace import VERSION
+from rondel.report.events import FOREIGN, MOST_BYTES, TOO_LARGE, TraceError, events
 
 Integers = NDArray[np.int64]
 SECOND = 1e6
 """A trace counts microseconds, and a report seconds."""
 
-_BUCKET = re.compile(r"gradients of optimizer ([0-9]{1,9}), bucket ([0-9]{1,9})")
-_SHARDED = re.compile(r"(?:step of sharded|weights of) optimizer ([0-9]{1,9})")
-_CHECKSUMS = re.compile(r"(checksums of optimizer [0-9]+) at step .*")
-_UNNAMED = re.compile(r"noname\.[0-9]+")
 _MOST_RANKS = 1 << 20
 _LARGEST = 1 << 53
-_FOREIGN = "it is not a timeline that Rondel wrote"
+_VERSION_1_NAME = re.compile(
+    r"(?:late )?(gradients|weights|step|checksums) of (?:sharded )?optimizer ([0-9]{1,9})"
+    r"(?:, bucket ([0-9]{1,9})(,)?)?"
+)
 
 
-class Label(NamedTuple):
-    """What the repeats of a call have in common."""
+class Series(NamedTuple):
+    """The repeats of a call form a series, which is one row of a report's tables.
+
+    An optimizer's calls are told apart by role and bucket, a user's calls by name, and unnamed
+    calls by line. All parts of a bucket's reduction belong to one series.
+    """
 
     kind: str
     name: str
-    """Empty if it has none. Such calls are told apart by their line."""
     line: str
     process_set: int
+    role: str
     optimizer: int | None
-    """The one whose step it is a part of."""
     bucket: int | None
 
 
 @dataclass(frozen=True)
 class Calls:
     rank: Integers
-    label: Integers
+    series: Integers
+    """An index into the trace's `series`."""
     group: Integers
-    """Numbers the process sets from 0. With `sequence`, it matches a call across ranks."""
+    """The process set, renumbered from 0. It and `sequence` match a call across ranks."""
     sequence: Integers
     bytes: Integers
     step: Integers
-    """Zero unless it carries gradients."""
+    """The optimizer's step, or zero if the call does not state one."""
+    part: Integers
+    """The call's position among those of one reduction of a bucket. It is zero for other calls."""
     joined: Integers
-    """One if the rank had joined, and only stood in."""
+    """The value is one if the rank had joined, and only gave zeros."""
     made: Integers
     blocked: Integers
-    """When a thread blocked on it. The same as `finished` if none did."""
+    """The time at which a thread blocked on the call, or `finished` if none did."""
     finished: Integers
     agreed: Integers
 
@@ -66,14 +72,23 @@ class Calls:
 @dataclass(frozen=True)
 class Trace:
     hosts: dict[int, str]
-    """Of every rank of the job, even one that has no calls here."""
-    labels: list[Label]
+    """The host of every rank of the job, even of a rank that has no calls here."""
+    series: list[Series]
     calls: Calls
     is_cut_short: bool
 
 
+def runs(*columns: Integers) -> tuple[Integers, Integers]:
+    """Return the first row and the length of each run of rows that are equal in all the columns."""
+    is_first = np.arange(len(columns[0])) == 0
+    for column in columns:
+        is_first[1:] |= column[1:] != column[:-1]
+    firsts = np.flatnonzero(is_first)
+    return firsts, np.diff(np.append(firsts, len(is_first)))
+
+
 def read(path: str | os.PathLike[str]) -> Trace:
-    """Raises `TraceError` if the file cannot be read, or is not a timeline with calls in it."""
+    """Read a timeline. Raise `TraceError` if that fails, or if the timeline has no calls."""
     try:
         with open(path, encoding="utf-8-sig") as file:
             if os.fstat(file.fileno()).st_size > MOST_BYTES:
@@ -93,10 +108,12 @@ def _gather(stream: Iterable[dict[str, Any] | None]) -> Trace:
             break
         try:
             table.add(event)
+        except TraceError:
+            raise
         except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
             raise TraceError(f"event {number} is not as Rondel writes it") from None
     if not table.hosts and not table.numbers:
-        raise TraceError(_FOREIGN)
+        raise TraceError(FOREIGN)
     if not table.numbers:
         raise TraceError("it holds no finished calls. Was the timeline on while the job ran?")
     rows = np.frombuffer(table.numbers, np.int64).reshape(-1, len(fields(Calls)))
@@ -104,69 +121,81 @@ def _gather(stream: Iterable[dict[str, Any] | None]) -> Trace:
     if rows.min() < 0 or rows.max() > _LARGEST or calls.rank.max() >= _MOST_RANKS:
         raise TraceError("it holds a rank, a time or a size that is out of range")
     hosts = dict.fromkeys(np.unique(calls.rank).tolist(), "") | table.hosts
-    return Trace(dict(sorted(hosts.items())), table.labels, calls, is_cut_short)
+    return Trace(dict(sorted(hosts.items())), list(table.series), calls, is_cut_short)
 
 
 class _Table:
-    """Joins each call's outer event to the negotiation that follows it on the same row."""
+    """The rows read so far. A row joins a call's event to the negotiation that follows it."""
 
     def __init__(self) -> None:
         self.hosts: dict[int, str] = {}
-        self.labels: list[Label] = []
+        self.series: dict[Series, int] = {}
         self.numbers = array("q")
-        self._label_of: dict[tuple[str, str, int], int] = {}
+        self._version = 1
         self._group_of: dict[int, int] = {}
         self._open: dict[tuple[Any, Any], tuple[int, ...]] = {}
 
     def add(self, event: dict[str, Any]) -> None:
-        name, details = event.get("name"), event.get("args")
-        if not isinstance(name, str):
-            return
-        if not isinstance(details, dict):
-            row = event.get("pid"), event.get("tid")
-            if name.startswith("NEGOTIATE_") and (call := self._open.pop(row, None)):
-                self.numbers.extend((*call, min(event["ts"] + event["dur"], call[-1])))
-        elif "sequence" in details and "process_set" in details:
-            if not name.startswith("shutdown."):
-                self._open[event["pid"], event["tid"]] = self._call(event, name, details)
-        elif name == "process_name":
-            start, title = f"rank {event.get('pid')} on ", str(details.get("name"))
-            if title.startswith(start):
-                self.hosts[int(event["pid"])] = title.removeprefix(start)
+        details = event["args"] if isinstance(event.get("args"), dict) else {}
+        self._version = details.get("timeline_version", self._version)
+        if self._version == 1:
+            _add_fields_to_version_1(event, details)
+        elif self._version != VERSION:
+            raise TraceError("a newer version of Rondel wrote it")
+        row = event.get("pid"), event.get("tid")
+        if event.get("cat") == "negotiation" and (call := self._open.pop(row, None)):
+            self.numbers.extend((*call, min(event["ts"] + event["dur"], call[-1])))
+        elif "sequence" in details and details.get("kind", "shutdown") != "shutdown":
+            self._open[row] = self._call(event, details)
+        elif "host" in details:
+            self.hosts[int(event["pid"])] = str(details["host"])
 
-    def _call(self, event: dict[str, Any], name: str, details: dict[str, Any]) -> tuple[int, ...]:
-        made, process_set = event["ts"], details["process_set"]
+    def _call(self, event: dict[str, Any], details: dict[str, Any]) -> tuple[int, ...]:
+        made, series = event["ts"], _series_of(details)
         if event["dur"] < 0:
             raise ValueError
         finished = made + event["dur"]
         blocked = max(finished - max(details.get("blocked_us", 0), 0), 0)
         return (
             event["pid"],
-            self._label(name, details.get("line", ""), process_set),
-            self._group_of.setdefault(process_set, len(self._group_of)),
+            self.series.setdefault(series, len(self.series)),
+            self._group_of.setdefault(series.process_set, len(self._group_of)),
             details["sequence"],
             details.get("bytes", 0),
             details.get("step", 0),
+            0 if series.bucket is None else details["part"],
             "joined" in details,
-            min(made, blocked),  # the engine may take a call up after its caller has blocked
+            min(made, blocked),  # The engine may take a call up after its caller has blocked.
             blocked,
             finished,
         )
 
-    def _label(self, title: str, line: str, process_set: int) -> int:
-        if (known := self._label_of.get((title, "", process_set))) is not None:
-            return known
+
+def _series_of(details: dict[str, Any]) -> Series:
+    kind, process_set = str(details["kind"]), int(details["process_set"])
+    if "role" not in details or "optimizer" not in details:
+        line = "" if "name" in details else str(details.get("line", ""))
+        return Series(kind, str(details.get("name", "")), line, process_set, "", None, None)
+    role, optimizer = str(details["role"]), int(details["optimizer"])
+    if "bucket" in details:
+        return Series("", "", "", process_set, role, optimizer, int(details["bucket"]))
+    return Series(kind, "", "", process_set, role, optimizer, None)
+
+
+def _add_fields_to_version_1(event: dict[str, Any], details: dict[str, Any]) -> None:
+    """Recover the fields that version 1 of the format had only in its names."""
+    title = str(event.get("name"))
+    if title.startswith("NEGOTIATE_"):
+        event["cat"] = "negotiation"
+    elif title == "process_name":
+        if host := re.fullmatch(r"rank [0-9]+ on (.*)", str(details.get("name")), re.DOTALL):
+            details["host"] = host[1]
+    elif "sequence" in details and "process_set" in details:
         kind, _, name = title.partition(".")
-        key = title, "", process_set
-        if _UNNAMED.fullmatch(name):
-            name, key = "", (kind, line, process_set)
-        elif checksums := _CHECKSUMS.fullmatch(name):
-            name, key = checksums[1], (f"{kind}.{checksums[1]}", "", process_set)
-        if key not in self._label_of:
-            self._label_of[key] = len(self.labels)
-            bucket = _BUCKET.fullmatch(name)
-            part = bucket or _SHARDED.fullmatch(name)
-            numbers = int(part[1]) if part else None, int(bucket[2]) if bucket else None
-            kind = kind.replace("_", " ")
-            self.labels.append(Label(kind, name, str(line), int(process_set), *numbers))
-        return self._label_of[key]
+        details["kind"] = kind.replace("_", " ")
+        if not re.fullmatch(r"noname\.[0-9]+", name):
+            details["name"] = name
+        if own := _VERSION_1_NAME.match(name):
+            details |= {"role": own[1], "optimizer": own[2]}
+            if own[3]:  # A further part has a suffix, or is a compressor's allgather.
+                details |= {"bucket": own[3], "part": int(bool(own[4]) or kind != "allreduce")}

@@ -1,27 +1,27 @@
-"""What each bucket, and each other call, moves and costs."""
+"""The traffic of a bucket, or of another call, is what it moves and what that costs."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from rondel.report.runs import runs
-from rondel.report.trace import SECOND, Calls, Integers, Label
+from rondel.report.trace import SECOND, Calls, Integers, Series, runs
 
 SMALL_BYTES = 64 << 10
-"""Below it, latency sets the time, and the data may travel within the negotiation."""
+"""Below this size, latency sets the time, and the data may travel within the negotiation."""
 
 
 class Traffic(NamedTuple):
-    label: Label
+    series: Series
     repeats: int
     bytes: int
-    """The median, as is `seconds`, the time of one transfer."""
+    """The median size of one repeat, which for a bucket includes all parts of its reduction."""
     seconds: float
+    """The median time of one repeat's transfers."""
     hidden: float
-    """The share of its transfers' time that was hidden."""
+    """The share of the transfers' time that was hidden."""
     blocked: float
-    """Seconds for which it blocked a rank, in all, on average over the job's ranks."""
+    """The seconds for which all repeats together blocked a rank, on average over the ranks."""
 
     @property
     def bandwidth(self) -> float | None:
@@ -29,28 +29,33 @@ class Traffic(NamedTuple):
         return self.bytes / self.seconds if self.seconds and self.bytes >= SMALL_BYTES else None
 
 
-def traffic(calls: Calls, hidden: Integers, labels: Sequence[Label], ranks: int) -> list[Traffic]:
-    """The costliest first. `hidden` is how much of each call's transfer was hidden."""
+def traffic(calls: Calls, hidden: Integers, series: Sequence[Series], ranks: int) -> list[Traffic]:
+    """Return each series' traffic, the costliest first. `hidden` has each call's hidden time."""
+    order = np.lexsort((calls.sequence, calls.rank, calls.series))
+    calls, hidden = calls[order], hidden[order]
     transfers = calls.finished - calls.agreed
-    order = np.lexsort((calls.sequence, calls.label))
-    label = calls.label[order]
-    firsts, counts = runs(label)
-    repeats = np.bincount(label[runs(label, calls.sequence[order])[0]])
+    # On each rank, a repeat begins with part 0 and takes in the further parts that follow it.
+    starts, _ = runs(calls.series, calls.rank, np.cumsum(calls.part == 0))
+    of_repeat, sequence = calls.series[starts], calls.sequence[starts]
+    firsts, counts = runs(of_repeat)
+    order = np.lexsort((sequence, of_repeat))
+    repeats = np.bincount(of_repeat[runs(of_repeat, sequence[order])[0]])
 
     def median(values: Integers) -> Integers:
-        return values[np.lexsort((values, calls.label))[firsts + (counts - 1) // 2]]
+        sums = np.add.reduceat(values, starts)
+        return sums[np.lexsort((sums, of_repeat))[firsts + (counts - 1) // 2]]
 
     def total(values: Integers) -> Integers:
-        return np.add.reduceat(values[order], firsts)
+        return np.add.reduceat(values, starts[firsts])
 
     columns = (
-        label[firsts],
-        repeats[label[firsts]],
+        of_repeat[firsts],
+        repeats[of_repeat[firsts]],
         median(calls.bytes),
         median(transfers) / SECOND,
         total(hidden) / np.maximum(total(transfers), 1),
         total(calls.finished - calls.blocked) / SECOND / ranks,
     )
     rows = zip(*(column.tolist() for column in columns), strict=True)
-    found = (Traffic(labels[index], *figures) for index, *figures in rows)
+    found = (Traffic(series[index], *figures) for index, *figures in rows)
     return sorted(found, key=lambda each: -each.blocked)

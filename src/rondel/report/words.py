@@ -1,14 +1,14 @@
-"""Figures and names as they are shown."""
+"""Figures and names are formatted here, for the terminal and the page alike."""
 
 from collections.abc import Sequence
 
-from rondel.report.trace import Label
+from rondel.report.trace import Series
 
 _MOST_LISTED = 8
 
 
 def printable(text: str, longest: int | None = None) -> str:
-    """With escapes for whatever could steer a terminal, and without its middle if it is long."""
+    """Escape whatever could steer a terminal, and cut the middle out of a long text."""
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     if longest is None or len(text) <= longest:
         return text
@@ -44,7 +44,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def listed(noun: str, numbers: Sequence[object]) -> str:
-    """As "rank 3", or "ranks 1, 2 and 5"."""
+    """Return a phrase such as "rank 3", or "ranks 1, 2 and 5"."""
     names = [str(number) for number in numbers[:_MOST_LISTED]]
     if len(numbers) > _MOST_LISTED:
         names.append(f"{len(numbers) - _MOST_LISTED} more")
@@ -53,13 +53,18 @@ def listed(noun: str, numbers: Sequence[object]) -> str:
     return f"{noun}s {', '.join(names[:-1])} and {names[-1]}"
 
 
-def title(label: Label) -> str:
-    if label.bucket is not None:
-        text = f"optimizer {label.optimizer}, bucket {label.bucket}"
-    elif label.name:
-        text = f'{printable(label.kind, 16)} "{printable(label.name, 36)}"'
+def title(series: Series) -> str:
+    if series.bucket is not None:
+        text = f"optimizer {series.optimizer}, bucket {series.bucket}"
+    elif series.role:
+        role = "late gradients" if series.role == "gradients" else printable(series.role, 16)
+        text = f'{printable(series.kind, 16)} "{role} of optimizer {series.optimizer}"'
+    elif series.name:
+        text = f'{printable(series.kind, 16)} "{printable(series.name, 36)}"'
     else:
-        text = printable(label.kind, 16) + (f" at {printable(label.line, 36)}" * bool(label.line))
+        text = printable(series.kind, 16) + (
+            f" at {printable(series.line, 36)}" * bool(series.line)
+        )
     # A message's name has its ranks, and its process set is one that the program never sees.
-    is_in_set = label.process_set and label.kind != "send and recv"
-    return f"{text} (set {label.process_set})" if is_in_set else text
+    is_in_set = series.process_set and series.kind != "send and recv"
+    return f"{text} (set {series.process_set})" if is_in_set else text

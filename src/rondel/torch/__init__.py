@@ -1,20 +1,20 @@
 """Data-parallel training for PyTorch, with Horovod's interface.
 
-import rondel.torch as hvd
+    import rondel.torch as hvd
 
-optimizer = hvd.distribute(model, optimizer)
+    optimizer = hvd.distribute(model, optimizer)
+
+The public modules have Horovod's names. `optimizer` builds on the private folders: `_reducer`
+averages gradients in buckets, each feature has a folder above it, and `_comm` moves the tensors.
 """
 
-from rondel import (
-    MismatchError,
-    PeerError,
-    RondelError,
-    StallError,
-    _pickles,
-    allgather_object,
-    broadcast_object,
-    describe,
-)
+# The names that this file does not import itself come from `mpi_ops`.
+# ruff: noqa: F403, F405
+
+from rondel import _pickles
+from rondel._collectives.objects import allgather_object, broadcast_object
+from rondel._errors import MismatchError, PeerError, RondelError, StallError
+from rondel._runtime.world import describe
 from rondel.torch import elastic
 from rondel.torch._comm import compiler
 from rondel.torch._comm.async_alltoall import start_alltoall
@@ -27,72 +27,7 @@ from rondel.torch._training.weighted_loss import weighted_loss
 from rondel.torch.averaging import Averaging
 from rondel.torch.compression import Codec, Compression
 from rondel.torch.functions import broadcast_optimizer_state, broadcast_parameters, sync_buffers
-from rondel.torch.mpi_ops import (
-    Adasum,
-    Average,
-    HorovodInternalError,
-    Max,
-    Min,
-    ProcessSet,
-    Product,
-    Sum,
-    add_process_set,
-    allgather,
-    allgather_async,
-    allreduce,
-    allreduce_,
-    allreduce_async,
-    allreduce_async_,
-    alltoall,
-    alltoall_async,
-    barrier,
-    broadcast,
-    broadcast_,
-    broadcast_async,
-    broadcast_async_,
-    ccl_built,
-    cross_rank,
-    cross_size,
-    cuda_built,
-    ddl_built,
-    global_process_set,
-    gloo_built,
-    gloo_enabled,
-    grouped_allgather,
-    grouped_allgather_async,
-    grouped_allreduce,
-    grouped_allreduce_,
-    grouped_allreduce_async,
-    grouped_allreduce_async_,
-    grouped_reducescatter,
-    grouped_reducescatter_async,
-    init,
-    is_homogeneous,
-    is_initialized,
-    join,
-    local_rank,
-    local_size,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    poll,
-    rank,
-    recv,
-    recv_async,
-    reducescatter,
-    reducescatter_async,
-    remove_process_set,
-    rocm_built,
-    send,
-    send_async,
-    shutdown,
-    size,
-    sparse_allreduce_async,
-    start_timeline,
-    stop_timeline,
-    synchronize,
-)
+from rondel.torch.mpi_ops import *
 from rondel.torch.optimizer import DistributedOptimizer, distribute
 from rondel.torch.sync_batch_norm import SyncBatchNorm
 

@@ -1,64 +1,71 @@
-"""The collectives on tensors, with Horovod's signatures. The plain forms are differentiable."""
+"""The collectives on tensors, with Horovod's signatures.
+
+The blocking calls that return a new tensor are differentiable, and are defined here. The in-place
+and asynchronous forms are those of the package `rondel`, which take any array.
+"""
+
+# Horovod fixes the position of `average`.
+# ruff: noqa: FBT001
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from rondel import (
-    Adasum,
-    Average,
-    HorovodInternalError,
-    Max,
-    Min,
-    ProcessSet,
-    Product,
-    Sum,
-    _collectives,
-    add_process_set,
-    alltoall_async,
-    barrier,
+from rondel._collectives import barrier
+from rondel._collectives.handles import poll, synchronize
+from rondel._collectives.specs import Adasum, Average, Max, Min, Product, Sum, op_of
+from rondel._core import Kind
+from rondel._errors import HorovodInternalError
+from rondel._interface import collectives
+from rondel._interface.build_info import (
     ccl_built,
-    cross_rank,
-    cross_size,
     cuda_built,
     ddl_built,
-    global_process_set,
     gloo_built,
     gloo_enabled,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    rocm_built,
+)
+from rondel._interface.collectives import (
+    allgather_async,
+    allreduce_async,
+    allreduce_async_,
+    alltoall_async,
+    broadcast_async,
+    broadcast_async_,
     grouped_allgather_async,
     grouped_allreduce_,
     grouped_allreduce_async,
     grouped_allreduce_async_,
     grouped_reducescatter_async,
-    init,
+    recv,
+    recv_async,
+    reducescatter_async,
+    send,
+    send_async,
+)
+from rondel._interface.lifecycle import init, shutdown
+from rondel._interface.process_sets import add_process_set, remove_process_set
+from rondel._runtime.process_sets import ProcessSet, global_process_set
+from rondel._runtime.world import (
+    cross_rank,
+    cross_size,
     is_homogeneous,
     is_initialized,
     local_rank,
     local_size,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    poll,
     rank,
-    recv,
-    recv_async,
-    remove_process_set,
-    rocm_built,
-    send,
-    send_async,
-    shutdown,
     size,
     start_timeline,
     stop_timeline,
-    synchronize,
 )
-from rondel._collectives.specs import op_of
-from rondel._core import Kind
 from rondel.torch._comm import differentiable, sparse
+from rondel.torch._comm.differentiable import ReduceOptions, all_compressed, compressed
 from rondel.torch._comm.fast_path import shortcut
-from rondel.torch._comm.tensors import ADAPTER
 from rondel.torch._training.join import join
 from rondel.torch.compression import Compression, Compressor
 
@@ -129,6 +136,9 @@ __all__ = [
     "synchronize",
 ]
 
+allreduce_ = shortcut(Kind.ALLREDUCE, in_place=True)(collectives.allreduce_)
+broadcast_ = shortcut(Kind.BROADCAST, in_place=True)(collectives.broadcast_)
+
 
 @shortcut(Kind.ALLREDUCE)
 def allreduce(
@@ -143,114 +153,23 @@ def allreduce(
     *,
     algorithm: str | None = None,
 ) -> torch.Tensor:
-    """Returns the element-wise reduction of every rank's tensor: by default, the average.
+    """Return the element-wise reduction of every rank's tensor: by default, the average.
 
-    Each rank's values are multiplied by `prescale_factor` first, and the result by
-    `postscale_factor`. Every rank gets the same bits.
+    Every rank gets the same bits. The gradient is the same reduction of the incoming gradients.
+    `compression` shrinks the tensor for the journey, as `Compression.fp16` does. The other
+    arguments are those of `rondel.allreduce`.
     """
-    options = op_of(average, op), prescale_factor, postscale_factor, process_set, algorithm
-    return differentiable.compressed(differentiable.allreduce, compression, tensor, name, *options)
-
-
-@shortcut(Kind.ALLREDUCE, in_place=True)
-def allreduce_(
-    tensor: torch.Tensor,
-    average: bool | None = None,
-    name: str | None = None,
-    op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-    *,
-    algorithm: str | None = None,
-) -> torch.Tensor:
-    """`allreduce` in place. Returns `tensor`."""
     op = op_of(average, op)
-    return _collectives.allreduce(
-        ADAPTER,
-        tensor,
-        name,
-        op,
-        prescale_factor,
-        postscale_factor,
-        process_set,
-        algorithm,
-        in_place=True,
-        wait=True,
-    )
-
-
-def allreduce_async(
-    tensor: torch.Tensor,
-    average: bool | None = None,
-    name: str | None = None,
-    op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-    *,
-    algorithm: str | None = None,
-) -> int:
-    """Starts an `allreduce`. Leave `tensor` unchanged until the handle is synchronized."""
-    op = op_of(average, op)
-    return _collectives.allreduce(
-        ADAPTER,
-        tensor,
-        name,
-        op,
-        prescale_factor,
-        postscale_factor,
-        process_set,
-        algorithm,
-        in_place=False,
-        wait=False,
-    )
-
-
-def allreduce_async_(
-    tensor: torch.Tensor,
-    average: bool | None = None,
-    name: str | None = None,
-    op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-    *,
-    algorithm: str | None = None,
-) -> int:
-    """Starts an `allreduce` in place. Leave `tensor` alone until the handle is synchronized."""
-    op = op_of(average, op)
-    return _collectives.allreduce(
-        ADAPTER,
-        tensor,
-        name,
-        op,
-        prescale_factor,
-        postscale_factor,
-        process_set,
-        algorithm,
-        in_place=True,
-        wait=False,
-    )
+    how = ReduceOptions(process_set, op, prescale_factor, postscale_factor, algorithm)
+    return compressed(differentiable.allreduce, compression, tensor, name, how)
 
 
 @shortcut(Kind.ALLGATHER)
 def allgather(
-    tensor: torch.Tensor,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
+    tensor: torch.Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> torch.Tensor:
-    """Returns all ranks' tensors joined along the first dimension, whose length may differ."""
+    """Return all ranks' tensors joined along the first dimension, whose length may differ."""
     return differentiable.allgather(tensor, name, process_set)
-
-
-def allgather_async(
-    tensor: torch.Tensor,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
-) -> int:
-    """Starts an `allgather`. Leave `tensor` unchanged until the handle is synchronized."""
-    return _collectives.allgather(ADAPTER, tensor, name, process_set, wait=False)
 
 
 @shortcut(Kind.BROADCAST)
@@ -260,45 +179,8 @@ def broadcast(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
-    """Returns the root's tensor. Every rank must pass the same shape and dtype."""
+    """Return the root's tensor. Every rank must pass the same shape and dtype."""
     return differentiable.broadcast(tensor, root_rank, name, process_set)
-
-
-@shortcut(Kind.BROADCAST, in_place=True)
-def broadcast_(
-    tensor: torch.Tensor,
-    root_rank: int,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
-) -> torch.Tensor:
-    """`broadcast` in place. Returns `tensor`."""
-    return _collectives.broadcast(
-        ADAPTER, tensor, root_rank, name, process_set, in_place=True, wait=True
-    )
-
-
-def broadcast_async(
-    tensor: torch.Tensor,
-    root_rank: int,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
-) -> int:
-    """Starts a `broadcast`. Leave `tensor` unchanged until the handle is synchronized."""
-    return _collectives.broadcast(
-        ADAPTER, tensor, root_rank, name, process_set, in_place=False, wait=False
-    )
-
-
-def broadcast_async_(
-    tensor: torch.Tensor,
-    root_rank: int,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
-) -> int:
-    """Starts a `broadcast` in place. Leave `tensor` alone until the handle is synchronized."""
-    return _collectives.broadcast(
-        ADAPTER, tensor, root_rank, name, process_set, in_place=True, wait=False
-    )
 
 
 @shortcut(Kind.REDUCESCATTER)
@@ -311,28 +193,12 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> torch.Tensor:
-    """Returns this rank's rows of the sum or average of every rank's tensor.
+    """Return this rank's rows of the sum or average of every rank's tensor.
 
     If the rows do not divide evenly, the first ranks get one more.
     """
-    options = op, prescale_factor, postscale_factor, process_set
-    return differentiable.compressed(
-        differentiable.reducescatter, compression, tensor, name, *options
-    )
-
-
-def reducescatter_async(
-    tensor: torch.Tensor,
-    name: str | None = None,
-    op: int = Average,
-    process_set: ProcessSet = global_process_set,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-) -> int:
-    """Starts a `reducescatter`. Leave `tensor` unchanged until the handle is synchronized."""
-    return _collectives.reducescatter(
-        ADAPTER, tensor, name, op, prescale_factor, postscale_factor, process_set, wait=False
-    )
+    how = ReduceOptions(process_set, op, prescale_factor, postscale_factor)
+    return compressed(differentiable.reducescatter, compression, tensor, name, how)
 
 
 @shortcut(Kind.ALLTOALL)
@@ -342,9 +208,9 @@ def alltoall(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Sends `splits[r]` rows to each rank r, by default equally many, and returns those that came.
+    """Send `splits[r]` rows to each rank r, by default equally many, and return the rows that came.
 
-    If `splits` is given, it returns a pair: the rows, and how many came from each rank.
+    If `splits` is given, the result is a pair: the rows, and how many came from each rank.
     """
     pair = differentiable.alltoall(tensor, splits, name, process_set)
     return pair[0] if splits is None else pair
@@ -360,11 +226,9 @@ def grouped_allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> list[torch.Tensor]:
-    """`allreduce` of each tensor. Those of one dtype travel as one operation."""
-    options = op_of(average, op), prescale_factor, postscale_factor, process_set
-    return differentiable.all_compressed(
-        differentiable.grouped_allreduce, compression, tensors, name, *options
-    )
+    """Return the `allreduce` of each tensor. Tensors of one dtype travel as one operation."""
+    how = ReduceOptions(process_set, op_of(average, op), prescale_factor, postscale_factor)
+    return all_compressed(differentiable.grouped_allreduce, compression, tensors, name, how)
 
 
 def grouped_allgather(
@@ -372,7 +236,7 @@ def grouped_allgather(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> tuple[torch.Tensor, ...]:
-    """`allgather` of each tensor."""
+    """Return the `allgather` of each tensor."""
     return differentiable.grouped_allgather(tensors, name, process_set)
 
 
@@ -385,15 +249,13 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[torch.Tensor]:
-    """`reducescatter` of each tensor."""
-    options = op, prescale_factor, postscale_factor, process_set
-    return differentiable.all_compressed(
-        differentiable.grouped_reducescatter, compression, tensors, name, *options
-    )
+    """Return the `reducescatter` of each tensor."""
+    how = ReduceOptions(process_set, op, prescale_factor, postscale_factor)
+    return all_compressed(differentiable.grouped_reducescatter, compression, tensors, name, how)
 
 
 def sparse_allreduce_async(
     tensor: torch.Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], torch.Tensor]:
-    """Starts the sum or average of sparse tensors, and returns a function that waits for it."""
+    """Start the sum or average of sparse tensors, and return a function that waits for it."""
     return sparse.start_allreduce(tensor, name, op, process_set)

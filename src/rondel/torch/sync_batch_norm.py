@@ -7,31 +7,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import rondel
+from rondel import _collectives
+from rondel._collectives.specs import Sum
 from rondel._runtime.process_sets import ProcessSet, global_process_set
-from rondel.torch._internals import BatchNorm, not_traced
+from rondel.torch._comm.tensors import ADAPTER
+from rondel.torch._internals import BatchNorm, CheckedBatchNorm, not_traced
 
 __all__ = ["SyncBatchNorm"]
 
-_TORCHS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+_TORCH_LAYERS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _layers: "weakref.WeakSet[SyncBatchNorm]" = weakref.WeakSet()
 
 
-class SyncBatchNorm(BatchNorm):
-    """In training, uses the statistics of all ranks' batches, which may be uneven or empty.
+class SyncBatchNorm(CheckedBatchNorm):
+    """A batch norm that trains on the statistics of all ranks' batches, even uneven or empty ones.
 
-    In evaluation it never communicates.
+    In evaluation it never communicates. `process_set` chooses the ranks, and the other arguments
+    are those of `torch.nn.BatchNorm2d`.
     """
 
-    process_set: ProcessSet = global_process_set  # for a layer that Horovod pickled
+    process_set: ProcessSet = (
+        global_process_set  # A layer that Horovod pickled has no set of its own.
+    )
 
     def __init__(
         self,
         num_features: int,
         eps: float = 1e-5,
         momentum: float | None = 0.1,
-        affine: bool = True,
-        track_running_stats: bool = True,
+        affine: bool = True,  # noqa: FBT001, FBT002
+        track_running_stats: bool = True,  # noqa: FBT001, FBT002
         *,
         process_set: ProcessSet = global_process_set,
         device: Any = None,
@@ -49,7 +54,7 @@ class SyncBatchNorm(BatchNorm):
     def convert_sync_batchnorm(
         cls, module: nn.Module, process_set: ProcessSet = global_process_set
     ) -> Any:
-        """Replaces torch's batch norms within `module`, and returns it, or its own replacement.
+        """Replace torch's batch norms in `module`, and return the module or its own replacement.
 
         The new layers hold the same parameters and buffers, so an optimizer made earlier works.
         """
@@ -59,7 +64,7 @@ class SyncBatchNorm(BatchNorm):
         for path, layer in list(module.named_modules(remove_duplicate=False)):
             if not isinstance(layer, BatchNorm) or isinstance(layer, SyncBatchNorm):
                 continue
-            if not any(type(layer).forward is known.forward for known in _TORCHS):
+            if not any(type(layer).forward is known.forward for known in _TORCH_LAYERS):
                 raise ValueError(
                     f"{path or 'the model'} is a {type(layer).__name__} with a forward of its own, "
                     "which SyncBatchNorm would lose. Build it on hvd.SyncBatchNorm instead."
@@ -74,13 +79,20 @@ class SyncBatchNorm(BatchNorm):
 
     @classmethod
     def _like(cls, layer: BatchNorm, process_set: ProcessSet) -> "SyncBatchNorm":
-        options = layer.eps, layer.momentum, layer.affine, layer.track_running_stats
-        new = cls(layer.num_features, *options, process_set=process_set, device="meta")
+        new = cls(
+            layer.num_features,
+            layer.eps,
+            layer.momentum,
+            layer.affine,
+            layer.track_running_stats,
+            process_set=process_set,
+            device="meta",
+        )
         for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
             setattr(new, name, getattr(layer, name))
         return new.train(layer.training)
 
-    def _check_input_dim(self, input: Tensor) -> None:
+    def check_input(self, input: Tensor) -> None:
         if input.dim() < 2 or input.shape[1] != self.num_features:
             raise ValueError(
                 f"expected an input of shape [N, {self.num_features}, ...], but got "
@@ -90,38 +102,38 @@ class SyncBatchNorm(BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not self.training or self.process_set.size() == 1:
             return super().forward(input)
-        self._check_input_dim(input)
+        self.check_input(input)
         count, mean, variance = _statistics(input.detach(), self.process_set)
         if self.track_running_stats:
             self._track(count, mean, variance)
-        statistics = count, mean, variance, self.eps, self.process_set
-        return _Normalize.apply(input, self.weight, self.bias, *statistics)
+        return _Normalize.apply(
+            input, self.weight, self.bias, count, mean, variance, self.eps, self.process_set
+        )
 
     @torch.no_grad()
     def _track(self, count: Tensor, mean: Tensor, variance: Tensor) -> None:
-        batches, running_mean, running_var = (
-            self.num_batches_tracked,
-            self.running_mean,
-            self.running_var,
-        )
+        batches = self.num_batches_tracked
+        running_mean, running_var = self.running_mean, self.running_var
         assert batches is not None and running_mean is not None and running_var is not None
         batches.add_(1)
         factor = 1 / batches.double() if self.momentum is None else self.momentum
-        weight = (count > 1).double() * factor  # one value has no variance
+        weight = (count > 1).double() * factor  # One value has no variance.
         unbiased = variance * count / (count - 1).clamp(min=1)
         for running, value in ((running_mean, mean), (running_var, unbiased)):
             running.copy_(running.double().lerp(value, weight))
 
 
 def _statistics_beside(parameters: Sequence[Tensor]) -> list[Tensor]:
-    """The buffers of the layers whose weights are among these, in their order."""
+    """Return the buffers of the layers whose weights are among `parameters`, in that order."""
     layers = {id(layer.weight): layer for layer in _layers}
     return [b for p in parameters if id(p) in layers for b in layers[id(p)].buffers()]
 
 
 @not_traced
 def _total(tensor: Tensor, name: str, process_set: ProcessSet) -> Tensor:
-    return rondel.allreduce_(tensor, name=name, op=rondel.Sum, process_set=process_set)
+    return _collectives.allreduce(
+        ADAPTER, tensor, name=name, op=Sum, process_set=process_set, in_place=True
+    )
 
 
 def _math_type(input: Tensor) -> torch.dtype:
@@ -133,7 +145,7 @@ def _other_axes(input: Tensor) -> list[int]:
 
 
 def _statistics(input: Tensor, process_set: ProcessSet) -> tuple[Tensor, Tensor, Tensor]:
-    """The count of values in a channel, their mean and their variance. The host reads none of them.
+    """Return each channel's count, mean and variance over all ranks. The host reads none of them.
 
     Sums travel, so that a rank which has joined counts as an empty batch. In float64, the sum of
     squares keeps more of the variance than a float32 input has.
@@ -145,7 +157,7 @@ def _statistics(input: Tensor, process_set: ProcessSet) -> tuple[Tensor, Tensor,
         variance, mean = (part.double() for part in own)
         moments = torch.cat([mean.new_ones(1), mean, variance + mean * mean])
         sums = moments * (input.numel() // channels)
-    # So an evaluation on one rank cannot pair with the others' training.
+    # The name differs, so that an evaluation on one rank cannot pair with the others' training.
     how = "" if torch.is_grad_enabled() else " under no_grad, but without model.eval()"
     _total(sums, f"batch norm statistics{how}", process_set)
     mean, square = (sums[1:] / sums[0].clamp(min=1)).view(2, channels)
@@ -170,7 +182,7 @@ class _Normalize(torch.autograd.Function):
         dtype = _math_type(input)
         operands = (None if t is None else t.to(dtype) for t in (mean, variance, weight, bias))
         mean_, variance_, weight_, bias_ = operands
-        return nn.functional.batch_norm(input, mean_, variance_, weight_, bias_, False, 0.0, eps)
+        return nn.functional.batch_norm(input, mean_, variance_, weight_, bias_, eps=eps)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -183,16 +195,15 @@ class _Normalize(torch.autograd.Function):
 
         inverse = (variance + ctx.eps).rsqrt()
         centred, incoming = input - by_channel(mean), incoming.to(dtype)
-        of_bias = incoming.sum(axes)
-        of_weight = (incoming * centred).sum(axes) * inverse
-        of_input = None
+        grad_bias = incoming.sum(axes)
+        grad_weight = (incoming * centred).sum(axes) * inverse
+        grad_input = None
         if ctx.needs_input_grad[0]:
-            sums = torch.stack([of_bias.double(), of_weight])
-            shift, slope = _total(sums, "batch norm gradients", ctx.process_set) / count.clamp(
-                min=1
-            )
+            sums = torch.stack([grad_bias.double(), grad_weight])
+            sums = _total(sums, "batch norm gradients", ctx.process_set)
+            shift, slope = sums / count.clamp(min=1)
             scale = inverse if weight is None else inverse * weight
-            of_input = centred.mul_(by_channel(-slope * inverse)).sub_(by_channel(shift))
-            of_input.add_(incoming).mul_(by_channel(scale))
-        wanted = zip((of_input, of_weight, of_bias), ctx.needs_input_grad, strict=False)
+            grad_input = centred.mul_(by_channel(-slope * inverse)).sub_(by_channel(shift))
+            grad_input.add_(incoming).mul_(by_channel(scale))
+        wanted = zip((grad_input, grad_weight, grad_bias), ctx.needs_input_grad, strict=False)
         return *(gradient if is_needed else None for gradient, is_needed in wanted), *[None] * 5

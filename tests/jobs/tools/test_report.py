@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -38,11 +39,16 @@ class Job:
             awaited = 0 if since is None else round(since * MS) + 1000
             sequence, joined = self.sequences[group], rank in more.get("joined", ())
             what = "allreduce", name, sequence, "float32", [1], more.get("size", 10**6), step - 1
-            span = Span(*what, "train.py:7", joined, group, sequence, *times, awaited)
+            span = Span(*what, "train.py:7", joined, group, sequence, *times, awaited, more.get("label"))
             self.file.add(rank, [span], self.file._start)
 
-    def bucket(self, number, step, *times, optimizer=1, **more):
-        self.call(f"gradients of optimizer {optimizer}, bucket {number}", *times, step=step, **more)
+    def own(self, role, *times, optimizer=1, bucket=-1, part=0, **more):
+        """An optimizer's call. Its name says nothing, and differs every time."""
+        name = f"call {self.sequences.total()}"
+        self.call(name, *times, label=(role, optimizer, bucket, part), **more)
+
+    def bucket(self, number, step, *times, **more):
+        self.own("gradients", *times, bucket=number, step=step, **more)
 
     def train(self, steps, late=lambda step: {}, **more):
         """Steps of 100 ms, whose one bucket is made at 60 ms, or later by what `late` says."""
@@ -81,7 +87,7 @@ def test_a_step_is_split_into_its_parts_and_buckets_have_bandwidths(tmp_path):
     assert [step.number for step in report.steps] == [2, 3]
     for parts in report.mean, *(step.parts for step in report.steps), *report.ranks.values():
         assert [*parts, parts.exposed, parts.whole] == ms(70, 20, 10, 20, 30, 100)
-    buckets = sorted(report.buckets, key=lambda each: each.label.bucket)
+    buckets = sorted(report.buckets, key=lambda each: each.series.bucket)
     assert [each.bandwidth for each in buckets] == [pytest.approx(1e8), pytest.approx(2e8), None]
     assert [each.hidden for each in buckets] == pytest.approx([1, 2 / 3, 0])
     assert [each.blocked for each in buckets] == ms(0, 10, 50)
@@ -103,15 +109,60 @@ def test_steps_that_the_trace_starts_or_ends_in_are_left_out(tmp_path):
 
 def test_a_sharded_step_ends_with_its_weights(tmp_path):
     job = Job(tmp_path, 2)
-    job.call("weights of optimizer 1", 80, 80, 100, 80)
+    job.own("weights", 80, 80, 100, 80)
     for step, zero in (5, 100), (6, 200), (7, 300):
         job.bucket(1, step, zero + 50, zero + 50, zero + 60, zero + 50)
-        job.call("step of sharded optimizer 1", zero + 61, zero + 63, zero + 63, zero + 61)
+        job.own("step", zero + 61, zero + 63, zero + 63, zero + 61)
         if step < 7:
-            job.call("weights of optimizer 1", zero + 80, zero + 80, zero + 100, zero + 80)
+            job.own("weights", zero + 80, zero + 80, zero + 100, zero + 80)
     report = job.report()
     assert [(step.number, list(step.parts)) for step in report.steps] == [(6, ms(68, 2, 30, 0))]
     assert "shard=True" in advice(report)[0]
+
+
+def test_the_parts_of_a_reduction_count_as_one(tmp_path):
+    job = Job(tmp_path, 2)
+    for step, zero in (1, 0), (2, 100), (3, 200):
+        job.bucket(1, step, zero + 20, zero + 20, zero + 30)
+        job.bucket(2, step, zero + 60, zero + 60, zero + 70, zero + 60)
+        job.bucket(1, 0, zero + 60, zero + 70, zero + 100, zero + 70, part=1, size=3 * 10**6)
+        job.own("checksums", zero + 101, zero + 101, zero + 102)
+    report = job.report()
+    assert (report.reductions, report.mean.whole) == (1, pytest.approx(0.1))
+    first = next(each for each in report.buckets if each.series.bucket == 1)
+    assert (first.repeats, first.bytes, first.hidden) == (2, 4 * 10**6, 0.25)
+    assert [first.seconds, first.blocked] == ms(40, 60)
+    assert re.search(r'allreduce "checksums of optimizer 1" +2 ', summary(report))
+
+
+def test_a_users_call_is_no_bucket_whatever_its_name(tmp_path):
+    job = Job(tmp_path, 2)
+    job.call("gradients of optimizer 1, bucket 1", 0, 0, 10)
+    job.call("noname.3", 10, 10, 20)
+    report = job.report()
+    assert not report.buckets and '"noname.3"' in summary(report)
+
+
+def test_averaged_weights_are_not_taken_for_sharding(tmp_path):
+    job = Job(tmp_path, 2)
+    for zero in 0, 100, 200:
+        job.own("weights", zero + 50, zero + 50, zero + 100, zero + 50)
+    [text] = advice(job.report())
+    assert "over 3 calls" in text and "shard" not in text
+
+
+def test_a_timeline_of_version_1_gives_its_report():
+    """Version 0.1.0 wrote it: five steps of one optimizer with int8, and then of a sharded one."""
+    report = analyse(read(Path(__file__).parents[2] / "fixtures" / "timeline_1.json"))
+    assert report.hosts == {0: "node", 1: "node"}
+    assert [step.number for step in report.steps] == [2, 3, 4, 5]
+    assert (report.optimizers, report.reductions) == ([(0, 2)], 1)
+    assert report.mean.whole == pytest.approx(WHOLE)
+    buckets = sorted((x.series.optimizer, x.series.bucket, x.repeats) for x in report.buckets)
+    assert buckets == [(1, 1, 4), (2, 1, 4)]
+    text = page(report, "trace.json")
+    for title in "weights of optimizer 2", "step of optimizer 2", "loss", "broadcast at train.py:":
+        assert title in text
 
 
 def test_two_optimizers_share_a_step_and_needless_reductions_are_named(tmp_path):
@@ -290,7 +341,10 @@ BAD = [
     ('[{"name": "process_name", "pid": 0, "args": {"name": "rank 0 on a"}}]', "no finished calls"),
     ("[" * 200_000, "nested too deeply"),
     (CALL % (0, '"soon"', 0), "event 1 is not as Rondel writes it"),
-    (CALL % (0, "NaN", 0), "not as Rondel writes it"),
+    (CALL % (0, "1.5", 0), "not as Rondel writes it"),
+    (CALL % (0, "NaN", 0), "not valid JSON"),
+    ('[{"args": {"timeline_version": 3}}]', "a newer version of Rondel"),
+    ('[{"name": "' + "a" * (2 << 20), "not a timeline that Rondel wrote"),
     (CALL % (-1, 1, -1), "out of range"),
 ]
 
@@ -365,3 +419,43 @@ def test_a_planted_straggler_is_found_in_a_real_job(program, tmp_path, capsys):
     assert main(["report", str(tmp_path / "trace.json"), "-o", str(tmp_path / "page.html")]) == 0
     for text in capsys.readouterr().out, (tmp_path / "page.html").read_text():
         assert "The others wait for rank 1." in " ".join(text.split())
+
+
+@pytest.mark.parametrize(
+    "option",
+    ["compression=hvd.Compression.int8", "compression=hvd.Compression.power_sgd(2)", "overlap_forward=True"],
+    ids=["int8", "power_sgd", "overlap_forward"],
+)
+def test_a_bucket_that_travels_in_parts_is_one_reduction(program, tmp_path, option):
+    source = f"""
+    import torch
+    import rondel.torch as hvd
+
+    hvd.init()
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, bias=False) for _ in range(3)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    optimizer = hvd.distribute(model, optimizer, bucket_bytes=4 << 20, {option})
+    for step in range(6):
+        optimizer.zero_grad()
+        model(torch.rand(2, 1024)).mean().backward()
+        optimizer.step()
+    optimizer.state_dict()
+    """
+    job = program(source, ranks=2, hosts=["h1", "h2"], env={"RONDEL_TIMELINE": "trace.json"})
+    assert job.status == 0, job.output
+    report = analyse(read(tmp_path / "trace.json"))
+    assert [step.number for step in report.steps] == [2, 3, 4, 5, 6]
+    assert report.reductions == 1
+    assert all(each.series.optimizer == 1 and each.series.role != "gradients" for each in report.others)
+    said = " ".join(advice(report))
+    assert not any(word in said for word in ("times a step", "no_sync", "shard", "_async"))
+
+    # The names are for people, and here they say independently which calls were a bucket's.
+    events = [e for e in json.loads((tmp_path / "trace.json").read_text()) if e["pid"] == 0]
+    assert sorted(each.series.bucket for each in report.buckets) == [1, 2, 3]
+    for each in report.buckets:
+        name = f"gradients of optimizer 1, bucket {each.series.bucket}"
+        sizes = [event["args"]["bytes"] for event in events if name in event["name"]]
+        count = len(sizes) // 6
+        assert count > 1
+        assert (each.series.optimizer, each.repeats, each.bytes) == (1, 5, sum(sizes[-count:]))

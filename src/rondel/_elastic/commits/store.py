@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from rondel._bootstrap.mpi import Comm
+from rondel._collectives.labels import EVERY_RANK_MUST_CALL, Label
 from rondel._collectives.objects import allgather_object
 from rondel._elastic.commits import files, replication
 from rondel._elastic.commits.claim import Claim
@@ -146,7 +147,8 @@ class Keeper:
         while True:
             flags = _wants_pause, has_own_part, waits and not finish(0), bool(problem)
             own = np.array([flags], np.uint8)
-            everyone = collectives.allgather(own, name=f"{call}, which every rank must call")
+            name = Label(f"{call}, which every rank must call", remedy=EVERY_RANK_MUST_CALL)
+            everyone = collectives.allgather(own, name=name)
             pauses, has_parts, is_busy, is_ousted = everyone.any(axis=0).tolist()
             if is_ousted:
                 self._claim.require(problem)

@@ -1,7 +1,7 @@
 """An alltoall that runs beside other work, in the forward pass and again in the backward pass.
 
-It is two nodes of the graph. Autograd runs later nodes first, so whatever was computed between the
-start and the wait is differentiated while the gradient travels back.
+The call is two nodes of the graph. Autograd runs later nodes first, so whatever was computed
+between the start and the wait is differentiated while the gradient travels back.
 """
 
 from typing import Any
@@ -13,11 +13,12 @@ from torch.autograd.function import once_differentiable
 from rondel import _collectives
 from rondel._collectives import handles
 from rondel._runtime.process_sets import ProcessSet, global_process_set
+from rondel.torch._comm.differentiable import padded
 from rondel.torch._comm.tensors import ADAPTER
 
 
-class _Route:
-    """What the two nodes share."""
+class _Transfer:
+    """The state that the two nodes share."""
 
     def __init__(self, process_set: ProcessSet) -> None:
         self.process_set = process_set
@@ -25,8 +26,9 @@ class _Route:
         self.handle = 0
 
     def send(self, tensor: Tensor, splits: Any, name: str | None, rows: list[int] | None) -> None:
+        ranks = self.process_set
         self.handle = _collectives.alltoall(
-            ADAPTER, tensor, splits, name, self.process_set, False, rows
+            ADAPTER, tensor, splits=splits, name=name, process_set=ranks, wait=False, rows=rows
         )
 
     def receive(self) -> Tensor:
@@ -35,51 +37,53 @@ class _Route:
 
 class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, route: _Route, splits: Any, name: str | None) -> Tensor:
-        ctx.route, ctx.rows = route, tensor.shape[:1]
-        route.send(tensor, splits, name, route.rows)
+    def forward(
+        ctx: Any, tensor: Tensor, transfer: _Transfer, splits: Any, name: str | None
+    ) -> Tensor:
+        ctx.transfer, ctx.rows = transfer, tensor.shape[:1]
+        transfer.send(tensor, splits, name, transfer.rows)
         return tensor.new_empty(0)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, _: Tensor) -> tuple:
-        back = ctx.route.receive()
-        if unsent := ctx.rows[0] - len(back):
-            back = torch.cat([back, back.new_zeros(unsent, *back.shape[1:])])
-        return back, None, None, None
+        return padded(ctx.transfer.receive(), ctx.rows[0]), None, None, None
 
 
 class _Wait(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, _: Tensor, route: _Route) -> Tensor:
-        ctx.route = route
-        return route.receive()
+    def forward(ctx: Any, _: Tensor, transfer: _Transfer) -> Tensor:
+        ctx.transfer = transfer
+        return transfer.receive()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, incoming: Tensor) -> tuple:
-        ctx.route.send(incoming, ctx.route.rows, None, None)
+        ctx.transfer.send(incoming, ctx.transfer.rows, None, None)
         return incoming.new_empty(0), None
 
 
 class PendingAlltoall:
-    def __init__(self, token: Tensor, route: _Route) -> None:
-        self._token, self._route = token, route
+    """An alltoall in flight, as `start_alltoall` returns it."""
+
+    def __init__(self, token: Tensor, transfer: _Transfer) -> None:
+        self._token, self._transfer = token, transfer
         self._result: Tensor | None = None
 
     def wait(self) -> Tensor:
-        """The rows that came."""
+        """Wait for the alltoall, and return the rows that came."""
         if self._result is None:
-            # It is kept, so its place in the graph must not depend on where it is first asked for.
-            with torch.inference_mode(False), torch.set_grad_enabled(self._token.requires_grad):
-                self._result = _Wait.apply(self._token, self._route)
+            # The result is kept, so its graph must not depend on the first caller's grad mode.
+            needs_grad = self._token.requires_grad
+            with torch.inference_mode(mode=False), torch.set_grad_enabled(needs_grad):
+                self._result = _Wait.apply(self._token, self._transfer)
         return self._result
 
     @property
     def received_splits(self) -> list[int]:
-        """How many came from each rank. It waits for them."""
+        """The number of rows that came from each rank. Reading it waits for the alltoall."""
         self.wait()
-        return list(self._route.rows)
+        return list(self._transfer.rows)
 
 
 def start_alltoall(
@@ -88,7 +92,7 @@ def start_alltoall(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> PendingAlltoall:
-    """Starts a differentiable `alltoall`. Leave `tensor` unchanged until the result's `wait()`."""
+    """Start a differentiable `alltoall`. Leave `tensor` unchanged until the result's `wait()`."""
     ADAPTER.check(tensor)
-    route = _Route(process_set)
-    return PendingAlltoall(_Start.apply(tensor, route, splits, name), route)
+    transfer = _Transfer(process_set)
+    return PendingAlltoall(_Start.apply(tensor, transfer, splits, name), transfer)

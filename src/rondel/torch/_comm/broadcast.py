@@ -1,10 +1,11 @@
-"""Broadcasts many tensors in place."""
+"""A broadcast of many tensors in place, such as a model's."""
 
 from collections.abc import Sequence
 
 import torch
 
 from rondel import _core
+from rondel._collectives.grouped import Fused
 from rondel._collectives.objects import broadcast_object
 from rondel._runtime.process_sets import ProcessSet, group_of, group_rank, to_group_rank
 from rondel.torch._comm import streams
@@ -22,31 +23,29 @@ def broadcast_tensors(
     named: Sequence[Named],
     root_rank: int,
     process_set: ProcessSet,
+    *,
     despite_join: bool = False,
 ) -> None:
-    """One operation for all on the host, whose signature lists every tensor so that errors can
-    name one, and another for all on the GPU.
+    """Broadcast the tensors on the host as one operation, and those on the GPU as another.
+
+    The first operation always runs and lists every tensor, so a mismatch error can name any one.
     """
     group = group_of(process_set)
     root = to_group_rank(process_set, root_rank, "root_rank")
     plain = [without_repeats(tensor.detach()) for _, tensor in named if is_plain(tensor)]
     others = [tensor for _, tensor in named if not is_plain(tensor)]
-    dense = [ADAPTER.dense(tensor, True) for tensor in plain]
+    dense = [ADAPTER.dense(tensor, writes=True) for tensor in plain]
     streams.require_one_gpu(named)
     entries = [
         describe(label, tensor.dtype, tensor.shape) + (" on a GPU" if tensor.is_cuda else "")
         for label, tensor in named
     ]
     spec = _core.CollectiveSpec(_core.Kind.BROADCAST, root=root, despite_join=despite_join)
-
-    def spread(tensors: list[torch.Tensor], stream: _core.Stream | None) -> None:
-        manifest = _core.Manifest(entries, [tensor.nbytes for tensor in tensors])
-        addresses = list(map(ADAPTER.address, tensors))
-        group.start_many(spec, name, manifest, addresses, tensors, stream=stream).wait(stream)
-
-    spread([tensor for tensor in dense if not tensor.is_cuda], None)
+    on_host = [tensor for tensor in dense if not tensor.is_cuda]
+    Fused(on_host, entries).start(group, spec, name=name, stream=None).wait()
     if on_gpu := [tensor for tensor in dense if tensor.is_cuda]:
-        spread(on_gpu, streams.stream_for(on_gpu))
+        stream = streams.stream_for(on_gpu)
+        Fused(on_gpu, entries).start(group, spec, name=name, stream=stream).wait(stream)
     received = broadcast_object(others, root_rank, name, process_set) if others else []
     if root == group_rank(process_set):
         return
@@ -57,7 +56,7 @@ def broadcast_tensors(
 
 
 def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
-    """A buffer made by `expand` holds each value once."""
+    """Return a view that has each value once, for a tensor that `expand` made."""
     for axis, (length, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
         if stride == 0 and length > 1:
             tensor = tensor.narrow(axis, 0, 1)

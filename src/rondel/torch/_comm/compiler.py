@@ -1,4 +1,4 @@
-"""Keeps `torch.compile` out of the collectives, so that a compiled step runs them as they are."""
+"""`torch.compile` is kept out of the collectives, so a compiled step runs them as they are."""
 
 import inspect
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ _WAITS = "barrier", "join", "poll", "synchronize"
 
 
 def keep_out_of_collectives(names: Mapping[str, Any]) -> None:
-    """`names` are a module's. Its questions, such as `rank()` and `size()`, can still be traced."""
+    """Mark the collectives among a module's names. Queries such as `rank()` can still be traced."""
     for name, value in names.items():
         is_call = name in _WAITS or any(word in name for word in _COLLECTIVES)
         if is_call and inspect.isfunction(function := inspect.unwrap(value)):

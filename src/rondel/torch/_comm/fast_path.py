@@ -1,4 +1,4 @@
-"""The native way of the usual blocking call: unnamed, among all ranks, on a plain tensor.
+"""The native path of the usual blocking call: unnamed, among all ranks, on a plain tensor.
 
 Any other call goes on to the Python function, as all do with a torch that lacks DLPack's C table.
 """
@@ -21,7 +21,7 @@ from rondel.torch._comm.tensors import ADAPTER
 Function = TypeVar("Function", bound=Callable)
 
 _TYPES: list[type] = [Tensor, torch.nn.Parameter]
-"""A subclass may mean something else by its memory."""
+"""Only these exact types are taken, since a subclass may mean something else by its memory."""
 _KEYWORDS = {
     Kind.ALLREDUCE: ("op", "algorithm"),
     Kind.REDUCESCATTER: ("op", None),
@@ -29,10 +29,12 @@ _KEYWORDS = {
 }
 
 
-def shortcut(kind: Kind, in_place: bool = False) -> Callable[[Function], Function]:
+def shortcut(kind: Kind, *, in_place: bool = False) -> Callable[[Function], Function]:
+    """Return a decorator that puts the native path before a function of `rondel.torch.mpi_ops`."""
+
     @_internals.not_traced
     def plan(tensor: Tensor, option: Any, algorithm: Any) -> _core.CollectiveSpec | None:
-        if tensor.is_complex():  # DLPack does not say whether it is conjugated
+        if tensor.is_complex():  # DLPack does not say whether a tensor is conjugated.
             return None
         if kind in (Kind.ALLGATHER, Kind.ALLTOALL):
             return specs.movement(kind, ADAPTER, tensor.dtype)
@@ -43,15 +45,24 @@ def shortcut(kind: Kind, in_place: bool = False) -> Callable[[Function], Functio
         if kind is Kind.REDUCESCATTER and op not in (Average, Sum):
             return None
         how = algorithm if kind is Kind.ALLREDUCE else "auto"
-        return specs.reduction(kind, ADAPTER, tensor.dtype, op, 1.0, 1.0, how, "")
+        return specs.reduction(kind, ADAPTER, tensor.dtype, op, algorithm=how)
 
     def wrap(general: Function) -> Function:
         exchange = getattr(Tensor, "__dlpack_c_exchange_api__", None)
         shortcut = _core.Shortcut(
-            in_place, _TYPES, exchange, plan, torch.empty_like, ADAPTER.stream
+            in_place=in_place,
+            types=_TYPES,
+            exchange=exchange,
+            plan=plan,
+            empty_like=torch.empty_like,
+            stream_of=ADAPTER.stream,
         )
         option, algorithm = _KEYWORDS.get(kind, (None, None))
-        native = shortcut.before(general, vars(world), option, algorithm, kind is Kind.BROADCAST)
-        return cast(Function, functools.update_wrapper(native, general))
+        native = shortcut.before(
+            general, vars(world), option, algorithm, option_is_second=kind is Kind.BROADCAST
+        )
+        functools.update_wrapper(native, general)
+        native.__module__ = "rondel.torch.mpi_ops"  # A pickle looks the function up there.
+        return cast(Function, native)
 
     return wrap

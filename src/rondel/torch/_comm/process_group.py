@@ -1,4 +1,4 @@
-"""Starts `torch.distributed` on Rondel's ranks."""
+"""`torch.distributed` can run beside Rondel, on the same ranks."""
 
 import contextlib
 import os
@@ -8,19 +8,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-import rondel
+from rondel._collectives.objects import allgather_object, broadcast_object
 from rondel._errors import RondelError
+from rondel._interface.lifecycle import init
 from rondel._runtime import world
 
 
 def init_process_group(backend: str | None = None, **options: Any) -> None:
-    """Joins the job, and makes torch's default process group with the same ranks.
+    """Call `init()`, and make torch's default process group with the same ranks.
 
     The backend is Gloo, and NCCL as well where there is a GPU. `options` go to torch's function of
     this name. If the group exists already, it must have these ranks.
     """
-    rondel.init()
-    rank, size = rondel.rank(), rondel.size()
+    init()
+    rank, size = world.rank(), world.size()
     if dist.is_initialized():
         if (dist.get_rank(), dist.get_world_size()) != (rank, size):
             raise RondelError(
@@ -43,7 +44,7 @@ def _address_of_rank_zero() -> str:
     name, own = world.current().places[0].hostname, None
     with contextlib.suppress(OSError):
         own = socket.gethostbyname(name)
-    for address in rondel.allgather_object(own, "address of rank 0"):
+    for address in allgather_object(own, "address of rank 0"):
         if address and not address.startswith("127."):
             return address
     raise RondelError(
@@ -53,10 +54,11 @@ def _address_of_rank_zero() -> str:
 
 
 def _store(address: str) -> dist.Store:
-    """Left to itself, torch's store listens on every interface. It gets a socket that is already
-    bound, which also leaves no moment in which another process could take the port.
+    """Make torch's store on a socket that is already bound, or it would listen on every interface.
+
+    Binding first also leaves no moment in which another process could take the port.
     """
-    descriptor, is_first = None, rondel.rank() == 0
+    descriptor, is_first = None, world.rank() == 0
     port: int | str = 0
     if is_first:
         try:
@@ -64,7 +66,7 @@ def _store(address: str) -> dist.Store:
             port, descriptor = listener.getsockname()[1], listener.detach()
         except OSError as error:
             port = f"rank 0 cannot listen on {address} for torch.distributed: {error}"
-    port = rondel.broadcast_object(port, 0, "port of torch.distributed")
+    port = broadcast_object(port, 0, "port of torch.distributed")
     if isinstance(port, str):
         raise RondelError(port)
-    return dist.TCPStore(address, port, rondel.size(), is_first, master_listen_fd=descriptor)
+    return dist.TCPStore(address, port, world.size(), is_first, master_listen_fd=descriptor)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rondel import _collectives
-from rondel._collectives import handles as _handles
+from rondel._collectives import handles, labels
 from rondel._collectives.specs import Average, Sum
 from rondel._runtime.process_sets import ProcessSet, ranks_of
 from rondel.torch._comm import streams
@@ -17,7 +17,7 @@ from rondel.torch._comm.tensors import ADAPTER
 def start_allreduce(
     tensor: Tensor, name: str | None, op: int, process_set: ProcessSet
 ) -> Callable[[], Tensor]:
-    """A rank that has joined gives no entries, which are its zeros."""
+    """Start the reduction. A rank that has joined gives no entries, which stand for its zeros."""
     ADAPTER.check(tensor)
     if not tensor.is_sparse:
         raise ValueError(f"expected a sparse COO tensor, but its layout is {tensor.layout}")
@@ -26,12 +26,9 @@ def start_allreduce(
     if tensor.is_cuda:
         streams.refuse_capture("a sparse allreduce", "its size changes. Make the tensor dense.")
     own, ranks = tensor.detach().coalesce(), len(ranks_of(process_set))
-    parts = {"indices": own.indices().T, "values": own.values()}
-    handles = []
-    for part, rows in parts.items():
-        label = None if name is None else f"{name}.{part}"
-        options = label, process_set, False
-        handles.append(_collectives.allgather(ADAPTER, rows, *options, despite_join=True))
+    gather = functools.partial(
+        _collectives.allgather, ADAPTER, process_set=process_set, wait=False, despite_join=True
+    )
 
     def finish(gathered: list[Tensor]) -> Tensor:
         indices, values = gathered
@@ -42,11 +39,14 @@ def start_allreduce(
         )
         return total.coalesce()
 
-    handle = _handles.combine(handles, finish)
-    return functools.cache(lambda: _handles.synchronize(handle))
+    indices = gather(own.indices().T, name=labels.name_of_part(name, 0, ".indices"))
+    values = gather(own.values(), name=labels.name_of_part(name, 1, ".values"))
+    handle = handles.combine([indices, values], finish)
+    return functools.cache(lambda: handles.synchronize(handle))
 
 
 def nothing_like(parameter: Tensor, dtype: torch.dtype, sparse_dim: int) -> Tensor:
+    """Return a sparse gradient for `parameter` that has no entries."""
     indices = parameter.new_empty((sparse_dim, 0), dtype=torch.int64)
     values = parameter.new_empty((0, *parameter.shape[sparse_dim:]), dtype=dtype)
     return torch.sparse_coo_tensor(

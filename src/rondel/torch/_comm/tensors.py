@@ -1,4 +1,4 @@
-"""torch's tensors, as the collectives need them."""
+"""The adapter for torch's tensors, and helpers that list and describe an optimizer's tensors."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -18,7 +18,7 @@ _core.skip_frames_in(f"{Path(torch.__file__).parent}/")
 _HUGE_BYTES = 4 << 20
 
 
-class Tensors:
+class TorchAdapter:
     def check(self, array: object) -> None:
         if not isinstance(array, torch.Tensor):
             raise TypeError(
@@ -26,7 +26,7 @@ class Tensors:
                 "torch.tensor; for NumPy's arrays, use the same call in the package rondel."
             )
 
-    def dense(self, array: torch.Tensor, writes: bool) -> torch.Tensor:
+    def dense(self, array: torch.Tensor, *, writes: bool) -> torch.Tensor:
         if not isinstance(array, torch.Tensor):
             self.check(array)
         if array.layout is not torch.strided:
@@ -74,28 +74,28 @@ class Tensors:
         return torch.tensor(values, dtype=torch.int32, device=device)
 
     def store(self, array: torch.Tensor, dense: torch.Tensor) -> None:
-        array.data.copy_(dense)  # unseen by autograd, like a write into a dense tensor
+        array.data.copy_(dense)  # Autograd does not see this, as with a dense tensor.
 
     def result(self, array: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
         return dense
 
 
-ADAPTER = Tensors()
+ADAPTER = TorchAdapter()
 
 
 def parameters_of(optimizer: torch.optim.Optimizer | None) -> list[torch.Tensor]:
-    """`None` stands for one that has been collected."""
+    """List the parameters of all groups. `None` stands for an optimizer that has been collected."""
     groups = optimizer.param_groups if optimizer else ()
     return list(itertools.chain.from_iterable(group["params"] for group in groups))
 
 
 def in_order_of(names: Iterable[int], parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Each once, in the order of the named ones' ids. An optimizer's may differ between ranks."""
-    places = {key: place for place, key in enumerate(names)}
+    """Order distinct parameters by the ids in `names`, since ranks' optimizers may not agree."""
+    indices = {key: index for index, key in enumerate(names)}
     distinct = {id(parameter): parameter for parameter in parameters}
-    return sorted(distinct.values(), key=lambda p: places.get(id(p), len(places)))
+    return sorted(distinct.values(), key=lambda p: indices.get(id(p), len(indices)))
 
 
 def describe(name: str, dtype: torch.dtype, shape: Sequence[int]) -> str:
-    """A tensor as errors show it."""
+    """Describe a tensor as errors show it."""
     return f"{name} {str(dtype).removeprefix('torch.')} {list(shape)}"

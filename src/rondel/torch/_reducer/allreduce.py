@@ -133,7 +133,9 @@ class Bucket:
         self.wire = reduction.wire
         self.manifest = _core.Manifest(entries, [slot.nbytes for slot in slots])
         self.spec = self.spec_for(slots[0].dtype)
-        ADAPTER.dense(slots[0].parameter.new_empty(0), False)  # refuses a device out of reach
+        ADAPTER.dense(
+            slots[0].parameter.new_empty(0), writes=False
+        )  # refuses a device out of reach
         self.gpu = slots[0].gpu
         self.parameters = [slot.parameter for slot in slots]
         self._sizes = [slot.nbytes for slot in slots]
@@ -258,7 +260,7 @@ class Flight:
     def _compress(self) -> tuple[_core.CollectiveSpec, _core.Manifest, list[Tensor]]:
         for tensor in self._work:
             smaller, context = self.bucket.reduction.compression.compress(tensor.detach())
-            self._compressed.append((ADAPTER.dense(smaller, False), context))
+            self._compressed.append((ADAPTER.dense(smaller, writes=False), context))
         sent = [smaller for smaller, _ in self._compressed]
         if len({tensor.dtype for tensor in sent}) > 1:
             raise ValueError(

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from rondel._runtime.process_sets import ProcessSet, group_rank, ranks_of
 from rondel.torch import _internals
 from rondel.torch._comm import streams
-from rondel.torch._comm.allgather import Gathering
+from rondel.torch._comm.allgather import InPlaceAllgather
 from rondel.torch._comm.tensors import in_order_of, parameters_of
 from rondel.torch._sharding import eligibility, placement
 from rondel.torch._state.reshard import Piece, axis_of, cut, whole_of
@@ -55,7 +55,7 @@ class Shards:
         self._twin: Optimizer = object.__new__(plain)
         self._stand_ins: dict[int, Tensor] = {}
         self._running: tuple[Optimizer, list[tuple[Tensor, Tensor]]] | None = None
-        self._gathering: tuple[object, Gathering] | None = None
+        self._gathering: tuple[object, InPlaceAllgather] | None = None
         self.refresh(optimizer)
 
     def refresh(self, optimizer: Optimizer) -> None:
@@ -213,7 +213,10 @@ class Shards:
                 for owner, piece in owners.items():
                     part = parameter if len(owners) == 1 else cut(parameter, piece, axis)
                     by_owner[owner].append((name, part))
-            self._gathering = marks, Gathering(f"weights of {self.title}", by_owner, process_set)
+            self._gathering = (
+                marks,
+                InPlaceAllgather(f"weights of {self.title}", by_owner, process_set),
+            )
         self._gathering[1].run(note)
         # A backward pass that still needs the old weights must fail on every rank alike.
         torch.autograd.graph.increment_version(trained)

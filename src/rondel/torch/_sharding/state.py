@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 
 import rondel
 from rondel import _core
+from rondel._collectives.labels import EVERY_RANK_MUST_CALL, Label
 from rondel._runtime.process_sets import ProcessSet, group_rank, ranks_of, to_group_rank
-from rondel.torch._comm.allgather import Gathering
+from rondel.torch._comm.allgather import InPlaceAllgather
 from rondel.torch._comm.tensors import in_order_of, parameters_of
 from rondel.torch._sharding.shards import Shards
 from rondel.torch._state import transfer
@@ -208,7 +209,8 @@ class ShardState:
         tensors: list[list[Tensor]] = [[] for _ in range(shards.ranks)]
         outline = transfer.outline(own_states, tensors[shards.place])
         # Whichever rank's error is printed first, it shows this name.
-        name = f"state_dict() of sharded {shards.title}, which every rank must call"
+        text = f"state_dict() of sharded {shards.title}, which every rank must call"
+        name = Label(text, remedy=EVERY_RANK_MUST_CALL)
         with _advising():
             answers = rondel.allgather_object((outline, self.loads.own), name, shards.process_set)
         outlines, have_loaded = zip(*answers, strict=True)
@@ -219,7 +221,7 @@ class ShardState:
             for owner, text in enumerate(outlines)
         ]
         named = [[("state", tensor) for tensor in some] for some in tensors]
-        Gathering(f"state of {shards.title}", named, shards.process_set).run()
+        InPlaceAllgather(f"state of {shards.title}", named, shards.process_set).run()
         del named, tensors
 
         states = {key: value for key, value in own["state"].items() if key not in parameters}

@@ -144,7 +144,7 @@ class _Comparison:
 def _checksums(tensors: Sequence[Tensor]) -> Tensor:
     if tensors[0].is_cuda:
         return torch.stack(list(map(_checksum_on_gpu, tensors)))
-    dense = (ADAPTER.dense(tensor, False) for tensor in tensors)
+    dense = (ADAPTER.dense(tensor, writes=False) for tensor in tensors)
     sums = [_core.checksum(ADAPTER.address(tensor), tensor.nbytes) for tensor in dense]
     return torch.tensor(sums, device="cpu")
 

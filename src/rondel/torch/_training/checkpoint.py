@@ -25,6 +25,7 @@ from torch.optim import Optimizer
 
 import rondel
 from rondel import _core
+from rondel._collectives.labels import EVERY_RANK_MUST_CALL, Label
 from rondel._runtime import world
 from rondel._runtime.process_sets import global_process_set, group_rank, ranks_of
 from rondel._storage.checkpoint import checksums, index
@@ -217,7 +218,7 @@ class _Ranks:
     """Those that train with an optimizer. One that is not distributed has only this process."""
 
     def __init__(self, optimizer: Optimizer, call: str) -> None:
-        self._name = f"{call}, which every rank must call"
+        self._name = Label(f"{call}, which every rank must call", remedy=EVERY_RANK_MUST_CALL)
         self._process_set = getattr(optimizer, "process_set", global_process_set)
         is_alone = not (rondel.is_initialized() and self._process_set.included())
         self._ranks = [] if is_alone else ranks_of(self._process_set)

@@ -108,34 +108,37 @@ Describe first_difference(std::span<const Side> sides) {
   return [](const Call&) { return ""; };
 }
 
-// Returns the remedy that the calls' labels offer. A rank that waits for gradients is usually the
-// victim of another rank's call, so the remedy of that other call wins.
-std::string labelled_remedy(std::span<const Side> sides) {
-  std::string for_gradients;
+// Chooses the remedy for ranks that wait in different calls. A label's remedy comes first, since a
+// rank that waits for gradients is usually held up by another rank's call.
+std::string deadlock_remedy(std::span<const Side> sides) {
   for (const Side& side : sides) {
-    const Label* label = side.call->label.get();
-    if (!label || label->remedy.empty()) continue;
-    if (label->bucket < 0 && side.call->step < 0) return label->remedy;
-    for_gradients = label->remedy;
+    const auto& label = side.call->label;
+    if (label && !label->remedy.empty()) return label->remedy;
   }
-  return for_gradients;
+  if (std::ranges::any_of(sides, [](const Side& side) { return side.call->step >= 0; })) {
+    return "Every rank must make the same calls: look for one that only some make. Gradients wait "
+           "until every rank has run backward() too, or has called step(). Wrap a pass that only "
+           "some ranks run in optimizer.no_sync(), or set RONDEL_WAIT=step. If a rank has run out "
+           "of data, let every rank call join() after its loop.";
+  }
+  return "Every rank must make the same calls, with the same names. To make them in different "
+         "orders, use the _async forms.";
 }
 
 // One respect in which calls may differ.
 struct Facet {
   Describe describe;
-  std::string remedy;
+  const char* remedy;
   bool part_of_tensor = false;  // shown whether it differs or not
 };
 
 std::vector<Facet> facets(std::span<const Side> sides) {
   using Text = std::string;
   const bool gathers = sides.front().call->rows_may_differ();
-  const Text remedy = labelled_remedy(sides);
   return {
       {[](const Call& call) { return "step " + std::to_string(call.step + 1); },
-       "Every rank must run the same number of backward passes and steps." +
-           (remedy.empty() ? "" : "\n" + remedy)},
+       "Every rank must run the same number of backward passes and steps. Wrap a pass that only "
+       "some ranks run in optimizer.no_sync()."},
       {first_difference(sides),
        "Every rank must pass the same tensors in the same order. Build the same model on every "
        "rank, and freeze the same parameters."},
@@ -214,11 +217,8 @@ std::string describe_mismatch(std::span<const Side> sides) {
 }
 
 std::string describe_deadlock(std::span<const Side> sides) {
-  const std::string remedy = labelled_remedy(sides);
   return "ranks wait for each other in different calls\n" + table(sides, title_and_tensor) +
-         (remedy.empty() ? "Every rank must make the same calls, with the same names. To make them "
-                           "in different orders, use the _async forms."
-                         : remedy);
+         deadlock_remedy(sides);
 }
 
 std::string describe_join_refusal(const Call& call, std::span<const Side> joined) {

@@ -14,7 +14,7 @@ class CuPy:
     element = staticmethod(NumPy.element)
     counts = staticmethod(NumPy.counts)
 
-    def dense(self, array: Array, writes: bool) -> Array:
+    def dense(self, array: Array, *, writes: bool) -> Array:
         if array.flags.c_contiguous and array.data.ptr % min(array.itemsize, 8) == 0:
             return array
         if writes:
@@ -49,8 +49,8 @@ class CuPy:
 
 
 class DLPack(CuPy):
-    def dense(self, array: Array, writes: bool) -> Array:
-        return super().dense(cupy.from_dlpack(array), writes)
+    def dense(self, array: Array, *, writes: bool) -> Array:
+        return super().dense(cupy.from_dlpack(array), writes=writes)
 
     def store(self, array: Array, dense: Array) -> None:
         super().store(cupy.from_dlpack(array), dense)

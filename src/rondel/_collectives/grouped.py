@@ -40,6 +40,7 @@ class Fused:
 
 def start_allreduce(
     tensors: Iterable[Array],
+    *,
     name: str | None = None,
     op: int = specs.Average,
     prescale: float = 1.0,

@@ -10,7 +10,8 @@ class Label(str):
     """A call's name, which is accepted wherever a name is. No program parses the text.
 
     `optimizer` and `bucket` are numbers. `part` counts from 0 the calls of one reduction of a
-    bucket, or of one step. `remedy` ends the error if other ranks do not make the call.
+    bucket, or of one step. `remedy` ends the error if other ranks wait in other calls. A call
+    that is started with a step needs none, since the core knows the remedy for gradients.
     """
 
     role: Role | None

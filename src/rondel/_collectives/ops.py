@@ -32,6 +32,7 @@ _JOIN = _core.CollectiveSpec(Kind.JOIN)
 def allreduce(
     adapter: ArrayAdapter,
     array: Array,
+    *,
     name: str | None = None,
     op: int = specs.Average,
     prescale: float = 1.0,
@@ -86,6 +87,7 @@ def broadcast(
 def allgather(
     adapter: ArrayAdapter,
     array: Array,
+    *,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
     wait: bool = True,

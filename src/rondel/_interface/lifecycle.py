@@ -50,7 +50,9 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
                 world = _latest = _world.active = _world.World(mpi, _mpi.communicator(mpi, comm))
             global_process_set.mpi_comm = comm if hasattr(comm, "Dup") else None
             if world.settings.timeline:
-                world.timeline.start(world.settings.timeline, mark_cycles=world.settings.mark_cycles)
+                world.timeline.start(
+                    world.settings.timeline, mark_cycles=world.settings.mark_cycles
+                )
         if wanted:
             _process_sets.add_listed(wanted)
 
@@ -136,7 +138,7 @@ def _install_handlers(mpi: ModuleType | None) -> None:
     if mpi is not None:
         # MPI_Finalize deletes this attribute first, in case the program itself calls it.
         key = mpi.Comm.Create_keyval(delete_fn=lambda *_: at_exit())
-        mpi.COMM_SELF.Set_attr(key, True)
+        mpi.COMM_SELF.Set_attr(key, 1)
 
 
 def _disown() -> None:

@@ -39,7 +39,9 @@ class Job:
             awaited = 0 if since is None else round(since * MS) + 1000
             sequence, joined = self.sequences[group], rank in more.get("joined", ())
             what = "allreduce", name, sequence, "float32", [1], more.get("size", 10**6), step - 1
-            span = Span(*what, "train.py:7", joined, group, sequence, *times, awaited, more.get("label"))
+            span = Span(
+                *what, "train.py:7", joined, group, sequence, *times, awaited, more.get("label")
+            )
             self.file.add(rank, [span], self.file._start)
 
     def own(self, role, *times, optimizer=1, bucket=-1, part=0, **more):
@@ -423,7 +425,11 @@ def test_a_planted_straggler_is_found_in_a_real_job(program, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     "option",
-    ["compression=hvd.Compression.int8", "compression=hvd.Compression.power_sgd(2)", "overlap_forward=True"],
+    [
+        "compression=hvd.Compression.int8",
+        "compression=hvd.Compression.power_sgd(2)",
+        "overlap_forward=True",
+    ],
     ids=["int8", "power_sgd", "overlap_forward"],
 )
 def test_a_bucket_that_travels_in_parts_is_one_reduction(program, tmp_path, option):
@@ -446,7 +452,9 @@ def test_a_bucket_that_travels_in_parts_is_one_reduction(program, tmp_path, opti
     report = analyse(read(tmp_path / "trace.json"))
     assert [step.number for step in report.steps] == [2, 3, 4, 5, 6]
     assert report.reductions == 1
-    assert all(each.series.optimizer == 1 and each.series.role != "gradients" for each in report.others)
+    assert all(
+        each.series.optimizer == 1 and each.series.role != "gradients" for each in report.others
+    )
     said = " ".join(advice(report))
     assert not any(word in said for word in ("times a step", "no_sync", "shard", "_async"))
 

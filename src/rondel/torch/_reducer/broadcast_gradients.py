@@ -21,7 +21,7 @@ def adopt(name: str, slots: Sequence[Slot], offers: bool, process_set: ProcessSe
     forms = [_form(slot.parameter.grad) for slot in slots]
     own = np.array([[offers, world.rank(), *forms]], np.int32)
     everyone = _collectives.allgather(
-        numpy_adapter.ADAPTER, own, name, process_set, True, despite_join=True
+        numpy_adapter.ADAPTER, own, name=name, process_set=process_set, despite_join=True
     )
     _, source, *wanted = everyone[everyone[:, 0].argmax()].tolist()
     for slot, form, needed in zip(slots, forms, wanted, strict=True):

@@ -401,8 +401,16 @@ class Reducer(Trainer):
         count = len(self.layout.slots)
         places = np.arange(2 * count, count, -1)  # those not reached go last, and in reverse
         places[seen] = range(len(seen))
-        name, options = f"first step() of {self.title}", (specs.Sum, 1.0, 1.0, self.process_set)
-        _collectives.allreduce(numpy_adapter.ADAPTER, places, name, *options, "auto", True, True)
+        name = f"first step() of {self.title}"
+        _collectives.allreduce(
+            numpy_adapter.ADAPTER,
+            places,
+            name=name,
+            op=specs.Sum,
+            process_set=self.process_set,
+            algorithm="auto",
+            in_place=True,
+        )
         self._lay_out(self.layout.slots, places.argsort(kind="stable").tolist())
 
     def _lay_out(self, slots: Sequence[Slot], seen: Sequence[int] | None = None) -> None:

@@ -35,8 +35,15 @@ def reduce_late(
     """One result for each slot that has a gradient on some rank."""
     name, group = f"late gradients of {title}", group_of(process_set)
     forms = np.array(list(map(_form, gradients)), np.uint8)
-    options = specs.Max, 1.0, 1.0, process_set, "auto"
-    _collectives.allreduce(numpy_adapter.ADAPTER, forms, name, *options, in_place=True, wait=True)
+    _collectives.allreduce(
+        numpy_adapter.ADAPTER,
+        forms,
+        name=name,
+        op=specs.Max,
+        process_set=process_set,
+        algorithm="auto",
+        in_place=True,
+    )
 
     def start(slot: Slot, own: Tensor | None, form: int) -> Callable[[], Tensor | None]:
         if form != _DENSE and not reduction.sparse_as_dense:

@@ -41,8 +41,9 @@ class Reducing:
         own = loss if isinstance(loss, Tensor) else torch.tensor(loss, dtype=torch.float64)
         name = f"loss of {self._reducer.title}"
         op = Sum if self._reducer.reduction.op == Sum else Average
-        options = op, 1.0, 1.0, self._reducer.process_set, None
-        shared = _collectives.allreduce(ADAPTER, own.detach(), name, *options, False, True)
+        shared = _collectives.allreduce(
+            ADAPTER, own.detach(), name=name, op=op, process_set=self._reducer.process_set
+        )
         if not isinstance(loss, Tensor):
             return shared.item()
         result = loss.clone()  # keeps the graph, for an optimizer that calls backward() itself

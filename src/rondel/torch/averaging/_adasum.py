@@ -42,6 +42,15 @@ class Deltas(OwnSteps):
         wire = _wire_of(self._compression)
         pairs = list(map(self._compression.compress, deltas)) if wire is None else []
         sent = [smaller for smaller, _ in pairs] or deltas
-        options = f"changes of {self.title}", rondel.Adasum, 1.0, 1.0, self.process_set
-        rondel.synchronize(grouped.start_allreduce(sent, *options, True, wire or ""))
+        name = f"changes of {self.title}"
+        rondel.synchronize(
+            grouped.start_allreduce(
+                sent,
+                name=name,
+                op=rondel.Adasum,
+                process_set=self.process_set,
+                in_place=True,
+                wire=wire or "",
+            )
+        )
         return [self._compression.decompress(*pair) for pair in pairs] or deltas

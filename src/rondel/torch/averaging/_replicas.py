@@ -94,6 +94,9 @@ class Replicas(OwnSteps):
         for on_gpu in (False, True) if self.ranks > 1 else ():
             if some := [tensor for tensor in tensors if tensor.is_cuda == on_gpu]:
                 name = f"weights of {self.title}{' on a GPU' * on_gpu} after {self.steps} steps"
-                options = name, rondel.Average, 1.0, 1.0, self.process_set
-                handles.append(grouped.start_allreduce(some, *options, True, wire))
+                handles.append(
+                    grouped.start_allreduce(
+                        some, name=name, process_set=self.process_set, in_place=True, wire=wire
+                    )
+                )
         return handles

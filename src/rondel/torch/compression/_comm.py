@@ -70,8 +70,15 @@ class CodedFlight(Flight):
         self._second: _core.Handle | None = None
         self._gathering = self._gathered = None
         if payload is not None:
-            options = self._feedback.process_set, False, None, True
-            self._gathering = _collectives.allgather(ADAPTER, payload, bucket.name, *options, False)
+            self._gathering = _collectives.allgather(
+                ADAPTER,
+                payload,
+                name=bucket.name,
+                process_set=self._feedback.process_set,
+                wait=False,
+                despite_join=True,
+                claims=False,
+            )
         self._count(size)
 
     def go_on(self) -> None:

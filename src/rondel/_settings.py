@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from rondel import _core
 from rondel._errors import MismatchError, RondelError
+from rondel._horovod_options import VARIABLES_WITHOUT_EFFECT
 
 ALGORITHMS = ("auto", *_core.allreduce_algorithms(), "vendor")
 TRANSPORTS = ("auto", "shm", "mpi", "nccl")
@@ -21,16 +22,6 @@ VARIABLES = tuple(
         *("STATE_DIR", "MPIRUN", "CUDA_LIBRARY", "NVRTC_LIBRARY", "NCCL_LIBRARY"),
     )
 )
-
-# Horovod's settings for parts that Rondel does not have.
-_WITHOUT_EFFECT = """
-    ADASUM_MPI_CHUNK_SIZE AUTOTUNE AUTOTUNE_BAYES_OPT_MAX_SAMPLES AUTOTUNE_GAUSSIAN_PROCESS_NOISE
-    AUTOTUNE_LOG AUTOTUNE_STEPS_PER_SAMPLE AUTOTUNE_WARMUP_SAMPLES BATCH_D2D_MEMCOPIES
-    CACHE_CAPACITY CONTROLLER CPU_OPERATIONS CYCLE_TIME DISABLE_GROUP_FUSION DISABLE_NVTX_RANGES
-    ENABLE_ASYNC_COMPLETION ENABLE_XLA_OPS GLOO_IFACE GLOO_TIMEOUT_SECONDS HIERARCHICAL_ALLGATHER
-    LOG_HIDE_TIME MPI_THREADS_DISABLE NUM_NCCL_STREAMS THREAD_AFFINITY
-    TORUS_ALLREDUCE
-"""
 
 
 @dataclass(frozen=True)
@@ -58,7 +49,6 @@ class Settings:
         given = {name: value.strip() for name, value in environment.items() if value.strip()}
         _refuse_unknown(given)
         timeline = given.get("RONDEL_TIMELINE") or given.get("HOROVOD_TIMELINE", "")
-        ignored = (f"HOROVOD_{name}" for name in _WITHOUT_EFFECT.split())
         unchecked = _choice(environment, "HOROVOD_STALL_CHECK_DISABLE", _NO + _YES) in _YES
         warning = _seconds(given, "HOROVOD_STALL_CHECK_TIME_SECONDS", cls.stall_warning)
         timeout = _seconds(given, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", cls.timeout)
@@ -76,7 +66,7 @@ class Settings:
             timeline="" if timeline.upper() == "DYNAMIC" else timeline,
             mark_cycles=_choice(environment, "HOROVOD_TIMELINE_MARK_CYCLES", _NO + _YES) in _YES,
             log_level=_choice(environment, "HOROVOD_LOG_LEVEL", _LOG_LEVELS),
-            without_effect=tuple(name for name in ignored if name in given),
+            without_effect=tuple(name for name in VARIABLES_WITHOUT_EFFECT if name in given),
         )
 
     def variables(self) -> dict[str, object]:

@@ -1,28 +1,32 @@
 """Calls a function on the ranks of a new job. `worker` is the other end.
 
-The call goes to rank 0's standard input, and from there to the others by MPI. Each rank's result
-comes back in messages.
+The call goes to rank 0's standard input, and from there to the other ranks by MPI. Each rank's
+result comes back in messages.
 """
 
+import contextlib
+import io
 import pickle
-import socket
+import signal
 import subprocess
+import threading
+import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from rondel._elastic.supervisor.options import Rules
+from rondel._elastic.supervisor.options import ElasticOptions
 from rondel._elastic.supervisor.supervisor import Supervisor
 from rondel._errors import RondelError
 from rondel._reporting.messages import Message
-from rondel._run import sources, worker
-from rondel.launch import plan
-from rondel.launch.job import Job
-from rondel.launch.output import Output
-from rondel.launch.request import Request
+from rondel._run import pickling, worker
+from rondel.launch import plan, stdin
+from rondel.launch.config import LaunchConfig
+from rondel.launch.job import MpiJob, Outcome
+from rondel.launch.output import JobOutput
 
-_FOR_THE_CAUSE = 2.0
-"""Seconds to wait after a `PeerError`, which only echoes another rank's trouble."""
+_ROOT_CAUSE_WAIT = 2.0
+"""The seconds to wait after a `PeerError`, for the exception of the rank that caused it."""
 
 
 class RankTraceback(Exception):
@@ -34,70 +38,47 @@ def worker_command(python: str) -> list[str]:
 
 
 def call(
-    request: Request,
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    output: Output | None = None,
-    seconds: float | None = None,
-    rules: Rules | None = None,
+    config: LaunchConfig,
+    function_call: pickling.Call,
+    options: ElasticOptions | None = None,
+    *,
+    output: JobOutput | None = None,
+    timeout: float | None = None,
 ) -> list[Any]:
-    """The results by rank. After `seconds`, the job is stopped and fails."""
-    try:
-        pickled = sources.dumps((function, args, kwargs))
-    except Exception as error:
-        raise TypeError(
-            f"the function, its arguments or something that it refers to cannot be pickled: "
-            f"{error}. Make that object inside the function."
-        ) from error
-    listener = _Listener(pickled)
-    if rules is not None and rules.is_elastic:
-        supervisor = Supervisor(request, rules, listener.begin)
-        return supervisor.run_and_conclude(listener.results)
-    planned = plan.make(request)
-    if not planned.token:
+    """Return the results by rank. After `timeout` seconds, the job is stopped and fails."""
+    collector = _ResultCollector(pickling.dumps(function_call))
+    if options and options.is_elastic:
+        supervisor = Supervisor(config, options, collector.on_message)
+        with _deferring_signals(supervisor), supervisor.run() as outcome:
+            return collector.results(supervisor.job, outcome)
+    planned = plan.make(config)
+    if not planned.setup.token:
         raise ValueError("mpi_args must leave the output alone, since the results come back in it")
-    with Job(planned, subprocess.PIPE, output) as job:
-        if seconds:
-            job.stop_in(seconds)
-        hear = listener.begin(job)
-        for message in job.messages():
-            hear(message)
-    return listener.results(*job.outcome(), f" within {seconds:g} s" if seconds else "")
+    job = MpiJob(planned, subprocess.PIPE, output)
+    if timeout:
+        job.stop_in(timeout)
+    late = f" within {timeout:g} s" if timeout else ""
+    return collector.results(job, job.run(collector.on_message), late)
 
 
-class _Listener:
-    """Sends the call to a launch, and gathers what comes back."""
+class _ResultCollector:
+    """Sends the call to rank 0, and gathers what comes back from the job's latest attempt."""
 
     def __init__(self, pickled: bytes) -> None:
         self._pickled = pickled
-
-    def begin(self, job: Job) -> Callable[[Message], None]:
-        # Open MPI 5 drops a larger piece of input on its way to another host.
-        is_near = job.plan.placement[0].name in ("localhost", socket.gethostname())
-        self._job, self._pieces = job, worker.pieces(self._pickled, (32 if is_near else 4) << 10)
-        self._parts: dict[int, bytearray] = defaultdict(bytearray)
+        self._job: MpiJob | None = None
         self._results: dict[int, bytearray] = {}
-        self._failures: dict[int, worker.Failure] = {}
-        return self._hear
+        self._errors: dict[str, worker.RemoteError] = {}
 
-    def results(self, status: int, trouble: str, late: str = "") -> list[Any]:
-        failures, ranks = self._failures, range(self._job.plan.ranks)
-        causes = [rank for rank, failure in failures.items() if not failure.is_echo]
-        for rank in causes or ([] if trouble else list(failures)):
-            where = f"rank {rank} on {self._job.hosts[rank]}"
-            text = f"{where} raised this:\n\n{failures[rank].traceback}"
-            raise _exception(failures[rank], where) from RankTraceback(text)
-        missing = [rank for rank in ranks if rank not in self._results]
-        if status or missing:
-            silent = f"rank {missing[0]} did not return from the function{late}" if missing else ""
-            raise RondelError(trouble or silent or f"mpirun exited with status {status}")
-        return [pickle.loads(self._results.pop(rank)) for rank in ranks]
-
-    def _hear(self, message: Message) -> None:
+    def on_message(self, job: MpiJob, message: Message) -> None:
+        if job is not self._job:
+            self._job, self._results, self._errors = job, {}, {}
+            self._parts: dict[int, bytearray] = defaultdict(bytearray)
+            read = io.BytesIO(self._pickled).read
+            self._frames = stdin.frames(read, is_local=job.plan.is_rank_0_local)
         rank, kind, data = message
-        if kind == "more":
-            self._job.send(next(self._pieces))
+        if kind == stdin.NEXT_FRAME:
+            job.send(next(self._frames))
         elif kind == "part":
             self._parts[rank] += data
         elif kind in ("returned", "raised") and int(data) != len(self._parts[rank]):
@@ -105,14 +86,55 @@ class _Listener:
         elif kind == "returned":
             self._results[rank] = self._parts.pop(rank)
         elif kind == "raised":
-            self._failures[rank] = pickle.loads(self._parts.pop(rank))
-            self._job.stop_in(_FOR_THE_CAUSE if self._failures[rank].is_echo else 0)
+            error = pickle.loads(self._parts.pop(rank))
+            self._errors[f"rank {rank} on {job.hosts[rank]}"] = error
+            job.stop_in(_ROOT_CAUSE_WAIT if error.is_secondary else 0)
+
+    def results(self, job: MpiJob | None, outcome: Outcome, late: str = "") -> list[Any]:
+        if job is not self._job:  # No rank of the latest attempt has started.
+            self._results, self._errors = {}, {}
+        for where, error in sorted(self._errors.items(), key=lambda item: item[1].is_secondary):
+            if not (error.is_secondary and outcome.failure):
+                cause = RankTraceback(f"{where} raised this:\n\n{error.traceback}")
+                raise _rebuild(error, where) from cause
+        ranks = range(job.plan.size if job else 1)
+        missing = [rank for rank in ranks if rank not in self._results]
+        if outcome.status or missing:
+            silent = f"rank {missing[0]} did not return from the function{late}" if missing else ""
+            raise RondelError(outcome.failure or silent or f"mpirun exited with status {outcome.status}")
+        return [pickle.loads(self._results.pop(rank)) for rank in ranks]
 
 
-def _exception(failure: worker.Failure, where: str) -> Exception:
+def _rebuild(remote: worker.RemoteError, where: str) -> Exception:
+    with contextlib.suppress(Exception):  # Many classes cannot be rebuilt from their `args`.
+        # A rank's SystemExit must not end the caller's notebook.
+        if isinstance(error := pickle.loads(remote.pickled), Exception):
+            return error
+    return RondelError(f"{where}: {remote.summary}")
+
+
+@contextlib.contextmanager
+def _deferring_signals(supervisor: Supervisor) -> Iterator[None]:
+    """Stop the job in good order before a signal ends this process. A program's handlers stay."""
+    heard: list[tuple[int, float]] = []
+
+    def handle(number: int, _frame: object) -> None:
+        heard.append((number, time.monotonic()))
+        # One SIGTERM may come twice within a second, to this process and to its group.
+        if number == signal.SIGTERM and heard[-1][1] - heard[0][1] < 1:
+            supervisor.stop_at_commit()
+        else:
+            supervisor.stop_in(0)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    endings = (signal.SIGTERM, signal.SIGHUP) if is_main else ()
+    taken = [number for number in endings if signal.getsignal(number) == signal.SIG_DFL]
+    for number in taken:
+        signal.signal(number, handle)
     try:
-        error = pickle.loads(failure.pickled)
-    except Exception:  # many classes cannot be rebuilt from their `args`
-        error = None
-    # A rank's SystemExit must not end the caller's notebook.
-    return error if isinstance(error, Exception) else RondelError(f"{where}: {failure.summary}")
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+        if heard:
+            signal.raise_signal(heard[0][0])

@@ -1,4 +1,4 @@
-"""`rondel.run`. Importing this module imports none of the launcher."""
+"""Defines `rondel.run`. Importing this module imports none of the launcher."""
 
 import os
 import sys
@@ -27,11 +27,11 @@ def run(
     start_timeout: float | None = None,
     ssh_port: int | None = None,
     ssh_identity_file: str | os.PathLike[str] | None = None,
-    disable_cache: bool | None = None,
+    disable_cache: bool | None = None,  # noqa: FBT001
     output_filename: str | os.PathLike[str] | None = None,
     verbose: int | None = None,
-    use_gloo: bool | None = None,
-    use_mpi: bool | None = None,
+    use_gloo: bool | None = None,  # noqa: FBT001
+    use_mpi: bool | None = None,  # noqa: FBT001
     mpi_args: str | None = None,
     network_interface: str | None = None,
     network_interfaces: Iterable[str] | str | None = None,
@@ -44,7 +44,7 @@ def run(
     state_dir: str | os.PathLike[str] | None = None,
     resume: str | os.PathLike[str] | None = None,
 ) -> list[_Result]:
-    """Calls `func(*args, **kwargs)` on `num_proc` new ranks, and returns the results by rank.
+    """Call `func(*args, **kwargs)` on `num_proc` new ranks, and return the results by rank.
 
     The function calls `init()` itself. It travels by cloudpickle, so it may be a lambda, a closure
     or a notebook's. If it raises on a rank, the job is stopped and that exception is raised here,
@@ -54,19 +54,19 @@ def run(
     `executable` is the Python that runs the function. An elastic job gives the results of its last
     launch. If it does not finish, it prints the `resume` or `state_dir` to call it again with.
     """
-    from rondel._elastic.supervisor.options import Rules
+    from rondel._elastic.supervisor.options import ElasticOptions
     from rondel._run import driver
-    from rondel.launch import arguments
-    from rondel.launch import hosts as host_lists
-    from rondel.launch.request import Request
+    from rondel.launch import arguments, console
+    from rondel.launch.config import LaunchConfig
+    from rondel.launch.hosts import from_list_or_file
 
-    rules = Rules(
-        least=min_num_proc if min_np is None else min_np,
-        most=max_num_proc if max_np is None else max_np,
-        script=host_discovery_script and os.fspath(host_discovery_script),
-        slots=slots,
+    options = ElasticOptions(
+        min_np=min_num_proc if min_np is None else min_np,
+        max_np=max_num_proc if max_np is None else max_np,
+        host_discovery_script=host_discovery_script and os.fspath(host_discovery_script),
+        slots_per_host=slots,
         reset_limit=reset_limit,
-        cooldown=cooldown_range,
+        blacklist_cooldown_range=cooldown_range,
         state_dir=None if state_dir is None else os.fspath(state_dir),
         resume=None if resume is None else os.fspath(resume),
     ).with_environment(os.environ)
@@ -84,19 +84,19 @@ def run(
     if np is not None:
         warnings.warn("np is an old name: use num_proc", DeprecationWarning, stacklevel=2)
     unused = {"use_gloo": use_gloo, "disable_cache": disable_cache}
-    arguments.say_unused([name for name, value in unused.items() if value] + rules.unused())
+    console.warn_of_no_effect([name for name, value in unused.items() if value] + options.unused())
     networks = network_interface or network_interfaces or ()
-    request = Request(
+    config = LaunchConfig(
         command=driver.worker_command(os.fspath(executable or sys.executable)),
-        ranks=num_proc if np is None else np,
-        hosts=host_lists.given(hosts, hostfile),
+        num_proc=num_proc if np is None else np,
+        hosts=from_list_or_file(hosts, hostfile),
         ssh_port=ssh_port,
-        ssh_identity_file=arguments.absolute(ssh_identity_file),
-        interfaces=arguments.names([networks] if isinstance(networks, str) else networks),
-        mpi_args=arguments.words(mpi_args, "mpi_args"),
+        ssh_identity_file=arguments.absolute_path(ssh_identity_file),
+        interfaces=arguments.split_names([networks] if isinstance(networks, str) else networks),
+        mpi_args=arguments.split_words(mpi_args, "mpi_args"),
         start_timeout=start_timeout,
-        output_folder=arguments.absolute(output_filename),
+        output_folder=arguments.absolute_path(output_filename),
         verbose=bool(verbose),
         as_horovod=_checks.flag("as_horovod", as_horovod),
     )
-    return driver.call(request, func, tuple(args), dict(kwargs or {}), rules=rules)
+    return driver.call(config, (func, tuple(args), dict(kwargs or {})), options)

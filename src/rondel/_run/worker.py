@@ -1,13 +1,12 @@
-"""A rank of a job that `driver` started: it gets a function, calls it and sends back the result."""
+"""The program of each rank of `rondel.run`: it gets a function, calls it, and sends the result."""
 
 import contextlib
 import os
 import pickle
-import struct
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import cloudpickle
@@ -15,34 +14,23 @@ import cloudpickle
 import rondel
 from rondel._bootstrap import mpi as _mpi
 from rondel._reporting import messages, supervision
-from rondel._run import sources
+from rondel._run import pickling
 from rondel._runtime import watchdog, world
-from rondel.launch.rank import TOKEN
+from rondel.launch import stdin
+from rondel.launch.rank_wrapper import TOKEN
 
-_HEADER = struct.Struct("<QQ")  # the bytes in all, and in each piece
 
-
-class Failure(NamedTuple):
+class RemoteError(NamedTuple):
     pickled: bytes
     summary: str
     traceback: str
-    is_echo: bool
-
-
-def pieces(call: bytes, piece: int) -> Iterator[bytes]:
-    """What the driver sends. Rank 0 asks for each, since MPICH fails if its input pipe fills."""
-    # What follows the standard library must not hide the packages of another `executable`.
-    standard = os.path.dirname(os.__file__)
-    split = sys.path.index(standard) if standard in sys.path else len(sys.path)
-    data = pickle.dumps((sys.path[:split], sys.path[split:], sys.version_info[:2], call))
-    yield _HEADER.pack(len(data), piece)
-    for start in range(0, len(data), piece):
-        yield data[start : start + piece]
+    is_secondary: bool
+    """True if the rank has failed only because another rank had."""
 
 
 def main() -> None:
     token, rank = os.environ[TOKEN], int(os.environ["HOROVOD_RANK"])
-    channel, pid = os.dup(1), os.getpid()  # the function may redirect its own output
+    channel, pid = os.dup(1), os.getpid()  # The function may redirect its own output.
 
     def tell(kind: str, data: bytes = b"") -> None:
         messages.send(channel, token, messages.Message(rank, kind, data))
@@ -55,17 +43,7 @@ def main() -> None:
     try:
         with watchdog.watching_init():  # MPI's start waits for every rank.
             _mpi.start()
-        before, after, version, call = pickle.loads(_spread(_receive(tell) if rank == 0 else None))
-        if version != sys.version_info[:2]:  # its bytecode would crash this one
-            raise rondel.RondelError(
-                "the function comes from Python {}.{}, but {} is {}.{}. They must be equal.".format(
-                    *version, sys.executable, *sys.version_info[:2]
-                )
-            )
-        sys.path[:0] = [folder for folder in before if folder not in sys.path]
-        sys.path += [folder for folder in after if folder not in sys.path]
-        function, args, kwargs = sources.loads(call)
-        del call
+        function, args, kwargs = pickling.loads(_broadcast(_receive(tell) if rank == 0 else None))
         result = cloudpickle.dumps(function(*args, **kwargs))
     except BaseException as error:
         if os.getpid() != pid or isinstance(error, KeyboardInterrupt) or supervision.has_paused:
@@ -73,7 +51,7 @@ def main() -> None:
         supervision.tell_failure(error, world.is_broken())
         failure = _describe(error)
         report("raised", pickle.dumps(failure))
-        if failure.is_echo:  # the rank at fault may be waiting in a `finally: shutdown()`
+        if failure.is_secondary:  # The rank at fault may be waiting in a `finally: shutdown()`.
             with contextlib.suppress(Exception):
                 rondel.shutdown()
         # The driver stops the job. Leaving first would bury this error under the other ranks'.
@@ -86,40 +64,34 @@ def _receive(tell: Callable[[str], None]) -> bytes:
     if supervision.is_on():
         os.dup2(line := supervision.open_input(), 0)
         os.close(line)
-
-    def read(count: int) -> bytes:
-        tell("more")
-        data = sys.stdin.buffer.read(count)
-        if len(data) < count:
-            raise rondel.RondelError("mpirun did not pass its standard input to rank 0")
-        return data
-
-    length, piece = _HEADER.unpack(read(_HEADER.size))
-    data = b"".join(read(min(piece, length - start)) for start in range(0, length, piece))
-    with open(os.devnull) as nothing:  # or input() would wait for ever
+    try:
+        data = b"".join(stdin.receive(lambda: tell(stdin.NEXT_FRAME)))
+    except EOFError:
+        raise rondel.RondelError("mpirun did not pass its standard input to rank 0") from None
+    with open(os.devnull) as nothing:  # input() would otherwise wait for ever.
         os.dup2(nothing.fileno(), 0)
     return data
 
 
-def _spread(data: bytes | None) -> bytes:
+def _broadcast(data: bytes | None) -> bytes:
     mpi = _mpi.start()
     if mpi is None:
         assert data is not None
         return data
-    from mpi4py.util import pkl5  # its broadcast has no limit of 2 GiB
+    from mpi4py.util import pkl5  # This broadcast has no limit of 2 GiB.
 
     return pkl5.Intracomm(mpi.COMM_WORLD).bcast(data)
 
 
-def _describe(error: BaseException) -> Failure:
+def _describe(error: BaseException) -> RemoteError:
     try:
         pickled = cloudpickle.dumps(error)
     except Exception:
         pickled = b""
     below_main = error.__traceback__ and error.__traceback__.tb_next
-    return Failure(
+    return RemoteError(
         pickled,
         "".join(traceback.format_exception_only(error)).strip(),
         "".join(traceback.format_exception(type(error), error, below_main)).rstrip(),
-        isinstance(error, rondel.PeerError),
+        is_secondary=isinstance(error, rondel.PeerError),
     )

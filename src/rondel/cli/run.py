@@ -1,21 +1,25 @@
-"""`rondel run`: horovodrun's flags."""
+"""`rondel run` starts a job in the foreground: this process's signals and input are the job's."""
 
 import argparse
-import dataclasses
+import os
+import signal
+import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+import time
 from typing import Any
 
-import rondel
-from rondel._elastic.supervisor.options import Rules
-from rondel.cli import elastic, hosts, spellings
-from rondel.cli.parser import at_least
-from rondel.launch import arguments
-from rondel.launch.request import Request
-from rondel.launch.tuning import OPTIONS
+from rondel._elastic.supervisor.options import ElasticOptions
+from rondel._elastic.supervisor.supervisor import Supervisor
+from rondel._errors import RondelError
+from rondel._horovod_options import FLAGS_WITHOUT_EFFECT, OPTIONS
+from rondel.cli import flag_hints, run_flags
+from rondel.doctor import findings, host_info
+from rondel.launch import arguments, console, plan, rank_wrapper, stdin
+from rondel.launch.config import LaunchConfig
+from rondel.launch.job import MpiJob, Outcome
 
-_UNUSED = ("--gloo", "--jsrun", "--disable-cache")
+_GRACE = 30
+"""The seconds to save a checkpoint in, which is what Slurm and Kubernetes allow by default."""
 
 
 def register(commands: Any) -> argparse.ArgumentParser:
@@ -25,150 +29,109 @@ def register(commands: Any) -> argparse.ArgumentParser:
         usage="rondel run -np N [FLAG ...] COMMAND [ARGUMENT ...]",
         description="Start COMMAND on N ranks, through the mpirun of Open MPI or MPICH.",
     )
-    flag = parser.add_argument
-    switch = partial(flag, action="store_true")
-    flag("-np", "--num-proc", type=at_least(1), metavar="N", help="ranks; optional under Slurm")
-    switch("--as-horovod", help="make `import horovod` give Rondel, with Horovod's timing")
-    switch("--dry-run", help="print the command, and start nothing")
-    flag("--config-file", metavar="FILE", help="horovodrun's YAML file; flags win over it")
-    flag("--binding-args", metavar="WORDS", help="for mpirun, in place of Rondel's share of cores")
-    flag("--output-filename", metavar="FOLDER", help="also write FOLDER/rank.N/stdout and stderr")
-    switch("-prefix-timestamp", "--prefix-output-with-timestamp", help="on every line of output")
-    switch("-cb", "--check-build", help="list what this installation can use")
-    flag("-v", "--version", action="version", version=f"rondel {rondel.__version__}")
-    hosts.add_flags(parser)
-    elastic.add_flags(parser)
-    _add_tuning(parser)
-
-    group = parser.add_argument_group("accepted, with no effect")
-    controller = group.add_mutually_exclusive_group()
-    for name in ("--mpi", "--gloo", "--jsrun"):
-        controller.add_argument(name, action="store_true")
-    group.add_argument("--disable-cache", action="store_true")
-    parser.set_defaults(run=partial(_run, parser))
+    run_flags.add_all(parser)
+    parser.set_defaults(run=_run)
     return parser
 
 
-def _add_tuning(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("tuning", "Each sets a variable for the ranks.")
-    for option in OPTIONS:
-        if option.flag:
-            kind, name = _argument_type(option.convert), option.variable
-            group.add_argument(option.flag, dest=name, type=kind, metavar="VALUE", help=name)
-            continue
-        either = group.add_mutually_exclusive_group()
-        for switch, value in option.switches.items():
-            meaning = f"{option.variable}={value}"
-            either.add_argument(
-                switch, dest=option.variable, action="store_const", const=value, help=meaning
-            )
-
-
-def _argument_type(convert: Callable[[str], str]) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        try:
-            return convert(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(error) from None
-
-    return parse
-
-
-def split(parser: argparse.ArgumentParser, words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The launcher's own flags, and the command that follows them.
-
-    argparse must never see the command: it would reject `train.py --log 3` as an ambiguous flag.
-    """
-    values = {
-        name: 1 if action.nargs is None else int(action.nargs)
-        for action in parser._actions
-        for name in action.option_strings
-    }
-    own, rest = [], list(words)
-    while rest and rest[0].startswith("-"):
-        word = rest.pop(0)
-        if word == "--":
-            break
-        is_known = word.partition("=")[0] in values
-        if not is_known and (advice := spellings.of_flag(word, rest)):
-            parser.exit(2, f"rondel run: error: {advice}\n")
-        meant = [word] if word in values else [name for name in values if name.startswith(word)]
-        count = max((values[name] for name in meant), default=0)
-        taken, rest = rest[:count], rest[count:]
-        if taken and word in ("--mpi-args", "--binding-args"):  # whose values look like flags
-            own.append(f"{word}={taken[0]}")
-        else:
-            own += [word, *taken]
-    return own, rest
-
-
-def _run(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> int:
+def _run(flags: argparse.Namespace) -> int:
     if flags.check_build:
-        print(_build())
+        print(findings.check_build(host_info.collect()))
         return 0
-    from rondel._elastic.supervisor.supervisor import Supervisor
-    from rondel.cli import foreground
-    from rondel.launch import plan
-
+    signals: list[int] = []
     try:
-        request = _request(flags, rules := elastic.rules(flags))
-        supervisor = Supervisor(request, rules) if rules.is_elastic else None
+        given = ElasticOptions._make(getattr(flags, name) for name in ElasticOptions._fields)
+        options = given.with_environment(os.environ)
+        config = _config(flags, options)
+        supervisor = Supervisor(config, options) if options.is_elastic else None
         if flags.dry_run:
-            print(supervisor.first_plan() if supervisor else plan.make(request, supervised=False))
+            print(supervisor.dry_run() if supervisor else plan.make(config, dry_run=True))
             return 0
-        if supervisor is not None:
-            return foreground.supervise(supervisor)
-        return foreground.run(plan.make(request))
-    except ValueError as error:
-        parser.exit(2, f"rondel run: error: {error}\n")
-    except (rondel.RondelError, OSError) as error:
+        if supervisor:
+            _forward_signals(supervisor, signals)
+            # The shell that resumes the job may lack the variable that named the folder.
+            named = ["--state-dir", options.state_dir] if options.state_dir and not flags.state_dir else []
+            with supervisor.run([*named, *sys.argv[2:]]) as outcome:
+                pass
+        else:
+            outcome = _run_once(plan.make(config, has_stdin=True), signals)
+    except BrokenPipeError:  # A reader such as `head` has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (ValueError, RondelError, OSError) as error:
         print(f"rondel run: error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:  # before the job began
-        return 130
+        return 2 if isinstance(error, ValueError) else 1
+    except KeyboardInterrupt:  # The job has not begun.
+        return 128 + signal.SIGINT
+    if outcome.failure and not signals:
+        console.say(outcome.failure)
+    return 128 + signals[0] if signals else outcome.status
 
 
-def _request(flags: argparse.Namespace, rules: Rules) -> Request:
+def _config(flags: argparse.Namespace, options: ElasticOptions) -> LaunchConfig:
     given = vars(flags)
     if not flags.command or not flags.command[0]:
         raise ValueError("say what to run, as in: rondel run -np 4 python train.py")
-    if flags.hosts and (advice := spellings.of_hosts(flags.hosts, flags.command, flags.num_proc)):
-        raise ValueError(advice)
-    unused = [name for name in _UNUSED if given[name[2:].replace("-", "_")]]
+    if flags.hosts and (hint := flag_hints.for_hosts(flags.hosts, flags.command, flags.num_proc)):
+        raise ValueError(hint)
+    unused = [name for name in FLAGS_WITHOUT_EFFECT if given[name[2:].replace("-", "_")]]
     variables = {o.variable: given[o.variable] for o in OPTIONS if given[o.variable] is not None}
     if flags.config_file is not None:
-        from rondel.launch import config
+        from rondel.launch import config_file  # Only this flag needs the YAML parser.
 
-        file = config.read(flags.config_file)
+        file = config_file.read(flags.config_file)
         variables = file.variables | variables
         unused += [f"{key!r} in {flags.config_file}" for key in file.unused]
-    request = hosts.request(flags)
-    arguments.say_unused(unused + rules.unused())
-    return dataclasses.replace(
-        request,
+    config = run_flags.host_config(flags)
+    console.warn_of_no_effect(unused + options.unused())
+    return config._replace(
         command=flags.command,
-        ranks=flags.num_proc,
+        num_proc=flags.num_proc,
         variables=variables,
         as_horovod=flags.as_horovod,
-        mpi_args=[*arguments.words(flags.binding_args, "--binding-args"), *request.mpi_args],
+        mpi_args=[*arguments.split_words(flags.binding_args, "--binding-args"), *config.mpi_args],
         output_folder=flags.output_filename,
         timestamps=flags.prefix_output_with_timestamp,
     )
 
 
-def _build() -> str:
-    """In horovodrun's form, since scripts search it for lines such as `[X] NCCL`."""
-    from rondel.doctor import survey
+def _run_once(planned: plan.LaunchPlan, signals: list[int]) -> Outcome:
+    has_messages, is_framed = bool(planned.setup.token), planned.setup.input == rank_wrapper.FRAMED
+    # In a session of its own, mpirun would take what is typed for another program.
+    source = subprocess.DEVNULL if stdin.in_background() else None
+    job = MpiJob(planned, subprocess.PIPE if is_framed else source)
+    _forward_signals(job, signals)
+    if is_framed:
+        is_local = planned.is_rank_0_local
+        outcome = job.run(stdin.forward(job.send, is_local=is_local, is_asked=has_messages))
+    else:
+        outcome = job.run()
+    if outcome.status and not outcome.failure and has_messages:
+        failure = f"mpirun exited with status {outcome.status}, and no rank could say why"
+        return Outcome(outcome.status, failure)
+    return outcome
 
-    found = survey.take()
-    mpi, nccl = found.mpi.version, found.nccl.version
-    sections = {
-        "Frameworks": {"TensorFlow": "", "PyTorch": found.torch, "MXNet": ""},
-        "Controllers": {"MPI": mpi, "Gloo": ""},
-        "Tensor Operations": {"NCCL": nccl, "DDL": "", "CCL": "", "MPI": mpi, "Gloo": ""},
-    }
-    lines = [f"Rondel v{rondel.__version__}:"]
-    for title, parts in sections.items():
-        lines += ["", f"Available {title}:"]
-        lines += [f"    [{'X' if version else ' '}] {name}" for name, version in parts.items()]
-    return "\n".join(lines)
+
+def _forward_signals(job: MpiJob | Supervisor, signals: list[int]) -> None:
+    """Pass signals on to the ranks, and add those that end the job to `signals`."""
+    repeats_until = 0.0
+
+    def end(number: int, _frame: object) -> None:
+        nonlocal repeats_until
+        if number == signal.SIGTERM and time.monotonic() < repeats_until:
+            return  # One signal was sent both to this process and to its group.
+        if signals:
+            job.stop_in(0)
+        elif number == signal.SIGTERM and isinstance(job, Supervisor):
+            job.stop_at_commit()
+            repeats_until = time.monotonic() + 1
+        else:
+            job.signal_ranks(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
+            job.stop_in(_GRACE)
+        signals.append(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
+            signal.signal(number, end)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda number, _frame: job.signal_ranks(number))

@@ -1,11 +1,10 @@
-"""Starts a job. `rondel.run` is public; everything in this package is internal.
+"""The launcher behind `rondel run` and `rondel.run`. Everything in this package is internal.
 
-    request -> plan -> mpirun -> rank -> the user's command, on each host
-                 job <- output <---'
+    LaunchConfig -> LaunchPlan -> MpiJob -> mpirun -> rank_wrapper -> the user's command
+                                    ^-- mpirun_output <--------------------'
 
-`plan` turns a request into mpirun's command line, `job` runs it, and `rank` stands between mpirun
-and each rank's command. A bad request is a `ValueError`; a machine that cannot serve it is a
-`RondelError`.
+`plan` turns the user's `config` into a command line, with the help of `hosts`, `slurm`, `mpirun`,
+`mpirun_args` and `environment`. `job` runs that command, shows its `output`, and finds the
+`root_cause` of a failure. On each host, `rank_wrapper` sets up one rank's `cpu_binding`, `network`
+and `stdin`. A bad config raises `ValueError`; a machine that cannot serve it raises `RondelError`.
 """
-
-__all__: list[str] = []

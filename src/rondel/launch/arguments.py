@@ -1,31 +1,35 @@
-"""Arguments that `rondel run` and `rondel.run` treat alike."""
+"""Reads the kinds of argument that `rondel run` and `rondel.run` share: paths, lists and files."""
 
 import os
 import shlex
-from collections.abc import Iterable, Sequence
-
-from rondel.launch import screen
+from collections.abc import Iterable
 
 
-def say_unused(given: Sequence[str]) -> None:
-    if given:
-        verb = "has" if len(given) == 1 else "have"
-        screen.print_line(f"Rondel: {', '.join(given)} {verb} no effect.")
-
-
-def absolute(path: str | os.PathLike[str] | None) -> str | None:
+def absolute_path(path: str | os.PathLike[str] | None) -> str | None:
     return os.path.abspath(os.path.expanduser(path)) if path else None
 
 
-def names(lists: Iterable[str]) -> list[str]:
-    """All the names of some comma-separated lists."""
+def split_names(lists: Iterable[str]) -> list[str]:
+    """Return the distinct names in some comma-separated lists."""
     found = (name.strip() for text in lists for name in text.split(","))
     return list(dict.fromkeys(filter(None, found)))
 
 
-def words(text: str | None, role: str) -> list[str]:
-    """Split as a shell would, with nothing expanded."""
+def split_words(text: str | None, role: str) -> list[str]:
+    """Split the text as a shell would, but expand nothing."""
     try:
         return shlex.split(text or "")
     except ValueError as error:
         raise ValueError(f"cannot split {role} {text!r} into words: {error}") from None
+
+
+def read_at_most(path: str | os.PathLike[str], limit: int, role: str) -> bytes:
+    """Return the file's bytes. A file above the limit, even an endless one, is refused at once."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read the {role} {os.fspath(path)}: {error.strerror}") from None
+    if len(data) > limit:
+        raise ValueError(f"the {role} {os.fspath(path)} is above the limit of {limit >> 10} KiB")
+    return data

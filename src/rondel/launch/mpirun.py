@@ -26,6 +26,10 @@ class Mpirun(NamedTuple):
     vendor: str
     version: tuple[int, ...]
 
+    @property
+    def is_open_mpi(self) -> bool:
+        return self.vendor == OPEN_MPI
+
     def __str__(self) -> str:
         return f"{self.vendor} {'.'.join(map(str, self.version))}"
 
@@ -66,7 +70,7 @@ def identify(path: str, version_text: str) -> Mpirun:
 
 
 def has_chosen_interfaces(mpirun: Mpirun) -> bool:
-    """Whether one of Open MPI's files says which to use. It refuses a second opinion."""
+    """Return whether a file of Open MPI's names interfaces. Open MPI refuses a second choice."""
     files = [
         Path(os.path.expanduser("~/.openmpi/mca-params.conf")),
         Path(mpirun.path).resolve().parent.parent / "etc/openmpi-mca-params.conf",
@@ -93,7 +97,7 @@ def _locate(environment: Mapping[str, str]) -> str:
 
 
 def _library_prefixes(environment: Mapping[str, str]) -> list[Path]:
-    """Where mpi4py looks for a library before it asks the system's loader."""
+    """Return the folders where mpi4py looks for MPI before it asks the system's loader."""
     if named := environment.get("MPI4PY_LIBMPI"):
         entries = [Path(entry) for entry in named.split(os.pathsep) if os.path.isabs(entry)]
         return [(entry if entry.is_dir() else entry.parent).parent for entry in entries]

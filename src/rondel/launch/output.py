@@ -1,96 +1,154 @@
-"""Shows the ranks' lines as horovodrun does, and keeps them in files."""
+"""Shows the ranks' lines as horovodrun does, and keeps them in the files of `--output-filename`.
 
+No line that a file already holds is ever lost, and a file that cannot be written never ends a job.
+"""
+
+import contextlib
+import errno
+import os
+import re
 import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from rondel.launch import logs, screen
-from rondel.launch.lines import Text
+from rondel._storage.rotation import set_aside
+from rondel.launch import console
+from rondel.launch.mpirun_output import Line
 
 STREAMS = ("stdout", "stderr")
 
 
-class Tagger:
-    """Puts `[3]<stdout>:` before each line of one destination, and keeps ranks off each other's."""
+class Prefixer:
+    """Puts `[3]<stdout>:` before each line of one destination, and never lets ranks share a line."""
 
-    def __init__(self, stream: str, timestamps: bool) -> None:
-        self._stream = stream
-        self._timestamps = timestamps
-        self._last = Text(None, b"\n")
+    def __init__(self, stream: str, *, timestamps: bool) -> None:
+        self._stream, self._timestamps = stream, timestamps
+        self._last = Line(None, b"\n")
 
-    def render(self, texts: Iterable[Text]) -> bytes:
+    def render(self, lines: Iterable[Line]) -> bytes:
         stamp = time.asctime() if self._timestamps else ""
         parts = []
-        for text in texts:
-            end, same = self._last.data[-1:], self._last.rank == text.rank
-            if text.data == b"\r" and not same:  # a progress bar, with no line of its own to redraw
+        for line in lines:
+            end, same = self._last.data[-1:], self._last.rank == line.rank
+            if line.data == b"\r" and not same:  # This progress bar has no line left to redraw.
                 continue
             if end != b"\n" and not same:
                 parts.append(b"\n")
-            goes_on = same and (end not in b"\r\n" or (end == b"\r" and text.data == b"\n"))
-            if text.rank is not None and not goes_on and text.data != b"\r":
-                parts.append(f"{stamp}[{text.rank}]<{self._stream}>:".encode())
-            parts.append(text.data)
-            self._last = text
+            goes_on = same and (end not in b"\r\n" or (end == b"\r" and line.data == b"\n"))
+            if line.rank is not None and not goes_on and line.data != b"\r":
+                parts.append(f"{stamp}[{line.rank}]<{self._stream}>:".encode())
+            parts.append(line.data)
+            self._last = line
         return b"".join(parts)
 
     def end_line(self) -> bytes:
-        last, self._last = self._last, Text(None, b"\n")
+        last, self._last = self._last, Line(None, b"\n")
         return b"" if last.data.endswith(b"\n") else b"\n"
 
 
-class Output:
-    """This process's own streams, and with a `folder`, `rank.N/stdout` and `stderr` in it."""
+class LogFile:
+    """One stream of one rank. Each write opens the file, since a large job has too many to hold."""
+
+    def __init__(self, path: Path, prefixer: Prefixer) -> None:
+        self._path, self._prefixer = path, prefixer
+        self._may_be_torn = True
+
+    def create(self, *, resumes: bool, must_work: bool) -> None:
+        """Make the file. Even if that `must_work`, a full disk only gives a warning."""
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            if not resumes:
+                set_aside(self._path)
+                if self._path.is_file():
+                    self._path.touch()  # `_digits_in` goes by the times of the files.
+            self._path.open("ab").close()
+        except OSError as error:
+            if must_work and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            console.warn_of_lost_output(str(self._path), error)
+
+    def write(self, lines: Iterable[Line]) -> None:
+        data = self._prefixer.render(lines)
+        try:
+            if self._may_be_torn:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                data = data if self._ends_a_line() else b"\n" + data
+            with self._path.open("ab") as file:
+                file.write(data)
+            self._may_be_torn = False
+        except OSError as error:
+            self._may_be_torn = True
+            console.warn_of_lost_output(str(self._path), error)
+
+    def _ends_a_line(self) -> bool:
+        if not self._path.is_file() or not self._path.stat().st_size:
+            return True
+        with self._path.open("rb") as file:
+            file.seek(-1, os.SEEK_END)
+            return file.read(1) == b"\n"
+
+
+class JobOutput:
+    """This process's own streams and, given a `folder`, `rank.N/stdout` and `stderr` in it.
+
+    A job that `resumes` adds to the files that are there. Any other job sets them aside.
+    """
 
     def __init__(
-        self, ranks: int, folder: str | None, timestamps: bool, resumes: bool = False
+        self, folder: str | None = None, *, timestamps: bool = False, resumes: bool = False
     ) -> None:
-        """A job that `resumes` adds to the files that are there. Any other sets them aside."""
-        self._screens = {stream: Tagger(stream, timestamps) for stream in STREAMS}
-        self._files: dict[tuple[int | None, str], tuple[logs.Log, Tagger]] = {}
+        self._consoles = {stream: Prefixer(stream, timestamps=timestamps) for stream in STREAMS}
+        self._files: dict[tuple[int | None, str], LogFile] = {}
         self._folder, self._timestamps, self._resumes = folder, timestamps, resumes
-        self._digits = logs.digits_in(folder) if folder and resumes else 0
-        self.make_room(ranks)
+        self._digits = _digits_in(folder) if folder and resumes else 0
 
-    def make_room(self, ranks: int) -> None:
-        """An elastic job may grow. The files that there are go on."""
-        if not self._folder or not ranks:
+    def create_files(self, ranks: int) -> None:
+        """Make the files that are missing for this many ranks. An elastic job may grow."""
+        if not self._folder:
             return
         self._digits = self._digits or len(str(ranks - 1))
         is_first = not self._files
         try:
             for rank in range(len(self._files) // len(STREAMS), ranks):
                 for stream in STREAMS:
-                    log = logs.Log(Path(self._folder, f"rank.{rank:0{self._digits}}", stream))
-                    log.begin(self._resumes, must_work=is_first)
-                    self._files[rank, stream] = log, Tagger(stream, self._timestamps)
+                    path = Path(self._folder, f"rank.{rank:0{self._digits}}", stream)
+                    file = LogFile(path, Prefixer(stream, timestamps=self._timestamps))
+                    file.create(resumes=self._resumes, must_work=is_first)
+                    self._files[rank, stream] = file
         except OSError as error:
             raise ValueError(f"cannot write the output to {self._folder}: {error}") from None
 
-    def write(self, stream: str, texts: list[Text]) -> None:
-        by_rank: dict[int | None, list[Text]] = {}
-        for text in texts:
-            if (text.rank, stream) in self._files:
-                by_rank.setdefault(text.rank, []).append(text)
-        for rank, own in by_rank.items():
-            log, tagger = self._files[rank, stream]
-            log.add(tagger.render(own))
-        self.show(stream, self._screens[stream].render(texts))
+    def write(self, stream: str, lines: list[Line]) -> None:
+        by_file: dict[LogFile, list[Line]] = {}
+        for line in lines:
+            if file := self._files.get((line.rank, stream)):
+                by_file.setdefault(file, []).append(line)
+        for file, own in by_file.items():
+            file.write(own)
+        self._show(stream, self._consoles[stream].render(lines))
 
     def close(self) -> None:
-        for stream, tagger in self._screens.items():
-            self.show(stream, tagger.end_line())
+        for stream, prefixer in self._consoles.items():
+            self._show(stream, prefixer.end_line())
 
-    def show(self, stream: str, data: bytes) -> None:
-        screen.show(stream, data)
+    def _show(self, stream: str, data: bytes) -> None:
+        console.write(stream, data)
 
 
-class Kept(Output):
-    """Keeps the job's output, which is of interest only if it fails."""
+class CapturedOutput(JobOutput):
+    """Keeps in memory the output of a job that is of interest only if the job fails."""
 
-    def __init__(self) -> None:
-        super().__init__(0, None, False)
-        self.data = b""
+    data = b""
 
-    def show(self, stream: str, data: bytes) -> None:
+    def _show(self, stream: str, data: bytes) -> None:
         self.data += data
+
+
+def _digits_in(folder: str) -> int:
+    """Return the width of the ranks' numbers in the job that last wrote to this folder, or 0."""
+    found = [(0, 0)]
+    with contextlib.suppress(OSError):
+        for path in Path(folder).glob("rank.0*/std*"):
+            if zeros := re.fullmatch(r"rank\.(0+)", path.parent.name):
+                found.append((path.stat().st_mtime_ns, len(zeros[1])))
+    return max(found)[1]

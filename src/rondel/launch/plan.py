@@ -1,4 +1,4 @@
-"""Looks at this machine, and turns a request into the command that starts the job."""
+"""Looks at this machine, and turns a `LaunchConfig` into the command that starts the job."""
 
 import math
 import os
@@ -7,58 +7,51 @@ import shlex
 import socket
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from rondel.launch import (
-    command,
-    environment,
-    hosts,
-    interfaces,
-    mpirun,
-    nesting,
-    rank,
-    slurm,
-    slurm_step,
-)
+from rondel.launch import environment, hosts, mpirun, mpirun_args, network, rank_wrapper, slurm
+from rondel.launch.config import LaunchConfig
 from rondel.launch.hosts import Host
-from rondel.launch.lines import Tags
-from rondel.launch.request import Request
+from rondel.launch.mpirun_output import TagFormat
+from rondel.launch.slurm_step import DaemonStep, plan_step
 
 _LOOPBACK = ("localhost", "127.0.0.1")
 _START_RANK = str(Path(__file__).with_name("start_rank.py"))
 
 
-@dataclass(frozen=True)
-class Plan:
-    request: Request
+class LaunchPlan(NamedTuple):
+    config: LaunchConfig
     launcher: mpirun.Mpirun
     placement: Sequence[Host]
-    """Each host's slots are the ranks that it gets."""
+    """The hosts that get ranks, each with as many slots as it gets ranks."""
     arguments: Sequence[str]
     inherited: Mapping[str, str]
     settings: Mapping[str, str]
-    tags: Tags | None
-    token: str
-    """Marks the ranks' messages in their output. With none, they send none."""
+    tags: TagFormat | None
+    setup: rank_wrapper.RankSetup
     start_timeout: float
-    step: slurm_step.Step
+    step: DaemonStep
 
     @property
-    def ranks(self) -> int:
-        return sum(host.slots for host in self.placement)
+    def size(self) -> int:
+        return hosts.total_slots(self.placement)
+
+    @property
+    def is_rank_0_local(self) -> bool:
+        return self.placement[0].name in ("localhost", socket.gethostname())
 
     @property
     def variables(self) -> dict[str, str]:
-        """mpirun's whole environment."""
-        left_out = {*self.step.hidden, *self.settings}  # the settings keep their order
+        """mpirun's whole environment. The settings come last, in their own order."""
+        left_out = {*self.step.hidden, *self.settings}
         return {k: v for k, v in self.inherited.items() if k not in left_out} | dict(self.settings)
 
     @property
     def advice(self) -> str:
-        """What to check when ranks have not started on other hosts."""
-        ssh = command.ssh_arguments(self.request)
-        if self.step.nodes and not (self.launcher.vendor == mpirun.MPICH and ssh):
+        """The things to check when ranks have not started on other hosts."""
+        uses_ssh = not self.launcher.is_open_mpi and mpirun_args.ssh_arguments(self.config)
+        if self.step.nodes and not uses_ssh:
             reach = "`srun --overlap --ntasks-per-node=1 true` works in this allocation"
         else:
             reach = "`ssh HOST true` works for each host without a question"
@@ -68,123 +61,106 @@ class Plan:
         )
 
     def __str__(self) -> str:
-        """As one would type it."""
-        assignments = [f"{name}={shlex.quote(value)}" for name, value in self.settings.items()]
-        hidden = [f"-u {name}" for name in self.step.hidden]
-        return " ".join(
-            [*(["env", *hidden] if hidden else []), *assignments, shlex.join(self.arguments)]
-        )
+        """Return the command as one would type it into a shell."""
+        words = ["env", *(f"-u {name}" for name in self.step.hidden)] if self.step.hidden else []
+        words += [f"{name}={shlex.quote(value)}" for name, value in self.settings.items()]
+        return " ".join([*words, shlex.join(self.arguments)])
 
 
-def make(request: Request, supervised: bool = True) -> Plan:
-    """Unless it is `supervised`, the command does not need a `Job` to read its output."""
-    inherited = nesting.outside_any_job(os.environ)
+def make(config: LaunchConfig, *, dry_run: bool = False, has_stdin: bool = False) -> LaunchPlan:
+    """Plan a job. If the job `has_stdin`, rank 0 gets this process's standard input.
+
+    The ranks of a `dry_run` send no messages, so that its command also works without an `MpiJob`.
+    """
+    inherited = environment.outside_any_job(os.environ)
     hostname = socket.gethostname()
-    placement = place(request, inherited, hostname)
-    start_timeout = _start_timeout(request, inherited)
-    ssh = command.ssh_arguments(request)
-    if request.ssh_identity_file and not os.path.isfile(request.ssh_identity_file):
-        raise ValueError(f"the ssh identity file {request.ssh_identity_file} does not exist")
-    interfaces.check(request.interfaces)
-    taken = command.Taken.by(request.mpi_args)
-    if taken.output and (request.output_folder or request.timestamps):
+    placement = place_ranks(config, inherited, hostname)
+    start_timeout = _start_timeout(config, inherited)
+    ssh = mpirun_args.ssh_arguments(config)
+    if config.ssh_identity_file and not os.path.isfile(config.ssh_identity_file):
+        raise ValueError(f"the ssh identity file {config.ssh_identity_file} does not exist")
+    network.check(config.interfaces)
+    users = mpirun_args.overridden(config.mpi_args)
+    if "output" in users and (config.output_folder or config.timestamps):
         raise ValueError("the MPI arguments take over the output, so Rondel cannot file or time it")
 
     launcher = mpirun.find(inherited)
-    assigned = command.assignments(request.mpi_args)
-    settings = assigned | environment.settings(request, inherited | assigned, sys.executable)
-    allocated = _allocated(inherited)
-    here = next((name for name in allocated if name.lower() in names_of(hostname)), None)
-    step = slurm_step.arrange(inherited, launcher, placement, allocated, here)
-    forks = all(node.name != here for node in step.nodes)
-    settings |= {**step.settings, **environment.kept([*step.hidden, *step.settings], inherited)}
-    if step.nodes and command.is_local(placement):
+    assigned = mpirun_args.assignments(config.mpi_args)
+    settings = assigned | environment.settings(config, inherited | assigned)
+    step = plan_step(inherited, launcher, placement, local_names(hostname))
+    # mpirun gets other values of the step's variables, or none. The ranks get the real ones back.
+    changed = [name for name in (*step.hidden, *step.settings) if name in inherited]
+    settings |= {**step.settings, **{rank_wrapper.KEPT + name: inherited[name] for name in changed}}
+    if step.nodes and hosts.is_local(placement):
         placement = list(step.nodes)
     address = None
-    if launcher.vendor == mpirun.MPICH and not command.is_local(placement):
+    if not launcher.is_open_mpi and not hosts.is_local(placement):
         if ssh:
             settings["HYDRA_LAUNCHER_EXTRA_ARGS"] = ssh
-        own = interfaces.addresses()
-        address = next((own[n] for n in interfaces.matching(request.interfaces, own)), None)
-    token = secrets.token_hex(8) if supervised and not taken.output else ""
-    orders = rank.Orders(
+        own = network.addresses()
+        address = next((own[name] for name in network.matching(config.interfaces, own)), None)
+
+    token = "" if dry_run or "output" in users else secrets.token_hex(8)
+    # With no token, rank 0 cannot ask for frames. MPICH then does as well without them.
+    framed = rank_wrapper.FRAMED if token or launcher.is_open_mpi else ""
+    has_chosen = config.interfaces or len(placement) == 1 or mpirun.has_chosen_interfaces(launcher)
+    setup = rank_wrapper.RankSetup(
         token=token,
-        folder="" if taken.folder else os.getcwd(),
-        counts="" if taken.mapping else ",".join(str(host.slots) for host in placement),
-        cores="bound" if taken.binding else "",
-        heartbeat=str(request.heartbeat or "") if token else "",
-        network=",".join(request.interfaces) or _default_network(launcher, placement),
+        folder="" if "folder" in users else os.getcwd(),
+        counts="" if "mapping" in users else ",".join(str(host.slots) for host in placement),
+        cores=rank_wrapper.BOUND if "binding" in users else "",
+        heartbeat=str(config.heartbeat or "") if token else "",
+        network=",".join(config.interfaces) if has_chosen else rank_wrapper.NO_BRIDGES,
+        input="" if not has_stdin else rank_wrapper.UNTOUCHED if "stdin" in users else framed,
     )
     names = environment.forwarded({*inherited, *settings})
-    if launcher.vendor == mpirun.MPICH:
+    if not launcher.is_open_mpi:
         settings[environment.LAST] = "1"
+    forks = not any(node.name.lower() in local_names(hostname) for node in step.nodes)
     arguments = [
         launcher.path,
-        *command.options(launcher, request, placement, names, address, forks),
+        *mpirun_args.build(launcher, config, placement, variables=names, address=address, forks=forks),
         *(sys.executable, "-IS", _START_RANK),
-        *rank.encode(orders, request.command),
+        *rank_wrapper.encode(setup, config.command),
     ]
-    tags = None if taken.output else command.tags(launcher)
-    return Plan(
-        request,
-        launcher,
-        placement,
-        arguments,
-        inherited,
-        settings,
-        tags,
-        token,
-        start_timeout,
-        step,
+    tags = None if "output" in users else mpirun_args.tag_format(launcher)
+    return LaunchPlan(
+        config, launcher, placement, arguments, inherited, settings, tags, setup, start_timeout, step
     )
 
 
-def place(request: Request, variables: Mapping[str, str], hostname: str) -> list[Host]:
-    """The hosts that get ranks, each with its number of them."""
-    ranks = request.ranks
-    if ranks is not None and not (type(ranks) is int and 1 <= ranks <= hosts.MOST_RANKS):
-        raise ValueError(f"the number of ranks must be from 1 to {hosts.MOST_RANKS}, not {ranks!r}")
-    if not request.hosts and (nodes := slurm.allocation(variables)):
+def place_ranks(config: LaunchConfig, variables: Mapping[str, str], hostname: str) -> list[Host]:
+    """Return the hosts that get ranks, each with its number of ranks."""
+    ranks = config.num_proc
+    if ranks is not None and not (type(ranks) is int and 1 <= ranks <= hosts.MAX_RANKS):
+        raise ValueError(f"the number of ranks must be from 1 to {hosts.MAX_RANKS}, not {ranks!r}")
+    if not config.hosts and (nodes := slurm.allocation(variables)):
         if ranks is None:
             slurm.check_tasks_are_known(variables)
-        placement = slurm.place(nodes, ranks)
+        placement = slurm.place_ranks(nodes, ranks)
     elif ranks is None:
         raise ValueError("say how many ranks to start, as in -np 4")
     else:
-        placement = hosts.fill(request.hosts or [Host("localhost", ranks)], ranks)
-    if all(host.name.lower() in names_of(hostname) for host in placement):
-        return [Host("localhost", sum(host.slots for host in placement))]
+        placement = hosts.fill(config.hosts or [Host("localhost", ranks)], ranks)
+    if all(host.name.lower() in local_names(hostname) for host in placement):
+        return [Host("localhost", hosts.total_slots(placement))]
     # MPICH would tell the other hosts to connect back to "localhost".
     named = (Host(hostname, h.slots) if h.name in _LOOPBACK else h for h in placement)
     return hosts.merge(named, "the job")
 
 
-def names_of(hostname: str) -> tuple[str, ...]:
-    """What users call this host, in lower case."""
+def local_names(hostname: str) -> tuple[str, ...]:
+    """Return the names that users call this host by, in lower case."""
     return *_LOOPBACK, hostname.lower(), hostname.lower().partition(".")[0]
 
 
-def _allocated(variables: Mapping[str, str]) -> list[str]:
-    """The names of the Slurm allocation's nodes."""
-    try:
-        return [node.name for node in slurm.allocation(variables)]
-    except ValueError:  # `place` has refused it already, unless the user has named the hosts
-        return []
-
-
-def _default_network(launcher: mpirun.Mpirun, placement: Sequence[Host]) -> str:
-    if len(placement) == 1 or mpirun.has_chosen_interfaces(launcher):
-        return ""
-    return rank.NO_BRIDGES
-
-
-def _start_timeout(request: Request, variables: Mapping[str, str]) -> float:
-    given = request.start_timeout or variables.get("HOROVOD_START_TIMEOUT", "").strip() or 30
+def _start_timeout(config: LaunchConfig, variables: Mapping[str, str]) -> float:
+    given = config.start_timeout or variables.get("HOROVOD_START_TIMEOUT", "").strip() or 30
     try:
         seconds = float(given)
     except ValueError:
         seconds = math.nan
     if not seconds > 0:
-        source = "the start timeout" if request.start_timeout else "HOROVOD_START_TIMEOUT"
+        source = "the start timeout" if config.start_timeout else "HOROVOD_START_TIMEOUT"
         raise ValueError(f"{source} must be a number of seconds above 0, not {given!r}")
     return seconds

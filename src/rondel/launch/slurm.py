@@ -1,4 +1,7 @@
-"""The Slurm allocation that this process is in."""
+"""Reads the Slurm allocation that this process is in.
+
+Node lists are expanded here, since `scontrol` is missing from many containers.
+"""
 
 import contextlib
 import itertools
@@ -8,30 +11,30 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from rondel.launch.hosts import MOST_RANKS, Host, checked_name
+from rondel.launch.hosts import MAX_RANKS, Host, checked_name, total_slots
 
-_MOST_NODES = 100_000
-_ANSWER_SECONDS = 60
+_MAX_NODES = 100_000
+_SCONTROL_TIMEOUT = 60
 
 
-class Record(NamedTuple):
-    """What Slurm's controller knows of a job, and its variables do not say."""
+class SlurmJob(NamedTuple):
+    """The facts about a job that Slurm's controller knows, and its variables do not give."""
 
     tasks: int
     cpus_per_task: int
     tasks_per_node: int
-    """Zero if the job has set no limit."""
+    """The limit that the job has set, or 0."""
     cpus: Mapping[str, int]
     gpus: Mapping[str, int]
     other_resources: Sequence[str]
-    """The rest of `--gres`."""
+    """The entries of `--gres` that are not GPUs."""
 
 
-_records: dict[str, Record] = {}
+_jobs: dict[str, SlurmJob] = {}
 
 
 def allocation(environment: Mapping[str, str]) -> list[Host]:
-    """Its nodes, each with a slot for each of its tasks. There are none outside an allocation."""
+    """Return the allocation's nodes, each with one slot for each task, or else an empty list."""
     nodes = environment.get("SLURM_JOB_NODELIST") or environment.get("SLURM_NODELIST")
     if not nodes or not _job_id(environment):
         return []
@@ -44,17 +47,17 @@ def allocation(environment: Mapping[str, str]) -> list[Host]:
             "Name the hosts with -H"
         ) from None
     # Inside a step, the counts are the step's.
-    job = record(environment) if is_in_step(environment) else None
+    job = query_job(environment) if is_in_step(environment) else None
     if job and (len(counts) != len(names) or sum(counts) < job.tasks):
-        counts = _deal(job, names)
+        counts = _distribute_tasks(job, names)
     elif len(counts) != len(names):
         counts = [1] * len(names)
     return [Host(*pair) for pair in zip(names, counts, strict=True)]
 
 
 def check_tasks_are_known(environment: Mapping[str, str]) -> None:
-    """For a job that takes its number of ranks from the allocation."""
-    if is_in_step(environment) and not record(environment):
+    """Raise if a job that takes its number of ranks from the allocation could get too few."""
+    if is_in_step(environment) and not query_job(environment):
         cpus = sum(_expand_counts(environment.get("SLURM_JOB_CPUS_PER_NODE", "")))
         each = int(environment.get("SLURM_CPUS_PER_TASK") or 1)
         if cpus // each > int(environment["SLURM_STEP_NUM_TASKS"]):
@@ -64,9 +67,9 @@ def check_tasks_are_known(environment: Mapping[str, str]) -> None:
             )
 
 
-def place(nodes: list[Host], ranks: int | None) -> list[Host]:
-    """One rank for each task. Any other number is spread evenly, so that no node stands idle."""
-    if ranks is None or ranks == sum(node.slots for node in nodes):
+def place_ranks(nodes: list[Host], ranks: int | None) -> list[Host]:
+    """Start one rank for each task. Spread any other number evenly, so that no node is idle."""
+    if ranks is None or ranks == total_slots(nodes):
         return [node for node in nodes if node.slots]
     each, extra = divmod(ranks, len(nodes))
     return [Host(node.name, each + (i < extra)) for i, node in enumerate(nodes[:ranks])]
@@ -76,10 +79,10 @@ def is_in_step(environment: Mapping[str, str]) -> bool:
     return "SLURM_STEP_NUM_TASKS" in environment
 
 
-def record(environment: Mapping[str, str]) -> Record | None:
-    """Asks the controller, once for each job. There is none if it cannot be asked."""
+def query_job(environment: Mapping[str, str]) -> SlurmJob | None:
+    """Ask the controller, once for each job. Return `None` if it cannot be asked."""
     job = _job_id(environment)
-    if job not in _records:
+    if job not in _jobs:
         with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError):
             answer = subprocess.check_output(
                 ["scontrol", "--details", "show", "job", job],
@@ -87,13 +90,13 @@ def record(environment: Mapping[str, str]) -> Record | None:
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 errors="replace",
-                timeout=_ANSWER_SECONDS,
+                timeout=_SCONTROL_TIMEOUT,
             )
-            _records[job] = parse_record(answer, job)
-    return _records.get(job)
+            _jobs[job] = parse_job(answer, job)
+    return _jobs.get(job)
 
 
-def parse_record(answer: str, job: str) -> Record:
+def parse_job(answer: str, job: str) -> SlurmJob:
     # One task of an array has the whole array's number, and scontrol then shows all of them.
     text = next(
         (t for t in re.split(r"(?m)^(?=JobId=)", answer) if t.startswith(f"JobId={job} ")), ""
@@ -115,15 +118,15 @@ def parse_record(answer: str, job: str) -> Record:
     named = re.findall(r"gres[:/]([^,]+)", per_node.replace("=", ":"))
     others = [resource for resource in named if resource.partition(":")[0] != "gpu"]
     each = number("CPUs/Task") or 1
-    return Record(number("NumTasks"), each, number("NtasksPerN:B:S:C"), cpus, gpus, others)
+    return SlurmJob(number("NumTasks"), each, number("NtasksPerN:B:S:C"), cpus, gpus, others)
 
 
 def _job_id(environment: Mapping[str, str]) -> str:
     return environment.get("SLURM_JOB_ID") or environment.get("SLURM_JOBID", "")
 
 
-def _deal(job: Record, names: Sequence[str]) -> list[int]:
-    """Each node's tasks. Slurm deals them out in turn, first to the nodes that have room."""
+def _distribute_tasks(job: SlurmJob, names: Sequence[str]) -> list[int]:
+    """Return each node's tasks. Slurm deals them out in turn, first to nodes that have room."""
     if job.tasks_per_node:
         room = [job.tasks_per_node] * len(names)
     else:
@@ -138,12 +141,12 @@ def _deal(job: Record, names: Sequence[str]) -> list[int]:
 
 
 def _expand_names(text: str) -> list[str]:
-    """`gpu[08-10,15],rack[1-2]n[1-2]`"""
+    """Expand a node list such as `gpu[08-10,15],rack[1-2]n[1-2]`."""
     names: list[str] = []
     for pattern in re.split(r",(?![^\[]*\])", text):
         parts = re.split(r"\[([^\]]*)\]", pattern)
         choices = [_expand_numbers(part) if i % 2 else [part] for i, part in enumerate(parts)]
-        _limit(len(names) + math.prod(map(len, choices)))
+        _check_size(len(names) + math.prod(map(len, choices)))
         names += [checked_name("".join(choice)) for choice in itertools.product(*choices)]
     return names
 
@@ -155,23 +158,23 @@ def _expand_numbers(text: str) -> list[str]:
         if not match or int(match[2] or match[1]) < int(match[1]):
             raise ValueError(f"{span!r} is not a range of numbers")
         low, high = int(match[1]), int(match[2] or match[1])
-        _limit(len(numbers) + high - low + 1)
+        _check_size(len(numbers) + high - low + 1)
         numbers += [str(number).zfill(len(match[1])) for number in range(low, high + 1)]
     return numbers
 
 
 def _expand_counts(text: str) -> list[int]:
-    """`4(x2),3` is 4, 4, 3."""
+    """Expand `4(x2),3` to 4, 4, 3."""
     counts: list[int] = []
     for run in filter(None, text.split(",")):
         match = re.fullmatch(r"([0-9]+)(?:\(x([0-9]+)\))?", run)
-        if not match or int(match[1]) > MOST_RANKS:
+        if not match or int(match[1]) > MAX_RANKS:
             raise ValueError(f"{run!r} is not a number of tasks")
-        _limit(len(counts) + int(match[2] or 1))
+        _check_size(len(counts) + int(match[2] or 1))
         counts += [int(match[1])] * int(match[2] or 1)
     return counts
 
 
-def _limit(nodes: int) -> None:
-    if nodes > _MOST_NODES:
-        raise ValueError(f"it has more than {_MOST_NODES} nodes")
+def _check_size(nodes: int) -> None:
+    if nodes > _MAX_NODES:
+        raise ValueError(f"it has more than {_MAX_NODES} nodes")

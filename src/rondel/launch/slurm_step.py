@@ -1,4 +1,4 @@
-"""The Slurm step in which mpirun's `srun` starts one daemon on each node.
+"""Plans the Slurm step in which mpirun's `srun` starts one daemon on each node.
 
 That `srun` takes its options from variables, and what they leave open from the job's request. Both
 describe the job's tasks. A daemon stands for all of a node's tasks, so it needs other options.
@@ -12,57 +12,54 @@ from typing import NamedTuple
 from rondel._errors import RondelError
 from rondel.launch import slurm
 from rondel.launch.hosts import Host
-from rondel.launch.mpirun import OPEN_MPI, Mpirun
+from rondel.launch.mpirun import Mpirun
 
-# With these a daemon would get one task's share, an outer step's binding, or no environment.
+# These variables would give a daemon one task's share, an outer binding, or no environment.
 _FOR_TASKS = re.compile(
     r"SRUN_(CPUS_PER_TASK|EXPORT_ENV)|SLURM_(CPUS_PER_(TASK|GPU)|GPUS(_PER_(TASK|SOCKET))?"
     r"|TRES_PER_TASK|NTASKS_PER_\w+|(CPU|MEM|GPU|TRES)_BIND\w*|DISTRIBUTION|EXACT|EXPORT_ENV)"
 )
-# These ask for GPUs in a way that does not carry over to a step of one task on each node.
-_GPU_REQUESTS = (
-    "SLURM_GPUS",
-    "SLURM_GPUS_PER_TASK",
-    "SLURM_GPUS_PER_SOCKET",
-    "SLURM_NTASKS_PER_GPU",
-)
+# These variables ask for GPUs in a way that does not carry over to a step of one task on each node.
+_GPU_REQUESTS = re.compile(r"SLURM_(GPUS|GPUS_PER_TASK|GPUS_PER_SOCKET|NTASKS_PER_GPU)")
 
 
-class Step(NamedTuple):
+class DaemonStep(NamedTuple):
     nodes: Sequence[Host] = ()
-    """Where `srun` starts daemons. There are none if the job does not use it."""
+    """The nodes where `srun` starts daemons. There are none if the job does not use `srun`."""
     settings: Mapping[str, str] = {}
     hidden: Sequence[str] = ()
     """The variables that mpirun must not see."""
 
 
-def arrange(
+def plan_step(
     environment: Mapping[str, str],
     launcher: Mpirun,
     placement: Sequence[Host],
-    allocated: Sequence[str],
-    here: str | None,
-) -> Step:
-    """`allocated` names the allocation's nodes, and `here` is the one that is this host."""
+    local_names: Sequence[str],
+) -> DaemonStep:
+    try:
+        allocated = [node.name for node in slurm.allocation(environment)]
+    except ValueError:  # A job that names its own hosts needs no readable allocation.
+        allocated = []
     if not allocated:
-        return Step()
+        return DaemonStep()
+    here = next((name for name in allocated if name.lower() in local_names), None)
     hidden = sorted(filter(_FOR_TASKS.fullmatch, environment))
     # Slurm's own PMI would give the ranks a second identity, at which MPICH aborts.
     settings = {"SLURM_MPI_TYPE": "none"}
     hosts = [Host(here, h.slots) if here and h.name == "localhost" else h for h in placement]
     if not set(allocated).issuperset(host.name for host in hosts):
-        return Step((), settings, hidden)
+        return DaemonStep((), settings, hidden)
 
-    is_open_mpi = launcher.vendor == OPEN_MPI
-    if is_open_mpi:  # it reads the allocation itself, and inside a step these two disagree
+    if launcher.is_open_mpi:  # Open MPI reads these two variables, which disagree inside a step.
         settings["SLURM_NODELIST"] = ",".join(host.name for host in hosts)
         settings["SLURM_TASKS_PER_NODE"] = ",".join(str(host.slots) for host in hosts)
     remote = [host for host in hosts if host.name != here]
     # Open MPI forks this node's ranks itself. MPICH does so only if there are no others.
-    nodes = hosts if remote and not is_open_mpi else remote
+    nodes = hosts if remote and not launcher.is_open_mpi else remote
     if here and _lacks_its_share(environment, hosts, here):
         nodes = hosts
-        if is_open_mpi:
+        if launcher.is_open_mpi:
             prefix = "PRTE" if launcher.version >= (5,) else "OMPI"
             settings[f"{prefix}_MCA_ras_base_launch_orted_on_hn"] = "1"
         else:
@@ -70,34 +67,34 @@ def arrange(
     if nodes and (gpus := _all_gpus(environment, nodes)):
         settings |= gpus
         hidden += [name for name in ["SLURM_GPUS_PER_NODE"] if name in environment]
-    return Step(nodes, settings, [name for name in hidden if name not in settings])
+    return DaemonStep(nodes, settings, [name for name in hidden if name not in settings])
 
 
 def _lacks_its_share(environment: Mapping[str, str], hosts: Sequence[Host], here: str) -> bool:
-    """Whether the ranks are meant to fill the allocation, but this process lacks its node's part.
+    """Return whether the ranks fill the allocation, but this process lacks its node's part of it.
 
     A batch script has all of that part, a step may have less, and the command of `salloc` has
     been given nothing. A smaller job stays inside its step, so that several can share a node.
     """
     is_batch = "SLURMD_NODENAME" in environment and not slurm.is_in_step(environment)
-    record = None if is_batch else slurm.record(environment)
+    job = None if is_batch else slurm.query_job(environment)
     ranks = {host.name: host.slots for host in hosts}
-    if not record or here not in ranks:
+    if not job or here not in ranks:
         return False
-    if len(hosts) == 1 and not ranks[here] == record.tasks > 1:
+    if len(hosts) == 1 and not ranks[here] == job.tasks > 1:
         return False
     gpus = int(environment.get("SLURM_GPUS_ON_NODE") or 0)
-    lacks_gpus = gpus < min(ranks[here], record.gpus.get(here, 0))
-    return lacks_gpus or len(os.sched_getaffinity(0)) < record.cpus.get(here, 0)
+    lacks_gpus = gpus < min(ranks[here], job.gpus.get(here, 0))
+    return lacks_gpus or len(os.sched_getaffinity(0)) < job.cpus.get(here, 0)
 
 
 def _all_gpus(environment: Mapping[str, str], nodes: Sequence[Host]) -> dict[str, str]:
-    """The options that give the daemons all of the job's GPUs on these nodes."""
-    asked = [name for name in _GPU_REQUESTS if name in environment]
+    """Return the options that give the daemons all of the job's GPUs on these nodes."""
+    asked = sorted(filter(_GPU_REQUESTS.fullmatch, environment))
     asked += ["SLURM_TRES_PER_TASK"] * ("gpu" in environment.get("SLURM_TRES_PER_TASK", ""))
     if not asked and not slurm.is_in_step(environment):
         return {}
-    if not (record := slurm.record(environment)):
+    if not (job := slurm.query_job(environment)):
         if not asked:
             return {}
         raise RondelError(
@@ -105,11 +102,11 @@ def _all_gpus(environment: Mapping[str, str], nodes: Sequence[Host]) -> dict[str
             "say how many are on each node. Make that command work on this host, or ask for the "
             "GPUs with --gpus-per-node."
         )
-    counts = [record.gpus.get(node.name, 0) for node in nodes]
+    counts = [job.gpus.get(node.name, 0) for node in nodes]
     if not any(counts):
         return {}
     # A step that names GPUs inherits none of the job's other generic resources.
-    others = {"SLURM_GRES": ",".join(record.other_resources)} if record.other_resources else {}
+    others = {"SLURM_GRES": ",".join(job.other_resources)} if job.other_resources else {}
     if len(set(counts)) == 1:
         return others | {"SLURM_GPUS_PER_NODE": str(counts[0])}
     return others | {"SLURM_GPUS": str(sum(counts))}

@@ -1,7 +1,7 @@
-"""The script that mpirun starts for each rank. See `rank`.
+"""The script that mpirun starts for each rank. It runs `rank_wrapper`.
 
-It reaches that module without running `rondel/__init__.py`. NumPy would take longer to import than
-all the rest, and would start a thread for every core before the rank has been given its share.
+The script skips `rondel/__init__.py`. NumPy would take longer to import than all the rest, and
+would start a thread for every core before the rank has been bound to its own.
 """
 
 import os
@@ -11,6 +11,6 @@ from types import ModuleType
 if __name__ == "__main__":
     sys.modules["rondel"] = ModuleType("rondel")
     sys.modules["rondel"].__path__ = [os.path.dirname(os.path.dirname(__file__))]
-    from rondel.launch import rank
+    from rondel.launch import rank_wrapper
 
-    sys.exit(rank.main(sys.argv[1:]))
+    sys.exit(rank_wrapper.main(sys.argv[1:]))

@@ -1,7 +1,8 @@
 """Supervises an elastic job: when a rank is lost or the hosts change, it launches the job again.
 
-    discovery -> pool -> supervisor -> launch, a Job -> verdict
-        visits ---^          ^-----------------------------'
+    discovery, host_probe -> membership (a pool) -> supervisor -> attempt -> exit_cause
+                                                        ^-- restart_budget <----'
 
-The ranks keep the commits themselves. `_reporting.supervision` lists what they tell the supervisor.
+An attempt is one run of mpirun. The ranks keep the commits themselves, in the `job_folder`.
+`_reporting.supervision` lists what they tell the supervisor.
 """

@@ -1,53 +1,54 @@
-"""One launch of an elastic job: what its ranks have said, and which hosts have gone silent."""
+"""Follows one attempt of an elastic job: what its ranks report, and which hosts go silent."""
 
 import time
 from collections.abc import Sequence
 
-from rondel._elastic.supervisor.pool import Pool
+from rondel._elastic.supervisor.pool import HostPool
 from rondel._reporting.messages import Message
-from rondel.launch.hosts import Host
-from rondel.launch.job import Job
+from rondel.launch.hosts import Host, host_of_each_rank
+from rondel.launch.job import MpiJob
 
 _LONGEST_TICK = 1.0
+_FAILURES = {"bug": "failed", "broken": "could not communicate", "ousted": "failed after SIGTERM"}
 
 
-class Launch:
-    def __init__(self, job: Job, placement: Sequence[Host], pool: Pool) -> None:
-        self.job, self.placement, self._pool = job, list(placement), pool
+class Attempt:
+    def __init__(self, job: MpiJob, placement: Sequence[Host], pool: HostPool) -> None:
+        self.job, self.placement, self._pool = job, placement, pool
         self.names = [host.name for host in placement]
-        self.host_of = [host.name for host in placement for _ in range(host.slots)]
+        self.host_of = host_of_each_rank(placement)
         self.events: list[Message] = []
         self.commits = 0
-        self.series: set[int] = set()
-        """The states whose commits it has touched."""
+        self.states: set[int] = set()
+        """The states whose commits this attempt has made or read."""
         self.is_training = self.is_pausing = False
         self.may_hide_failure = False
-        """Its only rank has not ended well. mpirun cannot see that behind a script, or `| tee`."""
-        self.silent: list[str] = []
+        """A script or `| tee` can hide from mpirun that the only rank has not ended well."""
+        self.silent_hosts: list[str] = []
         self._silence: dict[str, float] = {}
-        self._meeting: set[int] = set()
+        self._in_init: set[int] = set()
         self._running = dict(placement)
-        self._looked = time.monotonic()
+        self._last_check = time.monotonic()
 
-    def hear(self, message: Message) -> None:
+    def on_message(self, message: Message) -> None:
         kind, host = message.kind, self.host_of[message.rank]
         self._silence[host] = 0
         if kind == "training":
             self.is_training |= message.rank == 0
         elif kind in ("counted", "holds"):
-            series, number = map(int, message.data.split(b":"))
-            self.series.add(series)
+            state, number = map(int, message.data.split(b":"))
+            self.states.add(state)
             if kind == "counted":
                 self.commits += 1
-                self._pool.custody[series].note_counted(number, self.names)
+                self._pool.last_commits[state].note_counted(number, self.names)
             else:
-                self._pool.custody[series].note_whole(number, host)
-        elif kind in ("failed", "bug", "broken", "ousted", "starved", "paused"):
+                self._pool.last_commits[state].note_whole_copy(number, host)
+        elif kind in (*_FAILURES, "failed", "oom_killed", "paused"):
             self._note_event(message)
         elif kind == "meeting":
-            self._meeting.add(message.rank)
+            self._in_init.add(message.rank)
         elif kind == "met":
-            self._meeting.discard(message.rank)
+            self._in_init.discard(message.rank)
             self.may_hide_failure = len(self.host_of) == 1
         elif kind == "done":
             self.may_hide_failure = False
@@ -56,29 +57,36 @@ class Launch:
         if not self._running[host]:
             del self._silence[host]
 
-    def look_for_silence(self, seconds: float) -> None:
-        """Time in which this process was stopped, or could not print, does not count."""
+    def check_heartbeats(self, timeout: float) -> None:
+        """Stop the job if a host is silent. Time in which this process stalled does not count."""
         now = time.monotonic()
-        passed, self._looked = min(now - self._looked, _LONGEST_TICK), now
+        passed, self._last_check = min(now - self._last_check, _LONGEST_TICK), now
         self._silence = {host: silence + passed for host, silence in self._silence.items()}
-        if not self.silent and max(self._silence.values(), default=0) > seconds:
+        if not self.silent_hosts and max(self._silence.values(), default=0) > timeout:
             # Hosts that were cut off together were last heard at about the same time.
-            least = max(seconds - 2, seconds * 0.75)
-            self.silent = [host for host, silence in self._silence.items() if silence > least]
+            least = max(timeout - 2, timeout * 0.75)
+            self.silent_hosts = [host for host, silence in self._silence.items() if silence > least]
             self.job.stop()
 
     def pause(self) -> None:
-        """Asks the ranks to stop at their next commit."""
+        """Ask the ranks to stop at their next commit."""
         self.is_pausing = True
         self.job.send(b"p")
 
+    def describe_failure(self, status: int) -> str:
+        for rank, kind, _ in self.events:
+            if kind in _FAILURES:
+                return f"rank {rank} on {self.host_of[rank]} {_FAILURES[kind]}"
+        if self.silent_hosts:
+            return "no host was heard from"
+        return f"mpirun exited with status {status}"
+
     def _note_event(self, message: Message) -> None:
-        if message.kind == "ousted" and self.events:
-            return  # That SIGTERM came from mpirun, which is ending the launch for another's fault.
-        # A launch that was stopped with no fault of a rank has timed out, and failures follow.
-        is_echo = self.job.was_stopped and not self.events
-        is_in_init = message.kind == "failed" and message.rank in self._meeting
-        if is_echo or is_in_init:
+        # An attempt that was stopped with no fault of a rank has timed out, and failures follow.
+        has_timed_out = self.job.was_stopped and not self.events
+        # Once the attempt is ending, a rank's SIGTERM has come from mpirun, not from outside.
+        is_news = message.kind != "ousted" or not (self.events or has_timed_out)
+        if has_timed_out or (message.kind == "failed" and message.rank in self._in_init):
             self.events.append(Message(message.rank, "broken", b""))
-        if not (is_echo and message.kind == "ousted"):
+        if is_news:
             self.events.append(message)

@@ -1,60 +1,51 @@
-"""Why a launch ended, from what its ranks said in the order in which they said it."""
+"""Decides why an attempt ended, from its ranks' messages in their order of arrival."""
 
 import enum
 import signal
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from rondel._reporting.messages import Message
 
 _CRASHES = {signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
-_SIGNS = "failed", "bug", "broken", "ousted"
 _KILLS = {signal.SIGKILL, signal.SIGTERM, signal.SIGHUP}
 
 
-class Cause(enum.Enum):
+class ExitCause(enum.Enum):
     FINISHED = enum.auto()
     PAUSED = enum.auto()
-    BUG = enum.auto()
-    """The program failed, and would again."""
-    KILLED = enum.auto()
-    """From outside, as when a host is taken away."""
-    CRASHED = enum.auto()
-    """It may be the machine's fault or the program's. Only another try can tell."""
+    BUG = enum.auto()  # The program failed, and would fail again.
+    KILLED = enum.auto()  # Something outside ended a rank, as when a host is taken away.
+    CRASHED = enum.auto()  # Only another attempt can tell the machine's fault from the program's.
 
 
-class Verdict(NamedTuple):
-    cause: Cause
-    rank: int | None = None
-    """The one whose process died, if that is known."""
-
-
-def judge(status: int, events: Sequence[Message]) -> Verdict:
-    """`status` is mpirun's. One rank's end makes the others fail, so the earliest sign counts."""
-    kinds = [event.kind for event in events]
+def classify(status: int, events: Sequence[Message]) -> tuple[ExitCause, int | None]:
+    """Given mpirun's status, return the cause and, if it is known, the rank whose process died."""
+    kinds = {event.kind for event in events}
     if "paused" in kinds:
-        return Verdict(Cause.PAUSED)
+        return ExitCause.PAUSED, None
     if status == 0 and "failed" not in kinds:
-        return Verdict(Cause.FINISHED)
-    signs = [_sign(event, kinds) for event in events if event.kind in _SIGNS]
-    if not signs:  # mpirun passes on the signal of a rank that could say nothing
-        return Verdict(Cause.KILLED if _signal(status) in _KILLS or status == 9 else Cause.CRASHED)
-    first = next(event for event in events if event.kind in _SIGNS)
-    deaths = [sign for sign in signs if sign.rank is not None]
-    return deaths[0] if deaths and first.kind != "bug" else signs[0]
+        return ExitCause.FINISHED, None
+    failures = [event for event in events if event.kind != "oom_killed"]
+    if not failures:  # mpirun passes on the signal of a rank that could say nothing.
+        was_killed = _signal(status) in _KILLS or status == signal.SIGKILL
+        return ExitCause.KILLED if was_killed else ExitCause.CRASHED, None
+    # One rank's end makes the others fail, so the earliest failure counts, and a death above all.
+    causes = [_classify_one(event, lacked_memory="oom_killed" in kinds) for event in failures]
+    deaths = [(cause, rank) for cause, rank in causes if rank is not None]
+    return deaths[0] if deaths and failures[0].kind != "bug" else causes[0]
 
 
-def _sign(event: Message, kinds: Sequence[str]) -> Verdict:
+def _classify_one(event: Message, *, lacked_memory: bool) -> tuple[ExitCause, int | None]:
     if event.kind == "ousted":
-        return Verdict(Cause.KILLED, event.rank)
+        return ExitCause.KILLED, event.rank
     if event.kind != "failed":
-        return Verdict(Cause.BUG if event.kind == "bug" else Cause.CRASHED)
+        return ExitCause.BUG if event.kind == "bug" else ExitCause.CRASHED, None
     number = _signal(int(event.data))
-    if number in _CRASHES or (number in _KILLS and "starved" in kinds):
-        return Verdict(Cause.CRASHED, event.rank)
-    return Verdict(Cause.KILLED, event.rank) if number in _KILLS else Verdict(Cause.BUG)
+    if number in _CRASHES or (number in _KILLS and lacked_memory):
+        return ExitCause.CRASHED, event.rank
+    return (ExitCause.KILLED, event.rank) if number in _KILLS else (ExitCause.BUG, None)
 
 
 def _signal(status: int) -> int:
-    """A shell between mpirun and the program gives 128 more than the signal."""
+    """Return the signal in a status. A shell around the program exits with 128 more than that."""
     return -status if status < 0 else status - 128

@@ -1,166 +1,149 @@
-"""Keeps the pool of hosts true: by the discovery script, by visits, and by what has failed."""
+"""Keeps the pool of hosts up to date, from the discovery script, probes and failures."""
 
 import math
 import os
 import socket
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
-from rondel._elastic.supervisor.discovery import Discovery, Trouble, command_of
-from rondel._elastic.supervisor.host_probe import Visits
-from rondel._elastic.supervisor.options import Rules
-from rondel._elastic.supervisor.pool import Pool, slots_of
+from rondel._elastic.supervisor.discovery import Discovery
+from rondel._elastic.supervisor.host_probe import HostProber, ProbeResult
+from rondel._elastic.supervisor.options import ElasticOptions
+from rondel._elastic.supervisor.pool import HostPool
 from rondel._errors import RondelError
 from rondel._reporting import supervision
-from rondel.launch import command, hosts, plan, slurm
-from rondel.launch.hosts import Host
-from rondel.launch.request import Request
-from rondel.launch.screen import say
+from rondel.launch import hosts, mpirun_args, plan, slurm
+from rondel.launch.config import LaunchConfig
+from rondel.launch.console import say
+from rondel.launch.hosts import Host, total_slots
 
-_TIMEOUT, _HOST_TIMEOUT = 600, 30
-_BETWEEN_VISITS = 3.0
-_BETWEEN_COMPLAINTS = 60.0
+_ELASTIC_TIMEOUT, _HOST_TIMEOUT = 600, 30
+_BETWEEN_PROBES, _BETWEEN_WARNINGS = 3.0, 60.0
 
 
-class Roster:
-    def __init__(self, request: Request, rules: Rules) -> None:
-        self._here = socket.gethostname()
-        self._rules = rules
-        self.host_timeout = rules.host_timeout or _HOST_TIMEOUT
-        taken = command.Taken.by(request.mpi_args)
-        if taken.mapping or taken.output:
+class Membership:
+    def __init__(self, config: LaunchConfig, options: ElasticOptions) -> None:
+        self._options, self._here = options, socket.gethostname()
+        self.host_timeout = options.host_timeout or _HOST_TIMEOUT
+        if mpirun_args.overridden(config.mpi_args) & {"mapping", "output"}:
             raise ValueError("an elastic job's MPI arguments must leave mapping and output alone")
-        fixed: Sequence[Host] = ()
-        if rules.script is None:
-            first = plan.place(request, os.environ, self._here)
-            has_nodes = rules.most and rules.most > slots_of(first)
-            fixed = request.hosts or (has_nodes and slurm.allocation(os.environ)) or first
-            self._first = slots_of(first)
-        elif request.hosts:
-            raise ValueError("give a discovery script or a list of hosts, not both")
-        else:
-            command_of(rules.script)
-            self._first = slots_of(plan.place(request, {}, self._here))
-        rules.check(self._first)
-        self._is_fixed = is_fixed = rules.least is None and rules.script is None
-        most = rules.most or (self._first if is_fixed else math.inf)
-        self.pool = Pool(rules.least or self._first, most, rules.cooldown)
-        self.pool.update(self._named(fixed), are_trusted=True)
-        self.visits = Visits(request, self.host_timeout)
         self._discovery: Discovery | None = None
+        if (script := options.host_discovery_script) is not None:
+            if config.hosts:
+                raise ValueError("give a discovery script or a list of hosts, not both")
+            self._discovery = Discovery(script, options.slots_per_host, self.host_timeout)
+        first = plan.place_ranks(config, {} if self._discovery else os.environ, self._here)
+        self._first_size = size = total_slots(first)
+        options.check(size)
+        self._min_size = options.min_np or size
+        self._is_fixed = options.min_np is None and script is None
+        max_size = options.max_np or (size if self._is_fixed else math.inf)
+        self.pool = HostPool(max_size, options.blacklist_cooldown_range)
+        if not self._discovery:
+            nodes = not config.hosts and (options.max_np or 0) > size and slurm.allocation(os.environ)
+            self.pool.update(self._normalize(config.hosts or nodes or first), trusted=True)
+        self._prober = HostProber(config, self.host_timeout)
         self._has_answered = self._has_launched = False
-        self._probes: dict[str, Future[str]] = {}
+        self._probes: dict[str, Future[ProbeResult]] = {}
         self._next_probes: dict[str, float] = {}
-        self._complaints: dict[str, float] = {}
+        self._next_warnings: dict[str, float] = {}
 
-    def wait(self, is_ending: Callable[[], bool], is_first: bool) -> list[Host]:
-        """The hosts of the next launch, once there are enough. There are none if it is ending."""
-        rules, pool, start = self._rules, self.pool, time.monotonic()
-        if rules.script is not None and self._discovery is None:
-            self._discovery = Discovery(rules.script, rules.slots, self.host_timeout, say)
-        needed, timeout = self._first if is_first else pool.least, rules.timeout or _TIMEOUT
+    def wait(self, is_ending: Callable[[], bool]) -> list[Host]:
+        """Return the next attempt's hosts once there are enough, or none if the job is ending."""
+        if self._discovery:
+            self._discovery.start()
+        pool, start = self.pool, time.monotonic()
+        needed = self._min_size if self._has_launched or self._options.resume else self._first_size
+        timeout = self._options.elastic_timeout or _ELASTIC_TIMEOUT
         while not is_ending():
             self.refresh()
             waited = time.monotonic() - start
             is_cut_off = bool(pool.missing_holders()) and not self._may_share_commits(waited)
-            if (slots := slots_of(pool.wanted())) >= needed and not is_cut_off:
+            if (slots := total_slots(pool.wanted())) >= needed and not is_cut_off:
                 self._has_launched = True
                 return pool.placement()
             lack = f"the job needs {needed} slots, and has {slots}"
             if is_cut_off:
                 lack = "no host that holds the last commit answers"
-            lists = {
-                "blacklisted (--blacklist-cooldown-range)": pool.banned(),
-                "not answering": pool.awaited(),
-            }
-            lack += "".join(f"; {why}: {', '.join(of[:8])}" for why, of in lists.items() if of)
+            if names := pool.blacklisted():
+                lack += f"; blacklisted (--blacklist-cooldown-range): {hosts.abbreviate(names)}"
+            if names := pool.awaited():
+                lack += f"; not answering: {hosts.abbreviate(names)}"
             if waited > timeout:
                 raise RondelError(f"timed out after {timeout:g} s (--elastic-timeout): {lack}")
             if waited > 2:
-                self._complain("waiting", f"waiting up to {timeout:g} s for hosts: {lack}.")
+                self._warn("waiting", f"waiting up to {timeout:g} s for hosts: {lack}.")
             time.sleep(0.02)
         return []
 
     def refresh(self) -> None:
-        """Takes in the news. It never waits."""
+        """Take in the answers of the script and the probes, without waiting for any."""
         now = time.monotonic()
-        self.pool.lift_bans(now)
-        while self._discovery is not None and not self._discovery.answers.empty():
-            self._take(self._discovery.answers.get())
-        self.pool.doubtful.discard(self._here)
+        self.pool.end_cooldowns(now)
+        while self._discovery and not self._discovery.answers.empty():
+            self._on_answer(self._discovery.answers.get())
+        self.pool.unverified.discard(self._here)
         for name in self.pool.awaited():
             if name not in self._probes and now >= self._next_probes.get(name, 0):
-                self._probes[name] = self.visits.probe(name)
+                self._probes[name] = self._prober.start(name)
         for name in [name for name, probe in self._probes.items() if probe.done()]:
-            self._next_probes[name] = now + _BETWEEN_VISITS
-            if problem := self._probes.pop(name).result():
-                self._complain(name, f"{name} gets no ranks until it answers: {problem}.")
+            self._next_probes[name] = now + _BETWEEN_PROBES
+            if problem := self._probes.pop(name).result().problem:
+                self._warn(name, f"{name} gets no ranks until it answers: {problem}.")
             else:
-                self.pool.doubtful.discard(name)
+                self.pool.unverified.discard(name)
 
-    def calls_for_change(self, placement: Sequence[Host], series: set[int]) -> bool:
-        """A pause would bring the commits of these `series` to every host, but no others."""
-        wanted = self.pool.placement(ignoring=series)
+    def has_changed(self, placement: Sequence[Host], states: set[int]) -> bool:
+        """Return whether to pause for other hosts. A pause brings these `states` to every host."""
+        wanted = self.pool.placement(ignored_states=states)
         if self._probes.keys() - self._next_probes.keys():
-            return False  # hosts that came together should cost one launch
-        if slots_of(wanted) < self.pool.least and self.pool.awaited():
-            return False  # their names may be rubbish
+            return False  # Hosts that came together should cost one attempt.
+        if total_slots(wanted) < self._min_size and self.pool.awaited():
+            return False  # The new names may be rubbish.
         return sorted(wanted) != sorted(placement)
 
     def unreachable(self, names: Iterable[str]) -> dict[str, str]:
-        probes = {name: self.visits.probe(name) for name in names if name != self._here}
-        return {name: probe.result() for name, probe in probes.items() if probe.result()}
+        """Probe these hosts, and return the problem of each that does not answer."""
+        failed = self._prober.run(name for name in names if name != self._here)
+        return {name: result.problem for name, result in failed.items()}
 
-    def lose(self, lost: Mapping[str, str], names: Sequence[str]) -> None:
-        for name, why in lost.items():
-            self.pool.doubtful.add(name)
-            say(f"{name} is lost: {why}.")
-            if len(lost) < len(names):  # or else this host's own network may be at fault
-                self.blame(name, names)
-
-    def blame(self, name: str, names: Sequence[str]) -> None:
-        """`names` are the launch's hosts."""
-        if len(names) > 1 and not self._is_fixed:
-            seconds = self.pool.ban(name, time.monotonic())
+    def blacklist(self, name: str) -> None:
+        if not self._is_fixed:
+            seconds = self.pool.blacklist(name, time.monotonic())
             span = "the rest of the job" if math.isinf(seconds) else f"{seconds:.0f} s"
             say(f"{name} is blacklisted for {span}.")
 
-    def ask_holders(self) -> None:
-        """The hosts that had the last commit of a resumed job may have gone since."""
-        holders = {name for one in self.pool.custody.values() for name in one.holders}
-        self.pool.doubtful.update(self.unreachable(holders))
-
     def close(self) -> None:
-        if self._discovery is not None:
+        if self._discovery:
             self._discovery.close()
-        self.visits.close()
+        self._prober.close()
 
     def _may_share_commits(self, waited: float) -> bool:
-        """Whether to try other hosts than those that wrote the commit."""
-        if (folder := self._rules.state_dir or self._rules.resume) is None:
+        """Return whether to try other hosts than the holders, which a shared folder allows."""
+        if (folder := self._options.state_dir or self._options.resume) is None:
             return False
         return waited > self.host_timeout or supervision.holds_commits(Path(folder, "commits"))
 
-    def _take(self, answer: list[Host] | Trouble) -> None:
+    def _on_answer(self, answer: list[Host] | ValueError) -> None:
         is_first, self._has_answered = not self._has_answered, True
-        if isinstance(answer, Trouble) and is_first:
+        if isinstance(answer, ValueError) and is_first:
             raise RondelError(str(answer))
-        if isinstance(answer, Trouble) or not answer:
+        if isinstance(answer, ValueError) or not answer:
             problem = str(answer or "the discovery script printed no host")
-            self._complain(problem[:40], f"{problem}. The hosts stay as they were.")
+            self._warn(problem[:40], f"{problem}. The hosts stay as they were.")
         else:
-            self.pool.update(self._named(answer), are_trusted=not self._has_launched)
+            self.pool.update(self._normalize(answer), trusted=not self._has_launched)
 
-    def _named(self, given: Iterable[Host]) -> list[Host]:
-        """This host has one name, and so has one that is written in two cases."""
+    def _normalize(self, given: Iterable[Host]) -> list[Host]:
+        """Give this host one name, and likewise any host that is written in two letter cases."""
         known = {name.lower(): name for name in self.pool.listed}
-        known |= dict.fromkeys(plan.names_of(self._here), self._here)
+        known |= dict.fromkeys(plan.local_names(self._here), self._here)
         named = [Host(known.get(name.lower(), name), slots) for name, slots in given]
-        return hosts.merge(named, "the job") if slots_of(named) else []
+        return hosts.merge(named, "the job") if total_slots(named) else []
 
-    def _complain(self, topic: str, text: str) -> None:
-        if (now := time.monotonic()) >= self._complaints.get(topic, 0):
-            self._complaints[topic] = now + _BETWEEN_COMPLAINTS
+    def _warn(self, topic: str, text: str) -> None:
+        if (now := time.monotonic()) >= self._next_warnings.get(topic, 0):
+            self._next_warnings[topic] = now + _BETWEEN_WARNINGS
             say(text)

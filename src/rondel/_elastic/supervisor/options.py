@@ -1,101 +1,80 @@
-"""What the user asked of an elastic job, checked."""
+"""The options of an elastic job, and their checks."""
 
-import dataclasses
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rondel import _checks
-from rondel._elastic.supervisor.folder import NAME
 from rondel._reporting.supervision import STATE_DIR
-from rondel.launch.arguments import absolute
-from rondel.launch.hosts import MOST_RANKS
-
-FLAGS = {
-    "least": "--min-np",
-    "most": "--max-np",
-    "script": "--host-discovery-script",
-    "slots": "--slots-per-host",
-    "timeout": "--elastic-timeout",
-    "reset_limit": "--reset-limit",
-    "cooldown": "--blacklist-cooldown-range",
-    "state_dir": "--state-dir",
-    "host_timeout": "--host-timeout",
-    "resume": "--resume",
-}
+from rondel.launch.arguments import absolute_path
+from rondel.launch.hosts import MAX_RANKS
 
 
-@dataclass(frozen=True)
-class Rules:
-    """Each is `None` unless it was given."""
+class ElasticOptions(NamedTuple):
+    """Each field has the name of its flag, and is `None` unless the user gave it."""
 
-    least: int | None = None
-    most: int | None = None
-    script: str | None = None
-    slots: int | None = None
-    timeout: float | None = None
+    min_np: int | None = None
+    max_np: int | None = None
+    host_discovery_script: str | None = None
+    slots_per_host: int | None = None
+    elastic_timeout: float | None = None
     reset_limit: int | None = None
-    cooldown: Sequence[float] | None = None
+    blacklist_cooldown_range: Sequence[float] | None = None
     state_dir: str | None = None
     host_timeout: float | None = None
     resume: str | None = None
-    words: Sequence[str] | None = None
-    """What followed `rondel run`, if that started the job."""
 
     @property
     def is_elastic(self) -> bool:
-        given = self.least, self.script, self.state_dir, self.resume
+        given = self.min_np, self.host_discovery_script, self.state_dir, self.resume
         return any(value is not None for value in given)
 
     def unused(self) -> list[str]:
-        given = [flag for name, flag in FLAGS.items() if getattr(self, name) is not None]
-        if self.is_elastic:
-            return [FLAGS["slots"]] if self.slots is not None and self.script is None else []
-        return [f"{flag} without --min-np" for flag in given]
+        given = [name for name, value in self._asdict().items() if value is not None]
+        if not self.is_elastic:
+            return [f"{_flag(name)} without --min-np" for name in given]
+        is_unused = "slots_per_host" in given and "host_discovery_script" not in given
+        return ["--slots-per-host"] if is_unused else []
 
-    def with_environment(self, environment: Mapping[str, str]) -> "Rules":
+    def with_environment(self, environment: Mapping[str, str]) -> "ElasticOptions":
         if self.state_dir is not None and not self.state_dir.strip():
             raise ValueError("--state-dir must name a folder")
-        named = self.state_dir or environment.get(STATE_DIR, "").strip()
-        rules = dataclasses.replace(self, state_dir=absolute(named), resume=absolute(self.resume))
-        if self.resume is not None and named:
+        named, resume = self.state_dir or environment.get(STATE_DIR, "").strip(), self.resume
+        options = self._replace(state_dir=absolute_path(named), resume=absolute_path(resume))
+        if resume is not None and named:
             raise ValueError(f"give --resume, or else --state-dir or {STATE_DIR}, but not both")
-        if self.resume is not None and not NAME.fullmatch(os.path.basename(rules.resume or "")):
+        if resume is not None and not re.search(r"/rondel-[0-9a-f]{16}\Z", options.resume or ""):
             raise ValueError(
                 f"--resume takes the rondel-* folder that a job named at its end, not "
-                f"{self.resume!r}. For a folder of your own, use --state-dir"
+                f"{resume!r}. For a folder of your own, use --state-dir"
             )
         text = environment.get("HOROVOD_ELASTIC_TIMEOUT", "").strip()
-        if self.timeout is not None or not text or not rules.is_elastic:
-            return rules
+        if self.elastic_timeout is not None or not text or not options.is_elastic:
+            return options
         try:
-            return dataclasses.replace(rules, timeout=float(text))
+            return options._replace(elastic_timeout=float(text))
         except ValueError:
             raise ValueError(f"HOROVOD_ELASTIC_TIMEOUT must be seconds, not {text!r}") from None
 
     def check(self, ranks: int) -> None:
-        for name in ("least", "most", "slots", "reset_limit"):
+        for name in ("min_np", "max_np", "slots_per_host", "reset_limit"):
             value, lowest = getattr(self, name), int(name != "reset_limit")
-            is_whole = _checks.is_whole(value)
-            if value is not None and not (is_whole and lowest <= value <= MOST_RANKS):
-                raise ValueError(
-                    f"{FLAGS[name]} must be a whole number from {lowest} to {MOST_RANKS}, not "
-                    f"{value!r}"
-                )
-        for name in ("timeout", "host_timeout"):
+            if value is not None and not (_checks.is_whole(value) and lowest <= value <= MAX_RANKS):
+                bounds = f"from {lowest} to {MAX_RANKS}"
+                raise ValueError(f"{_flag(name)} must be a whole number {bounds}, not {value!r}")
+        for name in ("elastic_timeout", "host_timeout"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise ValueError(f"{FLAGS[name]} must be a number of seconds above 0, not {value}")
-        if not (self.least or ranks) <= ranks <= (self.most or ranks):
-            bounds = self.least or ranks, self.most or "any"
-            raise ValueError(
-                f"-np must be from --min-np to --max-np, but {ranks} is not from {bounds[0]} to "
-                f"{bounds[1]}"
-            )
-        if self.cooldown is not None and not (
-            len(self.cooldown) == 2 and 1 <= self.cooldown[0] <= self.cooldown[1] < math.inf
-        ):
-            raise ValueError(
-                f"{FLAGS['cooldown']} takes seconds LOW and HIGH, with 1 <= LOW <= HIGH, not "
-                f"{list(self.cooldown)}"
-            )
+                raise ValueError(f"{_flag(name)} must be a number of seconds above 0, not {value}")
+        if not (self.min_np or ranks) <= ranks <= (self.max_np or ranks):
+            bounds = f"from {self.min_np or ranks} to {self.max_np or 'any'}"
+            raise ValueError(f"-np must be from --min-np to --max-np, but {ranks} is not {bounds}")
+        span = self.blacklist_cooldown_range
+        if span is not None and not (len(span) == 2 and 1 <= span[0] <= span[1] < math.inf):
+            rule = "takes seconds LOW and HIGH, with 1 <= LOW <= HIGH"
+            raise ValueError(f"--blacklist-cooldown-range {rule}, not {list(span)}")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -2,30 +2,30 @@
 
 from collections import Counter
 
-from rondel._elastic.supervisor.exit_cause import Cause
+from rondel._elastic.supervisor.exit_cause import ExitCause
 
-_MOST_WITH_NO_PROGRESS = {Cause.CRASHED: 3, Cause.KILLED: 100}
-_MOST_ALIKE = {Cause.CRASHED: 10, Cause.KILLED: 100}
+_MAX_WITHOUT_PROGRESS = {ExitCause.CRASHED: 3, ExitCause.KILLED: 100}
+_MAX_ALIKE = {ExitCause.CRASHED: 10, ExitCause.KILLED: 100}
 """A loop that starts its epoch again commits on its way to the same fault, as if progressing."""
 
 
-class Strikes:
+class RestartBudget:
     def __init__(self) -> None:
-        self._idle: Counter[Cause] = Counter()
-        self._alike: Counter[Cause] = Counter()
+        self._without_progress: Counter[ExitCause] = Counter()
+        self._alike: Counter[ExitCause] = Counter()
         self._commits = 0
 
-    def add(self, cause: Cause, commits: int) -> str:
-        """For a launch that has failed after so many commits. Returns why to give up, if at all."""
-        if commits > 1:  # a program may commit once at its start, and get no further
-            self._idle.clear()
+    def spend(self, cause: ExitCause, commits: int) -> str:
+        """Count an attempt that failed after so many commits. Return any reason to give up."""
+        if commits > 1:  # A program may commit once at its start, and get no further.
+            self._without_progress.clear()
         if abs(commits - self._commits) > 1:
             self._alike.clear()
         self._commits = commits
-        self._idle[cause] += 1
+        self._without_progress[cause] += 1
         self._alike[cause] += 1
-        if self._idle[cause] >= _MOST_WITH_NO_PROGRESS[cause]:
-            return f"That is {self._idle[cause]} failures with no progress between"
-        if self._alike[cause] >= _MOST_ALIKE[cause]:
+        if self._without_progress[cause] >= _MAX_WITHOUT_PROGRESS[cause]:
+            return f"That is {self._without_progress[cause]} failures with no progress between"
+        if self._alike[cause] >= _MAX_ALIKE[cause]:
             return f"That is {self._alike[cause]} failures, each as soon after its launch"
         return ""

@@ -1,7 +1,7 @@
 """Makes `import horovod` give Rondel, in every Python that has this folder on its PYTHONPATH.
 
-`rondel run --as-horovod` puts it there, so nothing else is affected. It runs at the start of every
-such process, whichever Python that is, and imports Rondel only when Horovod is asked for.
+`rondel run --as-horovod` puts it there, so nothing else is affected. This file runs at the start of
+every such process, whichever Python that is, and imports Rondel only when Horovod is asked for.
 """
 
 from __future__ import annotations
@@ -13,14 +13,14 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
-TYPE_CHECKING = False  # importing `typing` would slow every start
+TYPE_CHECKING = False  # Importing `typing` would slow every start.
 if TYPE_CHECKING:
     from typing import Any
 
-# The release whose interface Rondel has. Libraries compare it to decide which calls they may make.
+# Rondel has this release's interface. Libraries compare it to decide which calls they may make.
 _VERSION = "0.28.1"
 _UNSUPPORTED = ("tensorflow", "keras", "_keras", "mxnet", "spark", "ray")
-# These two cannot be Rondel's own modules: one has another version, and the other no counterpart.
+# These two modules cannot be Rondel's own modules: one has another version, and the other no counterpart.
 _FRONTS = ("horovod", "horovod.runner")
 
 
@@ -66,7 +66,7 @@ class _Horovod:
             importlib.import_module("horovod.common.process_sets")
 
     def find_distributions(self, context: Any = None) -> list[Any]:
-        """For libraries that ask `importlib.metadata` whether Horovod is installed."""
+        """Answer libraries that ask `importlib.metadata` whether Horovod is installed."""
         if (getattr(context, "name", None) or "").lower() != "horovod":
             return []
         from importlib.metadata import Distribution
@@ -83,8 +83,8 @@ class _Horovod:
         return [Horovod()]
 
 
-def _run_the_hidden_one() -> None:
-    """Python runs only the first sitecustomize on its path."""
+def _run_next_sitecustomize() -> None:
+    """Run the file that this one hides. Python runs only the first sitecustomize on its path."""
     here = os.path.dirname(os.path.realpath(__file__))
     folders = [os.path.realpath(folder) for folder in sys.path]
     later = folders[folders.index(here) + 1 :]
@@ -96,4 +96,4 @@ def _run_the_hidden_one() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _Horovod())
-    _run_the_hidden_one()
+    _run_next_sitecustomize()

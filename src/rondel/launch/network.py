@@ -1,4 +1,4 @@
-"""Which of a host's network interfaces a job uses."""
+"""Chooses the network interfaces that MPI, NCCL and Gloo use on a host."""
 
 import contextlib
 import fcntl
@@ -8,19 +8,21 @@ import re
 import socket
 from collections.abc import Mapping, Sequence
 
-UCX_TCP = "tcp,self,sm"
+ONLY_TCP = {
+    "NCCL_IB_DISABLE": "1",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "^openib,ofi,uct,usnic",
+    "FI_PROVIDER": "tcp",
+    "UCX_TLS": "tcp,self,sm",
+}
 
 _SIOCGIFADDR = 0x8915
-# The private networks of containers and virtual machines, which have one address on every host.
+_FABRICS = "/sys/class/infiniband/*"
+# These are private networks of containers and virtual machines, with one address on every host.
 _BRIDGE = re.compile(
     r"docker\d+|docker_gwbridge|br-[0-9a-f]{12}|(virbr|lx[cd]br|podman|cni-podman|cni)\d+"
 )
-_CHOICES = (
-    "OMPI_MCA_btl_tcp_if_include",
-    "OMPI_MCA_btl_tcp_if_exclude",
-    "UCX_NET_DEVICES",
-    "FI_TCP_IFACE",
-)
+_USERS_CHOICE = re.compile(r"OMPI_MCA_btl_tcp_if_(in|ex)clude|UCX_NET_DEVICES|FI_TCP_IFACE")
 
 
 def check(wanted: Sequence[str]) -> None:
@@ -35,7 +37,7 @@ def check(wanted: Sequence[str]) -> None:
 
 
 def addresses() -> dict[str, str]:
-    """This host's interfaces that have an IPv4 address."""
+    """Return the IPv4 address of each interface of this host that has one."""
     found = {}
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
@@ -46,8 +48,8 @@ def addresses() -> dict[str, str]:
 
 
 def may_use_fabric(environment: Mapping[str, str]) -> bool:
-    """Whether this host has InfiniBand or RoCE, and UCX has not been kept off it."""
-    return environment.get("UCX_TLS") != UCX_TCP and bool(glob.glob("/sys/class/infiniband/*"))
+    """Return whether this host has InfiniBand or RoCE, and UCX has not been kept off it."""
+    return environment.get("UCX_TLS") != ONLY_TCP["UCX_TLS"] and bool(glob.glob(_FABRICS))
 
 
 def matching(wanted: Sequence[str], own: Mapping[str, str]) -> list[str]:
@@ -59,8 +61,8 @@ def matching(wanted: Sequence[str], own: Mapping[str, str]) -> list[str]:
     return list(dict.fromkeys(name for entry in wanted for name in own if matches(entry, name)))
 
 
-def using(wanted: Sequence[str], own: Mapping[str, str], fabric: bool) -> dict[str, str]:
-    """The variables that keep the libraries' TCP on the wanted interfaces."""
+def using(wanted: Sequence[str], own: Mapping[str, str], *, fabric: bool) -> dict[str, str]:
+    """Return the variables that keep the libraries' TCP on the wanted interfaces."""
     if not (names := matching(wanted, own)):
         known = ", ".join(f"{name} ({address})" for name, address in own.items())
         raise ValueError(f"no network interface matches {','.join(wanted)}. There are: {known}")
@@ -74,9 +76,9 @@ def using(wanted: Sequence[str], own: Mapping[str, str], fabric: bool) -> dict[s
 
 
 def avoiding_bridges(own: Mapping[str, str], environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables that keep MPI off private bridges, unless the user has chosen interfaces."""
+    """Return the variables that keep MPI off private bridges, unless the user has chosen."""
     bridges = [name for name in own if _BRIDGE.fullmatch(name)]
     others = [name for name in own if name not in bridges and not own[name].startswith("127.")]
-    if not bridges or not others or any(name in environment for name in _CHOICES):
+    if not bridges or not others or any(map(_USERS_CHOICE.fullmatch, environment)):
         return {}
     return {"OMPI_MCA_btl_tcp_if_exclude": ",".join(["127.0.0.0/8", *bridges])}

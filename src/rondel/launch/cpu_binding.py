@@ -1,4 +1,4 @@
-"""A rank's share of its host's cores."""
+"""Divides a host's cores among its ranks, and chooses their number of threads."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -8,17 +8,17 @@ Core = Sequence[int]
 """The CPU numbers of one core's hardware threads."""
 
 
-class Share(NamedTuple):
+class CpuBinding(NamedTuple):
     cpus: frozenset[int] | None
-    """To bind the rank to, if it is to be bound."""
+    """The CPUs to bind the rank to, or `None` to leave it unbound."""
     threads: int
-    crowded: bool
+    is_oversubscribed: bool
 
 
-def share(
+def choose(
     cores: Sequence[Core], quota: float, local_rank: int, local_size: int, threads: int | None
-) -> Share:
-    """`quota` is the cgroup's, and `threads` is the user's own choice.
+) -> CpuBinding:
+    """Return one rank's binding, given the cgroup's `quota` and any `threads` that the user chose.
 
     Every rank of a host gets the same number of threads, since a step is as slow as its slowest
     rank. A rank is not bound if that would leave it fewer CPUs than threads, or if a quota shows
@@ -30,19 +30,19 @@ def share(
     cpus = frozenset(cpu for core in cores[first:end] for cpu in core)
     least = len(cores) // local_size * min(map(len, cores))
     binds = local_size > 1 and quota >= len(cores) and least >= threads
-    crowded = local_size > min(sum(map(len, cores)), quota)
-    return Share(cpus if binds else None, threads, crowded)
+    is_oversubscribed = local_size > min(sum(map(len, cores)), quota)
+    return CpuBinding(cpus if binds else None, threads, is_oversubscribed)
 
 
-def of(cpus: Iterable[int]) -> list[Core]:
-    """The cores that these CPUs belong to, socket by socket."""
+def cores_of(cpus: Iterable[int]) -> list[Core]:
+    """Return the cores that these CPUs belong to, socket by socket."""
     found: dict[tuple[int, str], list[int]] = {}
     for cpu in sorted(cpus):
         topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
         try:
             socket = int((topology / "physical_package_id").read_text())
             siblings = (topology / "thread_siblings_list").read_text()
-        except OSError:  # some containers hide it
+        except OSError:  # Some containers hide the topology.
             socket, siblings = 0, str(cpu)
         found.setdefault((socket, siblings), []).append(cpu)
     return [found[key] for key in sorted(found, key=lambda key: key[0])]

@@ -1,4 +1,4 @@
-"""Other launchers' spellings, and what `rondel run` takes in their place."""
+"""Tells a user who typed another launcher's flag what `rondel run` takes in its place."""
 
 import re
 import shlex
@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 _RANKS = "-np {value}, which counts the ranks of all hosts together"
 _HOSTS = "-H with each host's ranks, as in -np 8 -H a:4,b:4"
-_MEETING = "nothing: MPI connects the ranks. Name the hosts with -H, as in -H a:4,b:4"
+_RENDEZVOUS = "nothing: MPI connects the ranks. Name the hosts with -H, as in -H a:4,b:4"
 # Underscores count as dashes, and two dashes as one.
 _INSTEAD = {
     **dict.fromkeys(["nproc-per-node", "nproc", "nprocs", "np", "ntasks"], _RANKS),
     **dict.fromkeys(["num-processes", "num-gpus"], _RANKS),
     **dict.fromkeys(["nnodes", "nodes", "N", "npernode", "ppn", "ntasks-per-node"], _HOSTS),
-    **dict.fromkeys(["master-addr", "master-port", "node-rank", "standalone"], _MEETING),
-    **dict.fromkeys(["rdzv-backend", "rdzv-endpoint", "rdzv-id"], _MEETING),
+    **dict.fromkeys(["master-addr", "master-port", "node-rank", "standalone"], _RENDEZVOUS),
+    **dict.fromkeys(["rdzv-backend", "rdzv-endpoint", "rdzv-id"], _RENDEZVOUS),
     **dict.fromkeys(["machinefile", "f"], "--hostfile {value}"),
     **dict.fromkeys(["bind-to", "map-by"], "--binding-args={both}"),
     **dict.fromkeys(["allow-run-as-root", "oversubscribe"], "nothing: Rondel passes it itself"),
@@ -25,8 +25,8 @@ _INSTEAD = {
 _HOST = re.compile(r"[\w@][\w.@-]*(:\d+)?(,[\w@][\w.@-]*(:\d+)?)*,?")
 
 
-def of_flag(word: str, following: Sequence[str]) -> str | None:
-    """What to say about a flag that `rondel run` does not have, if another launcher has it."""
+def for_flag(word: str, following: Sequence[str]) -> str | None:
+    """Return a hint for a flag that `rondel run` does not have, if another launcher has it."""
     flag, equals, value = word.partition("=")
     value = value if equals else following[0] if following else "VALUE"
     name = flag.lstrip("-").replace("_", "-")
@@ -43,8 +43,8 @@ def of_flag(word: str, following: Sequence[str]) -> str | None:
     return f"there is no {flag}. In its place, write {instead}"
 
 
-def of_hosts(hosts: str, command: Sequence[str], ranks: int | None) -> str | None:
-    """What to say if the command begins with more hosts, as after `-H a:2 b:2`."""
+def for_hosts(hosts: str, command: Sequence[str], ranks: int | None) -> str | None:
+    """Return a hint if the command begins with more hosts, as after `-H a:2 b:2`."""
     # A bare word may be a program that only other hosts have, unless the hosts lack slots anyway.
     takes_bare = hosts.endswith(",") or (ranks != 1 and not set(hosts) & set(":,"))
     more = []

@@ -1,0 +1,95 @@
+"""Sends a stream of bytes, and its end, from the launcher to rank 0's standard input.
+
+mpirun cannot be left to do that. Open MPI 5 never passes on the end, and drops large chunks on
+their way to another host. MPICH fails when a rank reads more slowly than the input comes. So the
+input goes through mpirun in small frames, each of which rank 0 asks for. A frame is a length and
+that many bytes, and an empty frame is the end.
+"""
+
+import contextlib
+import errno
+import os
+import select
+import signal
+import struct
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from rondel._reporting.messages import Message
+
+NEXT_FRAME = "next_frame"
+"""The kind of message with which rank 0 asks for a frame."""
+_LENGTH = struct.Struct("<I")
+
+
+def frames(read: Callable[[int], bytes], *, is_local: bool) -> Iterator[bytes]:
+    """Cut what `read` gives into frames. They are larger if rank 0 is on the launcher's host."""
+    while data := read(((32 if is_local else 4) << 10) - _LENGTH.size):
+        yield _LENGTH.pack(len(data)) + data
+    yield _LENGTH.pack(0)
+
+
+def receive(ask: Callable[[], None]) -> Iterator[bytes]:
+    """Yield the contents of the frames, on rank 0. Raise `EOFError` if they end early."""
+    while True:
+        ask()
+        (length,) = _LENGTH.unpack(_read_exactly(_LENGTH.size))
+        if not length:
+            return
+        yield _read_exactly(length)
+
+
+def forward(
+    send: Callable[[bytes], None], *, is_local: bool, is_asked: bool
+) -> Callable[[object, Message], None]:
+    """Start a thread that sends this process's own input, and return the job's message handler.
+
+    Unless rank 0 can ask for frames, the thread sends them as fast as mpirun takes them.
+    """
+    has_input = sys.__stdin__ is not None and not in_background()
+    requests = threading.Semaphore(0)
+
+    def run() -> None:
+        # In the background, a read of the terminal then fails, and does not stop the launcher.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
+        pending = frames(_read_own if has_input else lambda _: b"", is_local=is_local)
+        with contextlib.suppress(OSError, ValueError):  # The job has ended, and closed the pipe.
+            while (not is_asked or requests.acquire()) and (frame := next(pending, None)):
+                send(frame)
+
+    threading.Thread(target=run, daemon=True).start()
+    return lambda _, message: requests.release() if message.kind == NEXT_FRAME else None
+
+
+def in_background() -> bool:
+    """Return whether what is typed at the terminal is meant for another program."""
+    with contextlib.suppress(OSError):
+        return os.tcgetpgrp(0) != os.getpgrp()
+    return False
+
+
+def _read_own(count: int) -> bytes:
+    while True:
+        try:
+            return os.read(0, count)
+        except BlockingIOError:
+            select.select([0], [], [])
+        except OSError as error:
+            if error.errno == errno.EIO and in_background():
+                time.sleep(0.2)
+                continue
+            if error.errno != errno.EBADF:  # nohup leaves an input that is not open to read.
+                with contextlib.suppress(OSError):
+                    print(f"rondel run: the input ends early: {error.strerror}", file=sys.stderr)
+            return b""
+
+
+def _read_exactly(count: int) -> bytes:
+    data = b""
+    while len(data) < count:
+        if not (chunk := os.read(0, count - len(data))):
+            raise EOFError
+        data += chunk
+    return data

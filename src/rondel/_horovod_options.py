@@ -83,7 +83,9 @@ def _option(
 
 
 OPTIONS_WITH_EFFECT = (
-    _option("params.fusion_threshold_mb", lambda t: f"{int(_number(t) * 2**20)}", "FUSION_THRESHOLD"),
+    _option(
+        "params.fusion_threshold_mb", lambda t: f"{int(_number(t) * 2**20)}", "FUSION_THRESHOLD"
+    ),
     _option("params.hierarchical_allreduce", _truth),
     _option("timeline.filename", _path, "TIMELINE"),
     _option("timeline.mark_cycles", _truth),

@@ -10,9 +10,9 @@ import pytest
 
 from rondel import RondelError
 from rondel._elastic.commits import files, replication, snapshot, writer
-from rondel._elastic.supervisor.exit_cause import Cause, judge
-from rondel._elastic.supervisor.pool import Pool, slots_of
-from rondel._elastic.supervisor.restart_budget import Strikes
+from rondel._elastic.supervisor.exit_cause import ExitCause, classify
+from rondel._elastic.supervisor.pool import HostPool
+from rondel._elastic.supervisor.restart_budget import RestartBudget
 from rondel._reporting.messages import Message
 from rondel.launch import hosts
 from rondel.launch.hosts import Host
@@ -98,60 +98,62 @@ def test_every_part_is_on_two_hosts_and_reaches_all(seed):
 @pytest.mark.parametrize("seed", range(30))
 def test_a_launch_always_gets_the_hosts_that_the_commit_needs(seed):
     draw, names = random.Random(seed), list("abcdef")
-    pool = Pool(1, draw.choice([1, 3, math.inf]), None)
+    pool = HostPool(draw.choice([1, 3, math.inf]), None)
     holders = draw.sample(names, draw.randint(1, 5))
-    pool.custody[1].note_counted(4, holders)
+    pool.last_commits[1].note_counted(4, holders)
     whole = draw.sample(holders, draw.randint(0, 1))
     for name in whole:
-        pool.custody[1].note_whole(4, name)
-    pool.custody[2].note_counted(1, other := [draw.choice(names)])
+        pool.last_commits[1].note_whole_copy(4, name)
+    pool.last_commits[2].note_counted(1, other := [draw.choice(names)])
     listed = [Host(name, draw.randint(1, 3)) for name in draw.sample(names, draw.randint(2, 5))]
-    pool.update(listed, are_trusted=True)
-    pool.ban(listed[0].name, 0)
+    pool.update(listed, trusted=True)
+    pool.blacklist(listed[0].name, 0)
     placement = pool.placement()
     got = {host.name for host in placement}
     for part in zip(holders, holders[1:] + holders[:1], strict=True):
         assert got & {*part, *whole}
     assert got >= set(other)
     assert got >= {host.name for host in pool.wanted()} and len(got) == len(placement)
-    assert slots_of(placement) <= max(slots_of(pool.wanted()) + len(holders) + 1, len(got))
+    assert hosts.total_slots(placement) <= max(
+        hosts.total_slots(pool.wanted()) + len(holders) + 1, len(got)
+    )
 
 
 def test_older_hosts_keep_lower_ranks_and_a_cool_down_doubles():
-    pool = Pool(1, 5, (10, 100))
-    pool.update([Host("a", 2), Host("b", 2)], are_trusted=True)
+    pool = HostPool(5, (10, 100))
+    pool.update([Host("a", 2), Host("b", 2)], trusted=True)
     pool.update([Host("c", 2), Host("b", 2), Host("a", 2)])
     assert pool.wanted() == [("a", 2), ("b", 2)] and pool.awaited() == ["c"]
-    pool.doubtful.clear()
+    pool.unverified.clear()
     assert pool.wanted() == [("a", 2), ("b", 2), ("c", 1)]
-    assert [pool.ban("a", 0) // 10 for _ in range(4)] == [2, 4, 8, 10]
-    pool.lift_bans(99)
-    assert pool.banned() == ["a"] and pool.wanted() == [("b", 2), ("c", 2)]
-    pool.lift_bans(100)
-    pool.doubtful.clear()
+    assert [pool.blacklist("a", 0) // 10 for _ in range(4)] == [2, 4, 8, 10]
+    pool.end_cooldowns(99)
+    assert pool.blacklisted() == ["a"] and pool.wanted() == [("b", 2), ("c", 2)]
+    pool.end_cooldowns(100)
+    pool.unverified.clear()
     assert pool.wanted() == [("b", 2), ("c", 2), ("a", 1)]
 
 
 @pytest.mark.parametrize(
-    ("status", "events", "verdict"),
+    ("status", "events", "expected"),
     [
-        (0, "", (Cause.FINISHED, None)),
-        (137, "0:paused 1:failed:-9", (Cause.PAUSED, None)),
-        (1, "0:broken 2:failed:-9", (Cause.KILLED, 2)),
-        (1, "0:failed:1 2:failed:137", (Cause.KILLED, 2)),
-        (1, "0:bug 2:failed:-9", (Cause.BUG, None)),
-        (1, "0:broken 1:bug", (Cause.CRASHED, None)),
-        (137, "1:starved 1:failed:-9", (Cause.CRASHED, 1)),
-        (139, f"1:failed:-{signal.SIGSEGV}", (Cause.CRASHED, 1)),
-        (9, "1:failed:9", (Cause.BUG, None)),
-        (1, "1:ousted 0:bug", (Cause.KILLED, 1)),
-        (137, "", (Cause.KILLED, None)),
-        (255, "", (Cause.CRASHED, None)),
+        (0, "", (ExitCause.FINISHED, None)),
+        (137, "0:paused 1:failed:-9", (ExitCause.PAUSED, None)),
+        (1, "0:broken 2:failed:-9", (ExitCause.KILLED, 2)),
+        (1, "0:failed:1 2:failed:137", (ExitCause.KILLED, 2)),
+        (1, "0:bug 2:failed:-9", (ExitCause.BUG, None)),
+        (1, "0:broken 1:bug", (ExitCause.CRASHED, None)),
+        (137, "1:oom_killed 1:failed:-9", (ExitCause.CRASHED, 1)),
+        (139, f"1:failed:-{signal.SIGSEGV}", (ExitCause.CRASHED, 1)),
+        (9, "1:failed:9", (ExitCause.BUG, None)),
+        (1, "1:ousted 0:bug", (ExitCause.KILLED, 1)),
+        (137, "", (ExitCause.KILLED, None)),
+        (255, "", (ExitCause.CRASHED, None)),
     ],
 )
-def test_why_a_launch_ended(status, events, verdict):
+def test_why_a_launch_ended(status, events, expected):
     words = (f"{event}:".split(":") for event in events.split())
-    assert judge(status, [Message(int(w[0]), w[1], w[2].encode()) for w in words]) == verdict
+    assert classify(status, [Message(int(w[0]), w[1], w[2].encode()) for w in words]) == expected
 
 
 def test_what_a_discovery_script_prints():
@@ -166,6 +168,6 @@ def test_what_a_discovery_script_prints():
     ("commits", "last"), [([40, 0, 1], 3), ([5, 4] * 9, 10), ([0, 0, 9, 0, 30, 1, 7] * 3, 9)]
 )
 def test_crashes_end_a_job_that_gets_nowhere(commits, last):
-    strikes = Strikes()
-    reasons = [strikes.add(Cause.CRASHED, count) for count in commits]
+    budget = RestartBudget()
+    reasons = [budget.spend(ExitCause.CRASHED, count) for count in commits]
     assert [bool(reason) for reason in reasons].index(True) + 1 == last

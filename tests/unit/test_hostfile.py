@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rondel.launch import hosts, plan, slurm
+from rondel.launch.config import LaunchConfig
 from rondel.launch.hosts import Host
-from rondel.launch.request import Request
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 names = st.text("abz019", min_size=1, max_size=3).map("{}.lab-1".format)
@@ -80,8 +80,8 @@ def test_files_that_are_no_hostfiles_are_refused_quickly(tmp_path):
     for data, cause in [
         (b"", "no host"),
         ("a slots=2\n".encode("utf-16"), "line 1.*UTF-8"),
-        (b"a" + b" " * (hosts.MOST_BYTES - 2) + b"b", "line 1"),
-        (b"a\n" * hosts.MOST_BYTES, "limit of 1024 KiB"),
+        (b"a" + b" " * (hosts.MAX_BYTES - 2) + b"b", "line 1"),
+        (b"a\n" * hosts.MAX_BYTES, "limit of 1024 KiB"),
     ]:
         with pytest.raises(ValueError, match=cause) as caught:
             read(tmp_path, data)
@@ -151,7 +151,7 @@ def allocation(nodes, tasks):
     ],
 )
 def test_ranks_in_a_slurm_allocation(nodes, tasks, ranks, expected):
-    placed = plan.place(Request(["x"], ranks), allocation(nodes, tasks), "here.lab")
+    placed = plan.place_ranks(LaunchConfig(["x"], ranks), allocation(nodes, tasks), "here.lab")
     assert placed == hosts.parse_list(expected)
 
 
@@ -160,13 +160,13 @@ def test_localhost_gets_its_name_only_among_other_hosts():
         ("b:2,localhost,here", "b:2,here:2"),
         ("127.0.0.1:3,here:1,b:9", "localhost:4"),
     ]:
-        request = Request(["x"], 4, hosts.parse_list(given_hosts))
-        assert plan.place(request, {}, "here") == hosts.parse_list(placed)
+        config = LaunchConfig(["x"], 4, hosts.parse_list(given_hosts))
+        assert plan.place_ranks(config, {}, "here") == hosts.parse_list(placed)
 
 
 def test_named_hosts_win_over_the_allocation():
-    request = Request(["x"], 1, [Host("g2", 1)])
-    assert plan.place(request, allocation("g[1-2]", "1(x2)"), "here") == [("g2", 1)]
+    config = LaunchConfig(["x"], 1, [Host("g2", 1)])
+    assert plan.place_ranks(config, allocation("g[1-2]", "1(x2)"), "here") == [("g2", 1)]
 
 
 @pytest.mark.parametrize(

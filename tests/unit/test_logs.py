@@ -4,14 +4,20 @@ import pytest
 from harness import elastic, shell
 from harness.elastic import assert_trained, launches
 
-from rondel.launch.lines import Text
-from rondel.launch.output import Output
+from rondel.launch.mpirun_output import Line
+from rondel.launch.output import JobOutput
 
 FULL = "No space left on device"
 
 
-def log(folder, ranks, line, resumes=False):
-    Output(ranks, str(folder), False, resumes).write("stdout", [Text(0, line)])
+def opened(folder, ranks, *, resumes=False):
+    output = JobOutput(str(folder), resumes=resumes)
+    output.create_files(ranks)
+    return output
+
+
+def log(folder, ranks, line, *, resumes=False):
+    opened(folder, ranks, resumes=resumes).write("stdout", [Line(0, line)])
 
 
 def contents(folder):
@@ -37,12 +43,12 @@ def test_a_resumed_job_adds_to_the_same_files_on_a_new_line(tmp_path, before, af
 def test_a_bad_folder_is_refused_only_before_the_job_begins(tmp_path, capsys):
     (blocker := tmp_path / "rank.1").touch()
     with pytest.raises(ValueError, match="cannot write the output"):
-        Output(2, str(tmp_path), False)
-    output = Output(1, str(tmp_path), False)
-    output.make_room(2)
-    output.write("stdout", [Text(1, b"lost\n")])
+        opened(tmp_path, 2)
+    output = opened(tmp_path, 1)
+    output.create_files(2)
+    output.write("stdout", [Line(1, b"lost\n")])
     blocker.unlink()
-    output.write("stdout", [Text(1, b"kept\n")])
+    output.write("stdout", [Line(1, b"kept\n")])
     assert contents(tmp_path) == {"rank.1/stdout": "[1]<stdout>:kept\n"}
     assert capsys.readouterr().err.count(f"{blocker}/stdout: File exists") == 1
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import rondel
 from rondel import cli
-from rondel.launch import config, mpirun, nesting, rank
+from rondel.launch import config_file, environment, mpirun, rank_wrapper
 
 VERSIONS = {
     "openmpi4": "mpirun (Open MPI) 4.1.4\n\nReport bugs",
@@ -105,7 +105,7 @@ def dry(monkeypatch, capsys, tmp_path):
         start, end = words.index("/mpirun"), words.index("-IS")
         variables = dict(word.split("=", 1) for word in words[:start])
         horovod = {k.removeprefix("HOROVOD_"): v for k, v in variables.items() if "HOROVOD" in k}
-        orders, command = rank.decode(words[end + 2 :])
+        setup, command = rank_wrapper.decode(words[end + 2 :])
         options = f" {shlex.join(words[start + 1 : end - 1])} "
         return SimpleNamespace(**locals())
 
@@ -200,14 +200,14 @@ def test_the_users_mpi_arguments_replace_rondels(dry):
     for flag in ("--map-by", "-wdir", "--allow-run-as-root"):
         assert found.options.count(flag) == 1
     assert "--bind-to" not in found.options
-    assert (found.orders.cores, found.orders.counts, found.orders.folder) == ("bound", "", "")
+    assert (found.setup.cores, found.setup.counts, found.setup.folder) == ("bound", "", "")
     found = dry("-np 2 --binding-args='-bind-to socket' --mpi-args --oversubscribe true")
     assert (found.options.count("bind-to"), found.options.count("--oversubscribe")) == (1, 1)
 
 
 def test_interfaces_add_up(dry):
     found = dry("-np 2 -H a,b --network-interface e0 --network-interfaces e1,10.0.0.0/8 true")
-    assert found.orders.network == "e0,e1,10.0.0.0/8"
+    assert found.setup.network == "e0,e1,10.0.0.0/8"
 
 
 @pytest.mark.parametrize("mpi", VERSIONS)
@@ -299,7 +299,7 @@ def test_a_bad_file_is_refused_quickly(text, cause, tmp_path):
     (tmp_path / "c.yaml").write_text(text)
     start = time.process_time()
     with pytest.raises(ValueError, match=cause) as caught:
-        config.read(str(tmp_path / "c.yaml"))
+        config_file.read(str(tmp_path / "c.yaml"))
     assert "c.yaml" in str(caught.value) and time.process_time() - start < 1
 
 
@@ -307,7 +307,7 @@ def test_a_bad_file_is_refused_quickly(text, cause, tmp_path):
 @given(st.integers(0, len(CONFIG)), st.integers(0, 9), st.text("[]{}:&*!?-\n '\0", max_size=4))
 def test_a_damaged_file_is_read_or_refused(start, length, noise):
     try:
-        found = config.parse((CONFIG[:start] + noise + CONFIG[start + length :]).encode())
+        found = config_file.parse((CONFIG[:start] + noise + CONFIG[start + length :]).encode())
     except ValueError as error:
         assert str(error)
     else:
@@ -343,7 +343,7 @@ def test_the_launcher_beside_the_library_comes_before_path(tmp_path):
 )
 def test_the_ranks_of_a_job_cannot_each_start_one(variables):
     with pytest.raises(rondel.RondelError, match="without mpirun or srun"):
-        nesting.outside_any_job(variables)
+        environment.outside_any_job(variables)
 
 
 def test_an_interactive_slurm_shell_may_start_a_job_beside_its_own_step(dry, monkeypatch):

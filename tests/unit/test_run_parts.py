@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from rondel._bootstrap import topology
 from rondel._reporting import messages
 from rondel._reporting.messages import Message
-from rondel.launch import command, cores, interfaces, lines, rank
-from rondel.launch.lines import Splitter, Text
+from rondel.launch import cpu_binding, mpirun_args, network, rank_wrapper
 from rondel.launch.mpirun import MPICH, OPEN_MPI, Mpirun
-from rondel.launch.output import Output, Tagger
+from rondel.launch.mpirun_output import FLUSH_SECONDS, Demultiplexer, Line
+from rondel.launch.output import JobOutput, Prefixer
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 TAGS = {
@@ -25,8 +25,8 @@ TAGS = {
 }
 
 
-def splitter(tag=b"[1,%d]<stdout>:"):
-    return Splitter(command.tags(TAGS[tag]), "token")
+def demultiplexer(tag=b"[1,%d]<stdout>:"):
+    return Demultiplexer(mpirun_args.tag_format(TAGS[tag]), "token")
 
 
 def cut(data, random):
@@ -44,7 +44,7 @@ def test_lines_and_messages_survive_any_tearing(tag, seed):
     for who in (0, 1, 12):
         texts = [bytes(random.choices(b" [1,]<a\xff", k=random.randrange(30))) for _ in range(3)]
         message = Message(who, "part", random.randbytes(20))
-        expected[who] = [message, *(Text(who, text + b"\n") for text in texts)]
+        expected[who] = [message, *(Line(who, text + b"\n") for text in texts)]
         # The message comes in the middle of a line, as after print(..., end="").
         written = texts[0] + messages.encode("token", message) + b"\n" + b"\n".join(texts[1:])
         pending[who] = list(cut(written + b"\n", random))
@@ -52,30 +52,32 @@ def test_lines_and_messages_survive_any_tearing(tag, seed):
     while waiting := [who for who in pending if pending[who]]:
         who = random.choice(waiting)
         piece = pending[who].pop(0)
-        parts = piece.splitlines(True) if command.tags(TAGS[tag]).on_every_line else [piece]
+        parts = (
+            piece.splitlines(True) if mpirun_args.tag_format(TAGS[tag]).on_every_line else [piece]
+        )
         stream += b"".join(tag % who + part for part in parts)
 
-    taking = splitter(tag)
+    taking = demultiplexer(tag)
     found = [item for piece in cut(stream, random) for item in taking.feed(piece, 0)]
     assert {who: [item for item in found if item.rank == who] for who in expected} == expected
     assert len(found) == 12 and not taking.finish()
 
 
 def test_mpiruns_own_lines_have_no_rank():
-    found = splitter().feed(b"warning\n[1,0]<stdout>:a\n----\n", 0)
+    found = demultiplexer().feed(b"warning\n[1,0]<stdout>:a\n----\n", 0)
     assert found == [(None, b"warning\n"), (0, b"a\n"), (None, b"----\n")]
     banner = b"-" * 74 + b"\n"
-    stderr = Splitter(command.tags(TAGS[b"[1,%d]<stdout>: "]))
+    stderr = Demultiplexer(mpirun_args.tag_format(TAGS[b"[1,%d]<stdout>: "]))
     found = stderr.feed(b"[1,3]<stderr>: " + banner + b"b\n" + banner + b"aborted\n", 0)
     assert found == [(3, banner), (3, b"b\n"), (None, banner), (None, b"aborted\n")]
 
 
 def test_a_prompt_is_shown_after_a_moment_but_half_a_message_never():
-    taking = splitter()
+    taking = demultiplexer()
     half = messages.encode("token", Message(1, "part", b"data"))[:-3]
     assert not taking.feed(b"[1,1]<stdout>:" + half + b"[1,0]<stdout>:name? ", 10)
-    assert not taking.overdue(10 + lines.PATIENCE / 2)
-    assert taking.overdue(10 + lines.PATIENCE) == [(0, b"name? ")]
+    assert not taking.overdue(10 + FLUSH_SECONDS / 2)
+    assert taking.overdue(10 + FLUSH_SECONDS) == [(0, b"name? ")]
     assert not taking.finish()
 
 
@@ -91,13 +93,13 @@ def test_a_prompt_is_shown_after_a_moment_but_half_a_message_never():
     ],
 )
 def test_every_line_has_one_rank_and_its_tag(texts, shown):
-    tagger = Tagger("e", timestamps=False)
-    assert tagger.render(Text(*text) for text in texts) + tagger.end_line() == shown
+    prefixer = Prefixer("e", timestamps=False)
+    assert prefixer.render(Line(*text) for text in texts) + prefixer.end_line() == shown
 
 
 @pytest.mark.parametrize(("ranks", "last"), [(1, "rank.0"), (10, "rank.9"), (11, "rank.10")])
 def test_output_folders_sort_by_rank(ranks, last, tmp_path):
-    Output(ranks, str(tmp_path), timestamps=False)
+    JobOutput(str(tmp_path)).create_files(ranks)
     found = sorted(os.listdir(tmp_path))
     assert [int(name.removeprefix("rank.")) for name in found] == list(range(ranks))
     assert found[-1] == last
@@ -106,9 +108,9 @@ def test_output_folders_sort_by_rank(ranks, last, tmp_path):
 @quick
 @given(st.lists(st.binary(max_size=8).map(os.fsdecode) | st.sampled_from([":", "--mca", "%41"])))
 def test_a_command_passes_through_mpirun_as_harmless_words(words):
-    orders = rank.Orders(folder="/a b/'é'", counts="2,1")
-    encoded = rank.encode(orders, words)
-    assert rank.decode(encoded) == (orders, words)
+    setup = rank_wrapper.RankSetup(folder="/a b/'é'", counts="2,1")
+    encoded = rank_wrapper.encode(setup, words)
+    assert rank_wrapper.decode(encoded) == (setup, words)
     assert all(re.fullmatch(r"[+a-z][\w/=,@+^%.~-]*", word, re.ASCII) for word in encoded)
 
 
@@ -118,7 +120,7 @@ def test_horovods_variables_agree_with_init(counts):
     places = [host for host, count in enumerate(counts) for _ in range(count)]
     local = topology.local_ranks(places)
     for who, host in enumerate(places):
-        found = rank.horovod_variables(who, len(places), local[who], counts[host], counts)
+        found = rank_wrapper.horovod_variables(who, len(places), local[who], counts[host], counts)
         assert found["HOROVOD_CROSS_RANK"] == str(local[:who].count(local[who]))
         assert found["HOROVOD_CROSS_SIZE"] == str(local.count(local[who]))
 
@@ -127,9 +129,9 @@ def test_horovods_variables_agree_with_init(counts):
 @given(st.integers(1, 40), st.integers(1, 2), st.integers(2, 12))
 def test_ranks_divide_whole_cores_and_get_equal_threads(count, width, ranks):
     machine = [[core + count * i for i in range(width)] for core in range(count)]
-    shares = [cores.share(machine, math.inf, who, ranks, None) for who in range(ranks)]
+    shares = [cpu_binding.choose(machine, math.inf, who, ranks, None) for who in range(ranks)]
     assert {share.threads for share in shares} == {max(1, count // ranks)}
-    assert {share.crowded for share in shares} == {ranks > count * width}
+    assert {share.is_oversubscribed for share in shares} == {ranks > count * width}
     if ranks > count:
         assert {share.cpus for share in shares} == {None}
     else:
@@ -149,22 +151,22 @@ def test_ranks_divide_whole_cores_and_get_equal_threads(count, width, ranks):
     ],
 )
 def test_a_quota_and_the_users_threads_are_respected(quota, ranks, threads, expected):
-    assert cores.share([[cpu] for cpu in range(8)], quota, 0, ranks, threads) == expected
+    assert cpu_binding.choose([[cpu] for cpu in range(8)], quota, 0, ranks, threads) == expected
 
 
 OWN = {"lo": "127.0.0.1", "ens3": "10.1.2.3", "br0": "10.9.0.1", "docker0": "172.17.0.1"}
 
 
 def test_interfaces_are_chosen_by_name_or_subnet():
-    assert interfaces.matching(["eth0", "10.9.0.0/16", "ens3", "br0"], OWN) == ["br0", "ens3"]
-    assert set(interfaces.using(["10.1.0.0/16"], OWN, fabric=False).values()) == {"ens3"}
-    assert "UCX_NET_DEVICES" not in interfaces.using(["ens3"], OWN, fabric=True)
+    assert network.matching(["eth0", "10.9.0.0/16", "ens3", "br0"], OWN) == ["br0", "ens3"]
+    assert set(network.using(["10.1.0.0/16"], OWN, fabric=False).values()) == {"ens3"}
+    assert "UCX_NET_DEVICES" not in network.using(["ens3"], OWN, fabric=True)
     with pytest.raises(ValueError, match=r"matches eth0.*ens3 \(10.1.2.3\)"):
-        interfaces.using(["eth0"], OWN, fabric=False)
+        network.using(["eth0"], OWN, fabric=False)
 
 
 def test_private_bridges_are_avoided_unless_the_user_has_chosen():
-    avoided = interfaces.avoiding_bridges(OWN, {})["OMPI_MCA_btl_tcp_if_exclude"]
+    avoided = network.avoiding_bridges(OWN, {})["OMPI_MCA_btl_tcp_if_exclude"]
     assert avoided == "127.0.0.0/8,docker0"
-    assert not interfaces.avoiding_bridges(OWN, {"OMPI_MCA_btl_tcp_if_include": "docker0"})
-    assert not interfaces.avoiding_bridges({"lo": "127.0.0.1", "docker0": "172.17.0.1"}, {})
+    assert not network.avoiding_bridges(OWN, {"OMPI_MCA_btl_tcp_if_include": "docker0"})
+    assert not network.avoiding_bridges({"lo": "127.0.0.1", "docker0": "172.17.0.1"}, {})

@@ -7,8 +7,8 @@ import pytest
 
 import rondel
 from rondel._bootstrap import pmix
-from rondel.launch import environment, hosts, mpirun, nesting, plan, slurm
-from rondel.launch.request import Request
+from rondel.launch import environment, hosts, mpirun, plan, slurm
+from rondel.launch.config import LaunchConfig
 
 LAUNCHERS = {
     "openmpi": mpirun.Mpirun("/mpirun", mpirun.OPEN_MPI, (5, 0)),
@@ -40,19 +40,19 @@ def planned(monkeypatch, tmp_path):
     monkeypatch.setattr(socket, "gethostname", lambda: "h1")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
 
-    def make(variables, mpi="openmpi", ranks=None, **request):
+    def make(variables, mpi="openmpi", ranks=None, **config):
         with monkeypatch.context() as patch:
-            patch.setattr(slurm, "_records", {})
+            patch.setattr(slurm, "_jobs", {})
             patch.setattr(mpirun, "find", lambda _: LAUNCHERS[mpi])
             patch.setattr(os, "environ", {"PATH": str(tmp_path)} | variables)
-            return plan.make(Request(["x"], ranks, **request))
+            return plan.make(LaunchConfig(["x"], ranks, **config))
 
     return make
 
 
 def test_the_controllers_record_is_read():
     cpus, gpus = {"h1": 2, "h2": 4, "h3": 4}, {"h1": 1, "h2": 2, "h3": 2}
-    assert slurm.parse_record(SCONTROL, "7") == (5, 2, 0, cpus, gpus, ["nic:1"])
+    assert slurm.parse_job(SCONTROL, "7") == (5, 2, 0, cpus, gpus, ["nic:1"])
 
 
 @pytest.mark.parametrize("name", ["GPUS", "GPUS_PER_TASK", "GPUS_PER_SOCKET", "NTASKS_PER_GPU"])
@@ -119,7 +119,7 @@ def variables(text):
 )
 def test_a_process_with_peers_is_refused(text):
     with pytest.raises(rondel.RondelError, match=rf"\({text.split()[0]}\).*without mpirun"):
-        nesting.outside_any_job(variables(text))
+        environment.outside_any_job(variables(text))
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_a_process_with_peers_is_refused(text):
     ],
 )
 def test_a_lone_rank_does_not_pass_its_launchers_variables_on(dropped, kept):
-    assert nesting.outside_any_job(variables(f"{dropped} {kept}")) == variables(kept)
+    assert environment.outside_any_job(variables(f"{dropped} {kept}")) == variables(kept)
 
 
 def test_munge_is_found_in_a_library_or_beside_it(tmp_path):

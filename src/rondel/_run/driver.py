@@ -101,7 +101,9 @@ class _ResultCollector:
         missing = [rank for rank in ranks if rank not in self._results]
         if outcome.status or missing:
             silent = f"rank {missing[0]} did not return from the function{late}" if missing else ""
-            raise RondelError(outcome.failure or silent or f"mpirun exited with status {outcome.status}")
+            raise RondelError(
+                outcome.failure or silent or f"mpirun exited with status {outcome.status}"
+            )
         return [pickle.loads(self._results.pop(rank)) for rank in ranks]
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -11,8 +10,9 @@ from typing import NamedTuple
 
 import cloudpickle
 
-import rondel
 from rondel._bootstrap import mpi as _mpi
+from rondel._errors import PeerError, RondelError
+from rondel._interface.lifecycle import shutdown
 from rondel._reporting import messages, supervision
 from rondel._run import pickling
 from rondel._runtime import watchdog, world
@@ -53,7 +53,7 @@ def main() -> None:
         report("raised", pickle.dumps(failure))
         if failure.is_secondary:  # The rank at fault may be waiting in a `finally: shutdown()`.
             with contextlib.suppress(Exception):
-                rondel.shutdown()
+                shutdown()
         # The driver stops the job. Leaving first would bury this error under the other ranks'.
         time.sleep(60)
         os._exit(1)
@@ -67,7 +67,7 @@ def _receive(tell: Callable[[str], None]) -> bytes:
     try:
         data = b"".join(stdin.receive(lambda: tell(stdin.NEXT_FRAME)))
     except EOFError:
-        raise rondel.RondelError("mpirun did not pass its standard input to rank 0") from None
+        raise RondelError("mpirun did not pass its standard input to rank 0") from None
     with open(os.devnull) as nothing:  # input() would otherwise wait for ever.
         os.dup2(nothing.fileno(), 0)
     return data
@@ -93,5 +93,5 @@ def _describe(error: BaseException) -> RemoteError:
         pickled,
         "".join(traceback.format_exception_only(error)).strip(),
         "".join(traceback.format_exception(type(error), error, below_main)).rstrip(),
-        is_secondary=isinstance(error, rondel.PeerError),
+        is_secondary=isinstance(error, PeerError),
     )

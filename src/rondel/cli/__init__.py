@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 import rondel
-from rondel.cli import bench, doctor, report, run
+from rondel.cli import bench, doctor, report, run, run_flags
 from rondel.cli.parser import Parser
 
 
@@ -24,6 +24,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     report.register(commands)
     words, command = list(sys.argv[1:] if argv is None else argv), list[str]()
     if words[:1] == ["run"]:
-        words[1:], command = run.split(launcher, words[1:])
+        words[1:], command = run_flags.split(launcher, words[1:])
     arguments = parser.parse_args(words, argparse.Namespace(command=command, words=words))
     return arguments.run(arguments)

@@ -1,10 +1,11 @@
-"""`rondel doctor`: prints what `rondel.doctor.examine` finds."""
+"""`rondel doctor` prints the findings of `rondel.doctor`."""
 
 import argparse
 from functools import partial
 from typing import Any
 
-from rondel.cli import hosts
+from rondel.cli import run_flags
+from rondel.doctor import self_test
 
 
 def register(commands: Any) -> None:
@@ -14,16 +15,14 @@ def register(commands: Any) -> None:
         description="Check MPI, the vector instructions, CUDA and NCCL, then run a small "
         "allreduce: on the given hosts, on those of the Slurm allocation, or here.",
     )
-    hosts.add_flags(parser)
+    run_flags.add_hosts(parser)
     parser.set_defaults(run=partial(_run, parser))
 
 
 def _run(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> int:
-    from rondel.doctor import examine
-
     problems = 0
     try:
-        for topic, text, remedy in examine.examine(hosts.request(flags)):
+        for topic, text, remedy in self_test.run(run_flags.host_config(flags)):
             problems += bool(remedy)
             entry = f"{topic}: {text}" + (f"\nRemedy: {remedy}" if remedy else "")
             mark = "PROBLEM" if remedy else ""

@@ -50,7 +50,11 @@ def _run(flags: argparse.Namespace) -> int:
         if supervisor:
             _forward_signals(supervisor, signals)
             # The shell that resumes the job may lack the variable that named the folder.
-            named = ["--state-dir", options.state_dir] if options.state_dir and not flags.state_dir else []
+            named = (
+                ["--state-dir", options.state_dir]
+                if options.state_dir and not flags.state_dir
+                else []
+            )
             with supervisor.run([*named, *sys.argv[2:]]) as outcome:
                 pass
         else:

@@ -19,7 +19,7 @@ _LOCAL = re.compile(
     r"_|OLDPWD|PWD|SHLVL|HOST|HOSTNAME|DISPLAY|XDG_RUNTIME_DIR|HOROVOD_SECRET_KEY"
     r"|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|(SSH|SLURMD?|SRUN|OMPI|PRTE|PMIX?|HYDRA)_.*"
 )
-# A launcher gives a rank these variables. The ranks of an inner job would try to join the outer one.
+# A launcher gives a rank these variables. With them, an inner job would join the outer one.
 _OF_MPI = re.compile(
     r"OMPI_(?!MCA_|ALLOW_).*|OMPI_MCA_(orte_.*|ess.*|pmix|initial_wdir|num_procs|shmem_RUNTIME.*)"
     r"|(PMIX|PRTE)_(?!MCA_).*|PMI_.*|HYDI_.*|MPI_LOCAL.*|_RONDEL_.*|SLURM_PMIX?2?_.*"

@@ -40,7 +40,9 @@ class Outcome(NamedTuple):
 class MpiJob:
     """One run of mpirun. Making the object starts mpirun, and `run` must follow."""
 
-    def __init__(self, plan: LaunchPlan, stdin: int | None, output: JobOutput | None = None) -> None:
+    def __init__(
+        self, plan: LaunchPlan, stdin: int | None, output: JobOutput | None = None
+    ) -> None:
         self.plan, self._token = plan, plan.setup.token
         self.hosts: dict[int, str] = {}
         """The host of each rank that has started."""

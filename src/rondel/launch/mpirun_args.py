@@ -56,7 +56,9 @@ def build(
     if "folder" not in overridden(own):
         groups.append(["-wdir", "/"])  # The rank wrapper changes folder, and copes if it is absent.
     # Open MPI 5 refuses an option that comes twice.
-    kept = [g for g in groups if not (g[1] in own if "mca" in g[0] else _flags(g[:1]) & _flags(own))]
+    kept = [
+        g for g in groups if not (g[1] in own if "mca" in g[0] else _flags(g[:1]) & _flags(own))
+    ]
     if mpirun.is_open_mpi and mpirun.version >= (5,):
         own = ["-" + word if word in _ONE_DASH_UNTIL_5 else word for word in own]
     return [*itertools.chain(*kept), *export, *own]

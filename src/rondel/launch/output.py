@@ -19,7 +19,7 @@ STREAMS = ("stdout", "stderr")
 
 
 class Prefixer:
-    """Puts `[3]<stdout>:` before each line of one destination, and never lets ranks share a line."""
+    """Puts `[3]<stdout>:` before each line of one destination, so that no ranks share a line."""
 
     def __init__(self, stream: str, *, timestamps: bool) -> None:
         self._stream, self._timestamps = stream, timestamps

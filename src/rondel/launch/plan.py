@@ -119,13 +119,24 @@ def make(config: LaunchConfig, *, dry_run: bool = False, has_stdin: bool = False
     forks = not any(node.name.lower() in local_names(hostname) for node in step.nodes)
     arguments = [
         launcher.path,
-        *mpirun_args.build(launcher, config, placement, variables=names, address=address, forks=forks),
+        *mpirun_args.build(
+            launcher, config, placement, variables=names, address=address, forks=forks
+        ),
         *(sys.executable, "-IS", _START_RANK),
         *rank_wrapper.encode(setup, config.command),
     ]
     tags = None if "output" in users else mpirun_args.tag_format(launcher)
     return LaunchPlan(
-        config, launcher, placement, arguments, inherited, settings, tags, setup, start_timeout, step
+        config,
+        launcher,
+        placement,
+        arguments,
+        inherited,
+        settings,
+        tags,
+        setup,
+        start_timeout,
+        step,
     )
 
 

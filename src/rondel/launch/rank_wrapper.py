@@ -155,7 +155,7 @@ def _choose_network(wanted: str, environment: Mapping[str, str]) -> dict[str, st
     if wanted == NO_BRIDGES:
         return network.avoiding_bridges(network.addresses(), environment)
     fabric = network.may_use_fabric(environment)
-    return network.using(wanted.split(","), network.addresses(), fabric)
+    return network.using(wanted.split(","), network.addresses(), fabric=fabric)
 
 
 def _bind_cpus(local_rank: int, local_size: int, *, bound: bool) -> dict[str, str]:
@@ -165,7 +165,9 @@ def _bind_cpus(local_rank: int, local_size: int, *, bound: bool) -> dict[str, st
     # If mpirun has bound this rank, its daemon still has all of the host's CPUs.
     cpus = here.cores | os.sched_getaffinity(os.getppid()) if bound else here.cores
     threads = int(first) if first.isdecimal() else None
-    binding = cpu_binding.choose(cpu_binding.cores_of(cpus), here.quota, local_rank, local_size, threads)
+    binding = cpu_binding.choose(
+        cpu_binding.cores_of(cpus), here.quota, local_rank, local_size, threads
+    )
     if binding.cpus and not bound:
         os.sched_setaffinity(0, binding.cpus)
     added = {}

@@ -1,6 +1,5 @@
 """`rondel doctor` and `rondel run --check-build`"""
 
-import dataclasses
 import re
 
 import pytest
@@ -9,13 +8,21 @@ from harness import launcher, shell
 
 from rondel import _core
 from rondel.doctor import findings
-from rondel.doctor.survey import Part, Survey
+from rondel.doctor.host_info import HostInfo, LibraryStatus
 from rondel.launch.mpirun import MPICH, OPEN_MPI, Mpirun
 
-HEALTHY = Survey(
-    "a", "1.0", "3.12.0", "2.9.0", ("avx2",), Part("MPICH 4.3.0"), Part("12.8"), 2,
-    Part("12.8"), Part("2.27.3"),
-)  # fmt: skip
+HEALTHY = HostInfo(
+    "a",
+    "1.0",
+    "3.12.0",
+    "2.9.0",
+    ("avx2",),
+    LibraryStatus("MPICH 4.3.0"),
+    LibraryStatus("12.8"),
+    2,
+    LibraryStatus("12.8"),
+    LibraryStatus("2.27.3"),
+)
 
 DRIVER = """
     extern "C" {
@@ -92,15 +99,15 @@ def test_a_host_that_cannot_be_reached(tmp_path):
 @pytest.mark.parametrize(
     ("library", "vendor", "version", "fits"),
     [
-        ("Open MPI 5.0.3", OPEN_MPI, (5, 0, 11), True),
-        ("Open MPI 4.1.4", OPEN_MPI, (5, 0, 11), False),
-        ("Open MPI 5.0.3", MPICH, (5, 0), False),
-        ("MPICH 4.3.0", OPEN_MPI, (4, 1), False),
-        ("MVAPICH 3.0.0", MPICH, (4, 3), True),
+        (("Open MPI", (5, 0, 3)), OPEN_MPI, (5, 0, 11), True),
+        (("Open MPI", (4, 1, 4)), OPEN_MPI, (5, 0, 11), False),
+        (("Open MPI", (5, 0, 3)), MPICH, (5, 0), False),
+        (("MPICH", (4, 3, 0)), OPEN_MPI, (4, 1), False),
+        (("MVAPICH", (3, 0, 0)), MPICH, (4, 3), True),
     ],
 )
 def test_which_launchers_fit_which_libraries(library, vendor, version, fits):
-    assert bool(findings.of_pair(library, Mpirun("", vendor, version)).remedy) != fits
+    assert bool(findings.of_pairing(*library, Mpirun("", vendor, version)).remedy) != fits
 
 
 @pytest.mark.parametrize(
@@ -109,14 +116,24 @@ def test_which_launchers_fit_which_libraries(library, vendor, version, fits):
         ({}, []),
         ({"python_on_path": "/usr/bin/python"}, ["`python` on PATH"]),
         ({"torch": "2.9.0+cpu"}, ["torch on b", "Versions of torch"]),
-        ({"nvrtc": Part(trouble="no file")}, ["NVRTC on b"]),
-        ({"nccl": Part("2.29.7")}, ["Versions of NCCL"]),
-        ({"mpi": Part("MPICH 5.0.0")}, ["Versions of MPI"]),
-        ({"driver": Part("12.8", "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"), "gpus": 0}, ["CUDA on b"]),
-        ({"driver": Part("12.8", "CUDA_ERROR_NO_DEVICE"), "gpus": 0, "nccl": Part()}, []),
+        ({"nvrtc": LibraryStatus(error="no file")}, ["NVRTC on b"]),
+        ({"nccl": LibraryStatus("2.29.7")}, ["Versions of NCCL"]),
+        ({"mpi": LibraryStatus("MPICH 5.0.0")}, ["Versions of MPI"]),
+        (
+            {"driver": LibraryStatus("12.8", "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"), "gpus": 0},
+            ["CUDA on b"],
+        ),
+        (
+            {
+                "driver": LibraryStatus("12.8", "CUDA_ERROR_NO_DEVICE"),
+                "gpus": 0,
+                "nccl": LibraryStatus(),
+            },
+            [],
+        ),
     ],
 )
 def test_another_hosts_problems_are_named(change, problems):
-    other = dataclasses.replace(HEALTHY, host="b", **change)
+    other = HEALTHY._replace(host="b", **change)
     found = findings.of_cluster(HEALTHY, [HEALTHY, other, other])
     assert [finding.topic for finding in found if finding.remedy] == problems

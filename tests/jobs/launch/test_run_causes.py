@@ -10,9 +10,8 @@ from harness.shell import each_mpi
 
 from rondel._reporting import messages, reports
 from rondel._reporting.messages import Message
-from rondel.launch.blame import Blame
-from rondel.launch.boilerplate import Boilerplate
-from rondel.launch.lines import BANNER, Text
+from rondel.launch.mpirun_output import BANNER, Line, NoticeFilter
+from rondel.launch.root_cause import RootCauseFinder
 
 thorough = pytest.mark.thorough
 HOST = socket.gethostname()
@@ -215,20 +214,20 @@ def failed(rank, status):
     ],
 )
 def test_the_order_of_reports_does_not_change_the_blame(survivor, culprit, words, order):
-    blame = Blame({0: "h1", 1: "h2"})
+    finder = RootCauseFinder({0: "h1", 1: "h2"})
     for message in [*(Message(r, "joined", b"{}") for r in (0, 1)), *[survivor, culprit][::order]]:
-        blame.hear(message)
-    assert blame.cause().text.startswith(f"rank 1 on h2 {words}")
+        finder.on_message(message)
+    assert finder.root_cause().text.startswith(f"rank 1 on h2 {words}")
 
 
 def test_notices_that_are_not_known_as_boilerplate_pass_whole():
     lines = [BANNER, b"PRTE has lost communication with a remote daemon.\n", b"\n", BANNER]
-    texts = [*(Text(None, line) for line in lines), Text(0, BANNER), Text(0, b"a table\n")]
-    boilerplate = Boilerplate("stderr")
-    shown = boilerplate.sift(texts, 0, True) + boilerplate.sift([], 1, True)
+    texts = [*(Line(None, line) for line in lines), Line(0, BANNER), Line(0, b"a table\n")]
+    notices = NoticeFilter("stderr")
+    shown = notices.filter(texts, 0, has_failed=True) + notices.filter([], 1, has_failed=True)
     for rank in (None, 0):
         assert [t for t in shown if t.rank == rank] == [t for t in texts if t.rank == rank]
-    assert not boilerplate.held()
+    assert not notices.held()
 
 
 @pytest.mark.parametrize("letter", ["a", "\0", "\N{SNAKE}"])

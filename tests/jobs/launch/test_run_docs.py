@@ -8,7 +8,7 @@ import re
 import pytest
 from harness import launcher, shell
 
-from rondel.launch.tuning import OPTIONS
+from rondel._horovod_options import OPTIONS
 
 DOCS = launcher.TESTS.parent / "docs"
 BLOCKS = [
@@ -39,6 +39,6 @@ def test_a_sample_prints_what_the_page_says(sample, tmp_path):
 def test_the_page_lists_every_tuning_option():
     page = (DOCS / "run.md").read_text()
     for option in OPTIONS:
-        flag = option.flag or next(iter(option.switches))
+        flag = option.flag
         variable = option.variable.removeprefix("HOROVOD_")
         assert re.search(rf"\| `{flag}`[^|]*\| `{option.key}` \| `{variable}`", page), flag

@@ -13,7 +13,7 @@ from harness import launcher, shell
 from harness.shell import each_mpi
 
 from rondel._bootstrap.topology import Place
-from rondel.launch import cores
+from rondel.launch import cpu_binding
 
 REPORT = """
     import json, os, socket, sys
@@ -57,7 +57,7 @@ def test_more_ranks_than_cores_get_their_arguments_and_settings(mpi, tmp_path):
 
 
 def test_ranks_share_the_cores_unless_the_user_wants_more_threads(tmp_path):
-    machine = cores.of(os.sched_getaffinity(0))
+    machine = cpu_binding.cores_of(os.sched_getaffinity(0))
     if len(machine) < 2 or Place.here().quota < 2:
         pytest.skip("needs two whole cores")
     first, second = machine[0][0], machine[1][0]

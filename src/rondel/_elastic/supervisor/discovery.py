@@ -83,14 +83,18 @@ class Discovery:
                 raise ValueError(f"did not finish in {self._timeout:g} s (--host-timeout)")
             if waited > _SLOW and not self._has_warned:
                 self._has_warned = True
-                console.say(f"the discovery script has not finished in {_SLOW:g} s. Waiting for it.")
+                console.say(
+                    f"the discovery script has not finished in {_SLOW:g} s. Waiting for it."
+                )
         raise ValueError(f"printed more than the limit of {hosts.MAX_BYTES >> 10} KiB")
 
 
 def _spawn(command: list[str], errors: IO[bytes]) -> subprocess.Popen[bytes]:
     try:
         null, pipe = subprocess.DEVNULL, subprocess.PIPE
-        return subprocess.Popen(command, stdin=null, stdout=pipe, stderr=errors, start_new_session=True)
+        return subprocess.Popen(
+            command, stdin=null, stdout=pipe, stderr=errors, start_new_session=True
+        )
     except OSError as error:
         if error.errno == errno.ENOEXEC:  # The script has no #! line, which a shell does not mind.
             return _spawn(["/bin/sh", *command], errors)

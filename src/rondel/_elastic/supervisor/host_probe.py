@@ -31,8 +31,10 @@ class HostProber:
     def start(self, name: str, command: Sequence[str] = ("true",)) -> Future[ProbeResult]:
         return self._threads.submit(self._run, name, command)
 
-    def run(self, names: Iterable[str], command: Sequence[str] = ("true",)) -> dict[str, ProbeResult]:
-        """Run the command on all of these hosts, and return the results of those where it failed."""
+    def run(
+        self, names: Iterable[str], command: Sequence[str] = ("true",)
+    ) -> dict[str, ProbeResult]:
+        """Run the command on these hosts, and return the result of each where it failed."""
         probes = {name: self.start(name, command) for name in names}
         return {name: probe.result() for name, probe in probes.items() if probe.result().status}
 

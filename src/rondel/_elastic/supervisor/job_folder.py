@@ -31,7 +31,8 @@ _HAS_COMMITS = 86
 _REMOVE = f"""
 import pathlib, shutil, sys, tempfile
 spared, *paths = sys.argv[1:]
-paths = [*map(pathlib.Path, paths), pathlib.Path(tempfile.gettempdir(), pathlib.Path(paths[0]).name)]
+paths = [pathlib.Path(path) for path in paths]
+paths.append(tempfile.gettempdir() / pathlib.Path(paths[0].name))
 kept = [path for path in paths if spared and any(path.glob(spared))]
 for path in set(paths) - set(kept):
     shutil.rmtree(path, ignore_errors=True)

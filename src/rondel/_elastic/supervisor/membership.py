@@ -42,7 +42,9 @@ class Membership:
         max_size = options.max_np or (size if self._is_fixed else math.inf)
         self.pool = HostPool(max_size, options.blacklist_cooldown_range)
         if not self._discovery:
-            nodes = not config.hosts and (options.max_np or 0) > size and slurm.allocation(os.environ)
+            nodes = (
+                not config.hosts and (options.max_np or 0) > size and slurm.allocation(os.environ)
+            )
             self.pool.update(self._normalize(config.hosts or nodes or first), trusted=True)
         self._prober = HostProber(config, self.host_timeout)
         self._has_answered = self._has_launched = False

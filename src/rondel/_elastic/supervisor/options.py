@@ -1,7 +1,6 @@
 """The options of an elastic job, and their checks."""
 
 import math
-import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

@@ -60,7 +60,9 @@ class HostPool:
         if self._cooldown is not None:
             low, high = self._cooldown
             self._times_blacklisted[name] += 1
-            seconds = min(low * (2 ** min(self._times_blacklisted[name], 60) + random.random()), high)
+            seconds = min(
+                low * (2 ** min(self._times_blacklisted[name], 60) + random.random()), high
+            )
         self._blacklist[name] = now + seconds
         return seconds
 
@@ -75,7 +77,9 @@ class HostPool:
 
     def awaited(self) -> list[str]:
         """Return the unverified hosts that would be of use."""
-        useful = [name for name, slots in self.listed.items() if slots and name not in self._blacklist]
+        useful = [
+            name for name, slots in self.listed.items() if slots and name not in self._blacklist
+        ]
         return [n for n in dict.fromkeys(useful + self.missing_holders()) if n in self.unverified]
 
     def holders(self) -> set[str]:

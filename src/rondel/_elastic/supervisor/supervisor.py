@@ -42,7 +42,9 @@ class Supervisor:
         self._folder = JobFolder(options, self._members.pool)
         # Only the ranks can tell whether a state directory has commits, as each host has its own.
         resumes = bool(options.state_dir or options.resume)
-        self._output = JobOutput(config.output_folder, timestamps=config.timestamps, resumes=resumes)
+        self._output = JobOutput(
+            config.output_folder, timestamps=config.timestamps, resumes=resumes
+        )
         self.job: MpiJob | None = None
         """The job of the latest attempt."""
         self._resets = 0

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # Rondel has this release's interface. Libraries compare it to decide which calls they may make.
 _VERSION = "0.28.1"
 _UNSUPPORTED = ("tensorflow", "keras", "_keras", "mxnet", "spark", "ray")
-# These two modules cannot be Rondel's own modules: one has another version, and the other no counterpart.
+# These two cannot be Rondel's own modules: one has another version, and one has no counterpart.
 _FRONTS = ("horovod", "horovod.runner")
 
 

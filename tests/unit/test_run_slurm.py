@@ -80,7 +80,7 @@ def test_without_scontrol_nothing_is_guessed(planned):
         planned(job | STEP)
     with pytest.raises(rondel.RondelError, match=r"SLURM_GPUS.*scontrol.*--gpus-per-node"):
         planned(job | {"SLURM_GPUS": "5"})
-    assert planned(job | STEP, ranks=6).ranks == 6
+    assert planned(job | STEP, ranks=6).size == 6
     assert planned(job | {"SLURM_GPUS_PER_NODE": "2"}).variables["SLURM_GPUS_PER_NODE"] == "2"
 
 

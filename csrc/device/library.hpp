@@ -11,7 +11,7 @@ namespace rondel {
 
 class Library {
  public:
-  // It stays open for good: CUDA and NCCL have threads of their own.
+  // A library stays open for good, since CUDA and NCCL have threads of their own.
   explicit Library(const std::string& path) : path_(path), handle_(dlopen(path.c_str(), RTLD_NOW)) {
     if (!handle_) throw Error(dlerror());
   }

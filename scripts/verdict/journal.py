@@ -30,7 +30,7 @@ def cases(entries: Sequence[Entry]) -> dict[str, tuple[str, str]]:
         if entry.get("test") in reports and "outcome" in entry:
             reports[entry["test"]].append(entry)
             latest = entry["test"] if entry["outcome"] == "started" else latest
-    return {test: _outcome(reports[test], ranks[test], test == latest) for test in ranks}
+    return {test: _outcome(reports[test], ranks[test], is_latest=test == latest) for test in ranks}
 
 
 def figures(entries: Sequence[Entry]) -> list[Entry]:
@@ -39,7 +39,7 @@ def figures(entries: Sequence[Entry]) -> list[Entry]:
     return list(rows.values())
 
 
-def _outcome(reports: Sequence[Entry], ranks: int, is_latest: bool) -> tuple[str, str]:
+def _outcome(reports: Sequence[Entry], ranks: int, *, is_latest: bool) -> tuple[str, str]:
     ends = [report for report in reports if report["outcome"] != "started"]
     if outer := [report for report in ends if not report["in_rank"]]:
         return outer[-1]["outcome"], outer[-1]["text"]

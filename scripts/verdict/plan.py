@@ -85,7 +85,9 @@ class Plan:
             "PYTEST_PLUGINS": "pytest_timeout,verdict.plugin,verdict.selection",
         }
         limit, cores = (share or 0.4) * self.budget, _ranks(layout) + 1
-        return Stage(name, command, limit, _TESTS_LOG, cores, bool(share), variables)
+        return Stage(
+            name, command, limit, _TESTS_LOG, cores, is_required=share > 0, variables=variables
+        )
 
 
 def _ranks(layout: str) -> int:

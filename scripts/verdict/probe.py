@@ -1,6 +1,6 @@
 """Writes what torch knows of the GPUs to the file that is named, as a line of JSON.
 
-It is a process of its own, since a broken driver can make these calls hang.
+The probe is a process of its own, since a broken driver can make these calls hang.
 """
 
 import json

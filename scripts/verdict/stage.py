@@ -8,7 +8,7 @@ import subprocess
 import time
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,11 @@ _MOST_LOG_BYTES = 1 << 19
 class Stage:
     name: str
     command: Sequence[str]
-    """In a word of it, and in a value of `variables`, JOURNAL stands for the journal's path."""
+    """The word JOURNAL, here or as a value of `variables`, stands for the journal's path."""
     limit: float
     log: str
     cores: int = 1
+    _: KW_ONLY
     is_required: bool = True
     """A stage that is not required may run out of time without failing the verdict."""
     variables: Mapping[str, str] = field(default_factory=dict)

@@ -179,7 +179,7 @@ $(VENV)/.wheel-tools: Makefile $(VENV)/.tools
 # The editable install only puts src/ on the path. `build` compiles the core into src/rondel.
 $(VENV)/.rondel: pyproject.toml $(VENV)/.tools
 	SKBUILD_WHEEL_CMAKE=false SKBUILD_EDITABLE_MODE=inplace \
-		$(LOCKED) $(PIP) install --quiet --no-build-isolation --editable '.[examples]'
+		$(LOCKED) $(PIP) install --quiet --no-build-isolation --editable '.[bench,report,examples]'
 	@touch $@
 
 OPTIONS_core := -DCMAKE_BUILD_TYPE=Release -DRONDEL_WERROR=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON

@@ -3,8 +3,8 @@
     rondel run -np 2 python examples/adaptive_batch.py
 
 A batch much smaller than the noise scale spends exchanges on noise, and a much larger one wastes
-samples. So the batch follows that scale, which tends to grow as the model learns. It takes two
-ranks or more to measure it, and scikit-learn, which the `examples` extra brings.
+samples. So the batch follows that scale, which tends to grow as the model learns. Measuring the
+scale takes two ranks or more. The script needs scikit-learn, which the `examples` extra brings.
 """
 
 import torch
@@ -14,7 +14,7 @@ from torch import nn
 import rondel.torch as hvd
 
 EPOCHS = 20
-SMALLEST_BATCH, LARGEST_BATCH = 16, 256  # over all ranks together
+SMALLEST_BATCH, LARGEST_BATCH = 16, 256  # These count the images of all ranks together.
 
 
 def main() -> None:
@@ -38,7 +38,7 @@ def main() -> None:
             nn.functional.cross_entropy(model(train_images[own]), train_labels[own]).backward()
             optimizer.step()
 
-        # 2. Its figures are the same on every rank, so all choose alike with no further call.
+        # 2. The monitor's figures are the same on every rank, so all ranks choose the same batch.
         if (noise := monitor.noise_scale) is not None:
             if rank == 0:
                 print(

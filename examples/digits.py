@@ -2,8 +2,8 @@
 
     mpirun -n 2 python examples/digits.py [--device cuda]
 
-It is an ordinary PyTorch loop. The numbered comments mark what makes it data-parallel.
-It needs scikit-learn, which the `examples` extra brings.
+The loop is ordinary PyTorch, and the numbered comments mark what makes it data-parallel.
+The script needs scikit-learn and tqdm, which the `examples` extra brings.
 """
 
 import argparse
@@ -17,11 +17,11 @@ from tqdm import trange
 import rondel.torch as hvd
 
 EPOCHS = 20
-BATCH_SIZE = 120  # over all ranks together, so that more ranks take the same steps
+BATCH_SIZE = 120  # The ranks share this batch, so any number of ranks takes the same steps.
 
 
 def load_data(device: torch.device) -> list[torch.Tensor]:
-    """Training images, held-out images, and the labels of each. An image is 8 x 8 pixels."""
+    """Return training images and held-out images of 8 x 8 pixels, and the labels of each."""
     pixels, labels = load_digits(return_X_y=True)
     images = (pixels / 16).astype("float32")
     parts = train_test_split(images, labels, test_size=0.2, stratify=labels, random_state=0)

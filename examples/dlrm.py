@@ -17,11 +17,11 @@ import rondel.torch as hvd
 
 TABLE_ROWS = 20_000, 5_000, 1_000, 300, 100, 30, 10
 NUMBERS, WIDTH, IDS_IN_A_BAG = 13, 16, 2
-BATCH_SIZE = 500  # over all ranks together
+BATCH_SIZE = 500  # The ranks share this batch.
 
 
 def clicks(step: int, device: torch.device) -> list[Tensor]:
-    """A batch's numeric features, its ids for each table, and whether each was a click."""
+    """Make up a batch: numeric features, ids for each table, and which samples were clicks."""
     generator = torch.Generator("cpu").manual_seed(step)
     numbers = torch.randn(BATCH_SIZE, NUMBERS, generator=generator, device="cpu")
     shape = len(TABLE_ROWS), BATCH_SIZE, IDS_IN_A_BAG
@@ -32,7 +32,7 @@ def clicks(step: int, device: torch.device) -> list[Tensor]:
 
 
 def make_table(number: int) -> nn.EmbeddingBag:
-    """It starts alike on whichever rank has it."""
+    """Build a table whose first weights do not depend on the rank that holds it."""
     generator = torch.Generator("cpu").manual_seed(1000 + number)
     weights = 0.1 * torch.randn(TABLE_ROWS[number], WIDTH, generator=generator, device="cpu")
     return nn.EmbeddingBag.from_pretrained(weights, freeze=False, mode="sum", sparse=True)
@@ -56,7 +56,7 @@ class DenseLayers(nn.Module):
 def forward(
     dense: DenseLayers, tables: dict[int, nn.EmbeddingBag], numbers: Tensor, ids: Tensor
 ) -> Tensor:
-    """The scores of this rank's share of the batch."""
+    """Return the scores of this rank's share of the batch."""
     rank, size = hvd.rank(), hvd.size()
     shares = numbers.tensor_split(size)
 

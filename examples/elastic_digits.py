@@ -2,8 +2,10 @@
 
     rondel run -np 3 --min-np 2 -H localhost:3 python examples/elastic_digits.py
 
-Kill any of the processes that it names. The global batch is fixed, so the job ends with the weights
-of an undisturbed one. It needs scikit-learn, which the `examples` extra brings.
+Kill any of the processes that it prints. The global batch is fixed, so the job ends with the
+weights of an undisturbed job.
+
+The script needs scikit-learn, which the `examples` extra brings.
 """
 
 import argparse
@@ -16,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import rondel.torch as hvd
 
-BATCH_SIZE = 120  # over all ranks together
+BATCH_SIZE = 120  # The ranks share this batch.
 TRAINING_IMAGES = 1440
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

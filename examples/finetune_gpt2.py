@@ -3,8 +3,8 @@
     rondel run -np 2 python examples/finetune_gpt2.py --steps 10
     rondel run -np 3 python examples/finetune_gpt2.py --steps 20    # resumes at step 11
 
-Any number of ranks gives the losses of one process. It needs transformers, which the `gpt2` extra
-brings, and it downloads the model from Hugging Face.
+Any number of ranks gives the losses of one process. The script needs transformers, which the `gpt2`
+extra brings, and it downloads the model from Hugging Face.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rondel.torch as hvd
 
-PADDING = -100  # cross_entropy passes over it
+PADDING = -100  # cross_entropy ignores targets with this value.
 WARM_UP_STEPS = 4
 
 
@@ -45,7 +45,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def read_samples(arguments: argparse.Namespace) -> list[Tensor]:
-    """The tokens of each paragraph. They differ in length, so ranks get unequal numbers."""
+    """Return the tokens of each paragraph. Lengths differ, so ranks get unequal numbers."""
     try:
         path = arguments.text
         text = path.read_text("utf-8-sig") if path else "\n\n".join(topics.values())
@@ -67,7 +67,7 @@ def read_samples(arguments: argparse.Namespace) -> list[Tensor]:
 def summed_loss(
     model: nn.Module, samples: list[Tensor], device: torch.device
 ) -> tuple[Tensor, int]:
-    """The sum over all tokens, and their number. A rank with no samples still takes part."""
+    """Return the loss summed over all tokens, and their number. An idle rank takes part too."""
     rows = samples or [torch.full((2,), PADDING)]
     tokens = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PADDING).to(device)
     scores = model(tokens[:, :-1].clamp(min=0), use_cache=False).logits

@@ -3,7 +3,7 @@
     rondel run --as-horovod -np 2 python examples/horovod_digits.py
 
 To run it without that flag, or under plain mpirun, import `rondel.torch` in place of
-`horovod.torch`. It needs scikit-learn, which the `examples` extra brings.
+`horovod.torch`. The script needs scikit-learn, which the `examples` extra brings.
 """
 
 import argparse
@@ -44,7 +44,7 @@ def main() -> None:
 
     layers = nn.Conv2d(1, 16, 3), hvd.SyncBatchNorm(16), nn.ReLU(), nn.Flatten(), nn.Linear(576, 10)
     model = nn.Sequential(*layers).to(arguments.device)
-    # More ranks make a larger batch, and so take a higher rate. Adasum needs none.
+    # More ranks make a larger batch, and so take a higher rate. Adasum needs no higher rate.
     rate = arguments.lr * (1 if arguments.use_adasum else hvd.size())
     optimizer = torch.optim.SGD(model.parameters(), lr=rate, momentum=0.5)
 

@@ -1,7 +1,7 @@
 """Measures the figures of the docs again, and writes them between their markers.
 
 Usage: update_figures.py [SECTION...]. All sections take about 45 minutes on a quiet machine, and
-those on links need what tests/testnet needs. Logs and results stay in build/bench.
+the sections on links need what tests/testnet needs. Logs and results stay in build/bench.
 """
 
 import json
@@ -15,30 +15,35 @@ from typing import Any
 
 from tabulate import tabulate
 
-from rondel.bench import plots, suite
-from rondel.bench.sweep import size_text
+from rondel.bench.cases import size_text
+from rondel.bench.outcome import times_of
+from rondel.bench.standalone import plots, sweep
 from rondel.report import analyse, read
 
 ROOT = Path(__file__).resolve().parents[1]
 WORK, IMAGES = ROOT / "build/bench", ROOT / "docs/images"
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 ALGORITHMS = "ring", "tree", "doubling", "direct", "hierarchical"
+EVERYONE = ",".join(["auto", *ALGORITHMS, "mpi", "gloo"])
+# A layout is a number of hosts, and the number of ranks on each.
 LAYOUTS = (2, 1), (2, 2), (4, 1)
-# What is left of 1 Gbit/s after the headers of Ethernet, IP and TCP, and a small call's time.
+# The test network carries 0.956 Gbit/s once Ethernet, IP and TCP have added their headers, and a
+# small call on it takes 100 µs.
 TESTNET = "0.956,100,1"
 
 TRACED = """
 import torch, rondel.torch as hvd
-from rondel.bench import trainers, workloads
+from rondel.bench.training import trainers, workloads
 torch.set_flush_denormal(True)
 work = workloads.transformer()
-pair = trainers.make("rondel", work.model, False)
+model, optimizer = trainers.make("rondel", work.model)
 for _ in range(10):
-    trainers.step(*pair, work.inputs, work.targets, work.loss)
+    work.step(model, optimizer)
 """
 
 
 def run(name: str, *command: object, hosts: int = 0, **variables: str) -> str:
+    """Run the command, on a test network of `hosts` hosts if given, and return its log."""
     print(name, flush=True)
     network = [ROOT / "tests/testnet", "run", hosts, "1gbit"] if hosts else []
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -60,6 +65,7 @@ def bench(name: str, flags: str, hosts: int = 0, each: int = 2) -> dict[str, Any
 
 
 def put(name: str, text: str) -> None:
+    """Write the text between the figure's markers, on the one page that has them."""
     pattern = rf"(?s)(<!-- figure {name} -->\n).*?(<!-- end -->)"
     (page,) = (page for page in PAGES if re.search(pattern, page.read_text()))
     page.write_text(
@@ -89,7 +95,7 @@ def over_best(times: dict[str, dict[int, float]], size: int) -> str:
 
 
 def machine(results: dict[str, Any]) -> str:
-    facts = suite.machine()
+    facts = sweep.machine()
     return (
         f"{facts['cpus']} CPUs of an {facts['processor']}, torch {results['torch']} and "
         f"{results['mpi']}, with one thread a rank."
@@ -97,14 +103,13 @@ def machine(results: dict[str, Any]) -> str:
 
 
 def allreduce() -> None:
-    everyone = ",".join(["auto", *ALGORITHMS, "mpi", "gloo"])
     parts = [
-        bench("small", f"allreduce -b 4 -e 1K -f 256 -n 100 --contenders {everyone}"),
-        bench("middle", f"allreduce -b 32K -e 1M -f 32 -n 100 --contenders {everyone}"),
-        bench("large", f"allreduce -b 16M -e 256M -f 16 -n 11 -w 2 --contenders {everyone}"),
+        bench("small", f"allreduce -b 4 -e 1K -f 256 -n 100 --contenders {EVERYONE}"),
+        bench("middle", f"allreduce -b 32K -e 1M -f 32 -n 100 --contenders {EVERYONE}"),
+        bench("large", f"allreduce -b 16M -e 256M -f 16 -n 11 -w 2 --contenders {EVERYONE}"),
     ]
     rows = [row for part in parts for row in part["rows"]]
-    times = plots.times_of({"rows": rows})
+    times = times_of({"rows": rows})
     ours, mpi, gloo = (times[name] for name in ("auto", "mpi", "gloo"))
     apart = {(row["contender"], row["size"]): row["out_of_place"]["time_us"] for row in rows}
     headers = ["Size", "Rondel (µs)", "Open MPI (µs)", "Gloo (µs)", "/ Open MPI", "/ Gloo"]
@@ -128,9 +133,7 @@ def allreduce() -> None:
 def collectives() -> None:
     rows = []
     for name in "broadcast", "allgather", "reducescatter", "alltoall":
-        times = plots.times_of(
-            bench(name, f"{name} -b 32K -e 128M -f 8 -n 25 --contenders auto,mpi")
-        )
+        times = times_of(bench(name, f"{name} -b 32K -e 128M -f 8 -n 25 --contenders auto,mpi"))
         rows.append([name, *(over(time, times["mpi"][s]) for s, time in times["auto"].items())])
     table("collectives", ["Rondel / Open MPI", *map(size_text, times["auto"])], rows)
 
@@ -177,10 +180,10 @@ def overhead() -> None:
 
 
 def links() -> None:
-    rows, everyone = [], ",".join(["auto", *ALGORITHMS, "mpi", "gloo"])
+    rows = []
     for hosts, each in (*LAYOUTS, (1, 4)):
-        flags = f"allreduce -b 64K -e 16M -f 16 -n 5 -w 1 --contenders {everyone}"
-        times = plots.times_of(bench(f"links-{hosts}x{each}", flags, hosts, each))
+        flags = f"allreduce -b 64K -e 16M -f 16 -n 5 -w 1 --contenders {EVERYONE}"
+        times = times_of(bench(f"links-{hosts}x{each}", flags, hosts, each))
         for size, ours in times["auto"].items():
             peers = times["mpi"][size], times["gloo"][size]
             cells = *(number(t / 1e3) for t in (ours, *peers)), over(ours, *peers)

@@ -1,11 +1,11 @@
 """The benchmarks behind `rondel bench`. Everything in this package is internal.
 
-All of them follow one method, since the same step can vary by half from one job to the next:
+The same step can vary by half from one job to the next, so all benchmarks follow one method:
 
-- The contenders run in one job, in turns, with a barrier before and after each turn. A round gives
-  each contender one turn.
-- A turn lasts as long as its slowest rank. Warm-up rounds are dropped; the figure is the median.
-- Denormals are flushed, the alternatives get their best settings, and results are checked.
+- The contenders run in one job (`job`), in turns, with a barrier before and after each (`timing`).
+- A turn lasts as long as its slowest rank. Warm-up turns are dropped; the figure is the median.
+- Denormals are flushed, Rondel's peers get their best settings, and results are checked.
 
-The command line needs `sweep` and `outcome`, so those two import neither torch nor MPI.
+`collectives`, `training` and `gpu` hold the benchmarks that run as a job, and `standalone` holds
+the others. The command line imports `cases` and `outcome`, so those two need neither torch nor MPI.
 """

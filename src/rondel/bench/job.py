@@ -8,25 +8,25 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-import rondel
 import rondel.torch as hvd
+from rondel import __version__
 from rondel.bench.device import Device
 from rondel.bench.outcome import BenchError
 
 Result = TypeVar("Result")
 
 
-class Job:
-    """Starts Rondel and MPI, and `torch.distributed` on demand. Use it in a `with` statement.
+class BenchJob:
+    """A context manager that starts Rondel and MPI, and `torch.distributed` on demand.
 
     The benchmarks' own barriers and totals go through `comm`, the MPI library's communicator, so
     that Rondel neither times nor checks itself.
     """
 
     def __init__(self, device: str = "cpu") -> None:
-        # Threads inherit this mode, so it comes before anything starts one.
+        # Threads inherit this mode, so set it before anything starts a thread.
         torch.set_flush_denormal(True)
-        # Without this, Open MPI's waits spin on the core that the awaited rank needs.
+        # Unless they yield, Open MPI's waits spin on the core that the awaited rank needs.
         if int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "1")) > (os.cpu_count() or 1):
             os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
         hvd.init()
@@ -41,7 +41,7 @@ class Job:
         self._cores = os.sched_getaffinity(0)
         self._share_cores()
 
-    def __enter__(self) -> "Job":
+    def __enter__(self) -> "BenchJob":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
@@ -54,9 +54,9 @@ class Job:
             print(text, flush=True)
 
     def facts(self) -> dict[str, Any]:
-        """What a reader needs to know to compare the figures with others."""
+        """Return what a reader needs to know to compare the figures with others."""
         return {
-            "rondel": rondel.__version__,
+            "rondel": __version__,
             "torch": torch.__version__,
             "mpi": self._library,
             "ranks": self.size,
@@ -68,16 +68,16 @@ class Job:
             "path": hvd.describe(),
         }
 
-    def describe(self) -> str:
-        """The facts as comment lines."""
-        return (
-            "# {path}\n"
-            "# torch {torch}, {mpi}; ranks {ranks}, hosts {hosts}, device {device}; "
+    def introduce(self, *notes: str) -> None:
+        """Print the facts, and then the notes on a benchmark's figures, as comment lines."""
+        facts = (
+            "# {path}\n# torch {torch}, {mpi}; ranks {ranks}, hosts {hosts}, device {device}; "
             "on rank 0: cores {cores_of_rank_0}, threads {threads_of_rank_0}"
-        ).format(**self.facts())
+        )
+        self.say("\n# ".join([facts.format(**self.facts()), *notes]))
 
     def on_rank_zero(self, action: Callable[[], Result], purpose: str) -> Result:
-        """Runs `action` on rank 0. Every rank gets its result, or a `BenchError` if it fails."""
+        """Run `action` on rank 0. Every rank gets its result, or a `BenchError` if it fails."""
         result: Any = None
         if self.rank == 0:
             try:
@@ -90,17 +90,17 @@ class Job:
         return result
 
     def start_torch_distributed(self) -> None:
-        """Starts torch's default process group on the same ranks, unless it is running."""
+        """Start torch's default process group on the same ranks, unless it is running."""
         try:
             hvd.init_process_group(self.device.backend)
-        except rondel.RondelError as error:
+        except hvd.RondelError as error:
             raise BenchError(str(error)) from None
 
     def _share_cores(self) -> None:
-        """Divides cores among the ranks that may run on them, unless the user chose a number."""
+        """Divide cores among the ranks that may run on them, unless the user chose a number."""
         everyone = zip(self._hosts, self.comm.allgather(self._cores), strict=True)
         host = self._hosts[self.rank]
-        rivals = sum(1 for where, cores in everyone if where == host and cores & self._cores)
+        sharing = sum(1 for where, cores in everyone if where == host and cores & self._cores)
         if "OMP_NUM_THREADS" not in os.environ:
-            share = max(1, len(self._cores) // rivals)
+            share = max(1, len(self._cores) // sharing)
             torch.set_num_threads(min(share, torch.get_num_threads()))

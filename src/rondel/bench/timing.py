@@ -1,26 +1,31 @@
-"""The timing loop: contenders in turns, the slowest rank's time, medians."""
+"""The timing loop, which runs contenders in turns and takes the median of the slowest rank."""
 
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from rondel.bench.job import Job
+from rondel.bench.job import BenchJob
 
 Turn = Callable[[], object]
 
 
+def call_each(calls: Sequence[Turn]) -> None:
+    for call in calls:
+        call()
+
+
 def time_in_turns(
-    job: Job,
+    job: BenchJob,
     turns: Mapping[str, Turn],
     *,
-    rounds: int,
+    iters: int,
     warmup: int,
     prepare: Callable[[], object] = lambda: None,
     host_only: bool = False,
 ) -> dict[str, float]:
-    """The median seconds of each contender's turn. `prepare` runs before every turn, untimed.
+    """Return the median seconds of each contender's turn. `prepare` runs before each, untimed.
 
     With `host_only`, a turn ends when its work is queued on the device, not when it is done.
     """
@@ -32,16 +37,17 @@ def time_in_turns(
         job.device.wait()
         return (queued if host_only else time.perf_counter()) - start
 
-    return _medians(job, turns, on_host, rounds, warmup, prepare)
+    return _medians(job, turns, on_host, iters, warmup, prepare)
 
 
 def time_on_device(
-    job: Job, turns: Mapping[str, Turn], *, rounds: int, warmup: int
+    job: BenchJob, turns: Mapping[str, Turn], *, iters: int, warmup: int
 ) -> tuple[dict[str, float], bool]:
-    """The median seconds of each turn by the device's own clock, with the work queued ahead, and
-    whether the device always had work. If it had not, the times are partly the host's.
+    """Return the median seconds of each turn by the device's clock, with the work queued ahead.
+
+    Also tell whether the device always had work. If it had not, the times are partly the host's.
     """
-    host = time_in_turns(job, turns, rounds=3, warmup=warmup, host_only=True)
+    host = time_in_turns(job, turns, iters=3, warmup=warmup, host_only=True)
     head_start = 1.5 * max(host.values()) + 1e-3
     were_queued: dict[Turn, list[bool]] = {turn: [] for turn in turns.values()}
 
@@ -50,25 +56,25 @@ def time_on_device(
         were_queued[turn].append(was_queued)
         return seconds
 
-    seconds = _medians(job, turns, on_device, rounds, 0, lambda: None)
+    seconds = _medians(job, turns, on_device, iters, 0, lambda: None)
     # A long turn overflows the queue of launches. The host still stays ahead if it is the faster.
     was_busy = all(
-        2 * sum(were_queued[turn]) > rounds or seconds[name] > host[name]
+        2 * sum(were_queued[turn]) > iters or seconds[name] > host[name]
         for name, turn in turns.items()
     )
     return seconds, all(job.comm.allgather(was_busy))
 
 
 def _medians(
-    job: Job,
+    job: BenchJob,
     turns: Mapping[str, Turn],
     clock: Callable[[Turn], float],
-    rounds: int,
+    iters: int,
     warmup: int,
     prepare: Callable[[], object],
 ) -> dict[str, float]:
     names = list(turns)
-    seconds = np.zeros((warmup + rounds, len(names)))
+    seconds = np.zeros((warmup + iters, len(names)))
     # A turn inherits its predecessor's cache and heap, so the order changes, alike on every rank.
     shuffler = random.Random(0)
     for row in seconds:

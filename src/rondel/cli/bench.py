@@ -1,9 +1,17 @@
-"""`rondel bench`: the flags of the benchmarks in `rondel.bench`."""
+"""`rondel bench`: the flags of the benchmarks in `rondel.bench`.
+
+Each benchmark is a function, which is imported only when it runs. Its keyword-only parameters get
+the flags of the same names.
+"""
 
 import argparse
+import inspect
 import json
 import os
+import pkgutil
+import shlex
 import sys
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,24 +19,16 @@ from typing import Any
 
 from rondel._bootstrap import launchers
 from rondel._settings import ALGORITHMS
-from rondel.bench import sweep
+from rondel.bench import cases
+from rondel.bench.cases import COLLECTIVES, PEERS, PEERS_BY_DEVICE, SLOW_LINK_OPTIONS
 from rondel.bench.outcome import BenchError, Outcome
-from rondel.cli import bench_alone
-from rondel.cli.parser import (
-    DEFAULT,
-    add_count,
-    add_names,
-    add_sizes,
-    at_least,
-    size_in_bytes,
-    speaks_for_job,
-)
+from rondel.cli import extras
+from rondel.cli.parser import DEFAULT, add_count, add_names, at_least, size_in_bytes, speaks_for_job
 
 _WORKLOADS = ("wide", "transformer", "many")
 _TARGETS = ("kernel", "call", "resnet50", "gpt2", "many", "wide", "transformer")
-_METHODS: tuple[str, ...]
-_METHODS = ("none", "fp16", "bf16", "int8", "qsgd", "terngrad", "sign", "top_k", "dgc", "random_k")
-_METHODS += ("power_sgd", "local_sgd", "diloco", "sma", "pairs", "overlap_forward")
+_MOST_SIMULATED_RANKS = 4096
+_NETWORKS = "10,25,8", "200,2,8", "10,25,1"
 
 
 def register(commands: Any) -> None:
@@ -40,253 +40,271 @@ def register(commands: Any) -> None:
         "`rondel run -np 8 -H a:4,b:4 rondel bench allreduce`. `sweep` launches them all.",
     )
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
-    for collective in sweep.COLLECTIVES:
+    for collective in COLLECTIVES:
         _register_collective(benchmarks, collective)
-    _register_step(benchmarks)
-    _register_memory(benchmarks)
-    _register_kernel(benchmarks)
-    _register_targets(benchmarks)
-    _register_overhead(benchmarks)
-    _register_commit(benchmarks)
-    _register_slow_links(benchmarks)
-    bench_alone.register(benchmarks)
+    _register_training(benchmarks)
+    _register_gpu(benchmarks)
+    _register_standalone(benchmarks)
 
 
 def _register_collective(benchmarks: Any, collective: str) -> None:
-    what = "each allreduce algorithm" if collective == "allreduce" else collective
-    summary = f"{what}, beside MPI's and Gloo's, or on a GPU NCCL's"
-    parser = benchmarks.add_parser(
-        collective, help=summary, description=f"Time {summary}, with nccl-tests' flags."
-    )
-    flag = parser.add_argument
-    add_sizes(parser)
-    add_count(parser, "-n", "--iters", 1, 20, "timed turns of each contender")
-    add_count(parser, "-w", "--warmup_iters", 0, 5, "untimed turns before them")
-    add_count(parser, "-c", "--check", 0, 1, "untimed turns whose results are checked")
     is_allreduce = collective == "allreduce"
-    datatypes, ops = (tuple(sweep.DATATYPES), sweep.OPS) if is_allreduce else (("float",), ("sum",))
-    add_names(parser, ("-d", "--datatype"), datatypes, "float")
-    add_names(parser, ("-o", "--op"), ops, "sum")
-    for names in ("-g", "--ngpus"), ("-t", "--nthreads"):
-        flag(*names, type=int, choices=[1], help="for each rank; start more ranks for more")
-    ours = ALGORITHMS if is_allreduce else ("auto",)
-    add_names(parser, ("--contenders",), (*ours, *sweep.PEERS), "all")
-    _add_shared(parser)
-    parser.set_defaults(run=partial(_collective, parser, collective, ours))
+    what = "each allreduce algorithm" if is_allreduce else collective
+    summary = f"time {what}, beside MPI's and Gloo's, or on a GPU NCCL's, with nccl-tests' flags"
+    parser = _add_job(benchmarks, collective, "collectives.measure:run", summary)
+    parser.set_defaults(collective=collective, prepare=_prepare_collective)
+    _add_sizes_and_contenders(parser, ALGORITHMS if is_allreduce else ("auto",))
+    _add_turns(parser, iters=20, warmup=5)
+    add_count(parser, "-c", "--check", 0, 1, "untimed turns whose results are checked")
+    datatypes, ops = (tuple(cases.DATATYPES), cases.OPS) if is_allreduce else (("float",), ("sum",))
+    add_names(parser, "-d", "--datatype", known=datatypes, default="float")
+    add_names(parser, "-o", "--op", known=ops, default="sum")
+    for short, long in ("-g", "--ngpus"), ("-t", "--nthreads"):
+        parser.add_argument(
+            short, long, type=int, choices=[1], help="for each rank; add ranks instead"
+        )
 
 
-def _register_step(benchmarks: Any) -> None:
-    summary = "a training step, sharded and not, beside DDP and beside no communication"
-    parser = benchmarks.add_parser("step", help=summary, description=f"Time {summary}.")
-    add_count(parser, "-n", "--iters", 1, 15, "timed steps of each contender")
-    add_count(parser, "-w", "--warmup_iters", 0, 3, "untimed steps before them")
-    add_names(parser, ("--workloads",), _WORKLOADS, "all")
+def _register_training(benchmarks: Any) -> None:
+    summary = "time a training step, sharded and not, beside DDP and beside no communication"
+    parser = _add_job(benchmarks, "step", "training.step:run", summary)
+    _add_turns(parser, iters=15, warmup=3)
+    add_names(parser, "--workloads", known=_WORKLOADS)
     parser.add_argument("--fused", action="store_true", help="use AdamW with fused=True")
-    _add_shared(parser)
-    parser.set_defaults(run=_step)
 
-
-def _register_memory(benchmarks: Any) -> None:
-    summary = "the peak memory of training, sharded and not, beside DDP's"
-    parser = benchmarks.add_parser("memory", help=summary, description=f"Measure {summary}.")
-    add_count(parser, "-p", "--millions", 1, 100, "of parameters")
-    add_count(parser, "-n", "--iters", 1, 3, "steps of each contender")
-    _add_shared(parser)
-    parser.set_defaults(run=_memory)
-
-
-def _register_kernel(benchmarks: Any) -> None:
-    summary = "the kernel that adds two buffers, beside a plain copy"
-    parser = benchmarks.add_parser("kernel", help=summary, description=f"Time {summary}.")
-    parser.add_argument("--size", type=size_in_bytes, default="1G", help="of each buffer" + DEFAULT)
-    add_count(parser, "-n", "--iters", 1, 20, "timed turns of each contender")
-    add_count(parser, "-w", "--warmup_iters", 0, 5, "untimed turns before them")
-    _add_shared(parser, ranks=1)
-    parser.set_defaults(run=_kernel)
-
-
-def _register_targets(benchmarks: Any) -> None:
-    summary = "the kernel, a small allreduce and training steps against their targets on a GPU"
-    parser = benchmarks.add_parser("targets", help=summary, description=f"Judge {summary}.")
-    flag = parser.add_argument
-    add_names(parser, ("--parts",), _TARGETS, "all")
-    add_count(parser, "-n", "--iters", 1, 21, "timed turns of each contender")
-    add_count(parser, "-w", "--warmup_iters", 0, 4, "untimed turns before them")
-    flag("--tiny", action="store_true", help="try the code on tiny sizes, and judge nothing")
-    flag("--journal", type=Path, metavar="FILE", help="append each figure as a line of JSON")
-    _add_shared(parser)
-    parser.set_defaults(run=_targets)
-
-
-def _register_overhead(benchmarks: Any) -> None:
-    summary = "the cost of each parameter tensor, of being idle, and of a timeline"
-    parser = benchmarks.add_parser("overhead", help=summary, description=f"Measure {summary}.")
-    add_count(parser, "-p", "--tensors", 10, 20_000, "in the larger model; the other has a tenth")
-    add_count(parser, "-s", "--seconds", 1, 6, "to be idle for, and to wait for")
-    add_count(parser, "-n", "--iters", 1, 11, "timed turns of each contender")
-    add_count(parser, "-w", "--warmup_iters", 0, 4, "untimed turns before them")
-    _add_shared(parser)
-    parser.set_defaults(run=_overhead)
-
-
-def _register_commit(benchmarks: Any) -> None:
-    summary = "an elastic commit, beside a plain copy of the state"
-    parser = benchmarks.add_parser("commit", help=summary, description=f"Time {summary}.")
-    add_count(parser, "-p", "--millions", 1, 100, "of parameters")
-    add_count(parser, "-n", "--iters", 1, 5, "timed turns")
-    add_count(parser, "-w", "--warmup_iters", 0, 1, "untimed turns before them")
-    _add_shared(parser)
-    parser.set_defaults(run=_commit)
-
-
-def _register_slow_links(benchmarks: Any) -> None:
-    summary = "a step with each option for slow links, beside DDP and its hooks"
-    parser = benchmarks.add_parser("slow-step", help=summary, description=f"Time {summary}.")
-    add_names(parser, ("--contenders",), (*_METHODS, "ddp", "ddp_fp16", "ddp_power_sgd"), "all")
+    summary = "time a step with each option for slow links, beside DDP and its hooks"
+    parser = _add_job(benchmarks, "slow-step", "training.step:run_slow", summary)
+    _add_turns(parser, iters=5, warmup=1)
+    add_names(
+        parser, "--contenders", known=(*SLOW_LINK_OPTIONS, "ddp", "ddp_fp16", "ddp_power_sgd")
+    )
     parser.add_argument("--workload", choices=_WORKLOADS, default="transformer", help=DEFAULT)
-    add_count(parser, "-n", "--iters", 1, 5, "timed turns of each contender")
-    add_count(parser, "-w", "--warmup_iters", 0, 1, "untimed turns before them")
-    _add_shared(parser)
-    parser.set_defaults(run=_slow_step)
 
-    summary = "traffic, accuracy and time of a whole run with each option for slow links"
-    parser = benchmarks.add_parser("digits", help=summary, description=f"Measure the {summary}.")
-    add_names(parser, ("--contenders",), _METHODS, "all")
+    summary = "measure the traffic, accuracy and time of a run with each option for slow links"
+    parser = _add_job(benchmarks, "digits", "training.digits:run", summary)
+    parser.set_defaults(needs=("tabulate", "sklearn"))
+    add_names(parser, "--contenders", known=SLOW_LINK_OPTIONS)
     add_count(parser, "-e", "--epochs", 1, 30, "of each run")
     add_count(parser, "-n", "--iters", 1, 3, "runs of each contender, with different seeds")
-    _add_shared(parser)
-    parser.set_defaults(run=_digits)
+
+    summary = "measure the peak memory of training, sharded and not, beside DDP's"
+    parser = _add_job(benchmarks, "memory", "training.memory:run", summary)
+    add_count(parser, "-p", "--millions", 1, 100, "of parameters")
+    add_count(parser, "-n", "--iters", 1, 3, "steps of each contender")
+
+    summary = "measure the cost of each parameter tensor, of being idle, and of a timeline"
+    parser = _add_job(benchmarks, "overhead", "training.overhead:run", summary)
+    _add_turns(parser, iters=11, warmup=4)
+    add_count(parser, "-p", "--tensors", 10, 20_000, "in the larger model; the other has a tenth")
+    add_count(parser, "-s", "--seconds", 1, 6, "to be idle for, and to wait for")
+
+    summary = "time an elastic commit, beside a plain copy of the state"
+    parser = _add_job(benchmarks, "commit", "training.commit:run", summary)
+    _add_turns(parser, iters=5, warmup=1)
+    add_count(parser, "-p", "--millions", 1, 100, "of parameters")
 
 
-def _add_shared(parser: argparse.ArgumentParser, ranks: int = 2) -> None:
-    to_start = f"ranks to start, if no launcher has (default: {ranks})"
-    parser.add_argument("-np", "--num-proc", type=at_least(1), metavar="N", help=to_start)
-    parser.set_defaults(default_ranks=ranks)
-    devices = tuple(sweep.PEERS_BY_DEVICE)
-    parser.add_argument("--device", choices=devices, default="cpu", help="of the data" + DEFAULT)
+def _register_gpu(benchmarks: Any) -> None:
+    summary = "time the kernel that adds two buffers, beside a plain copy"
+    parser = _add_job(benchmarks, "kernel", "gpu.kernel:run", summary, ranks=1)
+    _add_turns(parser, iters=20, warmup=5)
+    parser.add_argument("--size", type=size_in_bytes, default="1G", help="of each buffer" + DEFAULT)
+
+    summary = "judge the kernel, a small allreduce and training steps by their targets on a GPU"
+    parser = _add_job(benchmarks, "targets", "gpu.targets:run", summary)
+    _add_turns(parser, iters=21, warmup=4)
+    add_names(parser, "--parts", known=_TARGETS)
+    flag = parser.add_argument
+    flag("--tiny", action="store_true", help="try the code on tiny sizes, and judge nothing")
+    flag("--journal", type=Path, metavar="FILE", help="append each figure as a line of JSON")
+
+
+def _register_standalone(benchmarks: Any) -> None:
+    summary = "launch the other benchmarks, and gather their logs, results and plots in a folder"
+    parser = _add(benchmarks, "sweep", "standalone.sweep:run", summary)
+    parser.set_defaults(prepare=_prepare_sweep, needs=("matplotlib", "tabulate", "tqdm"))
+    _add_sizes_and_contenders(parser, ALGORITHMS)
+    _add_turns(parser, iters=20, warmup=3)
+    add_names(parser, "--benchmarks", known=(*COLLECTIVES, "step", "memory"))
+    add_count(parser, "-T", "--timeout", 1, 3600, "seconds for each job")
+    flag = parser.add_argument
+    flag("--out", type=Path, default="rondel-bench", help="a new or empty folder" + DEFAULT)
+    flag("-np", "--ranks", type=_counts, default="2", help="such as 2,4,8" + DEFAULT)
+    flag("--device", choices=PEERS_BY_DEVICE, default="cpu", help="of the data" + DEFAULT)
+    flag("--run-flags", type=shlex.split, default=[], help="for rondel run: --run-flags='-H a,b'")
+
+    summary = "simulate the allreduces on many ranks, and check that against measurements"
+    parser = _add(benchmarks, "model", "standalone.simulation:run", summary)
+    parser.set_defaults(prepare=_prepare_model, needs=("tabulate", "tqdm"))
+    flag = parser.add_argument
+    flag(
+        "--network",
+        type=_network,
+        action="append",
+        metavar="GBITS,MICROSECONDS,RANKS",
+        help="a host's link, its latency, and the ranks on a host; may be repeated "
+        f"(default: {' and '.join(_NETWORKS)})",
+    )
+    counts = [8 << shift for shift in range(10)]
+    flag("-np", "--ranks", type=_counts, default=counts, help=f"at most {_MOST_SIMULATED_RANKS}")
+    meaning = "results of `rondel bench allreduce --json`: give the first network's error on them"
+    flag("--measured", type=Path, nargs="+", metavar="FILE", help=meaning)
+    flag("--plot", type=Path, metavar="FILE", help="draw the winners, as .svg or .png")
+    _add_json(parser)
+
+    summary = "kill a rank of an elastic job, and time its way back to training"
+    parser = _add(benchmarks, "recovery", "standalone.recovery:run", summary)
+    add_count(parser, "-np", "--ranks", 1, 3, "on this host")
+    add_count(parser, "-n", "--iters", 1, 6, "jobs")
+    _add_json(parser)
+
+
+def _add(benchmarks: Any, name: str, function: str, summary: str) -> ArgumentParser:
+    """Add a benchmark that runs in this process, without a launcher."""
+    description = f"{summary[0].upper()}{summary[1:]}."
+    parser = benchmarks.add_parser(name, help=summary, description=description)
+    parser.set_defaults(run=partial(_run, parser), function=function, start=_start_alone)
+    parser.set_defaults(prepare=None, needs=("tabulate",), json=None)
+    return parser
+
+
+def _add_job(
+    benchmarks: Any, name: str, function: str, summary: str, *, ranks: int = 2
+) -> ArgumentParser:
+    """Add a benchmark that runs on every rank of a job."""
+    parser = _add(benchmarks, name, function, summary)
+    parser.set_defaults(start=_start_job, default_ranks=ranks)
+    flag, meaning = parser.add_argument, f"ranks to start, if no launcher has (default: {ranks})"
+    flag("-np", "--num-proc", type=at_least(1), metavar="N", help=meaning)
+    flag("--device", choices=PEERS_BY_DEVICE, default="cpu", help="of the data" + DEFAULT)
+    _add_json(parser)
+    return parser
+
+
+def _add_json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
 
 
-def _collective(
-    parser: argparse.ArgumentParser,
-    collective: str,
-    ours: tuple[str, ...],
-    arguments: argparse.Namespace,
-) -> int:
-    if arguments.minbytes > arguments.maxbytes:
-        parser.error(
-            f"the smallest size (-b, {arguments.minbytes} bytes) is above "
-            f"the largest (-e, {arguments.maxbytes} bytes)"
-        )
-    everyone = (*ours, *sweep.PEERS_BY_DEVICE[arguments.device])
-    names = everyone if arguments.contenders == (*ours, *sweep.PEERS) else arguments.contenders
-    if unable := [name for name in names if name not in everyone]:
-        parser.error(f"{unable[0]} does not run with --device {arguments.device}")
-    from rondel.bench import allreduce, movement
-
-    sizes = sweep.sizes(arguments.minbytes, arguments.maxbytes, arguments.stepfactor)
-    benchmark = partial(
-        allreduce.run
-        if collective == "allreduce"
-        else partial(movement.run, collective=collective),
-        cases=sweep.cases(
-            sizes[:1] if collective == "barrier" else sizes, arguments.datatype, arguments.op
-        ),
-        names=names,
-        rounds=arguments.iters,
-        warmup=arguments.warmup_iters,
-        checks=arguments.check,
-    )
-    return _run(benchmark, arguments)
+def _add_turns(parser: ArgumentParser, *, iters: int, warmup: int) -> None:
+    add_count(parser, "-n", "--iters", 1, iters, "timed turns of each contender")
+    add_count(parser, "-w", "--warmup_iters", 0, warmup, "untimed turns first").dest = "warmup"
 
 
-def _step(arguments: argparse.Namespace) -> int:
-    from rondel.bench import step
-
-    benchmark = partial(
-        step.run,
-        names=arguments.workloads,
-        rounds=arguments.iters,
-        warmup=arguments.warmup_iters,
-        fused=arguments.fused,
-    )
-    return _run(benchmark, arguments)
+def _add_sizes_and_contenders(parser: ArgumentParser, algorithms: tuple[str, ...]) -> None:
+    flag = partial(parser.add_argument, type=size_in_bytes, metavar="SIZE")
+    flag("-b", "--minbytes", default="4", help="smallest size, with K, M or G" + DEFAULT)
+    flag("-e", "--maxbytes", default="64M", help="largest size" + DEFAULT)
+    add_count(parser, "-f", "--stepfactor", 2, 4, "factor from one size to the next")
+    add_names(parser, "--contenders", known=(*algorithms, *PEERS))
+    parser.set_defaults(all_contenders=(*algorithms, *PEERS))
 
 
-def _memory(arguments: argparse.Namespace) -> int:
-    from rondel.bench import memory
-
-    return _run(partial(memory.run, millions=arguments.millions, steps=arguments.iters), arguments)
+def _counts(text: str) -> list[int]:
+    return list(dict.fromkeys(map(at_least(1), text.replace(" ", "").split(","))))
 
 
-def _kernel(arguments: argparse.Namespace) -> int:
-    from rondel.bench import kernel
-
-    turns = {"rounds": arguments.iters, "warmup": arguments.warmup_iters}
-    return _run(partial(kernel.run, size=arguments.size, **turns), arguments)
-
-
-def _targets(arguments: argparse.Namespace) -> int:
-    from rondel.bench import targets
-
-    what = {"parts": arguments.parts, "tiny": arguments.tiny, "journal": arguments.journal}
-    turns = {"rounds": arguments.iters, "warmup": arguments.warmup_iters}
-    return _run(partial(targets.run, **what, **turns), arguments)
-
-
-def _overhead(arguments: argparse.Namespace) -> int:
-    from rondel.bench import overhead
-
-    sizes = {"counts": (arguments.tensors // 10, arguments.tensors), "seconds": arguments.seconds}
-    turns = {"rounds": arguments.iters, "warmup": arguments.warmup_iters}
-    return _run(partial(overhead.run, **sizes, **turns), arguments)
-
-
-def _commit(arguments: argparse.Namespace) -> int:
-    from rondel.bench import commit
-
-    turns = {"rounds": arguments.iters, "warmup": arguments.warmup_iters}
-    return _run(partial(commit.run, millions=arguments.millions, **turns), arguments)
-
-
-def _slow_step(arguments: argparse.Namespace) -> int:
-    from rondel.bench import slow_step
-
-    what = {"workload": arguments.workload, "names": arguments.contenders}
-    turns = {"rounds": arguments.iters, "warmup": arguments.warmup_iters}
-    return _run(partial(slow_step.run, **what, **turns), arguments)
-
-
-def _digits(arguments: argparse.Namespace) -> int:
-    from rondel.bench import digits
-
-    sizes = {"epochs": arguments.epochs, "seeds": arguments.iters}
-    return _run(partial(digits.run, names=arguments.contenders, **sizes), arguments)
-
-
-def _run(benchmark: Callable[..., Outcome], arguments: argparse.Namespace) -> int:
-    ranks = arguments.num_proc or arguments.default_ranks
-    if ranks > 1 and not launchers.is_launched(os.environ):
-        rondel = [sys.executable, "-m", "rondel.cli"]
-        os.execv(sys.executable, [*rondel, "run", "-np", str(ranks), *rondel, *arguments.words])
-    from rondel.bench.job import Job
-
-    destination: Path | None = arguments.json
+def _network(text: str) -> tuple[float, float, int]:
     try:
-        with Job(arguments.device) as job:
-            if arguments.num_proc not in (None, job.size):
-                raise BenchError(f"-np is {ranks}, but the launcher has started {job.size} ranks")
-            if destination:
-                # Find out before minutes of measuring, and without emptying an earlier result.
-                job.on_rank_zero(lambda: destination.open("a").close(), "write the --json file")
-            outcome = benchmark(job)
-            if destination:
-                text = json.dumps({**job.facts(), **outcome.figures}, indent=2) + "\n"
-                job.on_rank_zero(lambda: destination.write_text(text), "write the --json file")
-            if outcome.failure:
-                raise BenchError(outcome.failure)
+        gbits, latency, ranks = text.split(",")
+        if 0 < float(gbits) < 1e6 and 0 <= float(latency) < 1e9:
+            return float(gbits), float(latency), at_least(1)(ranks.strip())
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected three numbers, such as 10,25,8, got {text!r}")
+
+
+def _check_sizes_and_contenders(parser: ArgumentParser, flags: Namespace) -> None:
+    """Refuse a peer that cannot run on the device, or drop it if the user asked for `all`."""
+    if flags.minbytes > flags.maxbytes:
+        parser.error(
+            f"the smallest size (-b, {flags.minbytes} bytes) is above "
+            f"the largest (-e, {flags.maxbytes} bytes)"
+        )
+    unable = [n for n in flags.contenders if n in PEERS and n not in PEERS_BY_DEVICE[flags.device]]
+    if unable and flags.contenders != flags.all_contenders:
+        parser.error(f"{unable[0]} does not run with --device {flags.device}")
+    flags.contenders = [name for name in flags.contenders if name not in unable]
+
+
+def _prepare_collective(parser: ArgumentParser, flags: Namespace) -> None:
+    _check_sizes_and_contenders(parser, flags)
+    largest = flags.minbytes if flags.collective == "barrier" else flags.maxbytes
+    sizes = cases.sizes(flags.minbytes, largest, flags.stepfactor)
+    flags.cases = cases.combine(sizes, flags.datatype, flags.op)
+
+
+def _prepare_sweep(parser: ArgumentParser, flags: Namespace) -> None:
+    _check_sizes_and_contenders(parser, flags)
+    flags.benchmark_flags = {}
+    for name in flags.benchmarks:
+        line = f"--device {flags.device}"
+        if name != "memory":
+            line += f" -n {flags.iters} -w {flags.warmup}"
+        if name in COLLECTIVES:
+            ours = [n for n in ALGORITHMS if n in flags.contenders and name == "allreduce"]
+            contenders = (ours or ["auto"]) + [n for n in PEERS if n in flags.contenders]
+            line += f" -b {flags.minbytes} -e {flags.maxbytes} -f {flags.stepfactor}"
+            line += f" --contenders {','.join(contenders)}"
+        flags.benchmark_flags[name] = line.split()
+
+
+def _prepare_model(parser: ArgumentParser, flags: Namespace) -> None:
+    if max(flags.ranks) > _MOST_SIMULATED_RANKS:
+        parser.error(f"at most {_MOST_SIMULATED_RANKS} ranks can be simulated")
+    if flags.plot and (flags.measured or flags.plot.suffix not in (".svg", ".png")):
+        parser.error("--plot needs a name that ends in .svg or .png, and no --measured")
+    flags.needs += ("matplotlib",) if flags.plot else ()
+    flags.networks = flags.network or list(map(_network, _NETWORKS))
+
+
+def _run(parser: ArgumentParser, flags: Namespace) -> int:
+    if flags.start is _start_alone and launchers.has_mpi_peers(os.environ):
+        parser.error("start this one without a launcher")
+    if flags.prepare:
+        flags.prepare(parser, flags)
+    extras.require("bench", *flags.needs)
+    try:
+        flags.start(flags)
     except BenchError as error:
         if speaks_for_job():
             print(f"rondel bench: error: {error}", file=sys.stderr, flush=True)
         return 1
     return 0
+
+
+def _load(flags: Namespace) -> Callable[..., Outcome]:
+    function = pkgutil.resolve_name(f"rondel.bench.{flags.function}")
+    names = inspect.getfullargspec(function).kwonlyargs
+    return partial(function, **{name: getattr(flags, name) for name in names})
+
+
+def _start_alone(flags: Namespace) -> None:
+    try:
+        if flags.json:
+            flags.json.open("a").close()  # A bad path must fail before minutes of measuring.
+        outcome = _load(flags)()
+        if flags.json:
+            flags.json.write_text(json.dumps(outcome.figures, indent=2) + "\n")
+    except OSError as error:
+        raise BenchError(error) from None
+
+
+def _start_job(flags: Namespace) -> None:
+    ranks = flags.num_proc or flags.default_ranks
+    if ranks > 1 and not launchers.is_launched(os.environ):
+        rondel = [sys.executable, "-m", "rondel.cli"]
+        os.execv(sys.executable, [*rondel, "run", "-np", str(ranks), *rondel, *flags.words])
+    from rondel.bench.job import BenchJob
+
+    benchmark = _load(flags)
+    with BenchJob(flags.device) as job:
+        if flags.num_proc not in (None, job.size):
+            raise BenchError(f"-np is {ranks}, but the launcher has started {job.size} ranks")
+        if flags.json:  # Appending finds a bad path early, and keeps an earlier result meanwhile.
+            job.on_rank_zero(lambda: flags.json.open("a").close(), "write the --json file")
+        outcome = benchmark(job)
+        if flags.json:
+            text = json.dumps(job.facts() | outcome.figures, indent=2) + "\n"
+            job.on_rank_zero(lambda: flags.json.write_text(text), "write the --json file")
+        if outcome.failure:
+            raise BenchError(outcome.failure)

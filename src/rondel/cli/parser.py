@@ -2,23 +2,24 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any, NoReturn
-
-from rondel.bench import sweep
 
 DEFAULT = " (default: %(default)s)"
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
+_UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
 def speaks_for_job() -> bool:
-    """Whether this process is rank 0, or alone. It needs no MPI."""
+    """Tell whether this process is rank 0 or alone, without starting MPI."""
     return next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0") == "0"
 
 
 class Parser(argparse.ArgumentParser):
-    """Prints help and errors once for the job, not once for each rank."""
+    """A parser that prints help and errors once for the job, not once for each rank."""
 
     def _print_message(self, message: str, file: Any = None) -> None:
         if speaks_for_job():
@@ -33,7 +34,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def at_least(least: int) -> Callable[[str], int]:
-    """The argument type of whole numbers from `least` upwards."""
+    """Return the argument type of whole numbers from `least` upwards."""
 
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) < least:
@@ -45,8 +46,29 @@ def at_least(least: int) -> Callable[[str], int]:
     return parse
 
 
-def some_of(*known: str) -> Callable[[str], tuple[str, ...]]:
-    """The argument type of comma-separated lists of known names, and of `all`."""
+def size_in_bytes(text: str) -> int:
+    """Parse a size such as `512`, `32K`, `1.5M` or `1G`, whose units are powers of 1,024."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([KMG]?)", text.upper())
+    size = int(Fraction(match[1]) * _UNITS[match[2]]) if match else 0
+    if size < 1:
+        raise argparse.ArgumentTypeError(
+            f"expected a size of at least 1 byte, such as 8, 32K or 1G, got {text!r}"
+        )
+    return size
+
+
+def add_count(
+    parser: argparse.ArgumentParser, short: str, long: str, least: int, default: int, meaning: str
+) -> argparse.Action:
+    return parser.add_argument(
+        short, long, type=at_least(least), default=default, metavar="N", help=meaning + DEFAULT
+    )
+
+
+def add_names(
+    parser: argparse.ArgumentParser, *flags: str, known: tuple[str, ...], default: str = "all"
+) -> None:
+    """Add a flag that takes `all`, or a comma-separated list of the known names."""
 
     def parse(text: str) -> tuple[str, ...]:
         names = known if text == "all" else tuple(dict.fromkeys(text.split(",")))
@@ -57,37 +79,5 @@ def some_of(*known: str) -> Callable[[str], tuple[str, ...]]:
                 )
         return names
 
-    return parse
-
-
-def add_count(
-    parser: argparse.ArgumentParser, short: str, long: str, least: int, default: int, meaning: str
-) -> None:
-    parser.add_argument(
-        short, long, type=at_least(least), default=default, metavar="N", help=meaning + DEFAULT
-    )
-
-
-def add_names(
-    parser: argparse.ArgumentParser, flags: tuple[str, ...], known: tuple[str, ...], default: str
-) -> None:
-    meaning = f"all, or a comma-separated list from: {', '.join(known)}"
-    parser.add_argument(
-        *flags, type=some_of(*known), default=default, metavar="NAMES", help=meaning + DEFAULT
-    )
-
-
-def size_in_bytes(text: str) -> int:
-    try:
-        return sweep.parse_size(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(error) from None
-
-
-def add_sizes(parser: argparse.ArgumentParser) -> None:
-    size: dict[str, Any] = {"type": size_in_bytes, "metavar": "SIZE"}
-    parser.add_argument(
-        "-b", "--minbytes", **size, default="4", help="smallest size, with K, M or G" + DEFAULT
-    )
-    parser.add_argument("-e", "--maxbytes", **size, default="64M", help="largest size" + DEFAULT)
-    add_count(parser, "-f", "--stepfactor", 2, 4, "factor from one size to the next")
+    meaning = f"all, or a comma-separated list from: {', '.join(known)}{DEFAULT}"
+    parser.add_argument(*flags, type=parse, default=default, metavar="NAMES", help=meaning)

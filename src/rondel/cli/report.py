@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from rondel.cli import extras
+
 
 def register(commands: Any) -> None:
     parser = commands.add_parser(
@@ -26,6 +28,11 @@ def register(commands: Any) -> None:
 
 
 def _run(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> int:
+    # The summary is of use without the page, unless the user has asked for the page with -o.
+    for_page = "jinja2", "matplotlib"
+    extras.require("report", "ijson", "tabulate", *(() if flags.output is None else for_page))
+    if no_page := extras.advice("report", *for_page):
+        print(f"rondel report: there will be no page, since {no_page}", file=sys.stderr)
     from rondel.report import TraceError, analyse, read
     from rondel.report.words import printable
 
@@ -44,10 +51,13 @@ def _run(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         return 130
 
-    from rondel.report.page import page
     from rondel.report.terminal import summary
 
     _print(summary(report))
+    if no_page:
+        return 0
+    from rondel.report.page import page
+
     try:
         Path(output).write_text(page(report, Path(flags.trace).name), "utf-8")
     except OSError as error:

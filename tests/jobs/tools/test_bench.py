@@ -1,5 +1,6 @@
 """The `rondel` command and its benchmarks: what they print and check, never how fast they are."""
 
+import argparse
 import functools
 import json
 import re
@@ -11,10 +12,14 @@ from harness import shell
 
 import rondel
 from rondel._settings import ALGORITHMS
-from rondel.bench import model, operands, sweep, timing, workloads
+from rondel.bench import cases, timing
+from rondel.bench.collectives import operands
+from rondel.bench.collectives.operands import Operands
 from rondel.bench.device import Device
-from rondel.bench.operands import Operands
+from rondel.bench.standalone.simulation import SimulatedNetwork
+from rondel.bench.training import workloads
 from rondel.cli import main
+from rondel.cli.parser import size_in_bytes
 
 CPU = Device.select("cpu", None)
 BENCH = ["-m", "rondel.cli", "bench"]
@@ -41,20 +46,20 @@ def sabotaged(folder, code):
     [("1", 1), ("500", 500), ("32K", 32768), ("2k", 2048), ("1.5M", 1572864), ("8G", 8 << 30)],
 )
 def test_sizes_take_binary_units(text, size):
-    assert sweep.parse_size(text) == size
+    assert size_in_bytes(text) == size
 
 
 @pytest.mark.parametrize("text", ["", "0", "-4", "K", "4T", "4 K", "1e3", "0.5", "nan"])
 def test_a_bad_size_is_quoted(text):
-    with pytest.raises(ValueError, match=re.escape(repr(text))):
-        sweep.parse_size(text)
+    with pytest.raises(argparse.ArgumentTypeError, match=re.escape(repr(text))):
+        size_in_bytes(text)
 
 
 def test_a_sweep_stops_at_the_largest_size_and_repeats_no_count():
-    assert sweep.sizes(8, 512, 4) == [8, 32, 128, 512]
-    assert sweep.sizes(8, 511, 4) == [8, 32, 128]
-    cases = sweep.cases([2, 4, 8, 20], ["double"], ["sum"])
-    assert [(case.count, case.size) for case in cases] == [(1, 8), (2, 16)]
+    assert cases.sizes(8, 512, 4) == [8, 32, 128, 512]
+    assert cases.sizes(8, 511, 4) == [8, 32, 128]
+    found = cases.combine([2, 4, 8, 20], ["double"], ["sum"])
+    assert [(case.count, case.size) for case in found] == [(1, 8), (2, 16)]
 
 
 @pytest.mark.parametrize("size", [2, 5, 130])
@@ -68,7 +73,7 @@ def test_the_expected_result_is_exact_and_needs_every_rank(
 ):
     # Each rank works out all contributions, and here all ranks are in one process.
     monkeypatch.setattr(operands, "_contribution", functools.cache(operands._contribution))
-    case = sweep.Case(256, datatype, op)
+    case = cases.Case(256, datatype, op)
     ranks = [Operands(case, rank, size, CPU.place) for rank in range(size)]
 
     def count_wrong(members):
@@ -100,7 +105,7 @@ def test_a_time_is_the_median_of_the_slowest_rank_after_warm_up(monkeypatch):
     turns = {"a": lambda: turn("a"), "b": lambda: turn("b")}
     job = SimpleNamespace(comm=comm, device=CPU)
 
-    seconds = timing.time_in_turns(job, turns, rounds=3, warmup=1, prepare=prepare)
+    seconds = timing.time_in_turns(job, turns, iters=3, warmup=1, prepare=prepare)
 
     assert seconds == {"a": 3, "b": 6}
     assert re.fullmatch(r"(\|a\|\|b\||\|b\|\|a\|){4}", "".join(events))
@@ -217,8 +222,8 @@ def test_allreduce_checks_every_type_and_op_and_shows_what_a_peer_lacks(launch):
     job = launch([*BENCH, "allreduce", *flags, *BRIEFLY])
     assert job.status == 0, job.output
     rows = {(row[2], row[3], row[13]): row for row in rows_of(job.output)}
-    for datatype in sweep.DATATYPES:
-        for op in sweep.OPS:
+    for datatype in cases.DATATYPES:
+        for op in cases.OPS:
             assert rows[datatype, op, "auto"][8:13:4] == ["0", "0"]
     assert rows["float", "avg", "mpi"][5:] == [*["N/A"] * 8, "mpi", "(lacks", "float", "avg)"]
 
@@ -290,16 +295,17 @@ hvd.distribute = distribute
 def test_every_other_collective_is_checked_against_each_peer(program):
     source = """
         import rondel.torch as hvd
-        from rondel.bench import movement, sweep
-        from rondel.bench.job import Job
+        from rondel.bench import cases
+        from rondel.bench.collectives import measure
+        from rondel.bench.job import BenchJob
 
-        options = {"names": ["auto", "mpi", "gloo"], "rounds": 1, "warmup": 0, "checks": 1}
-        options["cases"] = sweep.cases([4, 100_000], ["float"], ["sum"])
-        with Job() as job:
-            for name in sweep.COLLECTIVES[1:]:
-                assert movement.run(job, collective=name, **options).failure is None
+        options = {"contenders": ["auto", "mpi", "gloo"], "iters": 1, "warmup": 0, "check": 1}
+        options["cases"] = cases.combine([4, 100_000], ["float"], ["sum"])
+        with BenchJob() as job:
+            for name in cases.COLLECTIVES[1:]:
+                assert measure.run(job, collective=name, **options).failure is None
             hvd.alltoall = lambda tensor: tensor
-            outcome = movement.run(job, collective="alltoall", **options)
+            outcome = measure.run(job, collective="alltoall", **options)
             assert outcome.failure == "wrong results from auto"
     """
     job = program(source, ranks=3)
@@ -364,7 +370,7 @@ def test_compressors_save_bytes_at_the_interface_and_keep_the_accuracy(launch, t
 
 
 def test_the_simulation_of_a_ring_and_of_hosts_equals_their_formulas():
-    network, size = model.Network(8, 100, 1), 2**20
+    network, size = SimulatedNetwork(8, 100, 1), 2**20
     sending = 2 * 7 * (size / 8 / 1e9 + 40e-6)
     assert network.seconds("ring", range(8), size) == pytest.approx(14 * 100e-6 + sending)
     two_hosts = [network.seconds(name, [0, 0, 1, 1], 10**9) for name in ("ring", "hierarchical")]

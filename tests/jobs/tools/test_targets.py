@@ -7,9 +7,10 @@ import pytest
 import standin
 import torch
 
-from rondel.bench import timing, workloads
+from rondel.bench import timing
 from rondel.bench.device import Device
-from rondel.bench.judging import GPU_STEP, HOST_CALL, HOST_STEP, KERNEL, Conditions, judge
+from rondel.bench.gpu.judging import GPU_STEP, HOST_CALL, HOST_STEP, KERNEL, Conditions, judge
+from rondel.bench.training import workloads
 
 REHEARSE = standin.TESTS / "standin/rehearse.py"
 TARGETS = ["bench", "targets", "--device", "cuda", "--tiny", "-n", "1", "-w", "0"]
@@ -79,7 +80,7 @@ def test_device_time_leaves_the_host_out_or_says_so(monkeypatch, launches, kerne
     comm = SimpleNamespace(Barrier=lambda: None, allgather=lambda mine: [mine])
     job = SimpleNamespace(comm=comm, device=Device(torch.device("cuda"), "nccl"))
 
-    seconds, found = timing.time_on_device(job, {"turn": turn}, rounds=3, warmup=1)
+    seconds, found = timing.time_on_device(job, {"turn": turn}, iters=3, warmup=1)
 
     assert found == was_busy
     assert (seconds["turn"] == pytest.approx(launches * kernel)) == was_busy
@@ -109,9 +110,9 @@ def test_every_figure_is_journaled_with_its_card(launch, tmp_path):
 def test_a_crash_beside_torch_distributed_shows_its_traceback(program):
     job = program(
         """
-        from rondel.bench.job import Job
+        from rondel.bench.job import BenchJob
 
-        Job().start_torch_distributed()
+        BenchJob().start_torch_distributed()
         raise KeyError(6 * 7)
         """
     )

@@ -15,7 +15,7 @@ from standin import posing
 from torch import nn
 
 import rondel.torch as hvd
-from rondel.bench import workloads
+from rondel.bench.training import workloads
 
 pytestmark = [pytest.mark.layouts(GPUS[0]), pytest.mark.several_ranks, pytest.mark.gpu("standin")]
 

@@ -13,17 +13,19 @@ from tabulate import tabulate
 from torch import nn
 
 import rondel.torch as hvd
-from rondel.bench import judging, kernel, sweep, trainers, workloads
-from rondel.bench.contenders import Call, Rondel, TorchDistributed
-from rondel.bench.job import Job
-from rondel.bench.judging import GPU_STEP, HOST_CALL, HOST_STEP, KERNEL, Conditions, Target
-from rondel.bench.operands import Operands
+from rondel.bench.cases import Case, size_text
+from rondel.bench.collectives.contenders import RondelContender, TorchContender
+from rondel.bench.collectives.operands import Operands
+from rondel.bench.gpu import judging, kernel
+from rondel.bench.gpu.judging import GPU_STEP, HOST_CALL, HOST_STEP, KERNEL, Conditions, Target
+from rondel.bench.job import BenchJob
 from rondel.bench.outcome import Outcome
-from rondel.bench.timing import time_in_turns, time_on_device
-from rondel.bench.workloads import Workload
+from rondel.bench.timing import Turn, call_each, time_in_turns, time_on_device
+from rondel.bench.training import trainers, workloads
+from rondel.bench.training.workloads import Workload
 
 _KERNEL_SIZES, _TINY_KERNEL_SIZES = (16 << 20, 64 << 20, 256 << 20, 1 << 30), (16 << 10,)
-_CALL = sweep.Case(256, "float", "sum")
+_CALL = Case(256, "float", "sum")
 # Each workload has a full size and a tiny size.
 _WORKLOADS: dict[str, tuple[Callable[[], Workload], Callable[[], Workload]]] = {
     "resnet50": (partial(workloads.resnet50, 64, 224), partial(workloads.resnet50, 2, 64)),
@@ -49,10 +51,16 @@ class Figure:
 
 
 def run(
-    job: Job, *, parts: Sequence[str], tiny: bool, journal: Path | None, rounds: int, warmup: int
+    job: BenchJob,
+    *,
+    parts: Sequence[str],
+    tiny: bool,
+    journal: Path | None,
+    iters: int,
+    warmup: int,
 ) -> Outcome:
     """The journal first gets every figure as not run, so a job that is cut short leaves a list."""
-    plans = [_plan(job, part, tiny=tiny, rounds=rounds, warmup=warmup) for part in parts]
+    plans = [_plan(job, part, tiny=tiny, iters=iters, warmup=warmup) for part in parts]
     device, rows, wrong = job.device, [], []
 
     def record(target: Target, case: str, found: dict[str, Any]) -> dict[str, Any]:
@@ -65,8 +73,7 @@ def run(
     for cases, _ in plans:
         for target, case in cases:
             record(target, case, {"verdict": "not run"})
-    job.say(job.describe())
-    job.say(f"# A figure is the median of {rounds} turns, after {warmup} to warm up.")
+    job.introduce(f"A figure is the median of {iters} turns, after {warmup} to warm up.")
     for cases, figures in plans:
         for (target, case), figure in zip(cases, figures, strict=True):
             ratio = figure.ours / figure.theirs
@@ -85,41 +92,36 @@ def run(
             wrong += [] if figure.is_right else [case]
     job.say("\n" + tabulate(rows, "keys", floatfmt=".3f"))
     failure = f"wrong results in {', '.join(dict.fromkeys(wrong))}" if wrong else None
-    return Outcome({"rounds": rounds, "warmup": warmup, "rows": rows}, failure)
+    return Outcome({"rounds": iters, "warmup": warmup, "rows": rows}, failure)
 
 
 def _plan(
-    job: Job, part: str, *, tiny: bool, rounds: int, warmup: int
+    job: BenchJob, part: str, *, tiny: bool, iters: int, warmup: int
 ) -> tuple[list[tuple[Target, str]], Iterator[Figure]]:
     """Returns the part's cases, and an iterator that measures the cases in that order."""
     if part == "kernel":
         sizes = _TINY_KERNEL_SIZES if tiny else _KERNEL_SIZES
         pairs = [(name, size) for size in sizes for name in kernel.TYPES]
-        cases = [(KERNEL, f"{sweep.size_text(size)} of {name}") for name, size in pairs]
-        return cases, (_kernel(job, name, size, rounds, warmup) for name, size in pairs)
+        cases = [(KERNEL, f"{size_text(size)} of {name}") for name, size in pairs]
+        return cases, (_kernel(job, name, size, iters, warmup) for name, size in pairs)
     if part == "call":
-        return [(HOST_CALL, sweep.size_text(_CALL.size))], _call(job, rounds, warmup)
+        return [(HOST_CALL, size_text(_CALL.size))], _call(job, iters, warmup)
     build = _WORKLOADS[part][tiny]
-    return [(HOST_STEP, part), (GPU_STEP, part)], _step(job, build, rounds, warmup)
+    return [(HOST_STEP, part), (GPU_STEP, part)], _step(job, build, iters, warmup)
 
 
-def _kernel(job: Job, name: str, size: int, rounds: int, warmup: int) -> Figure:
+def _kernel(job: BenchJob, name: str, size: int, iters: int, warmup: int) -> Figure:
     """The slower of the sum and the mean counts."""
-    speeds = kernel.measure(job, name, size, rounds=rounds, warmup=warmup)
+    speeds = kernel.measure(job, name, size, iters=iters, warmup=warmup)
     slowest = min(speeds.kernels.values())
     return Figure(slowest, speeds.copy, is_right=not speeds.wrong, was_busy=speeds.was_busy)
 
 
-def _call(job: Job, rounds: int, warmup: int) -> Iterator[Figure]:
+def _call(job: BenchJob, iters: int, warmup: int) -> Iterator[Figure]:
     operands = Operands(_CALL, job.rank, job.size, job.device.place)
-
-    def turn(calls: Sequence[Call]) -> None:
-        for call in calls:
-            call()
-
     turns = {
-        name: partial(turn, [contender.in_place(_CALL, tensor) for tensor in operands.inputs])
-        for name, contender in (("rondel", Rondel("auto")), ("torch", TorchDistributed(job)))
+        name: partial(call_each, [contender.allreduce(_CALL, t, t) for t in operands.inputs])
+        for name, contender in (("rondel", RondelContender("auto")), ("torch", TorchContender(job)))
     }
     wrong = 0
     for checked in turns.values():
@@ -127,20 +129,21 @@ def _call(job: Job, rounds: int, warmup: int) -> Iterator[Figure]:
         checked()
         wrong += sum(operands.count_wrong(i, tensor) for i, tensor in enumerate(operands.inputs))
     seconds = time_in_turns(
-        job, turns, rounds=rounds, warmup=warmup, prepare=operands.refill, host_only=True
+        job, turns, iters=iters, warmup=warmup, prepare=operands.refill, host_only=True
     )
     ours, theirs = (1e6 * seconds[name] / operands.calls for name in turns)
     yield Figure(ours, theirs, is_right=job.comm.allreduce(wrong) == 0)
 
 
-def _step(job: Job, build: Callable[[], Workload], rounds: int, warmup: int) -> Iterator[Figure]:
+def _step(
+    job: BenchJob, build: Callable[[], Workload], iters: int, warmup: int
+) -> Iterator[Figure]:
     job.start_torch_distributed()
     # Nobody trains without the tensor cores, and slow products would hide both libraries' costs.
     torch.set_float32_matmul_precision("high" if job.device.place.type != "cpu" else "highest")
     torch.manual_seed(job.rank)
-    work = build()
-    model = work.model.to(job.device.place)
-    inputs, targets = work.inputs.to(job.device.place), work.targets.to(job.device.place)
+    work = build().to(job.device.place)
+    model, inputs, targets = work.model, work.inputs, work.targets
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     job.device.wait()
     pairs = {}
@@ -148,28 +151,27 @@ def _step(job: Job, build: Callable[[], Workload], rounds: int, warmup: int) -> 
         pairs[name] = trainers.make(name, copy.deepcopy(model), fused=True)
         job.device.wait()  # NCCL can deadlock if two libraries' communicators run at once.
 
-    def turns(samples: int) -> dict[str, Call]:
+    def turns(samples: int) -> dict[str, Turn]:
         rows, labels = inputs[:samples], targets[: len(targets) // len(inputs) * samples]
         return {
-            who: partial(trainers.step, replica, optimizer, rows, labels, work.loss)
+            who: partial(Workload(model, rows, labels, work.loss).step, replica, optimizer)
             for who, (replica, optimizer) in pairs.items()
         }
 
     # The first step's gradients are compared, since later steps amplify differences in rounding.
     whole = turns(len(inputs))
-    time_in_turns(job, whole, rounds=1, warmup=0)
+    time_in_turns(job, whole, iters=1, warmup=0)
     is_right = all(job.comm.allgather(_gap(pairs["rondel"][0], pairs["ddp"][0]) <= _LARGEST_GAP))
 
     # A small batch launches the same work, and keeps the host from waiting at a full queue.
     host = time_in_turns(
-        job, turns(max(len(inputs) // 8, 1)), rounds=rounds, warmup=warmup, host_only=True
+        job, turns(max(len(inputs) // 8, 1)), iters=iters, warmup=warmup, host_only=True
     )
     yield Figure(1e3 * host["rondel"], 1e3 * host["ddp"], is_right=is_right)
-    seconds, was_busy = time_on_device(job, whole, rounds=rounds, warmup=warmup)
+    seconds, was_busy = time_on_device(job, whole, iters=iters, warmup=warmup)
     pairs["rondel"][1].close()
-    yield Figure(
-        1e3 * seconds["rondel"], 1e3 * seconds["ddp"], is_right=is_right, was_busy=was_busy
-    )
+    ours, theirs = 1e3 * seconds["rondel"], 1e3 * seconds["ddp"]
+    yield Figure(ours, theirs, is_right=is_right, was_busy=was_busy)
 
 
 def _gap(ours: nn.Module, theirs: nn.Module) -> float:

@@ -1,36 +1,24 @@
 """Draws what the benchmarks wrote with --json."""
 
-from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter
 
-from rondel.bench.sweep import PEERS, size_text
+from rondel.bench.cases import PEERS, SLOW_LINK_FAMILIES, size_text
+from rondel.bench.outcome import times_of
 
-_FAMILIES = {
-    "Fewer bits": ("fp16", "bf16", "int8", "qsgd", "terngrad", "sign"),
-    "Fewer values": ("power_sgd", "top_k", "dgc", "random_k"),
-    "Fewer exchanges": ("local_sgd", "diloco"),
-    "More overlap": ("sma", "pairs", "overlap_forward"),
-}
+_COLOURS = {"ring": "#a6cee3", "tree": "#b2df8a", "doubling": "#fdbf6f", "hierarchical": "#cab2d6"}
 
 
 def save(figure: Figure, path: Path) -> None:
-    """The same figure gives the same file."""
+    """Write the figure, so that the same figure always gives the same file."""
     with matplotlib.rc_context({"svg.hashsalt": "rondel", "svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
-
-
-def times_of(results: dict[str, Any]) -> dict[str, dict[int, float]]:
-    """A collective's microseconds by contender and size: in place, where it has that form."""
-    times: dict[str, dict[int, float]] = defaultdict(dict)
-    for row in results["rows"]:
-        if figures := row["in_place"] or row["out_of_place"]:
-            times[row["contender"]][row["size"]] = figures["time_us"]
-    return times
 
 
 def collective(results: dict[str, Any]) -> Figure:
@@ -69,9 +57,8 @@ def step(results: dict[str, Any]) -> Figure:
 
 def memory(results: dict[str, Any]) -> Figure:
     figure = Figure((8, 3), layout="constrained")
-    _bars(
-        figure.subplots(), {row["contender"]: row["bytes_a_parameter"] for row in results["rows"]}
-    )
+    peaks = {row["contender"]: row["bytes_a_parameter"] for row in results["rows"]}
+    _bars(figure.subplots(), peaks)
     figure.suptitle(f"Peak bytes a parameter: {_job(results)}")
     return figure
 
@@ -80,7 +67,7 @@ def digits(results: dict[str, Any]) -> Figure:
     plain, *rows = results["rows"]
     figure = Figure((10, 7), layout="constrained")
     panels = figure.subplots(2, 2, sharex=True, sharey=True)
-    for axes, (title, names) in zip(panels.flat, _FAMILIES.items(), strict=True):
+    for axes, (title, names) in zip(panels.flat, SLOW_LINK_FAMILIES.items(), strict=True):
         axes.loglog(plain["seconds"], plain["losses"], "k--", label="none")
         for row in (row for row in rows if row["method"] in names):
             axes.loglog(row["seconds"], row["losses"], label=row["method"])
@@ -91,6 +78,31 @@ def digits(results: dict[str, Any]) -> Figure:
     figure.supxlabel("seconds")
     figure.supylabel("training loss of the epoch")
     figure.suptitle(f"{results['epochs']} epochs on the digits: {_job(results)}")
+    return figure
+
+
+def winners(rows: Sequence[dict[str, Any]]) -> Figure:
+    """Draw the fastest simulated allreduce for each network, number of ranks and size."""
+    networks = list(dict.fromkeys(row["network"] for row in rows))
+    counts, sizes = (sorted({row[key] for row in rows}) for key in ("ranks", "size"))
+    figure = Figure((4.4 * len(networks), 1.8 + 0.32 * len(counts)), layout="constrained")
+    panels = dict(zip(networks, figure.subplots(1, len(networks), squeeze=False)[0], strict=True))
+    show = EngFormatter("s", places=0)
+    for row in rows:
+        axes = panels[row["network"]]
+        best = min((name for name in _COLOURS if name in row), key=row.__getitem__)
+        x, y = sizes.index(row["size"]), counts.index(row["ranks"])
+        axes.bar(x, 1, 1, y - 0.5, color=_COLOURS[best], edgecolor="white")
+        axes.text(x, y, show(row[best]), ha="center", va="center", size=8)
+    for network, axes in panels.items():
+        axes.set_title(str(network))
+        axes.set_xticks(range(len(sizes)), map(size_text, sizes), size=8)
+        axes.set_yticks(range(len(counts)), map(str, counts))
+        axes.margins(0)
+    figure.supylabel("ranks")
+    figure.suptitle("Simulated, not measured: the fastest allreduce, and its time")
+    handles = [Patch(color=colour, label=name) for name, colour in _COLOURS.items()]
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))
     return figure
 
 

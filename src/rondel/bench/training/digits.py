@@ -6,50 +6,46 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
 from tabulate import tabulate
 from torch import Tensor, nn
 
-from rondel.bench import methods
-from rondel.bench.job import Job
-from rondel.bench.outcome import BenchError, Outcome
+from rondel.bench.job import BenchJob
+from rondel.bench.outcome import Outcome
+from rondel.bench.training import trainers
 
 _BATCH, _PERIOD = 120, 8
 
 
-def run(job: Job, *, names: Sequence[str], epochs: int, seeds: int) -> Outcome:
-    try:
-        from sklearn.datasets import load_digits
-        from sklearn.model_selection import train_test_split
-    except ImportError:
-        raise BenchError("the digits come with scikit-learn: pip install scikit-learn") from None
+def run(job: BenchJob, *, contenders: Sequence[str], epochs: int, iters: int) -> Outcome:
     pixels, labels = load_digits(return_X_y=True)
     images = (pixels / 16).astype("float32")
     parts = train_test_split(images, labels, test_size=0.2, stratify=labels, random_state=0)
     data = [torch.from_numpy(part).to(job.device.place) for part in parts]
-    job.say(job.describe())
-    job.say(
-        f"# A 64-512-512-10 network, SGD with momentum, {epochs} epochs in batches of {_BATCH}: "
-        f"the mean of {seeds} seeds.\n# Bytes are those that left rank 0's host, by the counters "
-        "of its interfaces, from the first broadcast on.\n"
+    job.introduce(
+        f"A 64-512-512-10 network, SGD with momentum, {epochs} epochs in batches of {_BATCH}: "
+        f"the mean of {iters} seeds.",
+        "Bytes are those that left rank 0's host, by the counters of its interfaces, from the "
+        "first broadcast on.\n",
     )
     rows: list[dict[str, Any]] = []
-    for name in dict.fromkeys(["none", *names]):
-        _train(job, name, data, 1, 0)  # so that none is charged for what loads once
-        runs = [_train(job, name, data, epochs, seed) for seed in range(seeds)]
+    for name in dict.fromkeys(["none", *contenders]):
+        _train(job, name, data, 1, 0)  # No contender is charged for what loads only once.
+        runs = [_train(job, name, data, epochs, seed) for seed in range(iters)]
         means = {key: torch.tensor([r[key] for r in runs]).double().mean(0) for key in runs[0]}
         rows.append({"method": name} | {key: mean.tolist() for key, mean in means.items()})
-    table = []
-    for row in rows:
-        fewer = rows[0]["bytes"] / max(row["bytes"], 1)
-        table.append(
-            [row["method"], row["bytes"] / 1e6, fewer, row["accuracy"], row["seconds"][-1]]
-        )
+    plain = rows[0]["bytes"]
+    table = [
+        [r["method"], r["bytes"] / 1e6, plain / max(r["bytes"], 1), r["accuracy"], r["seconds"][-1]]
+        for r in rows
+    ]
     headers = ["", "MB", "times fewer", "held-out accuracy", "seconds"]
     job.say(tabulate(table, headers, floatfmt=("", ".1f", ".1f", ".1%", ".2f")))
-    return Outcome({"epochs": epochs, "rows": rows}, None)
+    return Outcome({"epochs": epochs, "rows": rows})
 
 
-def _train(job: Job, name: str, data: list[Tensor], epochs: int, seed: int) -> dict[str, Any]:
+def _train(job: BenchJob, name: str, data: list[Tensor], epochs: int, seed: int) -> dict[str, Any]:
     images, test_images, labels, test_labels = data
     torch.manual_seed(seed)
     layers = nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10)
@@ -57,7 +53,7 @@ def _train(job: Job, name: str, data: list[Tensor], epochs: int, seed: int) -> d
     job.comm.Barrier()
     sent, start = _bytes_sent(), time.perf_counter()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-    optimizer = methods.wrap(name, model, optimizer, _PERIOD)
+    optimizer = trainers.distribute_with(name, model, optimizer, period=_PERIOD)
     seconds, losses = [], []
     for _ in range(epochs):
         total = images.new_zeros(())
@@ -81,7 +77,5 @@ def _train(job: Job, name: str, data: list[Tensor], epochs: int, seed: int) -> d
 
 
 def _bytes_sent() -> int:
-    lines = (
-        line.replace(":", " ").split() for line in Path("/proc/net/dev").read_text().splitlines()
-    )
-    return sum(int(words[9]) for words in list(lines)[2:] if words[0] != "lo")
+    lines = Path("/proc/net/dev").read_text().replace(":", " ").splitlines()[2:]
+    return sum(int(words[9]) for words in map(str.split, lines) if words[0] != "lo")

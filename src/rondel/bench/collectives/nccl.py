@@ -5,11 +5,12 @@ from collections.abc import Callable
 from ctypes import byref, c_char, c_char_p, c_int, c_size_t, c_void_p
 
 import torch
+from torch import Tensor
 
 from rondel._runtime import gpu
-from rondel.bench.job import Job
+from rondel.bench.cases import OPS, Case
+from rondel.bench.job import BenchJob
 from rondel.bench.outcome import BenchError
-from rondel.bench.sweep import OPS, Case
 
 # These types are in the order of NCCL's enum, as the names in OPS are.
 _TYPES = "int8 uint8 int32 uint32 int64 uint64 half float double bfloat16".split()  # noqa: SIM905
@@ -22,7 +23,7 @@ class _Id(ctypes.Structure):
 class Nccl:
     note = "nccl is ncclAllReduce through ctypes, on buffers made beforehand."
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: BenchJob) -> None:
         try:
             self._library = library = ctypes.CDLL(gpu.find("nccl"))
         except gpu.MissingLibrary as problem:
@@ -39,12 +40,7 @@ class Nccl:
     def supports(self, case: Case) -> bool:
         return case.op != "avg" or "int" not in case.datatype  # NCCL's sum would overflow.
 
-    def in_place(self, case: Case, tensor: torch.Tensor) -> Callable[[], None]:
-        return self.out_of_place(case, tensor, tensor)
-
-    def out_of_place(
-        self, case: Case, tensor: torch.Tensor, output: torch.Tensor
-    ) -> Callable[[], None]:
+    def allreduce(self, case: Case, tensor: Tensor, output: Tensor) -> Callable[[], None]:
         source, to = c_void_p(tensor.data_ptr()), c_void_p(output.data_ptr())
         count, kind, op = c_size_t(case.count), _TYPES.index(case.datatype), OPS.index(case.op)
         allreduce, comm, stream = self._library.ncclAllReduce, self._comm, self._stream

@@ -6,7 +6,7 @@ the device. A copy moves as many bytes as a kernel, so that a launch's fixed cos
 Both run on the current stream, between the two events that time them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,9 +14,9 @@ import torch
 from tabulate import tabulate
 
 from rondel import _core
-from rondel.bench.job import Job
+from rondel.bench.job import BenchJob
 from rondel.bench.outcome import Outcome
-from rondel.bench.timing import time_on_device
+from rondel.bench.timing import call_each, time_on_device
 from rondel.torch._comm.tensors import ADAPTER
 
 # The verbs and types have these numbers in csrc/device/kernel.hpp.
@@ -37,7 +37,7 @@ class Speeds:
     wrong: list[str]
 
 
-def measure(job: Job, name: str, size: int, *, rounds: int, warmup: int) -> Speeds:
+def measure(job: BenchJob, name: str, size: int, *, iters: int, warmup: int) -> Speeds:
     """`name` is one of `TYPES`, and `size` is the bytes in each of a kernel's three buffers."""
     dtype, place = getattr(torch, name), job.device.place
     count = max(size // dtype.itemsize // 2, 1) * 2
@@ -57,10 +57,10 @@ def measure(job: Job, name: str, size: int, *, rounds: int, warmup: int) -> Spee
 
     binders: dict[str, Callable] = {verb: partial(kernel, _VERBS[verb]) for verb in _VERBS}
     turns = {
-        who: partial(_launch, [bind(triple) for triple in triples])
+        who: partial(call_each, [bind(triple) for triple in triples])
         for who, bind in (binders | {"copy": copy}).items()
     }
-    seconds, was_busy = time_on_device(job, turns, rounds=rounds, warmup=warmup)
+    seconds, was_busy = time_on_device(job, turns, iters=iters, warmup=warmup)
 
     wrong = []
     out, first, second = triples.unbind(1)
@@ -74,13 +74,13 @@ def measure(job: Job, name: str, size: int, *, rounds: int, warmup: int) -> Spee
     return Speeds(copy=speeds.pop("copy"), kernels=speeds, was_busy=was_busy, wrong=list(everyone))
 
 
-def run(job: Job, *, size: int, rounds: int, warmup: int) -> Outcome:
-    job.say(job.describe())
-    job.say(
-        f"# Bytes read and written a second, on buffers of {size} bytes: the median of {rounds} "
-        f"turns, after {warmup} to warm up.\n# A copy moves as many bytes as a kernel."
+def run(job: BenchJob, *, size: int, iters: int, warmup: int) -> Outcome:
+    job.introduce(
+        f"Bytes read and written a second, on buffers of {size} bytes: the median of {iters} "
+        f"turns, after {warmup} to warm up.",
+        "A copy moves as many bytes as a kernel.",
     )
-    found = {name: measure(job, name, size, rounds=rounds, warmup=warmup) for name in TYPES}
+    found = {name: measure(job, name, size, iters=iters, warmup=warmup) for name in TYPES}
     rows = [
         {"type": name, "op": verb, "kernel": speed, "copy": each.copy, "ratio": speed / each.copy}
         for name, each in found.items()
@@ -92,10 +92,5 @@ def run(job: Job, *, size: int, rounds: int, warmup: int) -> Outcome:
     if not all(each.was_busy for each in found.values()):
         job.say("\nThe device waited for the host's launches, so these are not its own speeds.")
     wrong = ", ".join(kernel for each in found.values() for kernel in each.wrong)
-    figures = {"size": size, "rounds": rounds, "warmup": warmup, "unit": "GB/s", "rows": rows}
+    figures = {"size": size, "rounds": iters, "warmup": warmup, "unit": "GB/s", "rows": rows}
     return Outcome(figures, f"wrong results from the {wrong}" if wrong else None)
-
-
-def _launch(train: Sequence[Callable[[], object]]) -> None:
-    for launch in train:
-        launch()

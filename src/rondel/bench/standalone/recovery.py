@@ -1,52 +1,53 @@
 """Times an elastic job's way back to training after SIGKILL, beside its cold start."""
 
 import os
-import re
 import signal
 import statistics
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator
+from subprocess import DEVNULL, PIPE, STDOUT, Popen
 
-from rondel.bench.outcome import BenchError
+from rondel.bench.outcome import BenchError, Outcome
 
-_SECONDS = 300
-"""For one job."""
+_SECONDS_FOR_A_JOB = 300
+# After the first step of each launch, rank 0 prints this key and every rank's process id.
+_PIDS = "pids="
 
 
-def measure(ranks: int, rounds: int) -> dict[str, float]:
-    """Each round is a job, which loses the next rank in turn."""
-    colds, recoveries = zip(*(_round(ranks, turn % ranks) for turn in range(rounds)), strict=True)
+def run(*, ranks: int, iters: int) -> Outcome:
+    """Launch `iters` jobs, each of which loses another rank, and print the medians."""
+    from tabulate import tabulate  # The ranks run this file too, and their start is timed.
+
+    colds, recoveries = zip(*(_time_job(ranks, job % ranks) for job in range(iters)), strict=True)
     extra = [recovery - cold for cold, recovery in zip(colds, recoveries, strict=True)]
-    return {
+    figures = {
         "cold_start": statistics.median(colds),
         "recovery": statistics.median(recoveries),
         "difference": statistics.median(extra),
         "worst_difference": max(extra),
     }
+    print(f"Seconds until a step has been taken, over {iters} jobs:\n")
+    print(tabulate(figures.items(), floatfmt=".2f"))
+    return Outcome(figures)
 
 
-def _round(ranks: int, victim: int) -> tuple[float, float]:
+def _time_job(ranks: int, victim: int) -> tuple[float, float]:
     flags = "-np", str(ranks), "--min-np", str(max(ranks - 1, 1)), "-H", f"localhost:{ranks}"
     command = [sys.executable, "-m", "rondel.cli", "run", *flags, sys.executable, "-m", __name__]
     start, said = time.perf_counter(), list[str]()
-    pipes: dict = {
-        "stdin": subprocess.DEVNULL,
-        "stdout": subprocess.PIPE,
-        "stderr": subprocess.STDOUT,
-    }
-    with subprocess.Popen(command, text=True, **pipes) as job:
+    with Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, text=True) as job:
 
         def launches() -> Iterator[list[str]]:
             for line in job.stdout or ():
                 said.append(line)
-                if match := re.search(r"has taken a step: ([\d ]+)", line):
-                    yield match[1].split()
-            raise BenchError(f"the job ended, or took more than {_SECONDS} s:\n{''.join(said)}")
+                if pids := line.partition(_PIDS)[2].split():
+                    yield pids
+            problem = f"the job ended, or took more than {_SECONDS_FOR_A_JOB} s:\n"
+            raise BenchError(problem + "".join(said))
 
-        limit = threading.Timer(_SECONDS, job.kill)
+        limit = threading.Timer(_SECONDS_FOR_A_JOB, job.kill)
         limit.start()
         try:
             pids = next(steps := launches())
@@ -78,7 +79,7 @@ def _train() -> None:
             model(torch.randn(32, 256)).square().mean().backward()
             optimizer.step()
             if pids and hvd.rank() == 0:
-                print("has taken a step:", *pids)
+                print(_PIDS, *pids)
             pids = []
             state.commit()
 

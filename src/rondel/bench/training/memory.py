@@ -7,49 +7,45 @@ from pathlib import Path
 
 import torch
 from tabulate import tabulate
-from torch import nn
 
-from rondel.bench import trainers
-from rondel.bench.job import Job
+from rondel.bench.job import BenchJob
 from rondel.bench.outcome import Outcome
+from rondel.bench.training import trainers, workloads
 
 _NAMES = (*trainers.WHOLE, *trainers.SHARDED)
-_WIDTH = 2048
 _M_MMAP_THRESHOLD = -3
 
 
-def run(job: Job, *, millions: int, steps: int) -> Outcome:
+def run(job: BenchJob, *, millions: int, iters: int) -> Outcome:
     # Otherwise malloc keeps what one contender has freed, and the next is measured with that.
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
     job.start_torch_distributed()
-    layers = max(1, round(millions * 1e6 / _WIDTH**2))
-    parameters = layers * _WIDTH * (_WIDTH + 1)
-    job.say(job.describe())
-    job.say(
-        f"# The growth of peak memory on the rank that needs most, from before the model is built "
-        f"to the end of {steps} steps of fused AdamW, with {parameters:,} parameters.\n"
-        f"{trainers.LEGEND}\n"
+    layers = workloads.layers_in_stack(millions)
+    parameters = layers * workloads.PARAMETERS_IN_A_STACK_LAYER
+    job.introduce(
+        f"The growth of peak memory on the rank that needs most, from before the model is built "
+        f"to the end of {iters} steps of fused AdamW, with {parameters:,} parameters.",
+        f"{trainers.LEGEND}\n",
     )
-    for name in _NAMES:  # so that none is charged for code and buffers that load once
-        _train(job, name, 1, steps)
+
+    def train(name: str, layers: int) -> None:
+        work = workloads.stack(layers, job.device.place)
+        model, optimizer = trainers.make(name, work.model, fused=True)
+        for _ in range(iters):
+            work.step(model, optimizer)
+
+    # A first small run keeps any contender from being charged for what loads only once.
+    for name in _NAMES:
+        train(name, 1)
     rows = []
     for name in _NAMES:
         gc.collect()
         before = _restart_peak(job.device.place)
-        _train(job, name, layers, steps)
+        train(name, layers)
         peak = max(job.comm.allgather(_peak(job.device.place) - before))
         rows.append({"contender": name, "bytes_a_parameter": peak / parameters})
     job.say(tabulate([row.values() for row in rows], ["", "bytes a parameter"], floatfmt=".1f"))
-    return Outcome({"parameters": parameters, "steps": steps, "rows": rows}, None)
-
-
-def _train(job: Job, name: str, layers: int, steps: int) -> None:
-    with job.device.place:
-        model = nn.Sequential(*(nn.Linear(_WIDTH, _WIDTH) for _ in range(layers)))
-        inputs, targets = torch.randn(2, 4, _WIDTH)
-    pair = trainers.make(name, model, fused=True)
-    for _ in range(steps):
-        trainers.step(*pair, inputs, targets, nn.functional.mse_loss)
+    return Outcome({"parameters": parameters, "steps": iters, "rows": rows})
 
 
 def _restart_peak(place: torch.device) -> int:

@@ -13,48 +13,51 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from rondel.bench import plots, sweep
-from rondel.bench.outcome import BenchError
+from rondel.bench.cases import COLLECTIVES
+from rondel.bench.outcome import BenchError, Outcome
+from rondel.bench.standalone import plots
 
 _RONDEL = sys.executable, "-m", "rondel.cli"
 
 
 def run(
-    folder: Path,
-    flags: Mapping[str, Sequence[str]],
-    rank_counts: Sequence[int],
-    launcher_flags: Sequence[str],
-    seconds: int,
-) -> None:
-    """`flags` has those of each benchmark. After a job that fails, the others still run."""
+    *,
+    out: Path,
+    benchmark_flags: Mapping[str, Sequence[str]],
+    ranks: Sequence[int],
+    run_flags: Sequence[str],
+    timeout: int,
+) -> Outcome:
+    """Launch each benchmark at each number of ranks. After a job fails, the others still run."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()):
-            raise BenchError(f"{folder} is not empty: name another folder with --out")
-        (folder / "machine.json").write_text(json.dumps(machine(), indent=2) + "\n")
+        out.mkdir(parents=True, exist_ok=True)
+        if any(out.iterdir()):
+            raise BenchError(f"{out} is not empty: name another folder with --out")
+        (out / "machine.json").write_text(json.dumps(machine(), indent=2) + "\n")
     except OSError as error:
-        raise BenchError(f"cannot write to {folder}: {error}") from None
+        raise BenchError(f"cannot write to {out}: {error}") from None
     failures = []
-    jobs = tqdm([(name, ranks) for ranks in rank_counts for name in flags], unit="job")
-    for name, ranks in jobs:
-        jobs.set_description(f"{name} on {ranks} ranks")
-        results = folder.absolute() / f"{name}-{ranks}.json"
-        command = [*_RONDEL, "run", "-np", str(ranks), *launcher_flags]
-        command += [*_RONDEL, "bench", name, *flags[name], "--json", str(results)]
-        if problem := _launch(command, results.with_suffix(".log"), seconds):
-            failures.append(f"{name} on {ranks} ranks {problem}: see {results.with_suffix('.log')}")
+    jobs = tqdm([(name, count) for count in ranks for name in benchmark_flags], unit="job")
+    for name, count in jobs:
+        jobs.set_description(f"{name} on {count} ranks")
+        results = out.absolute() / f"{name}-{count}.json"
+        command = [*_RONDEL, "run", "-np", str(count), *run_flags]
+        command += [*_RONDEL, "bench", name, *benchmark_flags[name], "--json", str(results)]
+        if problem := _launch(command, results.with_suffix(".log"), timeout):
+            failures.append(f"{name} on {count} ranks {problem}: see {results.with_suffix('.log')}")
         elif not results.exists():
             failures.append(f"{results} is not on this host: put this host first, or share --out")
         else:
-            draw = plots.collective if name in sweep.COLLECTIVES else getattr(plots, name)
+            draw = plots.collective if name in COLLECTIVES else getattr(plots, name)
             plots.save(draw(json.loads(results.read_text())), results.with_suffix(".svg"))
     if failures:
         raise BenchError("\n".join(failures))
-    print(f"The logs, results and plots are in {folder}")
+    print(f"The logs, results and plots are in {out}")
+    return Outcome({})
 
 
 def machine() -> dict[str, object]:
-    """The one that launches. Each result has the facts of its own job."""
+    """Describe the machine that launches. Each result has the facts of its own job."""
     processors = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {
         "host": platform.node(),
@@ -77,4 +80,4 @@ def _launch(command: Sequence[str], log: Path, seconds: int) -> str | None:
             except subprocess.TimeoutExpired:
                 return f"took more than {seconds} s"
             finally:
-                job.terminate()  # which the launcher passes on to the ranks
+                job.terminate()  # The launcher passes the signal on to the ranks.

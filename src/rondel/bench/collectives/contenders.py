@@ -1,0 +1,173 @@
+"""The libraries whose collectives are compared, each in the fastest form that it offers Python."""
+
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import rondel.torch as hvd
+from rondel.bench.cases import DATATYPES, OPS, Case
+from rondel.bench.collectives.nccl import Nccl
+from rondel.bench.job import BenchJob
+from rondel.bench.timing import Turn
+
+
+class Contender(Protocol):
+    """A contender binds arguments ahead of time, so that the clock sees only the library's work.
+
+    A call that is not in place either fills `output`, or returns a tensor of its own.
+    """
+
+    note: str
+    """The table's heading prints this note, which a reader of the figures must know."""
+
+    def supports(self, case: Case) -> bool:
+        """Tell whether the library can allreduce this type with this op. Every rank must ask."""
+
+    def allreduce(self, case: Case, tensor: Tensor, output: Tensor) -> Turn:
+        """Bind an allreduce, which works in place if `output` is `tensor`."""
+
+    def bind(self, collective: str, tensor: Tensor, output: Tensor) -> Turn:
+        """Bind any other collective, on float32."""
+
+
+def make_contender(name: str, collective: str, job: BenchJob) -> Contender:
+    if name == "nccl" and collective == "allreduce":
+        return Nccl(job)  # type: ignore[return-value]  # An allreduce never calls `bind`.
+    if name in ("gloo", "nccl"):
+        return TorchContender(job)
+    return MpiContender(job) if name == "mpi" else RondelContender(name)
+
+
+def _neighbours() -> tuple[int, int]:
+    """Return the ranks to which `sendrecv` sends and from which it receives."""
+    return (hvd.rank() + 1) % hvd.size(), (hvd.rank() - 1) % hvd.size()
+
+
+class RondelContender:
+    note = "Out of place, Rondel allocates and frees its result in each call, as it does for users."
+
+    def __init__(self, algorithm: str) -> None:
+        self._algorithm = algorithm
+        ops = hvd.Sum, hvd.Product, hvd.Max, hvd.Min, hvd.Average
+        self._ops = dict(zip(OPS, ops, strict=True))
+
+    def supports(self, case: Case) -> bool:
+        return True
+
+    def allreduce(self, case: Case, tensor: Tensor, output: Tensor) -> Turn:
+        call = hvd.allreduce_ if output is tensor else hvd.allreduce
+        return partial(call, tensor, op=self._ops[case.op], algorithm=self._algorithm)
+
+    def bind(self, collective: str, tensor: Tensor, output: Tensor) -> Turn:
+        ahead, behind = _neighbours()
+
+        def sendrecv() -> None:
+            sending = hvd.send_async(tensor, ahead)
+            hvd.recv(output, behind)
+            hvd.synchronize(sending)
+
+        calls: dict[str, Turn] = {
+            "broadcast": partial(hvd.broadcast_, tensor, 0),
+            "allgather": partial(hvd.allgather, tensor),
+            "reducescatter": partial(hvd.reducescatter, tensor, op=hvd.Sum),
+            "alltoall": partial(hvd.alltoall, tensor),
+            "sendrecv": sendrecv if hvd.size() > 1 else partial(output.copy_, tensor),
+            "barrier": hvd.barrier,
+        }
+        return calls[collective]
+
+
+class MpiContender:
+    note = "mpi is the MPI library's call through mpi4py, on buffers made beforehand."
+
+    def __init__(self, job: BenchJob) -> None:
+        from mpi4py import MPI
+
+        self._mpi, self._comm = MPI, job.comm
+        self._ops = {"sum": MPI.SUM, "prod": MPI.PROD, "max": MPI.MAX, "min": MPI.MIN}
+        names = {"half": "FLOAT16_T", "float": "FLOAT", "double": "DOUBLE"}
+        self._types = {
+            name: getattr(MPI, names.get(name, f"{name.upper()}_T")) for name in DATATYPES
+        }
+
+    def supports(self, case: Case) -> bool:
+        datatype = self._types[case.datatype]
+        if case.op not in self._ops or datatype == self._mpi.DATATYPE_NULL:
+            return False
+        try:
+            self._ops[case.op].Reduce_local([bytes(8), 1, datatype], [bytearray(8), 1, datatype])
+        except self._mpi.Exception:
+            return False
+        return True
+
+    def allreduce(self, case: Case, tensor: Tensor, output: Tensor) -> Turn:
+        datatype = self._types[case.datatype]
+        sent, received = ((self._memory(each), case.count, datatype) for each in (tensor, output))
+        source = self._mpi.IN_PLACE if output is tensor else sent
+        return partial(self._comm.Allreduce, source, received, self._ops[case.op])
+
+    def bind(self, collective: str, tensor: Tensor, output: Tensor) -> Turn:
+        sent, received = ((self._memory(each), self._mpi.FLOAT) for each in (tensor, output))
+        comm, (ahead, behind) = self._comm, _neighbours()
+        calls: dict[str, Turn] = {
+            "broadcast": partial(comm.Bcast, sent, 0),
+            "allgather": partial(comm.Allgather, sent, received),
+            "reducescatter": partial(comm.Reduce_scatter_block, sent, received, self._mpi.SUM),
+            "alltoall": partial(comm.Alltoall, sent, received),
+            "sendrecv": partial(comm.Sendrecv, sent, ahead, 0, received, behind),
+            "barrier": comm.Barrier,
+        }
+        return calls[collective]
+
+    def _memory(self, tensor: Tensor) -> Any:
+        return self._mpi.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes)
+
+
+class TorchContender:
+    def __init__(self, job: BenchJob) -> None:
+        job.start_torch_distributed()
+        self.note = (
+            f"{job.device.backend} is torch.distributed's call, on buffers made beforehand; "
+            "an allreduce out of place first copies its input."
+        )
+        self._place, op = job.device.place, dist.ReduceOp
+        self._ops = dict(zip(OPS, (op.SUM, op.PRODUCT, op.MAX, op.MIN, op.AVG), strict=True))
+
+    def supports(self, case: Case) -> bool:
+        # The answer varies with torch's version, so try the call.
+        one = torch.ones(1, dtype=getattr(torch, DATATYPES[case.datatype][0]), device=self._place)
+        try:
+            self.allreduce(case, one, one)()
+        except (RuntimeError, TypeError, ValueError):
+            return False
+        return True
+
+    def allreduce(self, case: Case, tensor: Tensor, output: Tensor) -> Turn:
+        op = self._ops[case.op]
+        if output is tensor:
+            return partial(dist.all_reduce, tensor, op)
+        return lambda: dist.all_reduce(output.copy_(tensor), op)
+
+    def bind(self, collective: str, tensor: Tensor, output: Tensor) -> Turn:
+        ahead, behind = _neighbours()
+
+        def sendrecv() -> None:
+            both = [dist.P2POp(dist.isend, tensor, ahead), dist.P2POp(dist.irecv, output, behind)]
+            for request in dist.batch_isend_irecv(both):
+                request.wait()
+
+        # Newer versions of torch have renamed these two functions.
+        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+        scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+        calls: dict[str, Turn] = {
+            "broadcast": partial(dist.broadcast, tensor, 0),
+            "allgather": partial(gather, output, tensor),
+            "reducescatter": partial(scatter, output, tensor),
+            "alltoall": partial(dist.all_to_all_single, output, tensor),
+            "sendrecv": sendrecv if hvd.size() > 1 else partial(output.copy_, tensor),
+            "barrier": dist.barrier,
+        }
+        return calls[collective]

@@ -1,0 +1,31 @@
+"""Checks for the packages that only Rondel's extras bring, before a command starts its work."""
+
+import importlib.util
+import sys
+import time
+
+from rondel.cli.parser import speaks_for_job
+
+_DISTRIBUTIONS = {"sklearn": "scikit-learn"}
+_SECONDS_FOR_RANK_ZERO = 10
+
+
+def advice(extra: str, *modules: str) -> str | None:
+    """Return a line that says how to install those of `modules` that are missing, if any are."""
+    missing = [_DISTRIBUTIONS.get(m, m) for m in modules if not importlib.util.find_spec(m)]
+    if not missing:
+        return None
+    return (
+        f"{' and '.join(missing)} {'are' if missing[1:] else 'is'} not installed. Run "
+        f'`pip install ".[{extra}]"` in a clone of Rondel, or `pip install {" ".join(missing)}`.'
+    )
+
+
+def require(extra: str, *modules: str) -> None:
+    """End `rondel EXTRA`, the command for which the extra is named, if a module is missing."""
+    if problem := advice(extra, *modules):
+        # Rank 0 usually lacks the package too, and its failure ends the job during this wait. A
+        # rank that is still alive afterwards is on a host with other packages, and must speak.
+        if not speaks_for_job():
+            time.sleep(_SECONDS_FOR_RANK_ZERO)
+        sys.exit(f"rondel {extra}: error: {problem}")

@@ -262,7 +262,8 @@ def _run(parser: ArgumentParser, flags: Namespace) -> int:
         parser.error("start this one without a launcher")
     if flags.prepare:
         flags.prepare(parser, flags)
-    extras.require("bench", *flags.needs)
+    if not launchers.has_mpi_peers(os.environ):
+        extras.require("bench", *flags.needs)
     try:
         flags.start(flags)
     except BenchError as error:
@@ -296,13 +297,15 @@ def _start_job(flags: Namespace) -> None:
         os.execv(sys.executable, [*rondel, "run", "-np", str(ranks), *rondel, *flags.words])
     from rondel.bench.job import BenchJob
 
-    benchmark = _load(flags)
     with BenchJob(flags.device) as job:
+        # Hosts may have different packages, so every rank looks, and one rank reports.
+        for missing in filter(None, job.comm.allgather(extras.advice("bench", *flags.needs))):
+            raise BenchError(missing)
         if flags.num_proc not in (None, job.size):
             raise BenchError(f"-np is {ranks}, but the launcher has started {job.size} ranks")
         if flags.json:  # Appending finds a bad path early, and keeps an earlier result meanwhile.
             job.on_rank_zero(lambda: flags.json.open("a").close(), "write the --json file")
-        outcome = benchmark(job)
+        outcome = _load(flags)(job)
         if flags.json:
             text = json.dumps(job.facts() | outcome.figures, indent=2) + "\n"
             job.on_rank_zero(lambda: flags.json.write_text(text), "write the --json file")

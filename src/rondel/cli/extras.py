@@ -2,12 +2,8 @@
 
 import importlib.util
 import sys
-import time
-
-from rondel.cli.parser import speaks_for_job
 
 _DISTRIBUTIONS = {"sklearn": "scikit-learn"}
-_SECONDS_FOR_RANK_ZERO = 10
 
 
 def advice(extra: str, *modules: str) -> str | None:
@@ -24,8 +20,4 @@ def advice(extra: str, *modules: str) -> str | None:
 def require(extra: str, *modules: str) -> None:
     """End `rondel EXTRA`, the command for which the extra is named, if a module is missing."""
     if problem := advice(extra, *modules):
-        # Rank 0 usually lacks the package too, and its failure ends the job during this wait. A
-        # rank that is still alive afterwards is on a host with other packages, and must speak.
-        if not speaks_for_job():
-            time.sleep(_SECONDS_FOR_RANK_ZERO)
         sys.exit(f"rondel {extra}: error: {problem}")

@@ -63,7 +63,7 @@ def test_a_command_names_what_it_lacks_before_any_work(
 
 @pytest.mark.parametrize(
     ("mpi", "rank"),
-    [("openmpi", None), ("mpich", None), pytest.param("openmpi", "1", marks=pytest.mark.thorough)],
+    [("openmpi", "1"), pytest.param("mpich", None, marks=pytest.mark.thorough)],
 )
 def test_a_missing_package_is_named_once_for_the_job(launch, without, mpi, rank):
     variables = without("tabulate", on_rank=rank)

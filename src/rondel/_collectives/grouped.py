@@ -40,12 +40,12 @@ class Fused:
 
 def start_allreduce(
     tensors: Iterable[Array],
-    *,
     name: str | None = None,
     op: int = specs.Average,
     prescale: float = 1.0,
     postscale: float = 1.0,
     process_set: ProcessSet = global_process_set,
+    *,
     in_place: bool = False,
     wire: str = "",
     algorithm: str | None = None,
@@ -89,9 +89,9 @@ def start_allreduce(
 
 def start_allgather(
     tensors: Iterable[Array],
-    *,
     name: str | None,
     process_set: ProcessSet,
+    *,
     rows: list[list[int]] | None = None,
 ) -> int:
     """Start an allgather of each array. If `rows` is given, fill it with each one's row counts."""
@@ -108,12 +108,12 @@ def start_allgather(
 
 def start_reducescatter(
     tensors: Iterable[Array],
-    *,
     name: str | None,
     op: int,
     prescale: float,
     postscale: float,
     process_set: ProcessSet,
+    *,
     wire: str = "",
 ) -> int:
     group_of(process_set)

@@ -31,9 +31,7 @@ def broadcast_object(
     data, failure = _pickled(obj) if is_root else (b"", None)
 
     def broadcast(array: np.ndarray) -> np.ndarray:
-        return ops.broadcast(
-            ADAPTER, array, root_rank=root_rank, name=name, process_set=process_set, in_place=True
-        )
+        return ops.broadcast(ADAPTER, array, root_rank, name, process_set, in_place=True)
 
     length, failed = broadcast(np.array([len(data), failure is not None], np.int64))
     payload = np.frombuffer(bytearray(data), np.uint8) if is_root else np.empty(length, np.uint8)
@@ -51,7 +49,7 @@ def allgather_object(
     data, failure = _pickled(obj)
     own = np.frombuffer(bytes([failure is not None]) + data, np.uint8)
     lengths: list[int] = []
-    joined = ops.allgather(ADAPTER, own, name=name, process_set=process_set, rows=lengths)
+    joined = ops.allgather(ADAPTER, own, name, process_set, rows=lengths)
     parts = np.split(joined, np.cumsum(lengths[:-1], dtype=np.int64))
     for rank, part in zip(ranks_of(process_set), parts, strict=True):
         if part[0]:

@@ -32,12 +32,12 @@ _JOIN = _core.CollectiveSpec(Kind.JOIN)
 def allreduce(
     adapter: ArrayAdapter,
     array: Array,
-    *,
     name: str | None = None,
     op: int = specs.Average,
     prescale: float = 1.0,
     postscale: float = 1.0,
     process_set: ProcessSet = global_process_set,
+    *,
     algorithm: str | None = None,
     in_place: bool = False,
     wait: bool = True,
@@ -68,10 +68,10 @@ def allreduce(
 def broadcast(
     adapter: ArrayAdapter,
     array: Array,
-    *,
     root_rank: int,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
+    *,
     in_place: bool = False,
     wait: bool = True,
 ) -> Any:
@@ -87,9 +87,9 @@ def broadcast(
 def allgather(
     adapter: ArrayAdapter,
     array: Array,
-    *,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
+    *,
     wait: bool = True,
     rows: list[int] | None = None,
     despite_join: bool = False,
@@ -116,10 +116,10 @@ def allgather(
 def alltoall(
     adapter: ArrayAdapter,
     array: Array,
-    *,
     splits: Any,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
+    *,
     wait: bool = True,
     rows: list[int] | None = None,
 ) -> Any:
@@ -181,12 +181,12 @@ def _received(
 def reducescatter(
     adapter: ArrayAdapter,
     array: Array,
-    *,
     name: str | None = None,
     op: int = specs.Average,
     prescale: float = 1.0,
     postscale: float = 1.0,
     process_set: ProcessSet = global_process_set,
+    *,
     wait: bool = True,
     wire: str = "",
 ) -> Any:
@@ -217,10 +217,10 @@ def scatter_spec(
 def transfer(
     adapter: ArrayAdapter,
     array: Array,
-    *,
     peer: int,
     name: str | None,
     process_set: ProcessSet,
+    *,
     sends: bool,
     wait: bool = True,
 ) -> Any:

@@ -11,9 +11,8 @@ import operator
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from rondel import _collectives
 from rondel._arrays.adapter import Array, adapter_of
-from rondel._collectives import grouped
+from rondel._collectives import grouped, ops
 from rondel._collectives.handles import synchronize
 from rondel._collectives.specs import Average, op_of
 from rondel._errors import RondelError
@@ -38,25 +37,17 @@ def allreduce(
 ) -> Array:
     """Return the element-wise reduction of every rank's tensor: by default, the average.
 
-    Every rank gets the same bits.
-
-    Args:
-        average: Horovod's deprecated way to choose between `op=Average` and `op=Sum`.
-        name: Calls with the same name are paired across ranks. Unnamed calls pair by their order.
-        op: `Average`, `Sum`, `Min`, `Max`, `Product` or `Adasum`.
-        prescale_factor: Each rank's values are multiplied by this first.
-        postscale_factor: The result is multiplied by this.
-        process_set: The ranks that take part.
-        algorithm: A name such as "ring". The default is the job's `RONDEL_ALGORITHM`.
+    Every rank gets the same bits. The arguments are those of `rondel.torch.allreduce`, except that
+    there is no `compression`.
     """
-    return _collectives.allreduce(
+    return ops.allreduce(
         adapter_of(tensor),
         tensor,
-        name=name,
-        op=op_of(average, op),
-        prescale=prescale_factor,
-        postscale=postscale_factor,
-        process_set=process_set,
+        name,
+        op_of(average, op),
+        prescale_factor,
+        postscale_factor,
+        process_set,
         algorithm=algorithm,
     )
 
@@ -73,14 +64,14 @@ def allreduce_(
     algorithm: str | None = None,
 ) -> Given:
     """Run an `allreduce` in place, and return `tensor`."""
-    return _collectives.allreduce(
+    return ops.allreduce(
         adapter_of(tensor),
         tensor,
-        name=name,
-        op=op_of(average, op),
-        prescale=prescale_factor,
-        postscale=postscale_factor,
-        process_set=process_set,
+        name,
+        op_of(average, op),
+        prescale_factor,
+        postscale_factor,
+        process_set,
         algorithm=algorithm,
         in_place=True,
     )
@@ -98,14 +89,14 @@ def allreduce_async(
     algorithm: str | None = None,
 ) -> int:
     """Start an `allreduce`. Leave `tensor` unchanged until the handle is synchronized."""
-    return _collectives.allreduce(
+    return ops.allreduce(
         adapter_of(tensor),
         tensor,
-        name=name,
-        op=op_of(average, op),
-        prescale=prescale_factor,
-        postscale=postscale_factor,
-        process_set=process_set,
+        name,
+        op_of(average, op),
+        prescale_factor,
+        postscale_factor,
+        process_set,
         algorithm=algorithm,
         wait=False,
     )
@@ -123,14 +114,14 @@ def allreduce_async_(
     algorithm: str | None = None,
 ) -> int:
     """Start an `allreduce` in place. Leave `tensor` alone until the handle is synchronized."""
-    return _collectives.allreduce(
+    return ops.allreduce(
         adapter_of(tensor),
         tensor,
-        name=name,
-        op=op_of(average, op),
-        prescale=prescale_factor,
-        postscale=postscale_factor,
-        process_set=process_set,
+        name,
+        op_of(average, op),
+        prescale_factor,
+        postscale_factor,
+        process_set,
         algorithm=algorithm,
         in_place=True,
         wait=False,
@@ -141,16 +132,14 @@ def allgather(
     tensor: Array, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Array:
     """Return all ranks' tensors joined along the first dimension, whose length may differ."""
-    return _collectives.allgather(adapter_of(tensor), tensor, name=name, process_set=process_set)
+    return ops.allgather(adapter_of(tensor), tensor, name, process_set)
 
 
 def allgather_async(
     tensor: Array, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
     """Start an `allgather`. Leave `tensor` unchanged until the handle is synchronized."""
-    return _collectives.allgather(
-        adapter_of(tensor), tensor, name=name, process_set=process_set, wait=False
-    )
+    return ops.allgather(adapter_of(tensor), tensor, name, process_set, wait=False)
 
 
 def broadcast(
@@ -160,9 +149,7 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Array:
     """Return the root's tensor. Every rank must pass the same shape and dtype."""
-    return _collectives.broadcast(
-        adapter_of(tensor), tensor, root_rank=root_rank, name=name, process_set=process_set
-    )
+    return ops.broadcast(adapter_of(tensor), tensor, root_rank, name, process_set)
 
 
 def broadcast_(
@@ -172,14 +159,7 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> Given:
     """Run a `broadcast` in place, and return `tensor`."""
-    return _collectives.broadcast(
-        adapter_of(tensor),
-        tensor,
-        root_rank=root_rank,
-        name=name,
-        process_set=process_set,
-        in_place=True,
-    )
+    return ops.broadcast(adapter_of(tensor), tensor, root_rank, name, process_set, in_place=True)
 
 
 def broadcast_async(
@@ -189,14 +169,7 @@ def broadcast_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start a `broadcast`. Leave `tensor` unchanged until the handle is synchronized."""
-    return _collectives.broadcast(
-        adapter_of(tensor),
-        tensor,
-        root_rank=root_rank,
-        name=name,
-        process_set=process_set,
-        wait=False,
-    )
+    return ops.broadcast(adapter_of(tensor), tensor, root_rank, name, process_set, wait=False)
 
 
 def broadcast_async_(
@@ -206,14 +179,8 @@ def broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start a `broadcast` in place. Leave `tensor` alone until the handle is synchronized."""
-    return _collectives.broadcast(
-        adapter_of(tensor),
-        tensor,
-        root_rank=root_rank,
-        name=name,
-        process_set=process_set,
-        in_place=True,
-        wait=False,
+    return ops.broadcast(
+        adapter_of(tensor), tensor, root_rank, name, process_set, in_place=True, wait=False
     )
 
 
@@ -229,14 +196,8 @@ def reducescatter(
 
     If the rows do not divide evenly, the first ranks get one more.
     """
-    return _collectives.reducescatter(
-        adapter_of(tensor),
-        tensor,
-        name=name,
-        op=op,
-        prescale=prescale_factor,
-        postscale=postscale_factor,
-        process_set=process_set,
+    return ops.reducescatter(
+        adapter_of(tensor), tensor, name, op, prescale_factor, postscale_factor, process_set
     )
 
 
@@ -249,14 +210,14 @@ def reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     """Start a `reducescatter`. Leave `tensor` unchanged until the handle is synchronized."""
-    return _collectives.reducescatter(
+    return ops.reducescatter(
         adapter_of(tensor),
         tensor,
-        name=name,
-        op=op,
-        prescale=prescale_factor,
-        postscale=postscale_factor,
-        process_set=process_set,
+        name,
+        op,
+        prescale_factor,
+        postscale_factor,
+        process_set,
         wait=False,
     )
 
@@ -271,9 +232,7 @@ def alltoall(
 
     If `splits` is given, the result is a pair: the rows, and how many came from each rank.
     """
-    pair = _collectives.alltoall(
-        adapter_of(tensor), tensor, splits=splits, name=name, process_set=process_set
-    )
+    pair = ops.alltoall(adapter_of(tensor), tensor, splits, name, process_set)
     return pair[0] if splits is None else pair
 
 
@@ -284,57 +243,35 @@ def alltoall_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start an `alltoall`, whose result is always the pair. Leave `tensor` unchanged till then."""
-    return _collectives.alltoall(
-        adapter_of(tensor), tensor, splits=splits, name=name, process_set=process_set, wait=False
-    )
+    return ops.alltoall(adapter_of(tensor), tensor, splits, name, process_set, wait=False)
 
 
 def send(
     tensor: Array, dst: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> None:
     """Send `tensor` to rank `dst`, waiting until that rank has called `recv`."""
-    _collectives.transfer(
-        adapter_of(tensor), tensor, peer=dst, name=name, process_set=process_set, sends=True
-    )
+    ops.transfer(adapter_of(tensor), tensor, dst, name, process_set, sends=True)
 
 
 def send_async(
     tensor: Array, dst: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
     """Start a `send`. Leave `tensor` unchanged until the handle is synchronized."""
-    return _collectives.transfer(
-        adapter_of(tensor),
-        tensor,
-        peer=dst,
-        name=name,
-        process_set=process_set,
-        sends=True,
-        wait=False,
-    )
+    return ops.transfer(adapter_of(tensor), tensor, dst, name, process_set, sends=True, wait=False)
 
 
 def recv(
     tensor: Given, src: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Given:
     """Fill `tensor` with what rank `src` sends, which has its shape and dtype, and return it."""
-    return _collectives.transfer(
-        adapter_of(tensor), tensor, peer=src, name=name, process_set=process_set, sends=False
-    )
+    return ops.transfer(adapter_of(tensor), tensor, src, name, process_set, sends=False)
 
 
 def recv_async(
     tensor: Array, src: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
     """Start a `recv`. Leave `tensor` alone until the handle is synchronized."""
-    return _collectives.transfer(
-        adapter_of(tensor),
-        tensor,
-        peer=src,
-        name=name,
-        process_set=process_set,
-        sends=False,
-        wait=False,
-    )
+    return ops.transfer(adapter_of(tensor), tensor, src, name, process_set, sends=False, wait=False)
 
 
 def grouped_allreduce(
@@ -379,13 +316,9 @@ def grouped_allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start a `grouped_allreduce`, whose result is a tuple."""
+    op = op_of(average, op)
     return grouped.start_allreduce(
-        tensors,
-        name=name,
-        op=op_of(average, op),
-        prescale=prescale_factor,
-        postscale=postscale_factor,
-        process_set=process_set,
+        tensors, name, op, prescale_factor, postscale_factor, process_set
     )
 
 
@@ -399,14 +332,9 @@ def grouped_allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start a `grouped_allreduce` in place. Leave the tensors alone until it is synchronized."""
+    op = op_of(average, op)
     return grouped.start_allreduce(
-        tensors,
-        name=name,
-        op=op_of(average, op),
-        prescale=prescale_factor,
-        postscale=postscale_factor,
-        process_set=process_set,
-        in_place=True,
+        tensors, name, op, prescale_factor, postscale_factor, process_set, in_place=True
     )
 
 
@@ -421,7 +349,7 @@ def grouped_allgather_async(
     tensors: Iterable[Array], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
     """Start a `grouped_allgather`. Leave the tensors unchanged until it is synchronized."""
-    return grouped.start_allgather(tensors, name=name, process_set=process_set)
+    return grouped.start_allgather(tensors, name, process_set)
 
 
 def grouped_reducescatter(
@@ -449,12 +377,7 @@ def grouped_reducescatter_async(
 ) -> int:
     """Start a `grouped_reducescatter`. Leave the tensors unchanged until it is synchronized."""
     return grouped.start_reducescatter(
-        tensors,
-        name=name,
-        op=op,
-        prescale=prescale_factor,
-        postscale=postscale_factor,
-        process_set=process_set,
+        tensors, name, op, prescale_factor, postscale_factor, process_set
     )
 
 
@@ -467,7 +390,7 @@ def join(device: int = -1, *, process_set: ProcessSet = global_process_set) -> i
     group_of(process_set)
     if operator.index(device) >= 0 and world.current().gpu is None and build_info.cuda_built():
         gpu.attach(device)
-    return _collectives.join(process_set)
+    return ops.join(process_set)
 
 
 def select_gpu() -> Any:

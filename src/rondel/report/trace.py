@@ -20,8 +20,8 @@ SECOND = 1e6
 _MOST_RANKS = 1 << 20
 _LARGEST = 1 << 53
 _VERSION_1_NAME = re.compile(
-    r"(?:late )?(gradients|weights|step|checksums) of (?:sharded )?optimizer ([0-9]{1,9})"
-    r"(?:, bucket ([0-9]{1,9})(,)?)?"
+    r"(?:late )?(gradients|weights|step(?= of sharded)|checksums) of (?:sharded )?"
+    r"optimizer ([0-9]{1,9})\b(?! after join)(?:, bucket ([0-9]{1,9})(,)?)?"
 )
 
 

@@ -156,8 +156,16 @@ def allreduce(
     """Return the element-wise reduction of every rank's tensor: by default, the average.
 
     Every rank gets the same bits. The gradient is the same reduction of the incoming gradients.
-    `compression` shrinks the tensor for the journey, as `Compression.fp16` does. The other
-    arguments are those of `rondel.allreduce`.
+
+    Args:
+        average: This is Horovod's deprecated way to choose between `op=Average` and `op=Sum`.
+        name: Calls with the same name are paired across ranks. Unnamed calls pair by their order.
+        compression: The tensor travels in a smaller form, as with `Compression.fp16`.
+        op: The reduction is `Average`, `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+        prescale_factor: Each rank's values are multiplied by this factor before the reduction.
+        postscale_factor: The result is multiplied by this factor.
+        process_set: Only these ranks take part.
+        algorithm: A name such as "ring" overrides the job's `RONDEL_ALGORITHM`.
     """
     op = op_of(average, op)
     how = ReduceOptions(process_set, op, prescale_factor, postscale_factor, algorithm)

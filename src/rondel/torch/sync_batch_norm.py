@@ -26,9 +26,8 @@ class SyncBatchNorm(CheckedBatchNorm):
     are those of `torch.nn.BatchNorm2d`.
     """
 
-    process_set: ProcessSet = (
-        global_process_set  # A layer that Horovod pickled has no set of its own.
-    )
+    # A layer that Horovod pickled has no process set of its own.
+    process_set: ProcessSet = global_process_set
 
     def __init__(
         self,

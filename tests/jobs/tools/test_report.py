@@ -154,16 +154,19 @@ def test_averaged_weights_are_not_taken_for_sharding(tmp_path):
 
 
 def test_a_timeline_of_version_1_gives_its_report():
-    """Version 0.1.0 wrote it: five steps of one optimizer with int8, and then of a sharded one."""
+    """Commit 04a3ebc wrote the trace with write_timeline.py, and reported these times for it.
+
+    That commit also took the int8 optimizer's allgather for a second reduction.
+    """
     report = analyse(read(Path(__file__).parents[2] / "fixtures" / "timeline_1.json"))
-    assert report.hosts == {0: "node", 1: "node"}
-    assert [step.number for step in report.steps] == [2, 3, 4, 5]
+    assert report.hosts == {0: "vm", 1: "vm"}
+    assert [step.number for step in report.steps] == [2, 3, 4]
+    assert list(report.mean) == ms(44.019, 18.706, 3.855167, 1.774333)
     assert (report.optimizers, report.reductions) == ([(0, 2)], 1)
-    assert report.mean.whole == pytest.approx(WHOLE)
-    buckets = sorted((x.series.optimizer, x.series.bucket, x.repeats) for x in report.buckets)
-    assert buckets == [(1, 1, 4), (2, 1, 4)]
+    buckets = [(x.series.optimizer, x.series.bucket, x.repeats, x.bytes) for x in report.buckets]
+    assert buckets == [(1, 1, 3, 65_536), (2, 1, 3, 16_512 + 4)]
     text = page(report, "trace.json")
-    for title in "weights of optimizer 2", "step of optimizer 2", "loss", "broadcast at train.py:":
+    for title in "weights of optimizer 1", "checksums of optimizer 2", "loss", "write_timeline.py:":
         assert title in text
 
 

@@ -69,6 +69,34 @@ def test_every_rank_is_in_one_file_on_one_clock(program, tmp_path, hosts):
         assert not spans[rank, "CYCLE_START"]
 
 
+def test_a_labels_fields_reach_the_trace_even_from_a_rank_that_has_joined(program, tmp_path):
+    run(
+        program,
+        """
+        from rondel._collectives.labels import Label
+
+        class Name(str):
+            pass
+
+        rondel.init()
+        rondel.allreduce(np.ones(1), name=Name("plain"))
+        label = Label("first", role="gradients", optimizer=2, bucket=3)
+        if rondel.rank() == 0:
+            rondel.grouped_allreduce([np.ones(1), np.ones(1, np.float32)], name=label)
+        rondel.join()
+        """,
+        ranks=2,
+        env={"RONDEL_TIMELINE": "trace.json"},
+    )
+    spans = read(tmp_path / "trace.json")
+    for rank in range(2):
+        for part, name in enumerate(["first", "first, part 2"]):
+            [span] = spans[rank, f"allreduce.{name}"]
+            fields = [span["args"][key] for key in ("role", "optimizer", "bucket", "part")]
+            assert fields == ["gradients", 2, 3, part]
+        assert "role" not in spans[rank, "allreduce.plain"][0]["args"]
+
+
 def test_traces_start_and_stop_on_all_ranks_or_on_the_first_alone(program, tmp_path):
     run(
         program,

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rondel import _collectives
-from rondel._collectives import grouped
+from rondel._collectives import grouped, ops
 from rondel._collectives.handles import synchronize
 from rondel._collectives.specs import Average, Sum
 from rondel._runtime.process_sets import ProcessSet, group_rank, ranks_of
@@ -87,14 +86,14 @@ def all_compressed(
 
 def allreduce(tensor: Tensor, name: str | None, how: ReduceOptions, wire: str = "") -> Tensor:
     def run(own: Tensor) -> Tensor:
-        return _collectives.allreduce(
+        return ops.allreduce(
             ADAPTER,
             own,
-            name=name,
-            op=how.op,
-            prescale=how.prescale,
-            postscale=how.postscale,
-            process_set=how.process_set,
+            name,
+            how.op,
+            how.prescale,
+            how.postscale,
+            how.process_set,
             algorithm=how.algorithm,
             wire=wire,
         )
@@ -109,7 +108,7 @@ def allgather(tensor: Tensor, name: str | None, process_set: ProcessSet) -> Tens
     shape = getattr(tensor, "shape", ())
 
     def run(own: Tensor) -> Tensor:
-        return _collectives.allgather(ADAPTER, own, name=name, process_set=process_set, rows=rows)
+        return ops.allgather(ADAPTER, own, name, process_set, rows=rows)
 
     def gradient(incoming: Tensor) -> Tensor:
         mean = allreduce(incoming, None, ReduceOptions(process_set))
@@ -120,9 +119,7 @@ def allgather(tensor: Tensor, name: str | None, process_set: ProcessSet) -> Tens
 
 def broadcast(tensor: Tensor, root_rank: int, name: str | None, process_set: ProcessSet) -> Tensor:
     def run(own: Tensor) -> Tensor:
-        return _collectives.broadcast(
-            ADAPTER, own, root_rank=root_rank, name=name, process_set=process_set
-        )
+        return ops.broadcast(ADAPTER, own, root_rank, name, process_set)
 
     def gradient(incoming: Tensor) -> Tensor:
         mean = allreduce(incoming, None, ReduceOptions(process_set))
@@ -135,15 +132,8 @@ def broadcast(tensor: Tensor, root_rank: int, name: str | None, process_set: Pro
 
 def reducescatter(tensor: Tensor, name: str | None, how: ReduceOptions, wire: str = "") -> Tensor:
     def run(own: Tensor) -> Tensor:
-        return _collectives.reducescatter(
-            ADAPTER,
-            own,
-            name=name,
-            op=how.op,
-            prescale=how.prescale,
-            postscale=how.postscale,
-            process_set=how.process_set,
-            wire=wire,
+        return ops.reducescatter(
+            ADAPTER, own, name, how.op, how.prescale, how.postscale, how.process_set, wire=wire
         )
 
     def gradient(incoming: Tensor) -> Tensor:
@@ -159,9 +149,7 @@ def alltoall(
     shape: Sequence[int] = getattr(tensor, "shape", ())
 
     def run(own: Tensor) -> Tensor:
-        return _collectives.alltoall(
-            ADAPTER, own, splits=splits, name=name, process_set=process_set, rows=rows
-        )[0]
+        return ops.alltoall(ADAPTER, own, splits, name, process_set, rows=rows)[0]
 
     def gradient(incoming: Tensor) -> Tensor:
         return padded(alltoall(incoming, rows, None, process_set)[0], shape[0])
@@ -191,9 +179,7 @@ def grouped_allgather(
     rows: list[list[int]] = []
 
     def run(own: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return synchronize(
-            grouped.start_allgather(own, name=name, process_set=process_set, rows=rows)
-        )
+        return synchronize(grouped.start_allgather(own, name, process_set, rows=rows))
 
     def gradient(incoming: Sequence[Tensor]) -> list[Tensor]:
         means = grouped_allreduce(incoming, None, ReduceOptions(process_set))
@@ -218,13 +204,5 @@ def grouped_reducescatter(
 
 def _grouped_run(start: Callable, name: str | None, how: ReduceOptions, wire: str) -> Callable:
     return lambda own: synchronize(
-        start(
-            own,
-            name=name,
-            op=how.op,
-            prescale=how.prescale,
-            postscale=how.postscale,
-            process_set=how.process_set,
-            wire=wire,
-        )
+        start(own, name, how.op, how.prescale, how.postscale, how.process_set, wire=wire)
     )

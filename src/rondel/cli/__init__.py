@@ -9,15 +9,15 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from rondel import __version__
-from rondel.cli import bench, doctor, report, run
+import rondel
+from rondel.cli import bench, doctor, report, run, run_flags
 from rondel.cli.parser import Parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command, and return its exit status."""
+    """Runs the command and returns its exit status."""
     parser = Parser(prog="rondel", description="Data-parallel training for PyTorch.")
-    parser.add_argument("--version", action="version", version=f"rondel {__version__}")
+    parser.add_argument("--version", action="version", version=f"rondel {rondel.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     launcher = run.register(commands)
     doctor.register(commands)
@@ -25,6 +25,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     report.register(commands)
     words, command = list(sys.argv[1:] if argv is None else argv), list[str]()
     if words[:1] == ["run"]:
-        words[1:], command = run.split(launcher, words[1:])
+        words[1:], command = run_flags.split(launcher, words[1:])
     arguments = parser.parse_args(words, argparse.Namespace(command=command, words=words))
     return arguments.run(arguments)

@@ -17,7 +17,7 @@ struct Wire {
 
 constexpr double kChunkBytes = 60 << 10;
 
-struct Network {
+struct CostModel {
   Wire within, across;  // hosts; the ranks of one share its link to the others
 
   Wire slowest(const Topology& topology) const {
@@ -27,12 +27,12 @@ struct Network {
 
 // Shared memory and 10 Gbit/s Ethernet. It is a constant, never a measurement: a choice that
 // followed live timings would change the order of additions from run to run.
-constexpr Network kAssumedNetwork{{1e-6, 0.5e-6, 1 / 5e9}, {25e-6, 10e-6, 1 / 1.25e9}};
+constexpr CostModel kAssumedCosts{{1e-6, 0.5e-6, 1 / 5e9}, {25e-6, 10e-6, 1 / 1.25e9}};
 
 struct Allreduce {
   std::string_view name;
   Schedule (*schedule)(const Topology&, std::uint64_t count);
-  double (*seconds)(const Topology&, const Network&, double bytes);
+  double (*seconds)(const Topology&, const CostModel&, double bytes);
 };
 
 extern const Allreduce kRing, kTree, kDoubling, kDirect, kHierarchical;

@@ -13,7 +13,7 @@ std::span<const Allreduce* const> allreduces() {
 const Allreduce& cheapest_allreduce(const Topology& topology, std::uint64_t bytes) {
   // The first wins a tie.
   return **std::ranges::min_element(allreduces(), {}, [&](const Allreduce* algorithm) {
-    return algorithm->seconds(topology, kAssumedNetwork, double(bytes));
+    return algorithm->seconds(topology, kAssumedCosts, double(bytes));
   });
 }
 

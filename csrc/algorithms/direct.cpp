@@ -21,9 +21,9 @@ Schedule schedule(const Topology& topology, std::uint64_t count) {
   return direct;
 }
 
-double seconds(const Topology& topology, const Network& network, double bytes) {
+double seconds(const Topology& topology, const CostModel& costs, double bytes) {
   const double n = topology.size(), local = topology.fullest_host_size();
-  const Wire wire = network.slowest(topology);
+  const Wire wire = costs.slowest(topology);
   // Each rank of a host sends two blocks to every rank elsewhere, all through one link. That
   // is slowed when several hosts send to it at once.
   const double blocks = topology.host_count() == 1 ? n - 1 : 1.25 * local * (n - local);

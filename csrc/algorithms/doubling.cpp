@@ -44,8 +44,8 @@ Schedule schedule(const Topology& topology, std::uint64_t count) {
   return doubling;
 }
 
-double seconds(const Topology& topology, const Network& network, double bytes) {
-  const Wire wire = network.slowest(topology);
+double seconds(const Topology& topology, const CostModel& costs, double bytes) {
+  const Wire wire = costs.slowest(topology);
   const unsigned n = topology.size();
   const int rounds = int(std::bit_width(n)) + (std::has_single_bit(n) ? -1 : 1);
   // Every rank of a host uses its link at once, and each adds all of the data, not a share.

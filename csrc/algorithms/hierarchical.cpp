@@ -16,17 +16,17 @@ namespace rondel {
 namespace {
 
 // The lanes share each host's link, so together they cost what all of the data would in one.
-const Allreduce& between(const Topology& hosts, const Network& network, double bytes) {
+const Allreduce& between(const Topology& hosts, const CostModel& costs, double bytes) {
   const std::array candidates{&kRing, &kTree, &kDoubling};
   return **std::ranges::min_element(candidates, {}, [&](const Allreduce* algorithm) {
-    return algorithm->seconds(hosts, network, bytes);
+    return algorithm->seconds(hosts, costs, bytes);
   });
 }
 
 Schedule schedule(const Topology& topology, std::uint64_t count) {
   const Topology hosts = topology.of_hosts();
   // A schedule knows no dtype, so it chooses as for float32.
-  const Allreduce& algorithm = between(hosts, kAssumedNetwork, 4.0 * double(count));
+  const Allreduce& algorithm = between(hosts, kAssumedCosts, 4.0 * double(count));
   const int lanes = topology.fullest_host_size(), host = hosts.rank(), me = topology.rank();
   const auto carrier = [&](int on, int lane) {
     return topology.rank_on(on, lane * topology.host_size(on) / lanes);
@@ -72,12 +72,12 @@ Schedule schedule(const Topology& topology, std::uint64_t count) {
   return all;
 }
 
-double seconds(const Topology& topology, const Network& network, double bytes) {
-  if (topology.host_count() == 1) return kDirect.seconds(topology, network, bytes);
+double seconds(const Topology& topology, const CostModel& costs, double bytes) {
+  if (topology.host_count() == 1) return kDirect.seconds(topology, costs, bytes);
   const Topology hosts = topology.of_hosts();
   const double local = topology.fullest_host_size();
-  const Wire& wire = network.within;
-  const double across = between(hosts, kAssumedNetwork, bytes).seconds(hosts, network, bytes);
+  const Wire& wire = costs.within;
+  const double across = between(hosts, kAssumedCosts, bytes).seconds(hosts, costs, bytes);
   const double within = 2 * bytes * (local - 1) / local * wire.per_byte;
   const double first_slices = std::min(within, 2 * (local - 1) * kChunkBytes * wire.per_byte);
   const double ends = 2 * (wire.latency + (local - 1) * wire.gap) + first_slices;

@@ -26,8 +26,8 @@ Schedule schedule(const Topology& topology, std::uint64_t count) {
   return ring;
 }
 
-double seconds(const Topology& topology, const Network& network, double bytes) {
-  const Wire wire = network.slowest(topology);
+double seconds(const Topology& topology, const CostModel& costs, double bytes) {
+  const Wire wire = costs.slowest(topology);
   const double n = topology.size();
   return 2 * (n - 1) * (wire.latency + bytes / n * wire.per_byte);
 }

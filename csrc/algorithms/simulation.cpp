@@ -18,7 +18,7 @@ struct Load {  // seconds for which a link is busy, in each direction
 
 }  // namespace
 
-double simulate(const Allreduce& algorithm, const std::vector<int>& hosts, const Network& network,
+double simulate(const Allreduce& algorithm, const std::vector<int>& hosts, const CostModel& costs,
                 std::uint64_t bytes) {
   const int ranks = int(hosts.size());
   std::vector<std::vector<Message>> rounds;
@@ -41,7 +41,7 @@ double simulate(const Allreduce& algorithm, const std::vector<int>& hosts, const
     arrivals.clear();
     for (const auto& [from, to, block] : messages) {
       const bool crosses = hosts[from] != hosts[to];
-      const Wire& wire = crosses ? network.across : network.within;
+      const Wire& wire = crosses ? costs.across : costs.within;
       const double size = 4 * double(blocks[block].count);
       (crosses ? of_hosts[hosts[from]] : of_ranks[from]).out += wire.gap + size * wire.per_byte;
       (crosses ? of_hosts[hosts[to]] : of_ranks[to]).in += wire.gap + size * wire.per_byte;

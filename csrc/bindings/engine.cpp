@@ -58,25 +58,6 @@ void bind_wiring(nb::module_& module) {
       .def_prop_ro("address",
                    [](const Shared<SharedMemory>& self) { return self.pointer->address(); });
 
-  nb::class_<Shared<MpiLibrary>>(module, "MpiLibrary")
-      .def("__init__", [](Shared<MpiLibrary>* self, std::string path, std::size_t handle_bytes,
-                          std::map<std::string, MpiLibrary::Handle> handles) {
-        // Open MPI's narrow integers saturate, some releases compare unsigned ones as signed, and
-        // few libraries have 16-bit floats.
-        new (self) Shared<MpiLibrary>{MpiLibrary::open({path,
-                                                        handle_bytes,
-                                                        handles.at("BYTE"),
-                                                        handles.at("IN_PLACE"),
-                                                        {{DType::Int32, handles.at("INT32_T")},
-                                                         {DType::Int64, handles.at("INT64_T")},
-                                                         {DType::Float32, handles.at("FLOAT")},
-                                                         {DType::Float64, handles.at("DOUBLE")}},
-                                                        {{KernelOp::Sum, handles.at("SUM")},
-                                                         {KernelOp::Product, handles.at("PROD")},
-                                                         {KernelOp::Min, handles.at("MIN")},
-                                                         {KernelOp::Max, handles.at("MAX")}}})};
-      });
-
   module.def("memfd_create", [](const std::string& name) {
     const int file = open_memory_file(name);
     if (file >= 0) return file;
@@ -160,7 +141,7 @@ void bind_engine(nb::module_& module) {
   nb::class_<GroupRef>(module, "Group")
       .def("start", &GroupRef::start, "spec"_a, "name"_a.none(), "shape"_a, "input"_a, "output"_a,
            "owners"_a.none(), "wait"_a, "stream"_a = nb::none(), "splits"_a = nb::none())
-      .def("leave", &GroupRef::leave, "how"_a)
+      .def("leave", &GroupRef::leave, "how"_a, "exit_status"_a = 0)
       .def("start_many", &GroupRef::start_many, "spec"_a, "name"_a.none(), "manifest"_a,
            "addresses"_a, "owners"_a, "step"_a = -1, "flags"_a = nb::bytes(""),
            "stream"_a = nb::none(), "shares"_a = Numbers());
@@ -178,16 +159,16 @@ void bind_engine(nb::module_& module) {
           "add_group",
           [](const EngineRef& self, std::uint64_t id, std::vector<int> ranks, int rank,
              std::vector<int> hosts, const Shared<SharedMemory>* channels, std::size_t offset,
-             std::vector<int> doorbells, const Shared<MpiLibrary>* mpi, MpiLibrary::Handle comm,
-             std::vector<int> comm_ranks) {
-            const Wiring wiring{pointer_of(channels), offset, doorbells,
-                                pointer_of(mpi),      comm,   comm_ranks};
+             std::vector<int> doorbells, const Shared<Network>* network,
+             std::vector<int> network_ranks) {
+            const Wiring wiring{pointer_of(channels), offset, doorbells, pointer_of(network),
+                                network_ranks};
             const nb::gil_scoped_release released;
             return GroupRef{self.pointer,
                             self.pointer->add_group({rank, hosts}, {id, ranks}, wiring)};
           },
           "id"_a, "ranks"_a, "rank"_a, "hosts"_a, "channels"_a.none(), "offset"_a, "doorbells"_a,
-          "mpi"_a.none(), "comm"_a, "comm_ranks"_a)
+          "network"_a.none(), "network_ranks"_a)
       .def(
           "trace",
           [](const EngineRef& self, bool on) {

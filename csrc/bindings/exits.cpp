@@ -1,4 +1,4 @@
-// The two parts of a process's exit that Python code cannot reach. See src/rondel/_exits.py.
+// The two parts of a process's exit that Python code cannot reach. See _runtime/exit_status.py.
 #include <cstdio>
 #include <cstdlib>
 

@@ -79,9 +79,10 @@ struct GroupRef {
     return submit(std::move(operation), std::move(owners), wait, stream);
   }
 
-  Handle leave(std::string how) const {
+  Handle leave(std::string how, int exit_status) const {
     auto operation = describe(CollectiveSpec::make(Kind::Leave, {}), {0}, 0, 0);
     operation->call.site = std::make_shared<std::string>(std::move(how));
+    operation->call.exit_status = exit_status;
     Handle handle(engine, operation, nb::none());
     engine->submit(group, std::move(operation), false);
     return handle;

@@ -72,7 +72,7 @@ void bind_inspection(nb::module_& module) {
     const Topology topology(0, std::move(hosts));
     std::size_t most = 0;
     for (const Allreduce* algorithm : allreduces()) {
-      algorithm->seconds(topology, kAssumedNetwork, 1 << 30);
+      algorithm->seconds(topology, kAssumedCosts, 1 << 30);
       most = std::max(most, algorithm->schedule(topology, 1 << 28).steps.size());
     }
     return most;
@@ -81,12 +81,12 @@ void bind_inspection(nb::module_& module) {
   using Costs = std::tuple<double, double, double>;
   module.def("simulate", [](int algorithm, const std::vector<int>& hosts, Costs within,
                             Costs across, std::uint64_t bytes) {
-    const Network network{std::make_from_tuple<Wire>(within), std::make_from_tuple<Wire>(across)};
+    const CostModel costs{std::make_from_tuple<Wire>(within), std::make_from_tuple<Wire>(across)};
     if (std::size_t(algorithm) >= allreduces().size() || hosts.size() > 1 << 16 ||
         !are_numbered(hosts))
       throw nb::value_error("no such job can be simulated");
     const nb::gil_scoped_release released;
-    return simulate(*allreduces()[algorithm], hosts, network, bytes);
+    return simulate(*allreduces()[algorithm], hosts, costs, bytes);
   });
 
   module.def(

@@ -13,7 +13,10 @@ void raise_in_python(const std::exception_ptr& thrown, void*) {
   } catch (const Error& error) {
     const char* module = error.cause() == Cause::Usage ? "builtins" : "rondel._errors";
     const nb::object type = nb::module_::import_(module).attr(class_of(error.cause()));
-    PyErr_Format(type.ptr(), "%s", error.what());
+    // Unlike a cast, this function replaces bytes that are not UTF-8.
+    const nb::object raised = type(nb::steal(PyUnicode_FromFormat("%s", error.what())));
+    if (error.exit_status() != 0) raised.attr("exit_status") = error.exit_status();
+    PyErr_SetObject(type.ptr(), raised.ptr());
   }
 }
 
@@ -26,6 +29,7 @@ NB_MODULE(_core, module) {
   nanobind::register_exception_translator(rondel::raise_in_python);
   module.def("skip_frames_in", &rondel::skip_frames_in);
   rondel::bind_gpu(module);
+  rondel::bind_network(module);
   rondel::bind_engine(module);
   rondel::bind_shortcut(module);
   rondel::bind_watchdog(module);

@@ -138,11 +138,11 @@ void bind_watchdog(nb::module_& module) {
 
   nb::class_<Ref>(module, "Watchdog")
       .def("__init__",
-           [](Ref* self, const Shared<Engine>& engine, const Shared<MpiLibrary>& mpi,
-              MpiLibrary::Handle comm, int any_source, int rank, std::vector<std::string> hostnames,
-              double warning, double timeout, double silence, int signal, int file) {
-             auto channel = std::make_unique<ControlChannel>(mpi.pointer, comm, any_source, rank,
-                                                             int(hostnames.size()));
+           [](Ref* self, const Shared<Engine>& engine, const Shared<Network>& network, int rank,
+              std::vector<std::string> hostnames, double warning, double timeout, double silence,
+              int signal, int file) {
+             auto channel =
+                 std::make_unique<ControlChannel>(network.pointer, rank, int(hostnames.size()));
              new (self) Ref{owned_by_this_process(
                  new Watchdog(engine.pointer, std::move(channel), rank, hostnames,
                               {warning, timeout, silence}, StackTaker(signal, file)))};

@@ -23,12 +23,16 @@ inline const char* class_of(Cause cause) {
 
 class Error : public std::runtime_error {
  public:
-  explicit Error(const std::string& message, Cause cause = Cause::Failure)
-      : std::runtime_error(message), cause_(cause) {}
+  explicit Error(const std::string& message, Cause cause = Cause::Failure, int exit_status = 0)
+      : std::runtime_error(message), cause_(cause), exit_status_(exit_status) {}
+
   Cause cause() const { return cause_; }
+  // Returns the status with which the missing peer's program has failed, or 0.
+  int exit_status() const { return exit_status_; }
 
  private:
   Cause cause_;
+  int exit_status_;
 };
 
 }  // namespace rondel

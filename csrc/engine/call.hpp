@@ -45,6 +45,7 @@ struct Call {
   std::shared_ptr<const std::string> site;  // "train.py:88"
   bool is_captured = false;                 // in a CUDA graph
   std::shared_ptr<const Label> label{};     // null for a user's call
+  int exit_status = 0;  // A rank that leaves says with which status it is exiting.
 
   // Each rank decides alone how many rows it gives.
   bool rows_may_differ() const {

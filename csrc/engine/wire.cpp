@@ -10,6 +10,7 @@ void Writer::operator()(const Call& call) {
   put(call.name.has_value());
   if (call.name) put(*call.name);
   put(call.number);
+  put(call.exit_status);
   put(call.shape);
   put(call.manifest != nullptr);
   if (call.manifest) {
@@ -43,6 +44,7 @@ Call Reader::call() {
           std::end(spec.dtype)[-1] == 0 && is_bool(spec.despite_join) && is_bool(spec.divides));
   if (get<bool>()) call.name = get<std::string>();
   call.number = get<std::uint64_t>();
+  call.exit_status = get<int>();
   call.shape = get<Numbers>();
   if (get<bool>()) {
     auto names = get<std::vector<std::string>>();

@@ -2,7 +2,6 @@
 
 #include <bit>
 
-#include "transport/mpi.hpp"
 #include "transport/shm.hpp"
 
 namespace rondel {
@@ -11,10 +10,18 @@ namespace {
 // A rank has a channel to every other on its host, so slots shrink as the host fills up.
 std::size_t chunk_bytes(const Topology& topology) {
   const std::size_t share = (512 << 10) / std::bit_ceil(unsigned(topology.fullest_host_size()));
-  // Over TCP, MPI sends up to 64 KiB at once. More would first ask leave, and wait behind the data.
+  // Over TCP, MPI sends up to 64 KiB at once. More needs a handshake, which queues behind data.
   const std::size_t most = topology.host_count() == 1 ? 128 << 10 : 60 << 10;
   return std::max(std::clamp<std::size_t>(share, 32 << 10, most), exchange_capacity(topology));
 }
+
+// Offers no collective, so the engine runs its own schedules.
+class NoVendor final : public Vendor {
+  bool has(Kind, DType, KernelOp) const override { return false; }
+  std::size_t most_bytes() const override { return 1 << 30; }
+  void start(std::span<const Call>) override {}
+  bool finished() override { return true; }
+};
 
 }  // namespace
 
@@ -36,7 +43,6 @@ HostTransport::HostTransport(const Topology& topology, Wiring wiring, Doorbell* 
       cpu_(cpu),
       traffic_(traffic),
       pace_{chunk_bytes(topology), topology.host_count() == 1 ? 2 : 8},
-      vendor_(wiring_.mpi.get(), wiring_.comm),
       links_(topology.size()) {}
 
 Link& HostTransport::link(int peer) {
@@ -52,10 +58,15 @@ Link& HostTransport::link(int peer) {
     link = std::make_unique<ShmLink>(
         memory, *slots_, ends, doorbells_[wiring_.doorbells[ends.peer]], cpu_, traffic_.shm_bytes);
   } else {
-    link = std::make_unique<MpiLink>(*wiring_.mpi, wiring_.comm, wiring_.comm_ranks[peer], cpu_,
-                                     traffic_.mpi_bytes);
+    link = wiring_.network->link(wiring_.network_ranks[peer], cpu_, traffic_.mpi_bytes);
   }
   return *link;
+}
+
+Vendor& HostTransport::vendor() {
+  static NoVendor* const none = new NoVendor;  // never destroyed: threads may outlive main()
+  Vendor* const own = wiring_.network ? wiring_.network->vendor() : nullptr;
+  return own ? *own : *none;
 }
 
 bool HostTransport::needs_polling() const {
@@ -63,7 +74,7 @@ bool HostTransport::needs_polling() const {
 }
 
 void HostTransport::poke() {
-  if (needs_polling()) wiring_.mpi->poke(wiring_.comm, wiring_.comm_ranks[topology_.rank()]);
+  if (needs_polling()) wiring_.network->poke(wiring_.network_ranks[topology_.rank()]);
 }
 
 }  // namespace rondel

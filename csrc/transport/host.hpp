@@ -1,4 +1,5 @@
-// The transport for host memory: shared memory to ranks on this host, and MPI to all others.
+// The transport for host memory: shared memory to ranks on this host, and the network to all
+// others.
 #pragma once
 
 #include <memory>
@@ -8,7 +9,7 @@
 #include "algorithms/topology.hpp"
 #include "device/device.hpp"
 #include "transport/doorbell.hpp"
-#include "transport/mpi_vendor.hpp"
+#include "transport/network.hpp"
 #include "transport/shared_memory.hpp"
 #include "transport/slots.hpp"
 #include "transport/transport.hpp"
@@ -20,9 +21,8 @@ struct Wiring {
   std::shared_ptr<SharedMemory> channels;  // null if this rank uses no shared memory
   std::size_t offset = 0;                  // of the set's own channels within that memory
   std::vector<int> doorbells;              // by local rank in the set, that rank's doorbell
-  std::shared_ptr<MpiLibrary> mpi;         // null in a world of one
-  MpiLibrary::Handle comm = 0;
-  std::vector<int> comm_ranks;  // by rank in the set; pairs of ranks share one `comm`
+  std::shared_ptr<Network> network;        // null in a world of one
+  std::vector<int> network_ranks;          // by group rank; all pairs of ranks share one network
 };
 
 struct Traffic {
@@ -41,11 +41,11 @@ class HostTransport final : public Transport {
 
   Link& link(int peer) override;
   Pace pace() const override { return pace_; }
-  Vendor& vendor() { return vendor_; }
+  Vendor& vendor();
 
-  // MPI rings no doorbell, so a rank that waits for it has to look again and again.
+  // The network rings no doorbell, so a rank that waits for it has to look again and again.
   bool needs_polling() const;
-  // MPI may call a send complete while it still sits in a queue that only MPI calls drain.
+  // A network may call a send complete while it still sits in a queue that only its calls drain.
   void poke();
 
  private:
@@ -55,7 +55,6 @@ class HostTransport final : public Transport {
   Device& cpu_;
   Traffic& traffic_;
   Pace pace_;
-  MpiVendor vendor_;
   std::optional<Slots> slots_;
   std::vector<std::unique_ptr<Link>> links_;  // made at first use
 };

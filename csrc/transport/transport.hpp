@@ -1,5 +1,13 @@
-// All that the executor knows of moving data. No call blocks: each says whether it got anywhere,
-// and is tried again later if it did not. One thread uses a transport at a time.
+// All that the executor knows about moving data. No call blocks: each returns whether it made
+// progress, and is tried again later if it did not. One thread uses a transport at a time.
+//
+// There are three transports. `HostTransport` (host.hpp) moves host memory, and `GpuRoute` picks
+// NCCL (nccl.hpp) or staging through the host (staging.hpp) for a GPU's memory.
+//
+// A new way between hosts, such as TCP, is one new folder beside mpi/. That folder implements
+// `Network` (network.hpp) and the `Link` below. A function in bindings/network.cpp shows it to
+// Python, where `Bootstrap.network()` chooses it. `HostTransport` then uses it for every peer that
+// shares no memory with this rank.
 #pragma once
 
 #include <cstdint>
@@ -38,8 +46,8 @@ class Transport {
   virtual ~Transport() = default;
   virtual Link& link(int peer) = 0;
   virtual Pace pace() const = 0;
-  // Follows each batch of starts, for transports that launch them together or pass them on in
-  // parts. Returns whether it got anywhere.
+  // The executor calls this after each batch of starts, for transports that launch them together
+  // or pass them on in parts. Returns whether it made progress.
   virtual bool flush() { return false; }
 };
 

@@ -16,7 +16,7 @@ constexpr double kAnswerTime = 3, kStackTime = 3;
 
 std::string in_seconds(double seconds) { return std::to_string(std::lround(seconds)) + " s"; }
 
-const char* kernel_op(const std::vector<int>& ranks, const char* one, const char* several) {
+const char* verb(const std::vector<int>& ranks, const char* one, const char* several) {
   return ranks.size() == 1 ? one : several;
 }
 
@@ -180,12 +180,11 @@ std::string DeadlockProbe::describe(const Edge& edge, std::span<const Edge> edge
       waiting.push_back(other.rank);
   }
   std::string text;
-  if (!silent.empty())
-    text += with_hosts(silent) + kernel_op(silent, " does", " do") + " not answer.\n";
+  if (!silent.empty()) text += with_hosts(silent) + verb(silent, " does", " do") + " not answer.\n";
   if (!late.empty())
-    text += with_hosts(late) + kernel_op(late, " is", " are") + " late" +
-            (edge.is_on_gpu() ? kernel_op(late, ": its GPU has not reached the call.\n",
-                                          ": their GPUs have not reached the call.\n")
+    text += with_hosts(late) + verb(late, " is", " are") + " late" +
+            (edge.is_on_gpu() ? verb(late, ": its GPU has not reached the call.\n",
+                                     ": their GPUs have not reached the call.\n")
                               : ".\n");
   if (text.empty()) {
     text = edge.is_on_gpu() ? "every rank's GPU has begun the call"
@@ -194,7 +193,7 @@ std::string DeadlockProbe::describe(const Edge& edge, std::span<const Edge> edge
   }
   constexpr const char* kWhere[] = {" in ", " for the GPU to finish ",
                                     " for a CUDA graph to replay "};
-  text += "  " + rank_list(waiting) + kernel_op(waiting, " has", " have") + " waited " +
+  text += "  " + rank_list(waiting) + verb(waiting, " has", " have") + " waited " +
           in_seconds(edge.wait->seconds) + kWhere[int(edge.queue->stage)] +
           describe_call(edge.wait->call) + "\n";
   if (late.empty() || stack_.empty()) return text;

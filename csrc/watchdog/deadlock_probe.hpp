@@ -1,4 +1,4 @@
-// One rank's look into why the job stands still. It decides; the watchdog sends the messages.
+// Works out on one rank why the job stands still. The probe decides, and the watchdog sends.
 #pragma once
 
 #include "watchdog/control_message.hpp"
@@ -32,7 +32,7 @@ class DeadlockProbe {
  private:
   std::optional<Error> find_deadlock(std::span<const Edge> edges);
   std::optional<Error> find_lost_replay(std::span<const Edge> edges) const;
-  // Whether one has come, or it is too late to wait for that.
+  // Returns whether the late rank's stack has come, or it is too late to wait for the stack.
   bool has_stack(std::span<const int> late, double overdue);
   std::string describe(const Edge& edge, std::span<const Edge> edges, const std::vector<int>& late,
                        const std::vector<int>& silent) const;

@@ -7,7 +7,7 @@
 
 namespace rondel {
 
-// Waits in one call share theirs, so that nothing grows with the square of the job.
+// Waits in one call share one list, so that nothing grows with the square of the job.
 using Ranks = std::shared_ptr<const std::vector<int>>;
 
 struct Edge {

@@ -59,13 +59,13 @@ void Watchdog::keep_watch() {
     const Clock::time_point time = Clock::now();
     now_ += std::min(std::chrono::duration<double>(time - std::exchange(before, time)).count(),
                      kLongestTick);
-    // A message may take MPI several looks.
+    // The network may need several polls to deliver one message.
     for (int misses = 0; misses < 3; ++misses) {
       for (std::optional<ControlMessage> message; (message = channel_->receive()); misses = 0)
         handle(std::move(*message));
     }
     if (claims) channel_->send(arbiter_, {Topic::Claim});
-    if (now_ >= next_look_ && !has_verdict_) inquire();
+    if (now_ >= next_look_ && !has_verdict_) probe_if_waiting();
     channel_->retire_sends();
   }
 }
@@ -95,7 +95,7 @@ void Watchdog::handle(ControlMessage message) {
   }
 }
 
-void Watchdog::inquire() {
+void Watchdog::probe_if_waiting() {
   next_look_ = now_ + kLookPeriod;
   const int ranks = int(hostnames_.size());
   const Status own = engine_->status(now_, false);
@@ -104,8 +104,8 @@ void Watchdog::inquire() {
   const double patience =
       std::min({1.0, limits_.warning / 2, limits_.timeout / 4}) * (1 + 0.3 * rank_ / ranks);
   if (own.longest_wait() < patience || now_ < deferring_until_) return probe_.reset();
-  if (now_ < next_round_) return;
-  next_round_ = now_ + period();
+  if (now_ < next_questions_) return;
+  next_questions_ = now_ + period();
 
   if (!probe_) probe_.emplace(rank_, hostnames_, limits_);
   const DeadlockProbe::Outcome outcome = probe_->conclude(now_);

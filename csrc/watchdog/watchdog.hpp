@@ -22,7 +22,7 @@ class Watchdog {
            std::vector<std::string> hostnames, Limits limits, TakeStack take_stack);
   ~Watchdog() { stop(); }
 
-  // For a rank with an uncaught exception: whether it is the job's first, as far as can be learnt.
+  // Returns whether this rank's uncaught exception is the job's first, as far as can be learnt.
   bool is_first_to_fail();
 
   void stop();
@@ -31,8 +31,8 @@ class Watchdog {
  private:
   void keep_watch();
   void handle(ControlMessage message);
-  void inquire();
-  // Between rounds of questions. It grows with the job, to keep the asker's load low.
+  void probe_if_waiting();
+  // The seconds between two questions to a rank grow with the job, to keep the asker's load low.
   double period() const { return std::max(0.25, double(hostnames_.size()) / 100); }
 
   const std::shared_ptr<Engine> engine_;
@@ -42,8 +42,8 @@ class Watchdog {
   const Limits limits_;
   TakeStack take_stack_;
 
-  // The thread's own. Its clock stands still while the process does, as when a job is suspended.
-  double now_ = 0, next_look_ = 0, next_round_ = 0, deferring_until_ = 0;
+  // Only the thread uses these. Its clock stands still while the process is suspended.
+  double now_ = 0, next_look_ = 0, next_questions_ = 0, deferring_until_ = 0;
   std::optional<DeadlockProbe> probe_;
   int arbiter_ = 0;  // of claims: rank 0, or the sender of a verdict, since rank 0 may be lost
   bool has_verdict_ = false, has_ruled_ = false;

@@ -3,8 +3,6 @@
 Importing this package imports neither torch nor MPI.
 """
 
-__version__ = "0.1.0"
-
 from rondel import _pickles, _platform  # noqa: F401 (refuses other systems before the core is loaded)
 from rondel._collectives.handles import poll, synchronize
 from rondel._collectives.objects import allgather_object, broadcast_object
@@ -70,6 +68,7 @@ from rondel._runtime.world import (
     start_timeline,
     stop_timeline,
 )
+from rondel._version import __version__ as __version__
 
 __all__ = [
     "Adasum",

@@ -48,8 +48,12 @@ class SharedMemory:
     @property
     def address(self) -> str: ...
 
-class MpiLibrary:
-    def __init__(self, module_path: str, handle_bytes: int, handles: dict[str, int], /) -> None: ...
+class Network:
+    """The core reaches ranks on other hosts through this: see csrc/transport/network.hpp."""
+
+def mpi_network(
+    module_path: str, handle_bytes: int, handles: dict[str, int], comm: int, any_source: int, /
+) -> Network: ...
 
 class Stream:
     def stream(self, address: int, *, guards_memory: bool) -> Stream:
@@ -112,8 +116,8 @@ class Group:
         splits: Sequence[int] | None = None,
     ) -> Handle:
         """Start a call on one tensor. `name` may be a `Label`. Only an alltoall has `splits`."""
-    def leave(self, how: str) -> Handle:
-        """`how` goes into the error of a rank that waits for this one: "exited", for one."""
+    def leave(self, how: str, exit_status: int = 0) -> Handle:
+        """Leave the group. Both arguments go into the error of a rank that waits for this one."""
     def start_many(
         self,
         spec: CollectiveSpec,
@@ -166,9 +170,8 @@ class Engine:
         channels: SharedMemory | None,
         offset: int,
         doorbells: Sequence[int],
-        mpi: MpiLibrary | None,
-        comm: int,
-        comm_ranks: Sequence[int],
+        network: Network | None,
+        network_ranks: Sequence[int],
     ) -> Group:
         """Add a group of the job's `ranks`, in which this process has the group rank `rank`."""
     def trace(self, *, on: bool) -> list[tuple]:
@@ -183,9 +186,7 @@ class Watchdog:
     def __init__(
         self,
         engine: Engine,
-        mpi: MpiLibrary,
-        comm: int,
-        any_source: int,
+        network: Network,
         rank: int,
         hostnames: Sequence[str],
         warning: float,

@@ -17,6 +17,8 @@ class PeerError(RondelError):
     """A rank that the call needs is gone."""
 
     __module__ = "rondel"
+    exit_status = 0
+    """The status with which that rank's program has failed, or 0 if it has not or is unknown."""
 
 
 class StallError(RondelError):
@@ -30,9 +32,13 @@ class HostsUpdatedInterrupt(RuntimeError):
 
     __module__ = "rondel.common.exceptions"
 
-    def __init__(self, skip_sync: bool) -> None:
+    def __init__(self, skip_sync: bool) -> None:  # noqa: FBT001
         super().__init__(skip_sync)
         self.skip_sync = skip_sync
+
+
+class MissingLibrary(Exception):
+    """A shared library cannot be loaded. The message holds the loader's own words."""
 
 
 HorovodInternalError = RondelError

@@ -27,13 +27,13 @@ VARIABLES = tuple(
 @dataclass(frozen=True)
 class Settings:
     algorithm: str = "auto"
-    """For every allreduce that does not name its own."""
+    """An allreduce that names no algorithm uses this one."""
     transport: str = "auto"
     """`auto` is shared memory within a host, MPI between hosts, and NCCL between GPUs."""
     wait: str = "backward"
-    """Where an optimizer waits for its gradients."""
+    """An optimizer waits for its gradients in `backward` or in `step`."""
     bucket_bytes: int | None = None
-    """For every optimizer that does not name its own."""
+    """An optimizer that names no bucket size uses this one."""
     stall_warning: float = 60.0
     timeout: float = math.inf
     """After so many seconds of waiting, a late rank is reported, and the job fails."""
@@ -70,7 +70,7 @@ class Settings:
         )
 
     def variables(self) -> dict[str, object]:
-        """Those that must be the same on every rank."""
+        """Return the settings that must be the same on every rank."""
         return {
             "RONDEL_ALGORITHM": self.algorithm,
             "RONDEL_TRANSPORT": self.transport,

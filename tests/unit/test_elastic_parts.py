@@ -22,11 +22,11 @@ COMMIT = files.Commit(7, "0123abcd", 1)
 
 def stored(folder):
     part = {
-        "a": snapshot.freeze({"x": np.arange(5.0), "y": "text"}),
-        "b": snapshot.freeze(np.ones(0)),
+        "a": snapshot.Snapshot.of({"x": np.arange(5.0), "y": "text"}),
+        "b": snapshot.Snapshot.of(np.ones(0)),
     }
     blobs = [blob for some in files.blobs_of(part).values() for blob in some]
-    store = files.Store(folder / "commits", 1)
+    store = files.CommitFolder(folder / "commits", 1)
     return store, store.write(
         COMMIT, 0, files.encode(files.index_of(part), map(files.chunks, blobs))
     )
@@ -42,7 +42,7 @@ def test_no_damage_to_a_file_goes_unseen(tmp_path):
             (tmp_path / "copy").write_bytes(data)
             with pytest.raises(files.Damaged):
                 files.read(str(tmp_path / "copy"), verify=True)
-    assert files.read(path, verify=True)["a"].thaw()["x"].tolist() == [0, 1, 2, 3, 4]
+    assert files.read(path, verify=True)["a"].load()["x"].tolist() == [0, 1, 2, 3, 4]
 
 
 def test_a_later_format_is_not_taken_for_damage(tmp_path, monkeypatch):

@@ -1,15 +1,16 @@
 """Small messages from one rank to another, outside any collective. No send waits for its peer."""
 
 import enum
+import pickle
 import threading
 from collections import Counter
 from typing import Any
 
-from rondel._bootstrap.mpi import Comm
+from rondel._bootstrap.protocol import Bootstrap, Request
 
 
 class Topic(enum.IntEnum):
-    """These are MPI tags. The core's own messages have tag 0."""
+    """A topic is a message's tag. Tag 0 belongs to the core."""
 
     HELLO = 1
     """The sender has opened its end of a pair."""
@@ -17,39 +18,35 @@ class Topic(enum.IntEnum):
     TRACE_ENDS = 3
 
 
-class Post:
-    def __init__(self, comm: Comm | None) -> None:
-        self._comm = comm
-        self._lock = threading.Lock()
-        self._sending: list[Any] = []
+class ControlChannel:
+    def __init__(self, bootstrap: Bootstrap) -> None:
+        self._bootstrap, self._lock = bootstrap, threading.Lock()
+        self._sending: list[Request] = []
         self._sent: Counter[tuple[int, Topic]] = Counter()
         self._received: Counter[Topic] = Counter()
 
     def send(self, rank: int, topic: Topic, message: object) -> None:
-        assert self._comm is not None
         with self._lock:
-            self._sending.append(self._comm.isend(message, rank, topic))
+            self._sending.append(self._bootstrap.send(pickle.dumps(message), rank, topic))
             self._sent[rank, topic] += 1
 
     def receive(self, topic: Topic) -> list[Any]:
-        """What has come, in each sender's order."""
+        """Return the messages that have come, in each sender's order."""
         messages = []
         with self._lock:
-            self._sending = [request for request in self._sending if not request.Test()]
-            while self._comm is not None and (message := self._comm.improbe(tag=topic)):
-                messages.append(message.recv())
+            self._sending = [is_done for is_done in self._sending if not is_done()]
+            while (data := self._bootstrap.receive_any(topic)) is not None:
+                messages.append(pickle.loads(data))
             self._received[topic] += len(messages)
         return messages
 
     def close(self) -> dict[Topic, list[Any]]:
-        """Every rank calls it, and gets all that is still on its way."""
+        """Return the messages that are still on their way. Every rank calls this method."""
         rest: dict[Topic, list[Any]] = {topic: [] for topic in Topic}
-        if self._comm is None:
-            return rest
-        sent = [[self._sent[rank, topic] for topic in Topic] for rank in range(self._comm.size)]
-        for topic, *counts in zip(Topic, *self._comm.alltoall(sent), strict=True):
-            for _ in range(sum(counts) - self._received[topic]):
-                rest[topic].append(self._comm.recv(tag=topic))
-        for request in self._sending:
-            request.Wait()
+        ranks = range(self._bootstrap.size)
+        sent = self._bootstrap.alltoall([{t: self._sent[rank, t] for t in Topic} for rank in ranks])
+        expected = {topic: sum(counts[topic] for counts in sent) for topic in Topic}
+        while self._sending or any(self._received[topic] < expected[topic] for topic in Topic):
+            for topic in Topic:
+                rest[topic] += self.receive(topic)
         return rest

@@ -11,8 +11,7 @@ OPEN_MPI = "Open MPI's mpirun"
 _PMI = "MPICH's mpiexec, or another PMI launcher,"
 _TORCH = "torchrun, or whoever sets torch's variables,"
 
-# Where the launchers of MPI put the size of a job. Inner launchers come first: mpirun may run under
-# srun.
+# These hold the size of a job. Inner launchers come first, since mpirun may run under srun.
 _MPI_SIZES = {
     "OMPI_COMM_WORLD_SIZE": OPEN_MPI,
     "PMI_SIZE": _PMI,
@@ -26,8 +25,8 @@ MPI_RANKS = {
     "PMI_ID": _PMI,
     "PALS_RANKID": "Cray's PALS",
 }
-# Together these tell one rank of one job from any other.
-PLACE = (*_MPI_SIZES, *MPI_RANKS, "PMIX_NAMESPACE", "PMI_FD", "SLURM_STEP_ID")
+# Together these variables tell one rank of one job from any other.
+_IDENTITY = (*_MPI_SIZES, *MPI_RANKS, "PMIX_NAMESPACE", "PMI_FD", "SLURM_STEP_ID")
 
 # A size above 1, or a rank above 0, says that there are peers.
 _SIZES = _MPI_SIZES | {
@@ -47,6 +46,7 @@ _RANKS = MPI_RANKS | {
 }
 VARIABLES = (*_SIZES, *_RANKS)
 _OF_RONDEL_RUN = "_RONDEL_TOKEN"
+_RESERVATION = "_RONDEL_RANK"
 
 
 class Sign(NamedTuple):
@@ -60,7 +60,7 @@ class Sign(NamedTuple):
 
 
 def launched_size(environment: Mapping[str, str]) -> tuple[str, int] | None:
-    """Which launcher of MPI started this process, and how many ranks it started."""
+    """Return the MPI launcher that started this process, and how many ranks it started."""
     return next(((s.launcher, s.value) for s in _signs(_MPI_SIZES, environment)), None)
 
 
@@ -74,13 +74,26 @@ def launched_rank(environment: Mapping[str, str]) -> int | None:
 
 
 def is_launched(environment: Mapping[str, str]) -> bool:
-    """Whether any launcher started this process, though perhaps as its only rank."""
+    """Return whether any launcher started this process, though perhaps as its only rank."""
     return bool(_signs(_MPI_SIZES | MPI_RANKS, environment) or signs_of_peers(environment))
 
 
 def signs_of_peers(environment: Mapping[str, str]) -> list[Sign]:
     sizes = [sign for sign in _signs(_SIZES, environment) if sign.value > 1]
     return sizes + [sign for sign in _signs(_RANKS, environment) if sign.value > 0]
+
+
+def reserve_rank() -> None:
+    """Refuse a rank's child, which inherits its variables and would wait for peers for ever."""
+    identity = " ".join(os.environ.get(name, "") for name in _IDENTITY)
+    pid, _, reserved = os.environ.get(_RESERVATION, "").partition(" ")
+    if pid and reserved == identity and pid != str(os.getpid()):
+        raise RondelError(
+            f"this process was started by a rank (process {pid}), whose place in the job it cannot "
+            "take. If it is a worker, call init() only under `if __name__ == '__main__':`. To run "
+            "a program on its own, start it without the launcher's environment variables."
+        )
+    os.environ[_RESERVATION] = f"{os.getpid()} {identity}"
 
 
 def refuse_to_share_a_rank(environment: Mapping[str, str]) -> None:
@@ -91,13 +104,13 @@ def refuse_to_share_a_rank(environment: Mapping[str, str]) -> None:
 
 
 def refuse_to_be_alone(environment: Mapping[str, str], why: str) -> None:
-    """For a process that is about to be a world of one. `why` says how that came about."""
+    """Raise if a process that is about to be a world of one, for the reason `why`, has peers."""
     if signs := [*map(str, signs_of_peers(environment)), *_torchs_group()]:
         raise _alone(signs, why)
 
 
 def refuse_torchs_group(*_: object) -> None:
-    """For a world of one that has begun already, since torch's group may be made later."""
+    """Raise if torch has made a group of several ranks since this world of one began."""
     if signs := _torchs_group():
         raise _alone(signs, "Rondel's world has only this process")
 

@@ -8,7 +8,7 @@ _MODES = "PMIX_SECURITY_MODE"
 
 
 def drop_missing_munge() -> None:
-    """Call it after MPI's library is loaded, and before MPI starts.
+    """Call this function after MPI's library is loaded, and before MPI starts.
 
     Slurm offers `munge,native`. The PMIx in pip's Open MPI has no munge, and would print two
     banners on every rank before it went on to the next mode.

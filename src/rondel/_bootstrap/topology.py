@@ -1,5 +1,6 @@
 """Where the ranks of a job are, and what follows from it."""
 
+import itertools
 import math
 import os
 import socket
@@ -17,16 +18,11 @@ class Place:
     """Containers on one machine are different hosts, but compete for its cores."""
     cores: frozenset[int]
     quota: float
-    """How many cores' worth of time its cgroup allows."""
+    """The rank's cgroup allows so many cores' worth of time."""
 
     @classmethod
     def here(cls) -> "Place":
-        return cls(
-            socket.gethostname(),
-            kernel(),
-            frozenset(os.sched_getaffinity(0)),
-            _cpu_quota(),
-        )
+        return cls(socket.gethostname(), kernel(), frozenset(os.sched_getaffinity(0)), _cpu_quota())
 
 
 def kernel() -> str:
@@ -34,23 +30,19 @@ def kernel() -> str:
 
 
 def host_numbers(places: Sequence[Place]) -> list[int]:
-    """Each rank's host, numbered in order of appearance."""
+    """Return each rank's host, numbered in order of appearance."""
     numbers: dict[tuple[str, str], int] = {}
     return [numbers.setdefault((p.hostname, p.kernel), len(numbers)) for p in places]
 
 
 def local_ranks(hosts: Sequence[int]) -> list[int]:
-    """Each rank's number among those of its host."""
-    seen: dict[int, int] = {}
-    found = []
-    for host in hosts:
-        found.append(seen.get(host, 0))
-        seen[host] = found[-1] + 1
-    return found
+    """Return each rank's number among the ranks of its host."""
+    counters = {host: itertools.count() for host in hosts}
+    return [next(counters[host]) for host in hosts]
 
 
 def has_own_core(places: Sequence[Place], rank: int) -> bool:
-    """Whether this rank can spin without keeping another from running."""
+    """Return whether this rank can spin without keeping another from running."""
     own = places[rank]
     machine = [place for place in places if place.kernel == own.kernel]
     rivals = [place for place in machine if place.cores & own.cores]
@@ -77,7 +69,7 @@ def _first_line(path: str) -> str:
 
 
 def advice_on_cores(places: Sequence[Place], rank: int, threads: int, available: int) -> str:
-    """What to change if a rank has far too few cores, or too many threads for those it has.
+    """Say what to change if a rank has far too few cores, or too many threads for those it has.
 
     `available` is how many cores the launcher may use on that rank's host.
     """

@@ -1,8 +1,8 @@
 """Stores what a user's own state or handler has saved, without knowing where it keeps that.
 
-It takes the attributes that `save()` has assigned, and plain data. A number or a string that has
-never changed, such as the rank, is left to each process. A new process
-gets them back, and the object's own `restore()` does the rest.
+A commit holds the attributes that `save()` has assigned, and plain data. A number or a string that
+has never changed, such as the rank, is left to each process. A new process gets the stored
+attributes back, and the object's own `restore()` does the rest.
 """
 
 import copy
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rondel._elastic.commits.snapshot import Frozen, freeze
+from rondel._elastic.commits.snapshot import Snapshot
 
 _SCALARS = bool, int, float, complex, str, bytes, type(None), np.generic
 _MOST_DEPTH = 32
@@ -24,13 +24,13 @@ class Attributes:
         self._first: dict[str, object] = {}
 
     def mark(self, owner: object) -> None:
-        """Notes the first values."""
+        """Note the attributes' first values."""
         self._first = {
             name: v if isinstance(v, _SCALARS) else self for name, v in vars(owner).items()
         }
 
     def added(self, owner: object) -> list[str]:
-        """The public attributes that have come since then. Each is given once."""
+        """Return the public attributes that have been added since `mark`, each only once."""
         names = [name for name in vars(owner) if name not in self._first and name[0] != "_"]
         self._first |= dict.fromkeys(names, self)
         return [name for name in names if name not in self._skipped]
@@ -42,7 +42,7 @@ class Attributes:
             name for name, value in vars(owner).items() if before.get(name, before) is not value
         )
 
-    def export(self, owner: object) -> Frozen | None:
+    def export(self, owner: object) -> Snapshot | None:
         own = {name: value for name, value in vars(owner).items() if name not in self._skipped}
         assigned = {name: own.pop(name) for name in sorted(self._assigned) if name in own}
         plain = {
@@ -53,17 +53,17 @@ class Attributes:
         if not assigned and not plain:
             return None
         try:
-            return freeze({"assigned": assigned, "plain": plain})
+            return Snapshot.of({"assigned": assigned, "plain": plain})
         except Exception as error:
             raise TypeError(
                 f"what {type(owner).__name__}.save() keeps cannot be pickled: {error}"
             ) from error
 
-    def restore(self, owner: object, frozen: Frozen) -> None:
-        stored, own = frozen.thaw(), vars(owner)
+    def restore(self, owner: object, snapshot: Snapshot) -> None:
+        stored, own = snapshot.load(), vars(owner)
         self._assigned.update(stored["assigned"])
         self._first |= dict.fromkeys(stored["plain"], self)
-        # One that save() only changes in place may be the program's own object.
+        # An attribute that save() only changes in place may be the program's own object.
         own.update({name: _refilled(own.get(name), new) for name, new in stored["plain"].items()})
         own.update(stored["assigned"])
 

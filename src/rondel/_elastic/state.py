@@ -1,21 +1,32 @@
 """State that outlives the loss of a rank, and a change in their number."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rondel._collectives import objects
 from rondel._elastic.attributes import Attributes
 from rondel._elastic.commits import store
 from rondel._elastic.commits.files import Part
-from rondel._elastic.commits.snapshot import Frozen, freeze
-from rondel._elastic.run import Run, run_fn
+from rondel._elastic.commits.snapshot import Snapshot
+from rondel._errors import HostsUpdatedInterrupt
 from rondel._runtime import world
-
-__all__ = ["ObjectState", "State", "run_fn"]
 
 _ATTRIBUTES = "__attributes__"
 _PRIVATE = {"_bcast_object", "_rank", "_reset_callbacks", "_run", "_attributes"}
 _PRIVATE |= {"_saved", "_handlers", "_stored"}
+
+
+@dataclass
+class Progress:
+    """What `@run` has done with a state so far."""
+
+    commits: store.CommitStore | None = None
+    """A state has no store before `@run` has begun, or in a job with no state directory."""
+    has_begun: bool = False
+    is_running: bool = False
+    has_stopped: bool = False
+    retries: int = 0
 
 
 class State:
@@ -33,10 +44,10 @@ class State:
         self._bcast_object, self._rank = bcast_object, get_rank
         self._reset_callbacks: list[Callable[[], object]] = []
         self._attributes = Attributes(_PRIVATE)
-        self._run = Run()
+        self._run = Progress()
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
-        """They are called after each relaunch, once the last commit has been restored."""
+        """Add functions to call after each relaunch, once the last commit has been restored."""
         callbacks = list(callbacks)
         for callback in callbacks:
             if not callable(callback):
@@ -49,45 +60,47 @@ class State:
             callback()
 
     def commit(self) -> None:
-        """Every rank calls it. It copies the state, and stores the copy in the background.
+        """Copy the state, and store the copy in the background. Every rank calls this method.
 
-        If the hosts have changed, it raises `HostsUpdatedInterrupt`, which `@run` must get.
+        If the hosts have changed, the call raises `HostsUpdatedInterrupt`, which `@run` must get.
         """
-        self._run.commit(self)
+        _commit(self)
 
     def check_host_updates(self) -> None:
-        """Every rank calls it. It commits, and raises, only if the hosts have changed."""
-        self._run.check(self)
+        """Commit and raise only if the hosts have changed. Every rank calls this method."""
+        commits = self._run.commits if self._run.is_running else None
+        if commits is not None and commits.agree("check_host_updates()", waits=False)[0]:
+            _commit(self)
 
     def save(self) -> None:
-        """Copies the state, in this rank's memory."""
+        """Copy the state within this rank's memory."""
         raise NotImplementedError(f"{type(self).__name__} must define save()")
 
     def restore(self) -> None:
-        """Goes back to that copy."""
+        """Go back to the copy that `save` has made."""
         raise NotImplementedError(f"{type(self).__name__} must define restore()")
 
     def sync(self) -> None:
-        """Gives every rank the state of rank 0."""
+        """Give every rank the state of rank 0."""
         raise NotImplementedError(f"{type(self).__name__} must define sync()")
 
     def reset(self) -> None:
-        """Is called before the reset callbacks."""
+        """A subclass may define this method, which runs before the reset callbacks."""
 
     def _saves_by_itself(self) -> bool:
-        """Whether a user's class has a part in `save`."""
+        """Return whether a user's class has a part in `save`."""
         return not type(self).save.__module__.startswith("rondel.")
 
     def _has_own_part(self) -> bool:
         return False
 
-    def _export(self) -> tuple[dict[str, Frozen], dict[str, Frozen]]:
-        """After `save`: what counts on rank 0 only, and what counts on every rank."""
-        frozen = self._attributes.export(self) if self._saves_by_itself() else None
-        return {} if frozen is None else {_ATTRIBUTES: frozen}, {}
+    def _export(self) -> tuple[dict[str, Snapshot], dict[str, Snapshot]]:
+        """Return what `save` has copied: the part that rank 0 stores, and each rank's own."""
+        snapshot = self._attributes.export(self) if self._saves_by_itself() else None
+        return {} if snapshot is None else {_ATTRIBUTES: snapshot}, {}
 
     def _import(self, common: Part, own: Sequence[Part]) -> None:
-        """Takes a commit as its state, and as its saved copy."""
+        """Take a commit as both the state and the saved copy."""
         if _ATTRIBUTES in common:
             self._attributes.restore(self, common[_ATTRIBUTES])
         if self._saves_by_itself():
@@ -95,6 +108,23 @@ class State:
 
     def _names(self) -> set[str]:
         return set()
+
+
+def _commit(state: State) -> None:
+    run = state._run
+    run.retries = 0
+    if run.commits is None:
+        return state._attributes.watch(state, state.save)
+    has_part = state._has_own_part()
+    pauses, has_parts = run.commits.agree("commit()", has_own_part=has_part, waits=True)
+    state._attributes.watch(state, state.save)
+    common, own = state._export()
+    run.commits.write(common, own, has_parts=has_parts)
+    if not run.is_running:
+        store.wait_until_written()
+    elif pauses and run.commits.replicate():
+        run.has_stopped = True
+        raise HostsUpdatedInterrupt(skip_sync=False)
 
 
 class ObjectState(State):
@@ -107,7 +137,7 @@ class ObjectState(State):
         **kwargs: Any,
     ) -> None:
         super().__init__(bcast_object, get_rank)
-        self._saved: dict[str, Frozen] = {}
+        self._saved: dict[str, Snapshot] = {}
         self._take_on(kwargs)
         self._attributes = Attributes(_PRIVATE | self._names() | set(kwargs))
         self._save_objects(kwargs)
@@ -116,7 +146,7 @@ class ObjectState(State):
         self._save_objects(self._saved)
 
     def restore(self) -> None:
-        vars(self).update({name: frozen.thaw() for name, frozen in self._saved.items()})
+        vars(self).update({name: snapshot.load() for name, snapshot in self._saved.items()})
 
     def sync(self) -> None:
         if not self._saved:
@@ -134,16 +164,16 @@ class ObjectState(State):
 
     def _save_objects(self, names: Iterable[str]) -> None:
         saved = {}
-        for name in names:  # into new memory, so that a value that fails costs no earlier copy
+        for name in names:  # New memory is used, so that a value that fails costs no earlier copy.
             try:
-                saved[name] = freeze(getattr(self, name))
+                saved[name] = Snapshot.of(getattr(self, name))
             except Exception as error:
                 raise TypeError(
                     f"{name!r} cannot be part of the state, since it cannot be pickled: {error}"
                 ) from error
         self._saved = saved
 
-    def _export(self) -> tuple[dict[str, Frozen], dict[str, Frozen]]:
+    def _export(self) -> tuple[dict[str, Snapshot], dict[str, Snapshot]]:
         for name in [] if self._saves_by_itself() else self._attributes.added(self):
             store.say(f"state.{name} is not committed, since the state was not made with it.")
         common, own = super()._export()
@@ -157,7 +187,7 @@ class ObjectState(State):
                 if name in stored
                 else f"the commit lacks {name!r}, so it keeps its first value."
             )
-        vars(self).update({name: common[name].thaw() for name in self._saved if name in common})
+        vars(self).update({name: common[name].load() for name in self._saved if name in common})
         self._save_objects(self._saved)
         super()._import(common, own)
 

@@ -9,24 +9,26 @@ import threading
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from rondel import _core
-from rondel._bootstrap import mpi as _mpi
+from rondel._bootstrap import choice
+from rondel._bootstrap.protocol import Bootstrap
 from rondel._collectives import handles
-from rondel._errors import RondelError
+from rondel._errors import PeerError, RondelError
 from rondel._interface import process_sets as _process_sets
 from rondel._runtime import watchdog
 from rondel._runtime import world as _world
 from rondel._runtime.failures import Failures
+from rondel._runtime.groups import Departure
 from rondel._runtime.process_sets import ProcessSet, global_process_set
 
 _lock = threading.Lock()
 _latest: _world.World | None = None
-"""Until it has been left in good order."""
+"""The latest world stays here until this rank has left it in good order."""
 _is_broken = False
 _delayed: threading.Timer | None = None
+_SHUTDOWN = Departure("called shutdown()")
 
 _core.skip_frames_in(f"{Path(__file__).parents[1]}/")
 
@@ -41,13 +43,13 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     wanted = _process_sets.listed(process_sets)
     with _lock:
         if not _world.is_initialized():
-            _leave_now("called shutdown()")
+            _leave_now(_SHUTDOWN)
             if _latest is not None:
                 _latest.close()
             with watchdog.watching_init():
-                mpi = _mpi.start()
-                _install_handlers(mpi)
-                world = _latest = _world.active = _world.World(mpi, _mpi.communicator(mpi, comm))
+                launched = choice.start()
+                _install_handlers(launched)
+                world = _latest = _world.active = _world.World(launched, comm)
             global_process_set.mpi_comm = comm if hasattr(comm, "Dup") else None
             if world.settings.timeline:
                 world.timeline.start(
@@ -70,62 +72,63 @@ def shutdown() -> None:
         handles.forget_names()
         error = sys.exc_info()[1]
         if error is None or world.size == 1:
-            return _leave(world, "called shutdown()")
+            return _leave(world, _SHUTDOWN)
         # In a `finally`, the exception may be about to end the job. It must get there, and be
         # printed, before this rank waits for the others and they fail for want of it.
         how = f"called shutdown() while handling {error!r:.200}"
-        _delayed = threading.Timer(1, _leave_quietly, (world, how))
+        status = error.exit_status if isinstance(error, PeerError) else 0
+        _delayed = threading.Timer(1, _leave_quietly, (world, Departure(how, status)))
         _delayed.daemon = True
         _delayed.start()
 
 
-def _leave(world: _world.World, how: str) -> None:
+def _leave(world: _world.World, departure: Departure) -> None:
     global _latest, _is_broken
     has_left = False
     try:
         if not world.engine.is_broken():
-            world.leave(how)
+            world.leave(departure)
             has_left = not world.engine.is_broken()
     finally:
         if has_left:
             world.close()
             _latest = None
-        else:  # its watchdog goes on, to settle whose error is printed
+        else:  # The watchdog goes on, to settle whose error is printed.
             world.timeline.close()
             world.engine.stop()
             _is_broken = True
 
 
-def _leave_quietly(world: _world.World, how: str) -> None:
-    with contextlib.suppress(RondelError):  # the exit is a failure then
-        _leave(world, how)
+def _leave_quietly(world: _world.World, departure: Departure) -> None:
+    with contextlib.suppress(RondelError):  # The exit handler then ends the job as failed.
+        _leave(world, departure)
 
 
-def _leave_now(how: str) -> None:
-    """Completes a `shutdown()` that was put off."""
+def _leave_now(departure: Departure) -> None:
+    """Complete a `shutdown()` that was put off."""
     global _delayed
     timer, _delayed = _delayed, None
     if timer is not None:
         timer.cancel()
         timer.join()
         if _latest is not None and not _latest.engine.is_broken():
-            _leave(_latest, how)
+            _leave(_latest, departure)
 
 
 @functools.cache
-def _install_handlers(mpi: ModuleType | None) -> None:
+def _install_handlers(launched: Bootstrap) -> None:
     pid = os.getpid()
-    failures = Failures(mpi, lambda: _latest.watchdog if _latest else None)
+    failures = Failures(launched, lambda: _latest.watchdog if _latest else None)
 
     def at_exit() -> None:
         if os.getpid() != pid:
             return
         try:
-            with _lock, failures.leaving() as how:
-                _leave_now(how)
+            with _lock, failures.leaving() as departure:
+                _leave_now(departure)
                 world, _world.active = _world.active, None
                 if world is not None:
-                    _leave(world, how)
+                    _leave(world, departure)
         except BaseException:
             if failures.others_wait():
                 failures.end_job(traceback.print_exc)
@@ -133,12 +136,9 @@ def _install_handlers(mpi: ModuleType | None) -> None:
         if _is_broken:
             failures.end_broken_job(handles.unseen_failure() if failures.others_wait() else None)
 
-    atexit.register(at_exit)  # Python runs it before MPI is finalized
+    atexit.register(at_exit)  # Python runs this handler before MPI is finalized.
     os.register_at_fork(after_in_child=_disown)
-    if mpi is not None:
-        # MPI_Finalize deletes this attribute first, in case the program itself calls it.
-        key = mpi.Comm.Create_keyval(delete_fn=lambda *_: at_exit())
-        mpi.COMM_SELF.Set_attr(key, 1)
+    launched.on_finalize(at_exit)
 
 
 def _disown() -> None:
@@ -146,5 +146,5 @@ def _disown() -> None:
     _lock, _latest, _delayed = threading.Lock(), None, None
     world, _world.active = _world.active, None
     if world is not None and world.size == 1:
-        return  # it may start a job of its own
+        return  # The child may start a job of its own.
     _world.forked = world or _world.forked

@@ -63,7 +63,10 @@ def _add(process_set: ProcessSet, call: str) -> bool:
     """Whether it is new."""
     world = _world.current()
     if process_set.mpi_comm is not None:
-        process_set._ranks = _ranks_of_comm(process_set, world)
+        comm = (
+            process_set.mpi_comm
+        )  # A rank that a split left out has the null one, which is false.
+        process_set._ranks = world.bootstrap.ranks_in(comm) if comm else []
     wanted = _agree(process_set, call)
     for ranks in wanted:
         if len(set(ranks)) < len(ranks) or not all(0 <= rank < world.size for rank in ranks):
@@ -75,14 +78,6 @@ def _add(process_set: ProcessSet, call: str) -> bool:
     for ranks in new:
         world.groups.add_set(ranks)
     return bool(new)
-
-
-def _ranks_of_comm(process_set: ProcessSet, world: _world.World) -> list[int]:
-    if not process_set.mpi_comm:  # the null communicator, on a rank that a split left out
-        return []
-    if world.comm is None:
-        return [0]
-    return sorted(process_set.mpi_comm.group.Translate_ranks(None, world.comm.group))
 
 
 def _agree(process_set: ProcessSet, call: str) -> list[list[int]]:

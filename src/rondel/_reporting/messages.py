@@ -5,6 +5,7 @@ they need no port and no shared folder.
 """
 
 import binascii
+import contextlib
 import os
 from typing import NamedTuple
 
@@ -34,6 +35,15 @@ def decode(after_marker: bytes) -> Message:
 
 
 def send(descriptor: int, token: str, message: Message) -> None:
-    line = encode(token, message)
+    write(descriptor, encode(token, message))
+
+
+def write(descriptor: int, line: bytes) -> None:
     while line:
         line = line[os.write(descriptor, line) :]
+
+
+def write_to_path(path: str, line: bytes) -> None:
+    """Write to another process's output. The line is dropped if that process is gone."""
+    with contextlib.suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_NOCTTY), "wb") as file:
+        write(file.fileno(), line)

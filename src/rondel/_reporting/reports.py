@@ -16,12 +16,12 @@ import os
 from rondel._reporting import messages
 
 ADDRESS = "_RONDEL_REPORTS"
-"""The variable that says where reports go."""
+"""This variable says where reports go."""
 KINDS = "joined", "left", "exiting", "uncaught"
 
 
 def address(rank: int, token: str) -> str:
-    """The address of this process's standard output, which mpirun brings to the launcher."""
+    """Return the address of this process's standard output, which mpirun brings to the launcher."""
     return f"{os.getpid()} {_identity(os.fstat(1))} {rank} {token}"
 
 
@@ -35,18 +35,17 @@ def send(kind: str, **fields: object) -> None:
         return
     pid, identity, rank, token = os.environ[ADDRESS].split()
     data = json.dumps(fields, ensure_ascii=False).encode(errors="replace")
-    message = messages.Message(int(rank), kind, data)
+    line = messages.encode(token, messages.Message(int(rank), kind, data))
     with contextlib.suppress(OSError):
         if _identity(os.fstat(1)) == identity:
-            return messages.send(1, token, message)
+            return messages.write(1, line)
     with contextlib.suppress(OSError):
         if _identity(os.stat(path := f"/proc/{pid}/fd/1")) == identity:
-            with open(os.open(path, os.O_WRONLY | os.O_NOCTTY), "wb", 0) as line:
-                messages.send(line.fileno(), token, message)
+            messages.write_to_path(path, line)
 
 
 def shortened(text: str) -> str:
-    """The start of a text, short enough for one message even if JSON escapes all of it."""
+    """Return the start of a text, short enough for one message even if JSON escapes all of it."""
     most = len(text)
     while len(json.dumps(text[:most])) > messages.MOST_BYTES - 200:
         most = min(most * 3 // 4, messages.MOST_BYTES)

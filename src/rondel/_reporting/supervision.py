@@ -27,20 +27,19 @@ from rondel._errors import MismatchError, RondelError, StallError
 from rondel._reporting import messages
 
 LINE = "_RONDEL_LINE"
-"""The number of that process, its rank and the job's token."""
+"""This variable holds the id of that process, its rank and the job's token."""
 RESETS = "_RONDEL_RESETS"
-"""How many launches of this job came before."""
+"""This variable counts the launches of the job that came before."""
 JOB = "_RONDEL_JOB"
-"""The folder of a job that has no state directory. Each host puts its temporary one in front."""
+"""A job with no state directory has this folder, under each host's temporary folder."""
 RESUMED = "_RONDEL_RESUMED"
-"""Where the hosts had that folder in the job that this one resumes, as a list in JSON."""
+"""This list in JSON says where the hosts had that folder in the job that is being resumed."""
 COUNTED = "_RONDEL_COUNTED"
-"""The last commit that has counted, as STATE:NUMBER for each state."""
+"""This variable names the last commit that has counted, as STATE:NUMBER for each state."""
 STATE_DIR = "RONDEL_STATE_DIR"
 COMMITS = "state-*/commit-*"
-"""The files of commits, within their folder."""
 PAUSED = 75
-"""The exit status. It is not 0, or a script around the program would take training as done."""
+"""A paused rank exits with this status, since 0 would tell a script that training is done."""
 
 _MARK = "_rondel_is_broken"
 has_paused = has_had_sigterm = False
@@ -51,22 +50,18 @@ def is_on() -> bool:
 
 
 def job_name() -> str | None:
-    """It is the same in all launches of a supervised job, and no other job has it."""
+    """Return the name that all launches of a supervised job share, and no other job has."""
     return Path(os.environ[JOB]).parent.name if is_on() and JOB in os.environ else None
 
 
 def tell(kind: str, text: object = "") -> None:
-    if not is_on():
-        return
-    _, rank, token = os.environ[LINE].split()
-    with contextlib.suppress(OSError), open(_open(1, os.O_WRONLY), "wb", 0) as line:
-        messages.send(line.fileno(), token, messages.Message(int(rank), kind, f"{text}".encode()))
+    if is_on():
+        messages.write_to_path(_path(1), _encode(kind, f"{text}".encode()))
 
 
 def path_and_line(kind: str) -> tuple[str, str]:
-    """The path of the line and a message's text, for native code to write."""
-    _, rank, token = os.environ[LINE].split()
-    return _path(1), messages.encode(token, messages.Message(int(rank), kind, b"")).decode()
+    """Return the path of the line and the text of a message, for native code to write."""
+    return _path(1), _encode(kind, b"").decode()
 
 
 def holds_commits(folder: str | Path) -> bool:
@@ -100,7 +95,7 @@ def tell_broken(error: RondelError) -> None:
     tell("broken")
 
 
-def tell_failure(error: BaseException | None, engine_is_broken: bool) -> None:
+def tell_failure(error: BaseException | None, *, engine_is_broken: bool) -> None:
     """The program is ending with this error. A mismatch would only come again."""
     if has_had_sigterm:
         return tell("ousted")
@@ -119,11 +114,12 @@ def is_asked_to_pause() -> bool:
 
 
 def open_input(flags: int = 0) -> int:
-    return _open(0, os.O_RDONLY | flags)
+    return os.open(_path(0), os.O_RDONLY | os.O_NOCTTY | flags)
 
 
-def _open(descriptor: int, flags: int) -> int:
-    return os.open(_path(descriptor), flags | os.O_NOCTTY)
+def _encode(kind: str, data: bytes) -> bytes:
+    _, rank, token = os.environ[LINE].split()
+    return messages.encode(token, messages.Message(int(rank), kind, data))
 
 
 def _path(descriptor: int) -> str:

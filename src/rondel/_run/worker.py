@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import cloudpickle
 
-from rondel._bootstrap import mpi as _mpi
+from rondel._bootstrap import choice
 from rondel._errors import PeerError, RondelError
 from rondel._interface.lifecycle import shutdown
 from rondel._reporting import messages, supervision
@@ -42,13 +42,15 @@ def main() -> None:
 
     try:
         with watchdog.watching_init():  # MPI's start waits for every rank.
-            _mpi.start()
-        function, args, kwargs = pickling.loads(_broadcast(_receive(tell) if rank == 0 else None))
+            launched = choice.start()
+        function, args, kwargs = pickling.loads(
+            launched.broadcast(_receive(tell) if rank == 0 else b"")
+        )
         result = cloudpickle.dumps(function(*args, **kwargs))
     except BaseException as error:
         if os.getpid() != pid or isinstance(error, KeyboardInterrupt) or supervision.has_paused:
             raise
-        supervision.tell_failure(error, world.is_broken())
+        supervision.tell_failure(error, engine_is_broken=world.is_broken())
         failure = _describe(error)
         report("raised", pickle.dumps(failure))
         if failure.is_secondary:  # The rank at fault may be waiting in a `finally: shutdown()`.
@@ -71,16 +73,6 @@ def _receive(tell: Callable[[str], None]) -> bytes:
     with open(os.devnull) as nothing:  # input() would otherwise wait for ever.
         os.dup2(nothing.fileno(), 0)
     return data
-
-
-def _broadcast(data: bytes | None) -> bytes:
-    mpi = _mpi.start()
-    if mpi is None:
-        assert data is not None
-        return data
-    from mpi4py.util import pkl5  # This broadcast has no limit of 2 GiB.
-
-    return pkl5.Intracomm(mpi.COMM_WORLD).bcast(data)
 
 
 def _describe(error: BaseException) -> RemoteError:

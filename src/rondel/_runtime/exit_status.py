@@ -16,6 +16,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from rondel import _core
+from rondel._bootstrap import mpi
 
 
 class Exit(NamedTuple):
@@ -27,14 +28,17 @@ _last: Exit | None = None
 
 
 def current() -> Exit | None:
-    """In an exit handler: the `SystemExit`, or the other exception, that is ending the program."""
-    if _last is not None:
+    """In an exit handler, return how a `SystemExit` or another exception is ending the program."""
+    if _last is not None or uncaught_exception() is None:
         return _last
-    # An exception gets here if the program has put a hook of its own in place of Rondel's.
+    return Exit(1, _line(*list(traceback.walk_tb(sys.last_traceback))[-1]))
+
+
+def uncaught_exception() -> BaseException | None:
+    """Return an exception that reached the top while the program's hook had replaced Rondel's."""
     trace = getattr(sys, "last_traceback", None)
-    if trace is None or trace.tb_frame.f_back is not None or hasattr(sys, "ps1"):
-        return None
-    return Exit(1, _line(*list(traceback.walk_tb(trace))[-1]))
+    is_uncaught = trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
+    return getattr(sys, "last_value", None) if is_uncaught else None
 
 
 @functools.cache
@@ -75,7 +79,7 @@ def _line(frame: FrameType, number: int) -> str:
 
 def _spare_a_forked_child() -> None:
     """If mpi4py has started MPI, it would finalize that in a child too, and wait for ever."""
-    if "mpi4py.MPI" in sys.modules:
+    if mpi.is_loaded():
         watch()
         atexit.register(lambda: _core.exit_after_python((current() or Exit(0, "")).status))
 

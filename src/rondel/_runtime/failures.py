@@ -3,44 +3,40 @@
 import contextlib
 import itertools
 import os
-import re
 import socket
-import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from types import ModuleType
 
 from rondel import _core
 from rondel._bootstrap import launchers
+from rondel._bootstrap.protocol import Bootstrap
 from rondel._errors import MismatchError, PeerError, RondelError, StallError
 from rondel._reporting import reports, supervision
 from rondel._runtime import exit_status, tracebacks, world
+from rondel._runtime.groups import Departure
 from rondel._runtime.watchdog import Watchdog
 
-_EXITED = re.compile(r"exited with status (\d+)")
 _GRACE = 2.0
-"""For the others to fail as well, or to be ended, before a rank speaks up itself."""
+"""A rank gives the others so many seconds to fail too, or to be ended, before it speaks up."""
 
 
 class Failures:
-    """Takes over `sys.excepthook`."""
+    """This object takes over `sys.excepthook`. `launched` holds all of the launcher's ranks."""
 
-    def __init__(self, mpi: ModuleType | None, watchdog: Callable[[], Watchdog | None]) -> None:
-        self._mpi, self._watchdog, self._pid = mpi, watchdog, os.getpid()
-        self._rank = "" if mpi is None else f"rank {mpi.COMM_WORLD.rank} on {socket.gethostname()}"
-        self._is_alone = mpi is None or mpi.COMM_WORLD.size == 1
+    def __init__(self, launched: Bootstrap, watchdog: Callable[[], Watchdog | None]) -> None:
+        self._launched, self._watchdog, self._pid = launched, watchdog, os.getpid()
+        self._rank = f"rank {launched.rank} on {socket.gethostname()}"
         self._has_shown_why = False
         """MPICH's abort may return, and the exit handlers then run before the rank is ended."""
-        if not self._is_alone:
+        if launched.size > 1:
             tracebacks.intercept(self._on_exception, takes_hook=True)
-        if not self._is_alone or supervision.is_on():
+        if launched.size > 1 or supervision.is_on():
             exit_status.watch()
 
     def others_wait(self) -> bool:
-        if self._mpi is None or self._is_alone or os.getpid() != self._pid:
-            return False
-        return not self._mpi.Is_finalized()
+        is_rank = self._launched.size > 1 and os.getpid() == self._pid
+        return is_rank and not self._launched.is_finalized()
 
     def end_job(self, show: Callable[[], object], status: int = 1) -> None:
         try:
@@ -60,28 +56,27 @@ class Failures:
         self._on_exception(unseen, lambda: tracebacks.write(text))
 
     def abort(self, status: int = 1) -> None:
-        """MPI_Finalize would wait for ranks that are waiting for this one."""
-        if self._mpi is None or not self.others_wait():
-            return
-        tracebacks.flush()
-        time.sleep(0.1)  # for the launcher to pass on the traceback
-        self._mpi.COMM_WORLD.Abort(status)
+        """End the job by force, since an orderly exit would wait for ranks that wait for it."""
+        if self.others_wait():
+            tracebacks.flush()
+            time.sleep(0.1)  # The launcher needs time to pass on the traceback.
+            self._launched.abort(status)
 
     @contextlib.contextmanager
-    def leaving(self) -> Iterator[str]:
-        """Gives how the program has ended. If it has failed, it does not wait long to leave."""
+    def leaving(self) -> Iterator[Departure]:
+        """Yield how the program has ended. A failed program does not wait long to leave."""
         ending = exit_status.current()
         if ending is None or ending.status == 0:
             supervision.tell("done")
         if ending is None or not self.others_wait():
-            yield "exited"
+            yield Departure("exited")
         elif ending.status == 0:
-            yield f"exited at {ending.line}"
+            yield Departure(f"exited at {ending.line}")
         else:
             number, line = ending.status, ending.line
             how = f"exited with status {number} at {line}"
             if not self._has_shown_why:
-                if number == 1 and (error := _missed_exception()):
+                if number == 1 and (error := exit_status.uncaught_exception()):
                     tracebacks.write("".join(traceback.format_exception(error)))
                     how += f" after {_summary(error)}"
                 reports.send("exiting", how=how, status=number, ends_job=True)
@@ -89,17 +84,16 @@ class Failures:
             supervision.tell("bug")
             timer = _core.Timer(_GRACE, f"Rondel: {self._rank} {how}, so the job ends.\n", number)
             try:
-                yield how
+                yield Departure(how, number)
             finally:
                 timer.cancel()
 
     def _on_exception(self, error: BaseException, show: Callable[[], None]) -> None:
         if not self.others_wait():
             return _on_lone_exception(error, show)
-        supervision.tell_failure(error, world.is_broken())
+        supervision.tell_failure(error, engine_is_broken=world.is_broken())
         # A rank that only fails for want of another passes on that one's status.
-        cause = isinstance(error, PeerError) and _EXITED.search(str(error))
-        status = int(cause[1]) if cause else 1
+        status = (isinstance(error, PeerError) and error.exit_status) or 1
 
         def report_and_show() -> None:
             _report(error, status, ends_job=True)
@@ -114,16 +108,9 @@ def _on_lone_exception(error: BaseException, show: Callable[[], None]) -> None:
     show()
 
 
-def _missed_exception() -> BaseException | None:
-    """One that has reached the top, after a shell or a test runner had reset `sys.last_type`."""
-    trace = getattr(sys, "last_traceback", None)
-    is_uncaught = trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
-    return getattr(sys, "last_value", None) if is_uncaught else None
-
-
-def _report(error: BaseException, status: int, ends_job: bool) -> None:
-    fields = {"status": status, "ends_job": ends_job, "is_echo": _is_echo(error)}
-    reports.send("uncaught", exception=_summary(error), **fields)
+def _report(error: BaseException, status: int, *, ends_job: bool) -> None:
+    summary, is_echo = _summary(error), _is_echo(error)
+    reports.send("uncaught", exception=summary, status=status, ends_job=ends_job, is_echo=is_echo)
 
 
 def _summary(error: BaseException) -> str:
@@ -134,7 +121,7 @@ def _summary(error: BaseException) -> str:
 
 
 def _is_echo(error: BaseException) -> bool:
-    """Whether this rank fails only for want of another. A trainer may have wrapped the error."""
+    """Return whether this rank fails only for want of another. The error may be wrapped."""
     return any(
         isinstance(link, PeerError | StallError)
         or (

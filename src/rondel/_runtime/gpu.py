@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 
 from rondel import _core
-from rondel._errors import RondelError
+from rondel._errors import MissingLibrary, RondelError
 from rondel._runtime import world as _world
 
 _lock = threading.Lock()
@@ -17,10 +17,6 @@ _REMEDIES = {
     "nvrtc": "Install it with `pip install nvidia-cuda-nvrtc` (CUDA 13) or `pip install "
     "nvidia-cuda-nvrtc-cu12`, or name a libnvrtc.so in RONDEL_NVRTC_LIBRARY.",
 }
-
-
-class MissingLibrary(Exception):
-    """A library could not be loaded. The message is the loader's own."""
 
 
 def attach(ordinal: int) -> _core.Gpu:

@@ -9,13 +9,12 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from types import ModuleType
+from typing import NamedTuple
 
 from rondel import _core
-from rondel._bootstrap import links, topology
-from rondel._bootstrap import mpi as _mpi
-from rondel._bootstrap.control_channel import Post, Topic
-from rondel._bootstrap.mpi import Comm
+from rondel._bootstrap import shared_memory, topology
+from rondel._bootstrap.control_channel import ControlChannel, Topic
+from rondel._bootstrap.protocol import Bootstrap
 from rondel._bootstrap.topology import Place
 from rondel._errors import RondelError
 
@@ -23,28 +22,29 @@ _FIRST_PAIR_ID = 1 << 32
 _PAIR_BYTES = _core.channel_bytes(0, [0, 0])
 
 
+class Departure(NamedTuple):
+    """A rank that waits for one that has left finds both fields in its `PeerError`."""
+
+    how: str
+    exit_status: int = 0
+
+
 @dataclass(eq=False)
 class Membership:
-    """A process set. On a rank outside it, there are only its ranks."""
+    """A process set. A rank outside the set knows only its ranks."""
 
     ranks: list[int]
     group: _core.Group | None = None
-    comm: Comm | None = None
+    bootstrap: Bootstrap | None = None
     optimizer_ids: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
 
 class Groups:
     def __init__(
-        self,
-        mpi: ModuleType | None,
-        comm: Comm | None,
-        places: Sequence[Place],
-        transport: str,
-        post: Post,
+        self, bootstrap: Bootstrap, places: Sequence[Place], transport: str, control: ControlChannel
     ) -> None:
-        self._comm, self._places, self._transport, self._post = comm, places, transport, post
-        self._mpi = None if mpi is None else _mpi.for_core(mpi)
-        self._rank: int = 0 if comm is None else comm.rank
+        self._bootstrap, self._rank, self._control = bootstrap, bootstrap.rank, control
+        self._places, self._transport = places, transport
         self._hosts = topology.host_numbers(places)
         self._local_ranks = topology.local_ranks(self._hosts)
         if transport == "shm" and max(self._hosts) > 0:
@@ -58,76 +58,74 @@ class Groups:
         neighbours = self._hosts.count(self._hosts[self._rank])
         self._pairs_start = _core.channel_bytes(self._rank, self._hosts)
         size = self._pairs_start + math.comb(neighbours, 2) * _PAIR_BYTES
-        doorbells = self._share(comm, everyone, neighbours * _core.DOORBELL_BYTES)
-        self._channels = self._share(comm, everyone, size)
+        doorbells = self._share(bootstrap, everyone, neighbours * _core.DOORBELL_BYTES)
+        self._channels = self._share(bootstrap, everyone, size)
         self.shares_memory = doorbells is not None and self._channels is not None
         self.engine = _core.Engine(
             doorbells or _core.SharedMemory(neighbours * _core.DOORBELL_BYTES),
             self._local_ranks[self._rank],
             may_spin=topology.has_own_core(places, self._rank),
         )
-        self.world = self._open(0, everyone, self._channels, 0, comm, everyone)
-        self.sets = {0: Membership(everyone, self.world, comm)}
+        self.world = self._open(0, everyone, bootstrap.network(), self._channels)
+        self.sets = {0: Membership(everyone, self.world, bootstrap)}
 
-        self._pair_comm = None if comm is None else comm.Dup()
+        self._pair_bootstrap = bootstrap.duplicate()
+        self._pair_network = self._pair_bootstrap.network()
         self._pairs: dict[int, _core.Group] = {}
         self._pairs_lock = threading.Lock()
 
-    def add_set(self, ranks: list[int]) -> int:
-        """Every rank of the job calls it at once. Returns the new set's id."""
+    def add_set(self, ranks: list[int]) -> None:
+        """Every rank of the job calls this method at once, whether it is in the set or not."""
         number = next(n for n in itertools.count(1) if n not in self.sets)
-        is_member = self._rank in ranks
-        comm = None if self._comm is None else self._comm.Split(is_member, self._rank)
-        if is_member:
-            size = _core.channel_bytes(ranks.index(self._rank), self._hosts_of(ranks))
-            channels = self._share(comm, ranks, size)
-            group = self._open(number, ranks, channels, 0, comm, range(len(ranks)))
-            self.sets[number] = Membership(ranks, group, comm)
-        else:
-            _free(comm)
-            self.sets[number] = Membership(ranks)
-        return number
+        group = None
+        if (bootstrap := self._bootstrap.subgroup(ranks)) is not None:
+            size = _core.channel_bytes(bootstrap.rank, self._hosts_of(ranks))
+            channels = self._share(bootstrap, ranks, size)
+            group = self._open(number, ranks, bootstrap.network(), channels)
+        self.sets[number] = Membership(ranks, group, bootstrap)
 
     def remove_set(self, number: int) -> None:
-        """Operations that all of its ranks have started finish first."""
+        """Operations that all ranks of the set have started finish first."""
         membership = self.sets.pop(number)
-        if membership.group is not None:
+        if membership.group is not None and membership.bootstrap is not None:
             membership.group.leave("removed the process set").wait()
-            _free(membership.comm)
+            membership.bootstrap.close()
 
     def pair(self, peer: int) -> _core.Group:
-        """The group of this rank and another, in which the lower rank comes first."""
+        """Return the group of this rank and another, in which the lower rank comes first."""
         with self._pairs_lock:
             if peer not in self._pairs:
                 self._open_pair(peer)
-                self._post.send(peer, Topic.HELLO, self._rank)
+                self._control.send(peer, Topic.HELLO, self._rank)
             return self._pairs[peer]
 
-    def leave(self, how: str) -> None:
-        """Returns when every rank has called it. Whoever waits for this rank meanwhile, in any
-        group, gets a `PeerError` that says `how`.
-        """
+    def leave(self, departure: Departure) -> None:
+        """Wait until every rank leaves. A call that needs this rank meanwhile gets `PeerError`."""
+        self._leave = lambda group: group.leave(departure.how, departure.exit_status)
         groups = [*(s.group for s in self.sets.values() if s.group), *self._pairs.values()]
-        self._how, self._leaving = how, [group.leave(how) for group in groups]
+        self._leaving = [self._leave(group) for group in groups]
         pause = 5e-5
         while not self._leaving[0].over:
-            self._leave_pairs(self._post.receive(Topic.HELLO))
+            self._leave_pairs(self._control.receive(Topic.HELLO))
             time.sleep(pause)
             pause = min(2 * pause, 0.02)
         self._leaving[0].wait()
 
     def close(self, hellos: list[int]) -> None:
-        """After `leave`, with the last of the post."""
+        """Finish leaving. `hellos` names the peers whose pairs were opened at the last moment."""
         self._leave_pairs(hellos)
         for operation in self._leaving:
             operation.wait()
-        for comm in (self._pair_comm, *(membership.comm for membership in self.sets.values())):
-            _free(comm)
+        self._pair_bootstrap.close()
+        for membership in self.sets.values():
+            if membership.bootstrap is not None:
+                membership.bootstrap.close()
 
     def _leave_pairs(self, peers: list[int]) -> None:
         with self._pairs_lock:
-            new = [self._open_pair(peer) for peer in peers if peer not in self._pairs]
-            self._leaving += [pair.leave(self._how) for pair in new]
+            self._leaving += [
+                self._leave(self._open_pair(p)) for p in peers if p not in self._pairs
+            ]
 
     def _open_pair(self, peer: int) -> _core.Group:
         low, high = ranks = sorted((self._rank, peer))
@@ -136,42 +134,41 @@ class Groups:
             index = math.comb(self._local_ranks[high], 2) + self._local_ranks[low]
             channels, offset = self._channels, self._pairs_start + index * _PAIR_BYTES
         number = _FIRST_PAIR_ID + math.comb(high, 2) + low
-        self._pairs[peer] = self._open(number, ranks, channels, offset, self._pair_comm, ranks)
+        self._pairs[peer] = self._open(number, ranks, self._pair_network, channels, offset)
         return self._pairs[peer]
 
     def _open(
         self,
         number: int,
         ranks: list[int],
+        network: _core.Network | None,
         channels: _core.SharedMemory | None,
-        offset: int,
-        comm: Comm | None,
-        comm_ranks: Sequence[int],
+        offset: int = 0,
     ) -> _core.Group:
         host = self._hosts[self._rank]
         return self.engine.add_group(
-            number,
-            ranks,
-            ranks.index(self._rank),
-            self._hosts_of(ranks),
-            channels if self.shares_memory else None,
-            offset,
-            [self._local_ranks[rank] for rank in ranks if self._hosts[rank] == host],
-            self._mpi,
-            0 if comm is None else comm.handle,
-            list(comm_ranks),
+            id=number,
+            ranks=ranks,
+            rank=ranks.index(self._rank),
+            hosts=self._hosts_of(ranks),
+            channels=channels if self.shares_memory else None,
+            offset=offset,
+            doorbells=[self._local_ranks[rank] for rank in ranks if self._hosts[rank] == host],
+            network=network,
+            # A set has a network of its own, but all pairs share one that spans the world.
+            network_ranks=ranks if number >= _FIRST_PAIR_ID else list(range(len(ranks))),
         )
 
     def _hosts_of(self, ranks: Sequence[int]) -> list[int]:
         return topology.host_numbers([self._places[rank] for rank in ranks])
 
     def _share(
-        self, comm: Comm | None, ranks: Sequence[int], size: int
+        self, bootstrap: Bootstrap, ranks: Sequence[int], size: int
     ) -> _core.SharedMemory | None:
         if self._transport == "mpi":
             return None
         hosts = self._hosts_of(ranks)
-        memory, problems = links.share(comm, hosts, size)
+        memory, problems = shared_memory.share(bootstrap, hosts, size)
         for host, problem in problems.items():
             first = ranks[hosts.index(host)]
             text = f"the ranks on {self._places[first].hostname} cannot share memory: {problem}."
@@ -181,8 +178,3 @@ class Groups:
                 advice = "They use MPI, which is slower. RONDEL_TRANSPORT=mpi silences this."
                 warnings.warn(f"Rondel: {text} {advice}", RuntimeWarning, stacklevel=1)
         return memory
-
-
-def _free(comm: Comm | None) -> None:
-    if comm is not None:
-        comm.Free()

@@ -11,7 +11,7 @@ from rondel._runtime.groups import Membership
 class ProcessSet:
     """Some ranks of the job, given as a list or as an mpi4py communicator.
 
-    It can be used once every rank has passed it to `add_process_set` or to `init`.
+    A set can be used once every rank has passed it to `add_process_set` or to `init`.
     """
 
     def __init__(self, ranks_or_comm: Any) -> None:
@@ -30,12 +30,12 @@ class ProcessSet:
 
     @property
     def ranks(self) -> list[int] | None:
-        """In order. For a communicator, `None` until the set is added."""
+        """The set's ranks in order. A set made from a communicator has `None` until it is added."""
         return None if self._ranks is None else list(self._ranks)
 
     @property
     def process_set_id(self) -> int | None:
-        """`None` before it is added, and after it is removed or the job is shut down."""
+        """The id is `None` before the set is added, and after its removal or `shutdown()`."""
         world = _world.active or _world.forked
         if world is None or self._registration is None:
             return None
@@ -46,7 +46,7 @@ class ProcessSet:
         return None if self.process_set_id is None else len(self._ranks or ())
 
     def rank(self) -> int | None:
-        """This rank's place in the set."""
+        """This process's group rank: its index among the set's ranks."""
         return None if self.process_set_id is None else group_rank(self)
 
     def included(self) -> bool | None:
@@ -61,7 +61,7 @@ class ProcessSet:
     def __reduce__(self) -> str | tuple:
         return ProcessSet, (self.ranks or [],), True
 
-    def __setstate__(self, _: bool) -> None:
+    def __setstate__(self, _: object) -> None:
         """An unpickled set stands for the set of this job that has the same ranks."""
         attach(self)
 
@@ -131,7 +131,7 @@ def group_of(process_set: ProcessSet) -> _core.Group:
 
 
 def ranks_of(process_set: ProcessSet) -> list[int]:
-    """Those of a set that this rank may communicate in."""
+    """Return the ranks of a set that this rank may communicate in."""
     group_of(process_set)
     return registered(process_set).ranks
 
@@ -141,7 +141,7 @@ def group_rank(process_set: ProcessSet) -> int:
 
 
 def to_group_rank(process_set: ProcessSet, rank: int, argument: str) -> int:
-    """The place in the set of a rank of the job, which the user passed as `argument`."""
+    """Return the group rank of a rank of the job, which the user passed as `argument`."""
     ranks = ranks_of(process_set)
     try:
         if isinstance(rank, bool):

@@ -13,7 +13,7 @@ def is_pythons_thread() -> bool:
 
 
 def describe() -> str:
-    """Where the main thread is, and the others that the program has to wait for at its end."""
+    """Return the stacks of the main thread, and of others that the program's end waits for."""
     frames, text = sys._current_frames(), ""
     threads = [thread for thread in threading.enumerate() if not thread.daemon]
     for thread in threads[:_MOST_THREADS]:

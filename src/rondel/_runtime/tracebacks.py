@@ -15,7 +15,7 @@ from typing import Any
 
 Hook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
 Handler = Callable[[BaseException, Callable[[], None]], None]
-"""It takes the exception, and the function that prints it and calls the program's hooks."""
+"""A handler takes the exception, and the function that prints it and calls the program's hooks."""
 
 _handler: Handler
 _is_handling = False
@@ -32,10 +32,10 @@ class _Tripwire:
             _go_in_front()
 
 
-def intercept(handler: Handler, takes_hook: bool) -> None:
+def intercept(handler: Handler, *, takes_hook: bool) -> None:
     """From now on, uncaught exceptions go to this handler.
 
-    If it `takes_hook` at once, so do those that the program passes to `sys.excepthook` itself.
+    With `takes_hook`, so do exceptions that the program passes to `sys.excepthook` itself.
     """
     global _handler
     _handler = handler
@@ -93,14 +93,14 @@ def _show(
         write("".join(["Error in sys.excepthook:\n", *lines]))
 
 
-class _Sieve:
+class _DuplicateFilter:
     """Passes on what is written to it, except for copies of a text, whose lines may be prefixed."""
 
     def __init__(self, text: str, write: Callable[[str], object]) -> None:
         self._lines = [line.strip() for line in text.splitlines() if line.strip()]
         self._write = write
         self._left: list[str] = []
-        """The lines that are still to come, while a copy is being written."""
+        """While a copy is being written, these lines of it are still to come."""
         self._unfinished = ""
 
     def write(self, text: str) -> int:
@@ -129,17 +129,21 @@ def _is_open(stream: Any) -> bool:
 
 @contextlib.contextmanager
 def _without(text: str, stream: Any) -> Iterator[None]:
-    """It changes the stream itself, since loggers and wrappers hold their own references to it."""
+    """The stream itself is changed, since loggers and wrappers hold their own references to it."""
     if not _is_open(stream):
         yield
         return
-    sieve, plain_flush, before = _Sieve(text, stream.write), stream.flush, dict(vars(stream))
+    filtered, plain_flush, before = (
+        _DuplicateFilter(text, stream.write),
+        stream.flush,
+        dict(vars(stream)),
+    )
 
     def flush_all() -> None:
-        sieve.release()
+        filtered.release()
         plain_flush()
 
-    stream.write, stream.flush = sieve.write, flush_all
+    stream.write, stream.flush = filtered.write, flush_all
     try:
         yield
     finally:

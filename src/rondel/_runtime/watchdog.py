@@ -7,43 +7,46 @@ import os
 import signal
 import socket
 from collections.abc import Iterator, Sequence
-from types import ModuleType
 
 from rondel import _core
 from rondel._bootstrap import launchers
-from rondel._bootstrap import mpi as _mpi
+from rondel._bootstrap.protocol import Bootstrap
 from rondel._bootstrap.topology import Place
 from rondel._errors import RondelError
 from rondel._reporting import supervision
 from rondel._settings import Settings
 
 SILENCE = 120.0
-"""How long a rank may go without answering."""
+"""A rank that has not answered for so many seconds counts as lost."""
 _STACK_SIGNAL = signal.SIGRTMAX - 3
 
 
 class Watchdog:
     def __init__(
-        self,
-        mpi: ModuleType,
-        comm: _mpi.Comm,
-        engine: _core.Engine,
-        places: Sequence[Place],
-        settings: Settings,
+        self, world: Bootstrap, engine: _core.Engine, places: Sequence[Place], settings: Settings
     ) -> None:
-        self._comm = comm.Dup()
+        self._bootstrap = world.duplicate()
+        network = self._bootstrap.network()
+        assert network is not None, "only a job of several ranks has a watchdog"
         self._file: int | None = _core.memfd_create("stacks")
         faulthandler.register(_STACK_SIGNAL, self._file)
-        channel = _mpi.for_core(mpi), self._comm.handle, mpi.ANY_SOURCE, comm.rank
-        hostnames = [place.hostname for place in places]
-        limits = settings.stall_warning, settings.timeout, SILENCE
-        self._core = _core.Watchdog(engine, *channel, hostnames, *limits, _STACK_SIGNAL, self._file)
+        self._core = _core.Watchdog(
+            engine,
+            network,
+            world.rank,
+            [place.hostname for place in places],
+            settings.stall_warning,
+            settings.timeout,
+            SILENCE,
+            _STACK_SIGNAL,
+            self._file,
+        )
         self.is_first_to_fail = self._core.is_first_to_fail
 
     def leave(self) -> None:
-        """Every rank calls it."""
-        self._core.drain(sum(self._comm.alltoall(self._core.stop())))
-        self._comm.Free()
+        """Stop, and receive the messages that are on their way. Every rank calls this method."""
+        self._core.drain(sum(self._bootstrap.alltoall(self._core.stop())))
+        self._bootstrap.close()
 
     def close(self) -> None:
         self._core.stop()
@@ -57,7 +60,7 @@ class Watchdog:
 def watching_init() -> Iterator[None]:
     """Until the ranks have met, none can ask another, so each speaks for itself."""
     settings, timers = Settings(), []
-    with contextlib.suppress(RondelError):  # the ranks raise it together, once they have met
+    with contextlib.suppress(RondelError):  # The ranks raise it together, once they have met.
         settings = Settings.read(os.environ)
     # Ranks 0 and 1 cannot both be the one that is late.
     speaks = launchers.launched_rank(os.environ) in (None, 0, 1)

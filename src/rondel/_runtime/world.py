@@ -5,43 +5,40 @@ import os
 import secrets
 import sys
 from collections import Counter
-from types import ModuleType
+from typing import Any
 
-import rondel
 from rondel import _checks, _core
-from rondel._bootstrap import links, topology
-from rondel._bootstrap import mpi as _mpi
-from rondel._bootstrap.control_channel import Post, Topic
+from rondel._bootstrap import topology
+from rondel._bootstrap.control_channel import ControlChannel, Topic
+from rondel._bootstrap.protocol import Bootstrap
 from rondel._bootstrap.topology import Place
 from rondel._errors import RondelError
 from rondel._reporting import reports, supervision
-from rondel._runtime.groups import Groups
+from rondel._runtime.groups import Departure, Groups
 from rondel._runtime.watchdog import Watchdog
 from rondel._settings import Settings, require_equal
 from rondel._storage import tenancy
 from rondel._timeline.recorder import Timeline
+from rondel._version import __version__
 
 _numbers = itertools.count()
 
 
 class World:
-    """Connects this rank to the others. Every rank makes one at the same time."""
+    """A world connects this rank to the others. Every rank makes one at the same time."""
 
-    def __init__(self, mpi: ModuleType | None, comm: _mpi.Comm | None) -> None:
-        """It takes over `comm`, which nothing else may use."""
+    def __init__(self, launched: Bootstrap, comm: object) -> None:
+        """`launched` holds all of the launcher's ranks, and `comm` is the argument of `init()`."""
+        bootstrap = self.bootstrap = launched.select(comm)
         reports.send("joined")
-        self.mpi, self.comm = mpi, comm
-        self.number = next(_numbers)
-        if mpi is not None and self.comm is not None:
-            self.comm.Set_errhandler(mpi.ERRORS_RETURN)
-        self.rank: int = 0 if self.comm is None else self.comm.rank
-        self.size: int = 1 if self.comm is None else self.comm.size
+        self.has_no_peers = launched.size == 1
+        """Whether the launcher has started no other rank, in this world or outside it."""
+        self.number, self.rank, self.size = next(_numbers), bootstrap.rank, bootstrap.size
         self.settings = self._agree_on_settings()
 
-        self.places: list[Place] = links.gather(self.comm, Place.here())
-        own_name = supervision.job_name() or secrets.token_hex(8)
-        self.job: str = links.gather(self.comm, own_name)[0]
-        """A name that all of its ranks share, and no other job has."""
+        self.places = bootstrap.allgather(Place.here())
+        self.job = bootstrap.allgather(supervision.job_name() or secrets.token_hex(8))[0]
+        """All ranks of the job share this name, and no other job has it."""
         self.hosts = topology.host_numbers(self.places)
         local_ranks = topology.local_ranks(self.hosts)
         self.local_rank = local_ranks[self.rank]
@@ -49,16 +46,16 @@ class World:
         self.cross_rank = local_ranks[: self.rank].count(self.local_rank)
         self.cross_size = local_ranks.count(self.local_rank)
 
-        self.post = Post(comm)
-        self.groups = Groups(mpi, comm, self.places, self.settings.transport, self.post)
+        self._channel = ControlChannel(bootstrap)
+        self.groups = Groups(bootstrap, self.places, self.settings.transport, self._channel)
         self.engine, self.group = self.groups.engine, self.groups.world
         self.gpu: tuple[int, _core.Gpu] | None = None
-        """With its ordinal, once an array on it has been seen."""
-        self.timeline = Timeline(self.engine, self.post, self.places, self.rank)
+        """The rank's GPU and its ordinal are known once an array on a GPU has been seen."""
+        self.timeline = Timeline(self.engine, self._channel, self.places, self.rank)
         self.watchdog = None
-        if mpi is not None and self.size > 1:
-            self.watchdog = Watchdog(mpi, comm, self.engine, self.places, self.settings)
-            _mpi.unlink_segments()
+        if self.size > 1:
+            self.watchdog = Watchdog(bootstrap, self.engine, self.places, self.settings)
+            bootstrap.on_connected()
         self._introduce_itself()
 
     def _agree_on_settings(self) -> Settings:
@@ -68,7 +65,7 @@ class World:
             own = Settings.read(os.environ)
         except RondelError as error:
             own = str(error)
-        everyone = links.gather(self.comm, (rondel.__version__, own))
+        everyone: list[tuple[str, Any]] = self.bootstrap.allgather((__version__, own))
         require_equal([{"Rondel's version": version} for version, _ in everyone])
         for _, settings in everyone:
             if isinstance(settings, str):
@@ -78,21 +75,21 @@ class World:
         require_equal([settings.variables() for _, settings in everyone])
         return everyone[0][1]
 
-    def leave(self, how: str) -> None:
-        """Every rank calls it. Operations that all have started finish first."""
-        reports.send("left", how=how)
+    def leave(self, departure: Departure) -> None:
+        """Leave together with every other rank. Operations that all have started finish first."""
+        reports.send("left", how=departure.how)
         if self.gpu is not None:
             self.gpu[1].finish_replays()
-        self.groups.leave(how)
+        self.groups.leave(departure)
         if self.watchdog is not None:
             self.watchdog.leave()
         self.timeline.send_rest()
-        rest = self.post.close()
+        rest = self._channel.close()
         self.timeline.receive_rest(rest[Topic.TRACE])
         self.groups.close(rest[Topic.HELLO])
 
     def close(self) -> None:
-        """Ends its threads, whether it has left or not."""
+        """End the world's threads, whether this rank has left the job or not."""
         tenancy.release_all()
         self.timeline.close()
         if self.watchdog is not None:
@@ -115,10 +112,10 @@ class World:
         else:
             transport = "shared memory" if hosts == 1 else "shared memory and MPI"
         return (
-            f"Rondel {rondel.__version__}: {_count(self.size, 'rank')} on {_count(hosts, 'host')}, "
+            f"Rondel {__version__}: {_count(self.size, 'rank')} on {_count(hosts, 'host')}, "
             f"{transport}, {_core.instruction_sets()[0]} vector kernels, {self._gpu_text()}"
             f"algorithm {self.settings.algorithm}"
-            + ("" if self.mpi is None else f", started by {_mpi.library_name(self.mpi)}")
+            + (self.bootstrap.library and f", started by {self.bootstrap.library}")
         )
 
     def _gpu_text(self) -> str:
@@ -138,11 +135,11 @@ _NO_WORLD = "Rondel has not been initialized, or has been shut down: call init()
 
 active: World | None = None
 forked: World | None = None
-"""In a child of a rank, the parent's world: it may ask for its rank, but cannot communicate."""
+"""A rank's child keeps its parent's world here, to ask for its rank but never to communicate."""
 
 
 def current() -> World:
-    """The world, for communicating in."""
+    """Return the world, or raise if this process cannot communicate in one."""
     if active is not None:
         return active
     refuse_in_fork()
@@ -158,7 +155,7 @@ def refuse_in_fork() -> None:
 
 
 def known() -> World:
-    """The world, for asking about."""
+    """Return the world, even in a forked child, for a caller that will not communicate."""
     world = active or forked
     if world is None:
         raise ValueError(_NO_WORLD)
@@ -166,11 +163,12 @@ def known() -> World:
 
 
 def is_broken() -> bool:
-    """Whether every further call would fail."""
+    """Return whether every further call would fail."""
     return active is not None and active.engine.is_broken()
 
 
 def is_initialized() -> bool:
+    """Whether `init()` has been called, and `shutdown()` has not been called since."""
     return (active or forked) is not None
 
 
@@ -209,7 +207,7 @@ def is_homogeneous() -> bool:
     return len(set(Counter(known().hosts).values())) == 1
 
 
-def start_timeline(file_path: str | os.PathLike, mark_cycles: bool = False) -> None:
+def start_timeline(file_path: str | os.PathLike, mark_cycles: bool = False) -> None:  # noqa: FBT001, FBT002
     """Starts a trace of this rank's calls. Rank 0 writes those of all ranks into its file."""
     known()
     mark_cycles = _checks.flag("mark_cycles", mark_cycles)

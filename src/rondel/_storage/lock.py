@@ -32,7 +32,7 @@ _TO_SIGN = 1.0
 _held: set["Lock"] = set()
 
 Pulse = Callable[[], object]
-"""It is called several times a second during a long wait."""
+"""A pulse is called several times a second during a long wait."""
 
 
 class Holder(NamedTuple):
@@ -46,6 +46,9 @@ class Holder(NamedTuple):
     def here(cls, job: str) -> "Holder":
         since = time.strftime("%Y-%m-%d %H:%M:%S %Z")
         return cls(job, socket.gethostname(), os.getpid(), since, kernel())
+
+    def encode(self) -> bytes:
+        return json.dumps(self._asdict()).encode()
 
 
 class Held(Exception):
@@ -62,11 +65,11 @@ class Held(Exception):
 
 @contextlib.contextmanager
 def in_step(gather: Callable[[bool], list[bool]]) -> Iterator[Pulse]:
-    """Every rank enters it. A rank that waits for a lease calls the pulse, and so is never late."""
+    """Keep all ranks in collectives while one waits for a lease, so that none is reported late."""
     try:
-        yield lambda: gather(True)
+        yield lambda: gather(True)  # noqa: FBT003
     finally:
-        while any(gather(False)):
+        while any(gather(False)):  # noqa: FBT003
             pass
 
 
@@ -123,10 +126,8 @@ class Lock:
     def release(self) -> None:
         self._released.set()
         with contextlib.suppress(OSError):
-            if self._has_the_file():
-                holder, _ = look(self._path)
-                if holder is None or self._is_own(holder):
-                    self._path.unlink()
+            if self._has_the_file() and self._rival() is None:
+                self._path.unlink()
         self._close()
 
     def _try(self, pulse: Pulse) -> bool:
@@ -161,13 +162,16 @@ class Lock:
         self._sign(self._descriptor, is_needed=not is_locked)
         if is_doubtful:  # Of two jobs that take over together, the later one to sign has the lock.
             time.sleep(BEAT)
-            holder, _ = look(self._path)
-            if holder is not None and not self._is_own(holder):
-                raise Held(self._path, holder)
+            if (rival := self._rival()) is not None:
+                raise Held(self._path, rival)
         return True
 
+    def _rival(self) -> Holder | None:
+        holder, _ = look(self._path)
+        return None if self._is_own(holder) else holder
+
     def _await_lease(self, touched: int | None, pulse: Pulse) -> None:
-        """It compares the file's time only with itself, since the hosts' clocks may differ."""
+        """The file's time is compared only with itself, since the hosts' clocks may differ."""
         deadline = time.monotonic() + LEASE
         while time.monotonic() < deadline and self._has_the_file():
             time.sleep(BEAT / 10)
@@ -176,11 +180,10 @@ class Lock:
             if now is not None and now != touched:
                 raise Held(self._path, holder)
 
-    def _sign(self, descriptor: int, is_needed: bool) -> None:
-        own = Holder.here(self._job)
+    def _sign(self, descriptor: int, *, is_needed: bool) -> None:
         try:
             os.ftruncate(descriptor, 0)
-            os.pwrite(descriptor, json.dumps(own._asdict()).encode(), 0)
+            os.pwrite(descriptor, Holder.here(self._job).encode(), 0)
             os.fdatasync(descriptor)
             self.is_signed = True
         except OSError as error:
@@ -215,7 +218,7 @@ def _beat(descriptor: int, released: threading.Event) -> None:
 
 
 def look(path: Path) -> tuple[Holder | None, int | None]:
-    """The record, and the file's time. Only opening the file makes NFS ask its server."""
+    """Return the record and the file's time. Only opening the file makes NFS ask its server."""
     try:
         with path.open("rb") as file:
             text, touched = file.read(4096), os.fstat(file.fileno()).st_mtime_ns

@@ -1,6 +1,6 @@
 """Keeps a checkpoint's folder for the job that has saved there, until that job ends.
 
-Without it, two jobs that save in turns would replace each other's checkpoints. The job leaves a
+Otherwise two jobs that save in turns would replace each other's checkpoints. The job leaves a
 record in its latest save, and touches it every second. It keeps no file open, because NFS would
 then refuse to let the program remove the folder.
 """
@@ -8,7 +8,6 @@ then refuse to let the program remove the folder.
 import atexit
 import contextlib
 import functools
-import json
 import os
 import time
 from pathlib import Path
@@ -21,13 +20,13 @@ NAME = "job"
 _MOST_FOLDERS = 16
 """A job that saves each step to a new folder lets go of the older ones."""
 _START_TIME = 18
-"""Its place in /proc/PID/stat, after the state."""
+"""The start time is this field of /proc/PID/stat, counted after the state."""
 
 Records = dict[Path, tuple[Holder, int | None]]
-"""By path, who has left a record and when it was last touched."""
+"""Each record's path maps to its holder, and to the time when it was last touched."""
 
 _own: dict[Path, Path] = {}
-"""By folder, oldest first, the record that this process keeps fresh."""
+"""This process keeps one record fresh in each of these folders, of which the oldest is first."""
 
 
 def refuse_if_taken(
@@ -39,7 +38,9 @@ def refuse_if_taken(
     """
     first = now = _of_others(folder, job)
     for path, (holder, _) in first.items():
-        if holder.kernel == _signature(holder.process, path):  # It lives, though it may be frozen.
+        if holder.kernel == _signature(
+            holder.process, path
+        ):  # The holder lives, though perhaps frozen.
             raise Held(path, holder)
     deadline = time.monotonic() + lock.LEASE
     while now and now != stale and time.monotonic() < deadline:
@@ -57,7 +58,7 @@ def take(save: Path, job: str) -> None:
     path = save.resolve() / NAME
     own = Holder.here(job)._replace(kernel=_signature(os.getpid(), path))
     with contextlib.suppress(OSError):
-        path.write_text(json.dumps(own._asdict()))
+        path.write_bytes(own.encode())
     _release(folder := path.parents[1])
     _own[folder] = path
     for old in list(_own)[:-_MOST_FOLDERS]:
@@ -104,12 +105,12 @@ def _has_died(holder: Holder) -> bool:
 
 
 def _signature(process: int, record: Path) -> str:
-    """A copy of the record in another folder does not match it."""
+    """A copy of the record in another folder does not match the signature."""
     return f"{_life(process)}{record.resolve()}"
 
 
 def _life(process: int) -> str:
-    """It tells a living process from a dead one, and from a later one with the same number."""
+    """The result tells a living process from a dead one, and from a later one with its id."""
     try:
         state, *fields = Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()
     except (OSError, ValueError):
@@ -118,7 +119,7 @@ def _life(process: int) -> str:
 
 
 def _process_space() -> str:
-    """Where this is the same, so are the numbers of processes."""
+    """Processes with the same result see the same process ids."""
     return f"{topology.kernel()} {os.stat('/proc/self/ns/pid').st_ino} {os.getuid()}"
 
 

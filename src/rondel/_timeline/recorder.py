@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rondel import _core
-from rondel._bootstrap.control_channel import Post, Topic
+from rondel._bootstrap.control_channel import ControlChannel, Topic
 from rondel._bootstrap.topology import Place
 from rondel._timeline import clocks
 from rondel._timeline.chrome_trace import Span, TraceFile
@@ -89,9 +89,9 @@ class _Merger:
 
 class Timeline:
     def __init__(
-        self, engine: _core.Engine, post: Post, places: Sequence[Place], rank: int
+        self, engine: _core.Engine, channel: ControlChannel, places: Sequence[Place], rank: int
     ) -> None:
-        self._engine, self._post, self._places, self._rank = engine, post, places, rank
+        self._engine, self._channel, self._places, self._rank = engine, channel, places, rank
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._closing = threading.Event()
@@ -154,20 +154,20 @@ class Timeline:
     def _run(self) -> None:
         while not self._closing.wait(_PERIOD):
             with self._lock:
-                if self._traces in self._post.receive(Topic.TRACE_ENDS):
+                if self._traces in self._channel.receive(Topic.TRACE_ENDS):
                     self.stop()
                 if self._path is not None:
                     self._pass_on()
 
     def _pass_on(self) -> None:
         is_last = self._path is None
-        batches = self._post.receive(Topic.TRACE)  # Rank 0's own spans must be newer than these.
+        batches = self._channel.receive(Topic.TRACE)  # Rank 0's own spans must be newer than these.
         spans = self._engine.trace(on=not is_last)
         if self._rank == 0:
             self._merge(spans, batches)
         elif spans or is_last:
             batch = _Batch(self._rank, self._traces, _epoch(), spans, is_last)
-            self._post.send(0, Topic.TRACE, batch)
+            self._channel.send(0, Topic.TRACE, batch)
 
     def _merge(self, own: list[tuple], batches: list[_Batch]) -> None:
         if self._merger is None:
@@ -183,11 +183,11 @@ class Timeline:
             deadline = time.monotonic() + seconds
             while not is_over() and time.monotonic() < deadline:
                 time.sleep(0.002)
-                self._merge([], self._post.receive(Topic.TRACE))
+                self._merge([], self._channel.receive(Topic.TRACE))
 
         wait(lambda: len(merger.complete) == len(self._places), _GRACE)
         for rank, trace in merger.running.items():
-            self._post.send(rank, Topic.TRACE_ENDS, trace)
+            self._channel.send(rank, Topic.TRACE_ENDS, trace)
         wait(lambda: not merger.running, _PATIENCE)
         if merger.running:
             late = _core.rank_list(sorted(merger.running))

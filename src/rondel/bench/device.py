@@ -4,11 +4,11 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
 
 import rondel.torch as hvd
-from rondel._bootstrap.mpi import Comm
 from rondel.bench.outcome import BenchError
 
 # No GPU's clock is much faster than this, so a pause lasts at least about as long as was asked.
@@ -28,7 +28,7 @@ class Device:
     """Some ranks of the job take turns on one GPU."""
 
     @classmethod
-    def select(cls, kind: str, comm: Comm) -> "Device":
+    def select(cls, kind: str, comm: Any) -> "Device":
         """`kind` is "cpu" or "cuda". Select after `init()`, and before anything uses NCCL."""
         if kind == "cpu":
             return cls(torch.device("cpu"), "gloo")

@@ -1,7 +1,8 @@
 """Elastic state, where Horovod defines it."""
 
 from rondel import _pickles
-from rondel._elastic.state import ObjectState, State, run_fn
+from rondel._elastic.run import run_fn
+from rondel._elastic.state import ObjectState, State
 
 __all__ = ["ObjectState", "State", "run_fn"]
 

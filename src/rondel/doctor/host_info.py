@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rondel import __version__, _core
 from rondel._bootstrap import mpi
-from rondel._errors import RondelError
+from rondel._errors import MissingLibrary
 from rondel._runtime import gpu
 
 
@@ -59,9 +59,9 @@ def collect() -> HostInfo:
 
 def _mpi() -> LibraryStatus:
     try:
-        return LibraryStatus(mpi.library_name(mpi._load()))  # Loading does not start MPI.
-    except RondelError as error:
-        return LibraryStatus(error=str(error.__context__))
+        return LibraryStatus(mpi.library_name())
+    except MissingLibrary as error:
+        return LibraryStatus(error=str(error))
 
 
 def _load(name: str, query: Callable[[ctypes.CDLL], LibraryStatus]) -> LibraryStatus:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rondel import Sum, allreduce_, barrier, describe, init, rank, size
+from rondel._bootstrap import mpi
 from rondel._errors import RondelError
 from rondel._run import driver
 from rondel.doctor import findings, host_info
@@ -32,9 +33,7 @@ def run(config: LaunchConfig) -> Iterator[Finding]:
     else:
         yield Finding("MPI launcher", f"{launcher}, {launcher.path}")
         if own.mpi.version:
-            from mpi4py import MPI  # `collect` has loaded the library without starting it.
-
-            vendor, version = MPI.get_vendor()
+            vendor, version = mpi.vendor()
             yield (pairing := findings.of_pairing(vendor, version, launcher))
             if not pairing.remedy:
                 yield from _try_a_job(config, own)

@@ -101,8 +101,7 @@ def DistributedOptimizer(
     compression = _made(compression)
     reduction = _options.reduction(op, predivide, algorithm, compression, sparse_as_dense)
     membership = registered(process_set)
-    mpi = world.known().mpi
-    has_no_peers = mpi is None or mpi.COMM_WORLD.size == 1
+    has_no_peers = world.known().has_no_peers
     if has_no_peers:
         launchers.refuse_torchs_group()
     _collectives.refuse_adasum(op, process_set)

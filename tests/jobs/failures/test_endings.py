@@ -104,6 +104,27 @@ def test_an_early_exit_fails_the_job(program, leave):
     assert re.search(r"PeerError: .*\brank 0\b", job.output), job.output
 
 
+def test_a_peers_exit_status_is_a_field_of_the_error(program):
+    job = program(
+        """
+        import sys
+        import rondel
+
+        rondel.init()
+        if rondel.rank() == 1:
+            sys.exit(7)
+        try:
+            rondel.barrier()
+        except rondel.PeerError as error:
+            print("field:", error.exit_status, flush=True)
+            error.args = ("a message that says it exited with status 9",)
+            raise
+        """
+    )
+    assert "field: 7" in job.output
+    assert job.status == 7, job.output
+
+
 @on_both_transports
 def test_a_rank_may_be_slow_and_may_work_on_after_the_others(program, path):
     job = program(

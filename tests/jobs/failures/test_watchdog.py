@@ -118,7 +118,7 @@ def test_a_host_that_is_cut_off_ends_the_job(tmp_path):
 
 
 def test_silence_fails_a_job_that_has_no_timeout_even_at_its_end(program):
-    source = "import rondel._runtime.watchdog\nrondel._watchdog.SILENCE = 4\n" + START
+    source = "import rondel._runtime.watchdog\nrondel._runtime.watchdog.SILENCE = 4\n" + START
     job = program(source + "if rank == 1: os.kill(os.getpid(), signal.SIGSTOP)")
     assert job.status != 0
     assert f"rank 1 on {HOST} does not answer" in job.output

@@ -173,10 +173,12 @@ def test_only_a_first_commit_that_never_counted_is_given_up(run, disk, monkeypat
         for path in disk.glob("commit-1-*.part-1-*"):
             path.write_bytes(b"?" + path.read_bytes()[1:]) if fault == "flipped" else path.unlink()
 
-    mark = files.Store.mark
+    mark = files.CommitFolder.mark
     with monkeypatch.context() as patch:
         if fault == "cut_off":  # The job is killed before it gets to take the mark away.
-            patch.setattr(files.Store, "mark", lambda *a, is_pending: mark(*a, True))
+            patch.setattr(
+                files.CommitFolder, "mark", lambda *a, is_pending: mark(*a, is_pending=True)
+            )
         launch(trainer(run, shard=True), until(run, 1))
     on_each_host(spoil)
     before, state = sorted(disk.iterdir()), trainer(run, shard=True)
@@ -202,7 +204,7 @@ def test_a_commit_that_cannot_be_read_stays_until_a_later_one_counts(disk, monke
     mapped = files.mapped
     with monkeypatch.context() as patch:
         patch.setattr(files, "mapped", lambda p: refuse() if "commit-2-" in p else mapped(p))
-        patch.setattr(files.Store, "write", refuse)
+        patch.setattr(files.CommitFolder, "write", refuse)
         launch(state := TorchState(step=0), TorchState.commit)
         assert state.step == 1
     launch(state := TorchState(step=0))

@@ -24,8 +24,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rondel._elastic.commits.snapshot import Blob, Frozen
+from rondel._elastic.commits.snapshot import Blob, Snapshot
 from rondel._errors import RondelError
+from rondel._storage.durable import replacing, sync_folder
 
 VERSION = 1
 CHUNK = 1 << 20
@@ -38,7 +39,7 @@ _MOST_CACHED = 64 << 20
 """A whole file in the page cache would cost several times the CPU, and push the data set out."""
 _NAME = re.compile(r"commit-(\d{1,18})-([0-9a-f]{8})\.part-(\d{1,7})-of-(\d{1,7})\.[\w-]*(\.\w+)?")
 
-Part = Mapping[str, Frozen]
+Part = Mapping[str, Snapshot]
 Index = dict[str, list[list[int]]]
 
 
@@ -54,7 +55,7 @@ class Damaged(Exception):
 
 
 def blobs_of(part: Part) -> dict[str, list[Blob]]:
-    return {name: [np.frombuffer(one.text, np.uint8), *one.blobs] for name, one in part.items()}
+    return {name: [np.frombuffer(one.pickled, np.uint8), *one.blobs] for name, one in part.items()}
 
 
 def index_of(part: Part) -> Index:
@@ -69,7 +70,7 @@ def chunks(blob: Blob) -> Iterator[Blob]:
 
 
 def encode(index: Index, contents: Iterable[Iterable[Blob]]) -> Iterator[Any]:
-    """A file's bytes, in pieces. `contents` has the chunks of each blob that the index lists."""
+    """Yield a file's bytes in pieces. `contents` has the chunks of each blob in the index."""
     text = json.dumps(index).encode()
     yield _START.pack(_MAGIC, VERSION, len(text), _check_of(VERSION, text)) + text
     position = _START.size + len(text)
@@ -81,8 +82,8 @@ def encode(index: Index, contents: Iterable[Iterable[Blob]]) -> Iterator[Any]:
             position += len(chunk)
 
 
-def read(path: str, verify: bool) -> dict[str, Frozen]:
-    """Maps the file, so that the ranks of a host share one copy."""
+def read(path: str, *, verify: bool) -> dict[str, Snapshot]:
+    """Map the file, so that the ranks of a host share one copy."""
     data = mapped(path)
     if len(data) < _START.size:
         raise Damaged("it is cut short")
@@ -109,7 +110,7 @@ def read(path: str, verify: bool) -> dict[str, Frozen]:
                 raise Damaged("it is cut short")
             if verify and zlib.crc32(blobs[-1].data) != expected:
                 raise Damaged(f"{name!r} does not match its checksum")
-        part[name] = Frozen(blobs[0].tobytes(), blobs[1:])
+        part[name] = Snapshot(blobs[0].tobytes(), blobs[1:])
     if position != len(data):
         raise Damaged(f"it has {len(data)} bytes, but {position} were written")
     return part
@@ -118,7 +119,7 @@ def read(path: str, verify: bool) -> dict[str, Frozen]:
 def mapped(path: str) -> Blob:
     with open(path, "rb") as file:
         status = os.fstat(file.fileno())
-        if status.st_uid != os.geteuid():  # unpickling it could run that user's code
+        if status.st_uid != os.geteuid():  # Unpickling the file could run that user's code.
             raise Damaged("it belongs to another user")
         if not status.st_size:
             return np.empty(0, np.uint8)
@@ -130,7 +131,7 @@ def _check_of(version: int, text: bytes) -> int:
 
 
 def refusal(folder: Path, holder: Exception) -> str:
-    """What a job is told when another job holds this folder of commits."""
+    """Return what a job is told when another job holds this folder of commits."""
     return (
         f"another job is using the state directory {folder.parent}: {holder}. Wait until that job "
         "has ended, or name another --state-dir"
@@ -138,7 +139,7 @@ def refusal(folder: Path, holder: Exception) -> str:
 
 
 def make_private(folder: Path) -> None:
-    """Creates it if need be. Folders above it that exist keep their modes."""
+    """Create the folder if need be. Parents that exist keep their modes."""
     if not folder.parent.exists():
         make_private(folder.parent)
     folder.mkdir(0o700, exist_ok=True)
@@ -149,8 +150,8 @@ def make_private(folder: Path) -> None:
         folder.chmod(0o700)
 
 
-class Store:
-    """It may be on a file system that other hosts share, or not."""
+class CommitFolder:
+    """One host's parts of one state's commits. Other hosts may or may not share the folder."""
 
     def __init__(self, root: Path, series: int) -> None:
         """`root` is Rondel's own. `series` tells the states of one program apart."""
@@ -162,14 +163,14 @@ class Store:
             make_private(folder)
 
     def commits(self) -> set[Commit]:
-        """Those of which it has some part."""
+        """Return the commits of which this folder has some part."""
         return {commit for commit, _, path in self._files() if path.suffixes[2:] == []}
 
     def pending(self) -> set[Commit]:
-        """Those that are known never to have counted."""
+        """Return the commits that are known never to have counted."""
         return {commit for commit, _, path in self._files() if path.suffix == _PENDING}
 
-    def mark(self, commit: Commit, is_pending: bool) -> None:
+    def mark(self, commit: Commit, *, is_pending: bool) -> None:
         """The mark tells a first commit that was cut off from one that has lost a part since."""
         path = self.folder / (self._name(commit, 0) + _PENDING)
         with contextlib.suppress(OSError):
@@ -182,27 +183,18 @@ class Store:
     def write(self, commit: Commit, part: int, pieces: Iterable[Any]) -> str:
         """The file is there whole or not at all. After an error, some `pieces` may be left."""
         name = self._name(commit, part)
-        self.prepare()  # a cleaner of old files may have removed it
+        self.prepare()  # A cleaner of old files may have removed the folder.
         descriptor, temporary = tempfile.mkstemp(prefix=f"{name}.", dir=self.folder)
-        try:
-            with open(descriptor, "wb") as file:
-                cached = 0
-                for piece in pieces:
-                    if (cached := cached + file.write(piece)) >= _MOST_CACHED:
-                        os.fdatasync(descriptor)
-                        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-                        cached = 0
-                file.flush()
-                os.fsync(descriptor)
-            os.replace(temporary, self.folder / name)
-        except BaseException:
-            Path(temporary).unlink(missing_ok=True)
-            raise
-        folder = os.open(self.folder, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        with replacing(self.folder / name, Path(temporary)), open(descriptor, "wb") as file:
+            cached = 0
+            for piece in pieces:
+                if (cached := cached + file.write(piece)) >= _MOST_CACHED:
+                    os.fdatasync(descriptor)
+                    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+                    cached = 0
+            file.flush()
+            os.fsync(descriptor)
+        sync_folder(self.folder)
         return str(self.folder / name)
 
     def prune(self, below: int, kept: Iterable[Commit]) -> None:

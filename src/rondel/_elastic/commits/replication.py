@@ -13,7 +13,7 @@ import numpy as np
 from rondel import _core
 from rondel._collectives.objects import allgather_object
 from rondel._elastic.commits import files
-from rondel._elastic.commits.files import Commit, Store
+from rondel._elastic.commits.files import Commit, CommitFolder
 from rondel._errors import RondelError
 from rondel._interface import collectives
 from rondel._reporting import supervision
@@ -22,11 +22,11 @@ from rondel._runtime import world as _world
 _NAME = "spreading a commit"
 
 
-class Spread(NamedTuple):
+class Replica(NamedTuple):
     paths: list[str]
-    """On this host, by part."""
+    """Each part has a path on this host."""
     is_on_a_disk: bool
-    """Some host has all of it on its disk."""
+    """Some host has the whole commit on its disk."""
 
 
 class Missing(Exception):
@@ -34,7 +34,7 @@ class Missing(Exception):
 
 
 def relays(have: Sequence[int], lack: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """From which rank to which, in order. The number of those who have it doubles each round."""
+    """Yield senders and receivers in order. The ranks that have a part double each round."""
     have, lack = list(have), list(lack)
     while lack:
         yield from zip(have, lack, strict=False)
@@ -42,14 +42,14 @@ def relays(have: Sequence[int], lack: Sequence[int]) -> Iterator[tuple[int, int]
 
 
 @contextlib.contextmanager
-def everywhere(store: Store, commit: Commit) -> Iterator[Spread]:
-    """Every rank calls it. A host whose disk is full keeps parts in memory until the block ends."""
+def everywhere(disk: CommitFolder, commit: Commit) -> Iterator[Replica]:
+    """All ranks enter the block. A host with a full disk keeps parts in memory until it ends."""
     world = _world.current()
     leaders = [rank for rank, host in enumerate(world.hosts) if world.hosts.index(host) == rank]
     is_leader = world.rank in leaders
     paths, refusal = [], ""
     try:
-        paths = [_sound_copy(store, commit, part) for part in range(commit.parts) if is_leader]
+        paths = [_sound_copy(disk, commit, part) for part in range(commit.parts) if is_leader]
     except RondelError as error:
         refusal = str(error)
     own = [os.path.getsize(path) if path else 0 for path in paths]
@@ -68,17 +68,17 @@ def everywhere(store: Store, commit: Commit) -> Iterator[Spread]:
                     collectives.send(files.mapped(paths[part]), target, _NAME)
                 elif world.rank == target:
                     size = sizes[have[0]][part]
-                    paths[part], is_on_disk = _receive(store, commit, part, size, source, in_memory)
+                    paths[part], is_on_disk = _receive(disk, commit, part, size, source, in_memory)
                     is_stored &= is_on_disk
         if is_stored:
-            supervision.tell("holds", f"{store.series}:{commit.number}")
+            supervision.tell("holds", f"{disk.series}:{commit.number}")
         answers = allgather_object((paths, is_stored), _NAME)
-        yield Spread(answers[leaders[world.hosts[world.rank]]][0], any(a[1] for a in answers))
-        allgather_object(None, _NAME)  # the host's other ranks have opened the files by now
+        yield Replica(answers[leaders[world.hosts[world.rank]]][0], any(a[1] for a in answers))
+        allgather_object(None, _NAME)  # The host's other ranks have opened the files by now.
 
 
-def _sound_copy(store: Store, commit: Commit, part: int) -> str:
-    for path in store.copies(commit, part):
+def _sound_copy(disk: CommitFolder, commit: Commit, part: int) -> str:
+    for path in disk.copies(commit, part):
         try:
             files.read(path, verify=True)
         except (files.Damaged, OSError) as error:
@@ -89,7 +89,12 @@ def _sound_copy(store: Store, commit: Commit, part: int) -> str:
 
 
 def _receive(
-    store: Store, commit: Commit, part: int, size: int, source: int, kept: contextlib.ExitStack
+    disk: CommitFolder,
+    commit: Commit,
+    part: int,
+    size: int,
+    source: int,
+    kept: contextlib.ExitStack,
 ) -> tuple[str, bool]:
     with contextlib.ExitStack() as memory:
         descriptor = _core.memfd_create("commit")
@@ -98,9 +103,9 @@ def _receive(
         data = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
         collectives.recv(data, source, _NAME)
         try:
-            return store.write(commit, part, files.chunks(data)), True
+            return disk.write(commit, part, files.chunks(data)), True
         except OSError as error:
-            where = f"{store.folder} on {socket.gethostname()}"
+            where = f"{disk.folder} on {socket.gethostname()}"
             print(
                 f"Rondel: cannot copy commit {commit.number} to {where}: {error}", file=sys.stderr
             )

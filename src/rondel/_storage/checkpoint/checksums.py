@@ -23,8 +23,8 @@ def of_file(path: Path) -> Sums:
     return [size, *_of_blocks(path, range(-(-size // BLOCK)))]
 
 
-def share(files: dict[str, Sums], place: int, count: int) -> dict[str, range]:
-    """The blocks that one of `count` ranks checks, by file.
+def share(files: dict[str, Sums], rank: int, count: int) -> dict[str, range]:
+    """Return the blocks that one of `count` ranks checks, by file.
 
     If as many ranks have saved, each rank checks the files that it is about to read anyway.
     """
@@ -32,22 +32,22 @@ def share(files: dict[str, Sums], place: int, count: int) -> dict[str, range]:
     for name, sums in files.items():
         kind, _, writer = Path(name).stem.partition("-")
         if f"{kind}-{count - 1}.pt" in files and f"{kind}-{count}.pt" not in files:
-            blocks[name] = range(len(sums) - 1 if int(writer) == place else 0)
+            blocks[name] = range(len(sums) - 1 if int(writer) == rank else 0)
         else:
-            blocks[name] = range((place - turn) % count, len(sums) - 1, count)
+            blocks[name] = range((rank - turn) % count, len(sums) - 1, count)
             turn += len(sums) - 1
     return {name: numbers for name, numbers in blocks.items() if numbers}
 
 
-def check(save: Path, index: Index, place: int, count: int) -> None:
+def check(save: Path, index: Index, rank: int, count: int) -> None:
     """Between them, the `count` ranks that see this copy of the save check every byte of it."""
     if index.version == 1:
         for turn, path in enumerate(sorted(save.glob("*.pt"))):
-            _check_zip(path, slice((place - turn) % count, None, count))
+            _check_zip(path, slice((rank - turn) % count, None, count))
         return
-    if place == 0 and (save / NAME).read_bytes() != index.encode():
+    if rank == 0 and (save / NAME).read_bytes() != index.encode():
         raise Damaged(f"{save / NAME} is damaged: copy {save.parent / NAME} in its place")
-    for name, blocks in share(index.files, place, count).items():
+    for name, blocks in share(index.files, rank, count).items():
         path, (size, *expected) = save / name, index.files[name]
         if (found := path.stat().st_size) != size:
             raise _damaged(path, f"it has {found} bytes, but {size} were saved")

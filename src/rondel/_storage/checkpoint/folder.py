@@ -17,6 +17,7 @@ from typing import Any
 from rondel._storage import tenancy
 from rondel._storage.checkpoint import index
 from rondel._storage.checkpoint.index import Index, Sums
+from rondel._storage.durable import replacing, sync_folder
 from rondel._storage.lock import Held, Lock, Pulse, try_flock
 
 COMMON = "common.pt"
@@ -54,9 +55,9 @@ class Replacement:
         if not (self._folder / index.NAME).exists():
             self._has_made_index = True
             self._set_index(index.EMPTY)
-            sync(self._folder)
+            sync_folder(self._folder)
             with contextlib.suppress(PermissionError):
-                sync(self._folder.absolute().parent)
+                sync_folder(self._folder.absolute().parent)
 
     def commit(self, files: dict[str, Sums]) -> None:
         for name in files:
@@ -64,8 +65,8 @@ class Replacement:
                 raise OSError(f"it cannot see {name}: use a folder that all hosts share")
         new = Index(index.VERSION, self.save.name, files, self._kept)
         write(self.save / index.NAME, lambda file: file.write(new.encode()))
-        sync(self.save)
-        sync(self._folder)
+        sync_folder(self.save)
+        sync_folder(self._folder)
         with _refusing():
             self._lock.confirm()
         try:
@@ -77,7 +78,7 @@ class Replacement:
             tenancy.take(self.save, self._job)
 
     def remove_earlier(self) -> None:
-        sync(self._folder)
+        sync_folder(self._folder)
         for name in self._earlier:
             if name not in self._kept:
                 _remove_unless_loading(self._folder / name)
@@ -96,11 +97,8 @@ class Replacement:
 
     def _set_index(self, new: Index) -> None:
         temporary = self._folder / f"{index.NAME}.new"
-        try:
+        with replacing(self._folder / index.NAME, temporary):
             write(temporary, lambda file: file.write(new.encode()))
-            os.replace(temporary, self._folder / index.NAME)
-        finally:
-            temporary.unlink(missing_ok=True)
 
 
 def counts(save: Path) -> bool:
@@ -111,7 +109,7 @@ def counts(save: Path) -> bool:
 
 
 def pin_latest(folder: Path, pins: contextlib.ExitStack) -> Index:
-    """No save removes the one that this index names, until `pins` is closed."""
+    """Return the index. The save that it names is not removed until `pins` is closed."""
     latest = index.read(folder)
     while latest.save is not None:
         with contextlib.suppress(OSError):  # The load reports a file that cannot be opened.
@@ -173,13 +171,3 @@ def write(path: Path, fill: Callable[[Any], object]) -> None:
             f"cannot write {path}: {error.strerror or error}. Save to a disk that takes it, with "
             "room for two checkpoints"
         ) from None
-
-
-def sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(folder)) from None
-    finally:
-        os.close(descriptor)

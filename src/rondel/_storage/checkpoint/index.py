@@ -26,7 +26,7 @@ class Damaged(ValueError):
 class Index(NamedTuple):
     version: int
     save: str | None
-    """It is None until the folder's first save counts."""
+    """There is no save until the folder's first one counts."""
     files: dict[str, Sums]
     kept: list[str]
     """These saves were found with no sound index. Nothing has replaced them, so they stay."""

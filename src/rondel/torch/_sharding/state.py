@@ -282,7 +282,8 @@ def _advising() -> Iterator[None]:
     try:
         yield
     except (rondel.MismatchError, rondel.PeerError) as error:
-        raise type(error)(
+        error.args = (
             f"{error}\nWith shard=True, call state_dict() on every rank, and then save its result "
-            "on one. Or let every rank call save_checkpoint()."
-        ) from None
+            "on one. Or let every rank call save_checkpoint().",
+        )
+        raise

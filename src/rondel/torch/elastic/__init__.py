@@ -10,7 +10,8 @@ def train(state):
 from collections.abc import Callable
 from typing import TypeVar
 
-from rondel._elastic.state import ObjectState, State, run_fn
+from rondel._elastic.run import run_fn
+from rondel._elastic.state import ObjectState, State
 from rondel.torch.elastic.sampler import ElasticSampler
 from rondel.torch.elastic.state import TorchState
 

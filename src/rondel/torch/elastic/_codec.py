@@ -11,7 +11,7 @@ from rondel.torch._comm.broadcast import is_plain
 
 
 class _Tensors:
-    def freeze(self, value: Any, allocate: Allocate) -> tuple | None:
+    def dump(self, value: Any, allocate: Allocate) -> tuple | None:
         if type(value) is not Tensor or not is_plain(value) or value.is_meta or value.is_nested:
             return None
         # Fused optimizers need state in the memory format of its parameter.
@@ -24,7 +24,7 @@ class _Tensors:
         _view(description, blob).copy_(value.detach())
         return description
 
-    def thaw(self, description: tuple, blob: Blob, in_place: bool) -> Tensor:
+    def load(self, description: tuple, blob: Blob, *, in_place: bool) -> Tensor:
         view, (*_, device, trains) = _view(description, blob), description
         if in_place:
             return view
@@ -45,4 +45,4 @@ def _pinned(size: int) -> Blob:
 
 
 def register() -> None:
-    snapshot.CODECS["torch"] = _Tensors()
+    snapshot.SERIALIZERS["torch"] = _Tensors()

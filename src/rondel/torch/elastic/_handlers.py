@@ -9,7 +9,7 @@ import torch
 import rondel
 from rondel._elastic.attributes import Attributes
 from rondel._elastic.commits import store
-from rondel._elastic.commits.snapshot import Frozen, freeze
+from rondel._elastic.commits.snapshot import Snapshot
 from rondel._runtime.process_sets import ranks_of
 from rondel.torch import functions
 from rondel.torch._comm import broadcast
@@ -58,14 +58,16 @@ class Stored:
     def has_own_part(self) -> bool:
         return self._is_ours and self._handler._has_own_part()
 
-    def export(self, name: str) -> tuple[dict[str, Frozen], dict[str, Frozen]]:
+    def export(self, name: str) -> tuple[dict[str, Snapshot], dict[str, Snapshot]]:
         common, own = {}, {}
         if self._is_ours:
             common[name] = self._handler._copy
             own = {} if self._handler._own is None else {name: self._handler._own}
         if self._has_more:
             attributes = self._attributes.export(self._handler)
-            common[f"{name}.attributes" if self._is_ours else name] = attributes or freeze(None)
+            common[f"{name}.attributes" if self._is_ours else name] = attributes or Snapshot.of(
+                None
+            )
         return common, own
 
     def take(self, name: str, common: Any, own: Sequence[Any]) -> None:
@@ -74,7 +76,7 @@ class Stored:
             _Copying.save(self._handler)
         attributes = common.get(f"{name}.attributes" if self._is_ours else name)
         if self._has_more and attributes is not None:
-            if attributes.thaw(in_place=True) is not None:
+            if attributes.load(in_place=True) is not None:
                 self._attributes.restore(self._handler, attributes)
             self._handler.restore()
 
@@ -82,8 +84,8 @@ class Stored:
 class _Copying(StateHandler):
     """Its saved copy is what a commit stores, and uses the same memory each time."""
 
-    _copy: Frozen
-    _own: Frozen | None = None
+    _copy: Snapshot
+    _own: Snapshot | None = None
     """What differs from rank to rank on purpose."""
 
     def __init__(self, value: Any) -> None:
@@ -93,22 +95,22 @@ class _Copying(StateHandler):
     def save(self) -> None:
         is_free = store.is_idle() and hasattr(self, "_copy")
         common, own = self._taken()
-        self._copy = freeze(common, self._copy if is_free else None)
-        self._own = None if own is None else freeze(own, self._own if is_free else None)
+        self._copy = Snapshot.of(common, self._copy if is_free else None)
+        self._own = None if own is None else Snapshot.of(own, self._own if is_free else None)
 
     def restore(self) -> None:
         self._load(self._copy, [] if self._own is None else [self._own])
 
     def sync(self) -> None:
-        sent = rondel.broadcast_object(freeze(self._taken()[0]), name="state")
+        sent = rondel.broadcast_object(Snapshot.of(self._taken()[0]), name="state")
         if rondel.rank() != 0:
             self._load(sent, [])
 
     def _taken(self) -> tuple[Any, Any]:
         return self.value.state_dict(), None
 
-    def _load(self, common: Frozen, own: Sequence[Frozen]) -> None:
-        self.value.load_state_dict(common.thaw())
+    def _load(self, common: Snapshot, own: Sequence[Snapshot]) -> None:
+        self.value.load_state_dict(common.load())
 
     def _has_own_part(self) -> bool:
         return False
@@ -126,11 +128,11 @@ class ModelStateHandler(_Copying):
         extra = {name: value for name, value in state.items() if name.endswith("_extra_state")}
         functions.broadcast_parameters({n: t for n, t in tensors.items() if n not in extra}, 0)
         if rest := {name: state[name] for name in state if name in extra or name not in tensors}:
-            state.update(rondel.broadcast_object(freeze(rest), name="extra state").thaw())
+            state.update(rondel.broadcast_object(Snapshot.of(rest), name="extra state").load())
             self.value.load_state_dict(state)
 
-    def _load(self, common: Frozen, own: Sequence[Frozen]) -> None:
-        state = common.thaw(in_place=True)
+    def _load(self, common: Snapshot, own: Sequence[Snapshot]) -> None:
+        state = common.load(in_place=True)
         for name in state:
             if name.endswith("_extra_state") or not torch.is_tensor(state[name]):
                 state[name] = copy.deepcopy(state[name])
@@ -155,10 +157,10 @@ class OptimizerStateHandler(_Copying):
     def _taken(self) -> tuple[Any, Any]:
         return _optimizers.take(self.value)
 
-    def _load(self, common: Frozen, own: Sequence[Frozen]) -> None:
-        by_rank = [frozen.thaw(in_place=True) for frozen in own]
-        is_own_copy = any(frozen is self._own for frozen in own)
-        _optimizers.give(self.value, common.thaw(in_place=True), by_rank, is_own_copy)
+    def _load(self, common: Snapshot, own: Sequence[Snapshot]) -> None:
+        by_rank = [snapshot.load(in_place=True) for snapshot in own]
+        is_own_copy = any(snapshot is self._own for snapshot in own)
+        _optimizers.give(self.value, common.load(in_place=True), by_rank, is_own_copy)
 
     def _has_own_part(self) -> bool:
         return _optimizers.has_own_part(self.value)
@@ -166,9 +168,11 @@ class OptimizerStateHandler(_Copying):
 
 class SamplerStateHandler(_Copying):
     def sync(self) -> None:
-        self._load(rondel.broadcast_object(freeze(self.value.state_dict()), name="sampler"), [])
+        self._load(
+            rondel.broadcast_object(Snapshot.of(self.value.state_dict()), name="sampler"), []
+        )
 
-    def _load(self, common: Frozen, own: Sequence[Frozen]) -> None:
+    def _load(self, common: Snapshot, own: Sequence[Snapshot]) -> None:
         super()._load(common, own)
         self.value._is_resuming = True
 
@@ -184,13 +188,13 @@ class ParameterHandler(_Copying):
     def _taken(self) -> tuple[Any, Any]:
         return self.value.detach(), None
 
-    def _load(self, common: Frozen, own: Sequence[Frozen]) -> None:
-        self.value.detach().copy_(common.thaw(in_place=True))
+    def _load(self, common: Snapshot, own: Sequence[Snapshot]) -> None:
+        self.value.detach().copy_(common.load(in_place=True))
 
 
 class GeneratorHandler(_Copying):
     def _taken(self) -> tuple[Any, Any]:
         return self.value.get_state(), None
 
-    def _load(self, common: Frozen, own: Sequence[Frozen]) -> None:
-        self.value.set_state(common.thaw())
+    def _load(self, common: Snapshot, own: Sequence[Snapshot]) -> None:
+        self.value.set_state(common.load())

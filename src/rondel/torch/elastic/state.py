@@ -7,7 +7,7 @@ import torch
 
 from rondel import _pickles
 from rondel._elastic.commits.files import Part
-from rondel._elastic.commits.snapshot import Frozen
+from rondel._elastic.commits.snapshot import Snapshot
 from rondel._elastic.state import ObjectState
 from rondel.torch.elastic._handlers import (
     GeneratorHandler,
@@ -124,7 +124,7 @@ class TorchState(ObjectState):
     def _has_own_part(self) -> bool:
         return any(stored.has_own_part() for stored in self._stored.values())
 
-    def _export(self) -> tuple[dict[str, Frozen], dict[str, Frozen]]:
+    def _export(self) -> tuple[dict[str, Snapshot], dict[str, Snapshot]]:
         common, own = super()._export()
         for name, stored in self._stored.items():
             its_common, its_own = stored.export(name)

@@ -1,4 +1,4 @@
-"""The ranks' hold on a folder of commits, which lasts until their processes end.
+"""The ranks lock their folder of commits until their processes end.
 
 The first rank of each host locks the folder that its host sees, be it shared or not. A supervisor
 holds the job's lock across launches. Ranks that have no supervisor take that lock themselves.
@@ -8,6 +8,7 @@ import atexit
 import os
 import secrets
 import socket
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,48 +23,44 @@ _SECRET = secrets.token_hex(8)
 _locks: dict[Path, Lock] = {}
 
 
-class Claim:
+class FolderLock:
     """Every rank makes one at the same point. Every rank raises if another job has the folder."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._paths = [] if supervision.is_on() else [folder / files.JOB_LOCK]
-        self._paths.append(folder / files.RANKS_LOCK)
+        names = [files.RANKS_LOCK] if supervision.is_on() else [files.JOB_LOCK, files.RANKS_LOCK]
+        self._paths = [folder / name for name in names]
         # All launches of a job have one name, so that a rank that was cut off keeps none out.
         job = supervision.job_name() or f"{_SECRET}-{os.getpid()}"
         # Rank 0 goes first, so that hosts which share its folder find their own job's name there.
-        with in_step(_gather) as pulse:
-            problem = self._take(job, False, pulse) if world.rank() == 0 else ""
-        is_signed = all(lock.is_signed for lock in self._own())
-        problem, job, is_signed = _gather((problem, job, is_signed))[0]
-        with in_step(_gather) as pulse:
+        with in_step(gather) as pulse:
+            problem = self._take(job, pulse, trusts_nameless=False) if world.rank() == 0 else ""
+        is_signed = all(_locks[path].is_signed for path in self._held())
+        problem, job, is_signed = gather((problem, job, is_signed))[0]
+        with in_step(gather) as pulse:
             if not problem and world.rank() != 0 and world.local_rank() == 0:
-                problem = self._take(job, not is_signed, pulse)
+                problem = self._take(job, pulse, trusts_nameless=not is_signed)
         try:
-            self.require(problem)
+            raise_together(problem)
         except RondelError:
-            self._release()
+            _release(self._held())
             raise
 
     def problem(self) -> str:
-        """Says so if another job has taken over, as it may while this job is frozen."""
+        """Return a message if another job has taken over, as it may while this job is frozen."""
         try:
-            for lock in self._own():
-                lock.confirm()
+            for path in self._held():
+                _locks[path].confirm()
         except Held as held:
             return files.refusal(self._folder, held)
         except OSError:  # The commit meets the same error, and reports it.
             pass
         return ""
 
-    def require(self, problem: str) -> None:
-        for text in filter(None, _gather(problem)):
-            raise RondelError(text)
+    def _held(self) -> list[Path]:
+        return [path for path in self._paths if path in _locks]
 
-    def _own(self) -> list[Lock]:
-        return [_locks[path] for path in self._paths if path in _locks]
-
-    def _take(self, job: str, trusts_nameless: bool, pulse: Pulse) -> str:
+    def _take(self, job: str, pulse: Pulse, *, trusts_nameless: bool) -> str:
         """On a full disk, the holder that has left no name may be this job's rank 0."""
         try:
             files.make_private(self._folder)
@@ -77,26 +74,29 @@ class Claim:
             if held.holder is not None or not trusts_nameless:
                 return files.refusal(self._folder, held)
         except OSError as error:
-            return (
-                f"cannot keep commits in {self._folder}: on {socket.gethostname()}, {error}. "
-                "Name another --state-dir"
-            )
+            return unusable(self._folder, error)
         return ""
 
-    def _release(self) -> None:
-        for path in self._paths:
-            if path in _locks:
-                _locks.pop(path).release()
 
-
-def _gather(value: Any) -> list[Any]:
+def gather(value: Any) -> list[Any]:
     return allgather_object(value, "@run")
 
 
-@atexit.register
-def _release_all() -> None:
-    while _locks:
-        _locks.popitem()[1].release()
+def raise_together(problem: str) -> None:
+    """If any rank has a problem, raise the first such problem on every rank."""
+    for text in filter(None, gather(problem)):
+        raise RondelError(text)
 
 
+def unusable(folder: Path, error: OSError) -> str:
+    host = socket.gethostname()
+    return f"cannot keep commits in {folder}: on {host}, {error}. Name another --state-dir"
+
+
+def _release(paths: Iterable[Path]) -> None:
+    for path in list(paths):
+        _locks.pop(path).release()
+
+
+atexit.register(_release, _locks)
 os.register_at_fork(after_in_child=_locks.clear)

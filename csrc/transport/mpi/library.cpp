@@ -1,4 +1,4 @@
-#include "transport/mpi_library.hpp"
+#include "transport/mpi/library.hpp"
 
 #include <dlfcn.h>
 

@@ -1,4 +1,4 @@
-#include "transport/mpi.hpp"
+#include "transport/mpi/network.hpp"
 
 namespace rondel {
 

@@ -1,0 +1,38 @@
+// A network carries messages between ranks that share no memory. MPI is the only one so far.
+//
+// The bootstrap (src/rondel/_bootstrap) makes a network for each process set, one for all pairs of
+// ranks, and one for the watchdog. Messages of different networks never mix. No call blocks, and
+// one thread uses a network at a time.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "device/device.hpp"
+#include "transport/transport.hpp"
+#include "transport/vendor.hpp"
+
+namespace rondel {
+
+class Network {
+ public:
+  virtual ~Network() = default;
+
+  // The engine's part. Ranks are numbered as in the bootstrap that made the network.
+  virtual std::unique_ptr<Link> link(int peer, Device& cpu, std::uint64_t& bytes_sent) = 0;
+  // Lets the network push out what it has queued. `own` is this rank.
+  virtual void poke(int own) = 0;
+  // Returns the network's own collectives, or null if it has none.
+  virtual Vendor* vendor() { return nullptr; }
+
+  // The watchdog's part: whole messages, from any sender. A buffer is in use until `test` has
+  // returned true for its request.
+  using Request = std::uintptr_t;
+  virtual Request send(int peer, std::span<const std::byte> message) = 0;
+  // Starts to receive a message, if one has come.
+  virtual std::optional<Request> receive_any(std::span<std::byte> buffer) = 0;
+  virtual bool test(Request request) = 0;
+};
+
+}  // namespace rondel

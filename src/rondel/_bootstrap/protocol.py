@@ -1,0 +1,93 @@
+"""The seam between Rondel and the way in which its ranks meet."""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from rondel import _core
+
+T = TypeVar("T")
+Request = Callable[[], bool]
+"""A request returns whether its transfer is complete. Until then, the buffers are in use."""
+
+
+class Bootstrap(Hashable, Protocol):
+    """A group of ranks that can exchange setup data without the core. Tensors never pass here.
+
+    Messages of different bootstraps never mix, so each thread that communicates has its own
+    `duplicate()`. Every rank must call the collective methods, in the same order.
+    """
+
+    rank: int
+    size: int
+    library: str
+    """The name and version of the library that connects the ranks, or "" if there is none."""
+
+    # These methods are collective.
+
+    def allgather(self, value: T) -> list[T]: ...
+
+    def alltoall(self, values: Sequence[T]) -> list[T]: ...
+
+    def broadcast(self, data: bytes) -> bytes:
+        """Return rank 0's data, which may have any length."""
+
+    def start_allgather(self, own: np.ndarray, everyone: np.ndarray) -> Request:
+        """Gather without waiting, for a thread that must not spin."""
+
+    def duplicate(self) -> "Bootstrap": ...
+
+    def subgroup(self, ranks: Sequence[int]) -> "Bootstrap | None":
+        """Return a bootstrap for these ascending ranks, or None on a rank that is not in them."""
+
+    def select(self, comm: Any) -> "Bootstrap":
+        """Return a new bootstrap for `init(comm)`. Only the ranks in `comm` call this method."""
+
+    def close(self) -> None:
+        """Free a bootstrap that `duplicate`, `subgroup` or `select` has made."""
+
+    # No point-to-point method waits. Messages with one sender and tag arrive in order.
+
+    def send(self, data: bytes | np.ndarray, peer: int, tag: int) -> Request: ...
+
+    def receive(self, buffer: np.ndarray, peer: int, tag: int) -> Request: ...
+
+    def receive_any(self, tag: int) -> bytearray | None:
+        """Return a message from any rank, or None if no message has come."""
+
+    # These methods involve only this process.
+
+    def network(self) -> _core.Network | None:
+        """Return the core's way to the other ranks. The core's messages have tag 0."""
+
+    def ranks_in(self, comm: Any) -> list[int]:
+        """Return which of these ranks are in a user's mpi4py communicator."""
+
+    def on_connected(self) -> None:
+        """Remove files that the ranks needed only to meet, and that a killed job would leave."""
+
+    def on_finalize(self, callback: Callable[[], object]) -> None:
+        """Run the callback first, if the program itself shuts the library down."""
+
+    def is_finalized(self) -> bool: ...
+
+    def abort(self, status: int) -> None:
+        """End every rank. MPICH may return from this call before the process is ended."""
+
+
+def selected_ranks(comm: Any, launched: Bootstrap) -> list[int]:
+    """Check the ranks that were passed as `init(comm)`. An empty list stands for all ranks."""
+    try:
+        ranks = [] if comm is None else list(map(operator.index, comm))
+    except TypeError:
+        raise ValueError(
+            f"comm must be a list of ranks or an mpi4py communicator with this rank, not {comm!r}"
+        ) from None
+    own, size = launched.rank, launched.size
+    if len(set(ranks)) < len(ranks) or not all(0 <= rank < size for rank in ranks):
+        raise ValueError(f"comm is {ranks}, but must hold distinct ranks from 0 to {size - 1}")
+    if ranks and own not in ranks:
+        raise ValueError(f"comm is {ranks}, which lacks rank {own}: pass each rank its own list")
+    return ranks

@@ -55,7 +55,7 @@ GPU_BENCH := $(GPU_BIN)/rondel bench
 # One for each GPU, but at least two: a single rank would communicate nothing.
 GPU_RANKS = $$($(GPU_BIN)/python -c 'import torch; print(max(2, torch.cuda.device_count()))')
 
-.PHONY: help setup build demo test test-all lint format bench wheel clean
+.PHONY: help setup build demo test test-all lint format docs bench wheel clean
 .PHONY: stress chaos sanitize sanitize-address sanitize-thread
 .PHONY: gpu-wheels setup-gpu test-gpu bench-gpu gpu-verdict
 
@@ -101,6 +101,9 @@ format: $(VENV)/.tools ## Format the Python and the C++
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CXX_FILES)
+
+docs: build ## Write docs/reference.md from the docstrings
+	$(BIN)/python scripts/write_reference.py
 
 bench: build $(VENV)/.gpt2 ## Measure the docs' figures again, or only the sections in ARGS
 	$(BIN)/python scripts/update_figures.py $(ARGS)

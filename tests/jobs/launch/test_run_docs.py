@@ -11,12 +11,11 @@ from harness import launcher, shell
 from rondel.launch.tuning import OPTIONS
 
 DOCS = launcher.TESTS.parent / "docs"
+BLOCK = re.compile(r"(?ms)^```(\w+)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?")
 BLOCKS = [
     (page, *block)
     for page in ("run.md", "cluster.md", "horovod.md", "elastic.md")
-    for block in re.findall(
-        r"(?ms)^```(\w+)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", (DOCS / page).read_text()
-    )
+    for block in BLOCK.findall((DOCS / page).read_text())
 ]
 FILES = {code.split()[1]: code for _, _, code, _ in BLOCKS if code.startswith("# ")}
 SAMPLES = [block for block in BLOCKS if block[1] in ("sh", "python") and block[2][:2] != "# "]
@@ -34,6 +33,17 @@ def test_a_sample_prints_what_the_page_says(sample, tmp_path):
     )
     assert job.status == 0, job.output
     assert set(printed.splitlines()) <= set(job.output.splitlines())
+
+
+@pytest.mark.parametrize("hosts", [0, pytest.param(2, marks=pytest.mark.thorough)])
+def test_the_tutorial_prints_what_it_says_at_each_stage(hosts, tmp_path):
+    blocks = BLOCK.findall((DOCS / "tutorial.md").read_text())
+    files = {code.split()[1]: code for language, code, _ in blocks if language == "python"}
+    alone, two_ranks, compare, two_hosts = (block for block in blocks if block[0] == "sh")
+    for _, code, printed in (alone, two_hosts) if hosts else (alone, two_ranks, compare):
+        job = shell.run(code, tmp_path, hosts=hosts, files=files, timeout=120)
+        assert job.status == 0, job.output
+        assert printed and set(printed.splitlines()) <= set(job.output.splitlines()), job.output
 
 
 def test_the_page_lists_every_tuning_option():

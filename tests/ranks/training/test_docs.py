@@ -14,7 +14,6 @@ import rondel.torch as hvd
 
 ROOT = Path(__file__).resolve().parents[3]
 PAGES = (
-    "README.md",
     "docs/usage.md",
     "docs/training.md",
     "docs/ddp.md",
@@ -28,6 +27,11 @@ pytestmark = [
     pytest.mark.several_ranks,
     pytest.mark.gpu(None),
 ]
+
+
+def test_the_readme_has_a_whole_script_that_trains():
+    names = run_samples("README.md", {})
+    assert names["model"].weight.grad is not None
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -45,12 +49,17 @@ def test_the_samples_run(page, rank, tmp_path, monkeypatch):
         "dataset": torch.utils.data.TensorDataset(*data.sample(0, (2, 840, 3))),
         "batches": list(data.sample(rank, (20, 2, 4, 3))),
     }
+    run_samples(page, names)
+
+
+def run_samples(page, names):
     samples = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / page).read_text())
     assert samples
     for sample in samples:
         exec(compile(sample, page, "exec"), names)
     if hasattr(names["optimizer"], "close"):
-        peers.assert_same_bits(*model.parameters())
+        peers.assert_same_bits(*names["model"].parameters())
         names["optimizer"].close()
     if dist.is_initialized():
         dist.destroy_process_group()
+    return names

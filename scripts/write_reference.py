@@ -42,7 +42,7 @@ TOPICS = {
     "Errors": "RondelError *Error",
     "What is installed": "*_built *_enabled *_supported",
 }
-# Python keeps no docstring for a constant.
+# Python keeps no docstring for a constant or an alias.
 CONSTANTS = {
     "Average": "The `op` that takes the mean over the ranks.",
     "Sum": "The `op` that adds the ranks' values.",
@@ -51,16 +51,25 @@ CONSTANTS = {
     "Product": "The `op` that multiplies the ranks' values.",
     "Adasum": "The `op` that [sums adaptively](usage.md#adasum).",
     "global_process_set": "The process set of all ranks, which is the default `process_set`.",
+    "HorovodInternalError": "Horovod's name for `RondelError`.",
 }
 # The reprs of these defaults are not what a user would type.
 DEFAULTS = [(getattr(hvd, name), name) for name in CONSTANTS]
 DEFAULTS.append((hvd.Compression.none, "Compression.none"))
+# Users never call these classes, so their entries have no signature.
+UNCALLED = r"\w+Error|Averaging|Codec|Compression(\.(none|fp16|bf16))?"
 
 
 def members(owner: type) -> dict[str, Any]:
     """Return the public methods, properties and classes that `owner` itself defines."""
     found = {name: getattr(owner, name) for name in vars(owner) if not name.startswith("_")}
-    return {name: v for name, v in found.items() if callable(v) or isinstance(v, property)}
+    return {
+        name: value
+        for name, value in found.items()
+        if callable(value) or isinstance(value, property)
+        # An override with no docstring of its own keeps the meaning that the base class gives it.
+        if value.__doc__ or not hasattr(owner.__base__, name)
+    }
 
 
 def public_names() -> dict[str, Any]:
@@ -108,15 +117,13 @@ def entry(name: str, value: Any, level: int = 3) -> Iterator[str]:
     if name in CONSTANTS:
         yield CONSTANTS[name]
         return
-    is_error = inspect.isclass(value) and issubclass(value, Exception)
-    if callable(value) and not is_error and value not in (hvd.Compression, hvd.Averaging):
+    if callable(value) and not re.fullmatch(UNCALLED, name):
         lines = textwrap.wrap(signature(name, value), 100, subsequent_indent="    ")
         yield "\n".join(["```text", *lines, "```"])
     yield prose(value)
     if inspect.isclass(value) and level == 3:
         for member, inner in members(value).items():
-            if inner.__doc__ or not hasattr(value.__base__, member):  # skips a bare override
-                yield from entry(f"{name}.{member}", inner, level + 1)
+            yield from entry(f"{name}.{member}", inner, level + 1)
 
 
 def page() -> str:

@@ -108,6 +108,24 @@ Describe first_difference(std::span<const Side> sides) {
   return [](const Call&) { return ""; };
 }
 
+// Chooses the remedy for ranks that wait in different calls. A label's remedy comes first, since a
+// rank that waits for gradients is usually held up by another rank's call.
+std::string deadlock_remedy(std::span<const Side> sides) {
+  for (const Side& side : sides) {
+    const auto& label = side.call->label;
+    if (label && !label->remedy.empty()) return label->remedy;
+  }
+  if (std::ranges::any_of(sides, [](const Side& side) { return side.call->step >= 0; })) {
+    return "Every rank must make the same calls: look for one that only some make. Gradients wait "
+           "until every rank has run backward() too, or has called step(). Wrap a pass that only "
+           "some ranks run in optimizer.no_sync(), or set RONDEL_WAIT=step. If a rank has run out "
+           "of data, let every rank call join() after its loop.";
+  }
+  return "Every rank must make the same calls, with the same names. To make them in different "
+         "orders, use the _async forms.";
+}
+
+// One respect in which calls may differ.
 struct Facet {
   Describe describe;
   const char* remedy;
@@ -138,7 +156,7 @@ std::vector<Facet> facets(std::span<const Side> sides) {
       {[](const Call& call) { return "op=" + Text(name_of(call.spec.reduction)); },
        "Every rank must pass the same op."},
       {[sides](const Call& call) {
-         const std::size_t root = call.spec.root;  // its place in the process set
+         const std::size_t root = call.spec.root;  // a group rank
          return "root_rank=" + std::to_string(root < sides.size() ? sides[root].rank : root);
        },
        "Every rank must pass the same root_rank."},
@@ -199,21 +217,8 @@ std::string describe_mismatch(std::span<const Side> sides) {
 }
 
 std::string describe_deadlock(std::span<const Side> sides) {
-  const bool in_backward =
-      std::ranges::any_of(sides, [](const Side& side) { return side.call->step >= 0; });
-  const bool is_told = std::ranges::any_of(sides, [](const Side& side) {
-    return side.call->name.value_or("").ends_with("which every rank must call");
-  });
   return "ranks wait for each other in different calls\n" + table(sides, title_and_tensor) +
-         (is_told ? "Make that call on every rank, even if only one uses its result."
-          : in_backward
-              ? "Every rank must make the same calls: look for one that only some make. "
-                "Gradients wait until every rank has run backward() too, or has called step(). "
-                "Wrap a pass that only some ranks run in optimizer.no_sync(), or set "
-                "RONDEL_WAIT=step. If a rank has run out of data, let every rank call "
-                "join() after its loop."
-              : "Every rank must make the same calls, with the same names. To make them in "
-                "different orders, use the _async forms.");
+         deadlock_remedy(sides);
 }
 
 std::string describe_join_refusal(const Call& call, std::span<const Side> joined) {

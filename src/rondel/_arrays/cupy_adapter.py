@@ -1,4 +1,4 @@
-"""CuPy's arrays, and through them any on a GPU that speaks DLPack. Calls follow CuPy's stream."""
+"""Adapts CuPy's arrays, and any GPU array that speaks DLPack. Calls follow CuPy's stream."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ class CuPy:
     element = staticmethod(NumPy.element)
     counts = staticmethod(NumPy.counts)
 
-    def dense(self, array: Array, writes: bool) -> Array:
+    def dense(self, array: Array, *, writes: bool) -> Array:
         if array.flags.c_contiguous and array.data.ptr % min(array.itemsize, 8) == 0:
             return array
         if writes:
@@ -26,8 +26,8 @@ class CuPy:
         return dense.data.ptr
 
     def stream(self, *dense: Array, like: _core.Stream | None = None) -> _core.Stream:
-        # CuPy gives freed memory back to the stream that it was made on, which may be another. So
-        # the core keeps the arrays until the GPU is done with them.
+        # CuPy gives freed memory back to the stream that allocated it, which need not be the
+        # current stream. So the core keeps the arrays until the GPU is done with them.
         ordinal = dense[0].device.id
         address = cupy.cuda.get_current_stream(ordinal).ptr
         return (like or gpu.attach(ordinal)).stream(address, guards_memory=False)
@@ -49,8 +49,8 @@ class CuPy:
 
 
 class DLPack(CuPy):
-    def dense(self, array: Array, writes: bool) -> Array:
-        return super().dense(cupy.from_dlpack(array), writes)
+    def dense(self, array: Array, *, writes: bool) -> Array:
+        return super().dense(cupy.from_dlpack(array), writes=writes)
 
     def store(self, array: Array, dense: Array) -> None:
         super().store(cupy.from_dlpack(array), dense)

@@ -9,15 +9,15 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-import rondel
+from rondel import __version__
 from rondel.cli import bench, doctor, report, run, run_flags
 from rondel.cli.parser import Parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the command and returns its exit status."""
+    """Run the command, and return its exit status."""
     parser = Parser(prog="rondel", description="Data-parallel training for PyTorch.")
-    parser.add_argument("--version", action="version", version=f"rondel {rondel.__version__}")
+    parser.add_argument("--version", action="version", version=f"rondel {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     launcher = run.register(commands)
     doctor.register(commands)

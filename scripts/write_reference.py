@@ -100,13 +100,13 @@ class Verbatim(str):
 
 
 def prose(value: Any) -> str:
-    """Return the docstring as Markdown, with each Google-style section as a list."""
+    """Return the docstring as Markdown, with lists for Google-style sections and for columns."""
 
     def as_list(section: re.Match[str]) -> str:
         body = re.sub(r"(?m)^(\*{0,2}\w[\w, ]*):(?=\s)", r"- `\1`:", textwrap.dedent(section[2]))
         return f"{section[1]}:\n\n{body}"
 
-    text = inspect.cleandoc(value.__doc__ or "")
+    text = re.sub(r"(?m)^(\w+) {2,}(?=\S)", r"- `\1`: ", inspect.cleandoc(value.__doc__ or ""))
     sections = r"(?m)^(Args|Attributes|Returns|Yields|Raises):\n((?: {4}.*\n?)+)"
     return re.sub(sections, as_list, text) or MISSING
 

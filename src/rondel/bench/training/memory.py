@@ -1,0 +1,63 @@
+"""Measures the peak memory of training, in bytes for each parameter."""
+
+import ctypes
+import gc
+import re
+from pathlib import Path
+
+import torch
+from tabulate import tabulate
+
+from rondel.bench.job import BenchJob
+from rondel.bench.outcome import Outcome
+from rondel.bench.training import trainers, workloads
+
+_NAMES = (*trainers.WHOLE, *trainers.SHARDED)
+_M_MMAP_THRESHOLD = -3
+
+
+def run(job: BenchJob, *, millions: int, iters: int) -> Outcome:
+    # Otherwise malloc keeps what one contender has freed, and the next is measured with that.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+    job.start_torch_distributed()
+    layers = workloads.layers_in_stack(millions)
+    parameters = layers * workloads.PARAMETERS_IN_A_STACK_LAYER
+    job.introduce(
+        f"The growth of peak memory on the rank that needs most, from before the model is built "
+        f"to the end of {iters} steps of fused AdamW, with {parameters:,} parameters.",
+        f"{trainers.LEGEND}\n",
+    )
+
+    def train(name: str, layers: int) -> None:
+        work = workloads.stack(layers, job.device.place)
+        model, optimizer = trainers.make(name, work.model, fused=True)
+        for _ in range(iters):
+            work.step(model, optimizer)
+
+    # A first small run keeps any contender from being charged for what loads only once.
+    for name in _NAMES:
+        train(name, 1)
+    rows = []
+    for name in _NAMES:
+        gc.collect()
+        before = _restart_peak(job.device.place)
+        train(name, layers)
+        peak = max(job.comm.allgather(_peak(job.device.place) - before))
+        rows.append({"contender": name, "bytes_a_parameter": peak / parameters})
+    job.say(tabulate([row.values() for row in rows], ["", "bytes a parameter"], floatfmt=".1f"))
+    return Outcome({"parameters": parameters, "steps": iters, "rows": rows})
+
+
+def _restart_peak(place: torch.device) -> int:
+    if place.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(place)
+    else:
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+    return _peak(place)
+
+
+def _peak(place: torch.device) -> int:
+    if place.type == "cuda":
+        return torch.cuda.max_memory_allocated(place)
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

@@ -102,7 +102,8 @@ format: $(VENV)/.tools ## Format the Python and the C++
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
-docs: build ## Write docs/reference.md from the docstrings
+docs: build ## Write the API reference and the table of options that do not combine
+	$(BIN)/python scripts/write_compatibility.py
 	$(BIN)/python scripts/write_reference.py
 
 bench: build $(VENV)/.gpt2 ## Measure the docs' figures again, or only the sections in ARGS

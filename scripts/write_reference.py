@@ -13,7 +13,7 @@ from typing import Any
 
 import rondel
 import rondel.torch as hvd
-from rondel.torch._optimizer.wrapper import Distributed
+from rondel.torch._optimizer.wrapper import WrappedOptimizer
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/reference.md"
 OPENING = """\
@@ -77,7 +77,7 @@ def public_names() -> dict[str, Any]:
     names = {name: getattr(hvd, name) for name in hvd.__all__ if name != "elastic"}
     names |= {f"rondel.{n}": getattr(rondel, n) for n in rondel.__all__ if n not in names}
     names |= {f"elastic.{name}": getattr(hvd.elastic, name) for name in hvd.elastic.__all__}
-    return names | {f"optimizer.{name}": v for name, v in members(Distributed).items()}
+    return names | {f"optimizer.{name}": v for name, v in members(WrappedOptimizer).items()}
 
 
 def signature(name: str, value: Any) -> str:

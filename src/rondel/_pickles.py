@@ -24,7 +24,7 @@ _VERSION_1 = {
     "rondel._recipes": "rondel._collectives.specs",
     "rondel.launch.function": "rondel",
     **{f"rondel.torch._{name}": "rondel.torch" for name in (*_TORCH, "weighted")},
-    "rondel.torch._scheduler": "rondel.torch._overlap.deferred_step",
+    "rondel.torch._scheduler": "rondel.torch.optimizer",
     "rondel.torch._compressors": "rondel.torch.compression",
     **{f"rondel.torch._compressors.{name}": "rondel.torch.compression" for name in _COMPRESSORS},
     "rondel.torch._averaging": "rondel.torch.averaging",

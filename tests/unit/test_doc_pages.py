@@ -42,6 +42,11 @@ def test_the_reference_is_current(script):
     assert script["PAGE"].read_text() == script["page"](), "run `make docs`"
 
 
+def test_the_table_of_conflicts_is_current():
+    script = runpy.run_path(str(ROOT / "scripts/write_compatibility.py"))
+    assert script["table"]() in script["PAGE"].read_text(), "run `make docs`"
+
+
 def test_every_public_name_has_a_docstring(script):
     entries = re.split(r"(?m)^#+ ", script["page"]())
     bare = [entry.partition("\n")[0] for entry in entries if script["MISSING"] in entry]

@@ -247,10 +247,14 @@ def transfer(
     return _start(group, None, spec, name, source.shape, adapter, source, source, finish, wait=wait)
 
 
-def start_averaging_with(adapter: ArrayAdapter, dense: Array, peer: int, name: str) -> int:
+def start_averaging_with(
+    adapter: ArrayAdapter, dense: Array, *, peer: int, name: str, predivide: float
+) -> int:
     """Start averaging an array in place with one other rank, which needs no process set."""
     group, kind = world.current().groups.pair(peer), _ALLREDUCE
-    spec = specs.reduction(kind, adapter, dense.dtype, specs.Average, algorithm="ring")
+    spec = specs.reduction(
+        kind, adapter, dense.dtype, specs.Average, 1 / predivide, predivide, "ring"
+    )
     return _same_shape(group, kind, spec, name, adapter, dense, dense, in_place=True, wait=False)
 
 

@@ -1,4 +1,4 @@
-"""All that Rondel uses of torch's private names."""
+"""Wraps the private names of torch that Rondel uses, so that a new torch breaks only this file."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ Function = TypeVar("Function", bound=Callable)
 
 
 def not_traced(function: Function) -> Function:
-    """`torch.compile` breaks its graph at the function, and compiles nothing that runs inside it.
+    """Make `torch.compile` break its graph at the function, and compile nothing inside it.
 
     Unlike `never_compiled` this adds no wrapper, so a call costs no more than before.
     """
@@ -34,18 +34,18 @@ def not_traced(function: Function) -> Function:
     return function
 
 
-class BackwardPass:
-    """Calls a function when the running backward pass is over. Make it inside a gradient hook.
+class EndOfBackward:
+    """Calls `at_end` when the running backward pass is over. Make it inside a gradient hook.
 
-    After an exception autograd calls nothing, and drops its callbacks: that is how `running` knows.
+    If the pass raises, autograd drops its callbacks without calling them, and `on_abort` is called.
     """
 
-    def __init__(self, at_end: Callable[[], None], at_drop: Callable | None = None) -> None:
+    def __init__(self, at_end: Callable[[], None], *, on_abort: Callable | None = None) -> None:
         callback = _AtEnd(at_end)
-        self._callback = weakref.ref(callback, at_drop)
+        self._callback = weakref.ref(callback, on_abort)
         callback.queue()
 
-    def running(self) -> bool:
+    def is_pending(self) -> bool:
         callback = self._callback()
         return callback is not None and not callback.called
 
@@ -74,20 +74,20 @@ class _AtEnd:
 
 
 def accumulates_into(parameters: Sequence[torch.Tensor]) -> bool:
-    """Whether the running pass may write their `grad`, which `torch.autograd.grad` never does."""
-    if torch.autograd._is_checkpoint_valid():  # it names no inputs
+    """Test whether the running pass may write these gradients, as `autograd.grad` never does."""
+    if torch.autograd._is_checkpoint_valid():  # The pass was given no list of inputs.
         return True
     edge = torch.autograd.graph.get_gradient_edge
     with torch.enable_grad():
         nodes = [edge(parameter).node for parameter in parameters if parameter.requires_grad]
     try:
         return any(map(torch._C._will_engine_execute_node, nodes))
-    except RuntimeError:  # its answer for an input of torch.autograd.grad
+    except RuntimeError:  # torch raises for an input of torch.autograd.grad.
         return False
 
 
 def is_prefetching() -> bool:
-    """Whether a sampler is being run by a `DataLoader` that has workers."""
+    """Test whether a sampler is being run by a `DataLoader` that has workers."""
     return any(
         frame.f_code.co_name == "_try_put_index"
         for frame, _ in traceback.walk_stack(inspect.currentframe())
@@ -95,7 +95,7 @@ def is_prefetching() -> bool:
 
 
 def share_storage(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether another tensor uses the memory of any of these.
+    """Test whether another tensor uses the memory of any of these.
 
     Autograd may store a view as a gradient while other nodes still have to read what it views.
     """
@@ -109,7 +109,7 @@ def share_storage(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def version(tensor: torch.Tensor) -> int:
-    """Grows whenever torch changes the tensor in place."""
+    """Return a counter that grows whenever torch changes the tensor in place."""
     return tensor._version
 
 
@@ -125,7 +125,7 @@ class Stamp:
         return self.tensor() is None
 
     def is_changed(self) -> bool:
-        """In place. One that is gone is not."""
+        """Test whether the tensor still exists, and has been changed in place."""
         return (tensor := self.tensor()) is not None and version(tensor) != self._version
 
 
@@ -135,7 +135,7 @@ def runs_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def hooks_may_be_lost() -> bool:
-    """Whether a cast swaps a parameter's contents for new ones, which autograd has no hooks for."""
+    """Test whether a cast gives a parameter new contents, for which autograd has no hooks."""
     return torch.__future__.get_swap_module_params_on_conversion()
 
 
@@ -154,29 +154,34 @@ def run_last(hook: RemovableHandle) -> None:
 
 
 SCALER_ATTRIBUTES = "grad_scale", "found_inf"
-"""What a `GradScaler` gives, for one step, to an optimizer that takes scaled gradients."""
+"""A `GradScaler` sets these for one step, on an optimizer that takes scaled gradients."""
+
+
+def scaler_inputs(optimizer: torch.optim.Optimizer) -> list[torch.Tensor | None]:
+    """Return the loss scale and the overflow flag that a `GradScaler` has set for this step."""
+    return [vars(optimizer).get(name) for name in SCALER_ATTRIBUTES]
 
 
 def takes_scaled_gradients(optimizer: torch.optim.Optimizer) -> bool:
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
-def take_scaled_gradients(optimizer: Any, takes: bool) -> None:
+def take_scaled_gradients(optimizer: Any, *, takes: bool) -> None:
     optimizer._step_supports_amp_scaling = takes
 
 
 def scale_of(scaler: torch.amp.GradScaler | None) -> torch.Tensor | None:
-    """`get_scale` would make the host wait for the GPU."""
+    """Return the loss scale as a tensor. `get_scale` would make the host wait for the GPU."""
     return None if scaler is None or not scaler.is_enabled() else scaler._scale
 
 
-def step_without_hooks(twin: torch.optim.Optimizer) -> None:
-    cast(Any, type(twin).step).__wrapped__(twin)
+def step_without_hooks(copy: torch.optim.Optimizer) -> None:
+    cast(Any, type(copy).step).__wrapped__(copy)
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """What runs in this block is no part of the caller's trace, transform or dispatch mode."""
+    """Hide the block from the caller's trace, transform or dispatch mode."""
     private: Any = torch._C
     trace = private._get_tracing_state()
     private._set_tracing_state(None)
@@ -196,7 +201,7 @@ plain_tensors = torch._C.DisableTorchFunctionSubclass
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], values: Any) -> Any:
-    """Those in lists, tuples and dicts."""
+    """Apply the function to every tensor in nested lists, tuples and dicts."""
     return _pytree.tree_map_only(torch.Tensor, function, values)
 
 
@@ -204,32 +209,32 @@ def _is_hook_table(name: str) -> bool:
     return name.startswith("_optimizer_") and name.endswith("_hooks")
 
 
-def plain_twin(
+def shallow_copy(
     optimizer: torch.optim.Optimizer,
     plain: Any,
     groups: list[dict[str, Any]],
     state: Any,
     into: torch.optim.Optimizer | None = None,
 ) -> torch.optim.Optimizer:
-    """A shallow copy of that class, with no hooks, and without a scheduler's `step`.
+    """Return a shallow copy of class `plain`, with no hooks, and without a scheduler's `step`.
 
     `into` is an empty object of the class, to be filled in place of a new one.
     """
-    twin = object.__new__(plain) if into is None else into
-    vars(twin).update(
+    copy = object.__new__(plain) if into is None else into
+    vars(copy).update(
         {name: OrderedDict() if _is_hook_table(name) else v for name, v in vars(optimizer).items()},
         param_groups=groups,
         state=state,
     )
-    vars(twin).pop("step", None)
-    return twin
+    vars(copy).pop("step", None)
+    return copy
 
 
-def take_attributes(optimizer: torch.optim.Optimizer, twin: torch.optim.Optimizer) -> None:
-    """Those that the twin's step may have changed, such as a count."""
+def take_attributes(optimizer: torch.optim.Optimizer, copy: torch.optim.Optimizer) -> None:
+    """Copy back the attributes that a step on the shallow copy may have changed."""
     apart = "param_groups", "state", *SCALER_ATTRIBUTES
     vars(optimizer).update(
-        {name: v for name, v in vars(twin).items() if not (name in apart or _is_hook_table(name))}
+        {name: v for name, v in vars(copy).items() if not (name in apart or _is_hook_table(name))}
     )
 
 
@@ -238,12 +243,12 @@ def has_cuda() -> bool:
 
 
 def current_stream(ordinal: int) -> int:
-    """The address of a GPU's current stream. The public call takes longer than a whole hook."""
+    """Return the address of a GPU's current stream. The public call outlasts a whole hook."""
     return torch._C._cuda_getCurrentRawStream(ordinal)
 
 
 def stream_reader(ordinal: int) -> Callable[[], int]:
-    """The same as a function of no arguments, which runs no Python."""
+    """Return `current_stream` as a function of no arguments, which runs no Python."""
     return functools.partial(torch._C._cuda_getCurrentRawStream, ordinal)
 
 

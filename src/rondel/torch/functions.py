@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from rondel import Average, Max, Min, grouped_allreduce
+from rondel._collectives import grouped, handles
 from rondel._collectives.objects import allgather_object, broadcast_object
+from rondel._collectives.specs import Average, Max, Min
 from rondel._runtime.process_sets import (
     ProcessSet,
     global_process_set,
@@ -16,6 +17,7 @@ from rondel._runtime.process_sets import (
 )
 from rondel.torch._comm.broadcast import broadcast_tensors, is_plain, without_repeats
 from rondel.torch._state import extra_state, transfer
+from rondel.torch._state.stateful import state_owners
 
 __all__ = [
     "allgather_object",
@@ -31,7 +33,7 @@ def broadcast_parameters(
     root_rank: int,
     process_set: ProcessSet = global_process_set,
 ) -> None:
-    """Overwrites tensors with the root's.
+    """Overwrite the tensors in place with those of the root.
 
     `params` is a `state_dict()`, or holds tensors or `(name, tensor)` pairs. Named tensors are
     matched by name.
@@ -63,21 +65,14 @@ def broadcast_optimizer_state(
     model: torch.nn.Module | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> None:
-    """Gives every rank the root's optimizer state and options, such as the learning rate.
+    """Give every rank the root's optimizer state and options, such as the learning rate.
 
     Nothing changes on the root. `model` is not needed; Horovod's scripts may pass it.
     """
     is_root = to_group_rank(process_set, root_rank, "root_rank") == group_rank(process_set)
     entry = extra_state.save(optimizer)
-    shard_state = getattr(optimizer, "_shard_state", None)
-    if shard_state is not None and shard_state.shards.process_set is not None:
-        shard_state.broadcast(optimizer, root_rank, process_set)
-    else:
-        sent = extra_state.plain_state(optimizer) if is_root else None
-        state = transfer.broadcast(sent, optimizer, root_rank, process_set)
-        if not is_root:
-            transfer.load(optimizer, state)
-    if entry is not None:  # a rank's residuals stay its own
+    state_owners(optimizer).update.broadcast(optimizer, root_rank, process_set, is_root=is_root)
+    if entry is not None:  # A rank's residuals stay its own.
         sent = extra_state.without_own(entry) if is_root else None
         shared = transfer.broadcast(sent, optimizer, root_rank, process_set)
         if not is_root:
@@ -85,7 +80,7 @@ def broadcast_optimizer_state(
 
 
 def sync_buffers(model: torch.nn.Module, process_set: ProcessSet = global_process_set) -> None:
-    """Averages the model's float buffers, such as batch norm's running statistics, over the ranks.
+    """Average the model's float buffers, such as batch norm's running statistics, over the ranks.
 
     Other buffers, such as counts, become the first rank's.
     """
@@ -100,7 +95,9 @@ def sync_buffers(model: torch.nn.Module, process_set: ProcessSet = global_proces
             others.append((name, buffer))
     for buffers in floats.values():
         least, most, mean = (
-            grouped_allreduce(buffers, name="buffers", op=op, process_set=process_set)
+            handles.synchronize(
+                grouped.start_allreduce(buffers, name="buffers", op=op, process_set=process_set)
+            )
             for op in (Min, Max, Average)
         )
         for index, buffer in enumerate(buffers):

@@ -78,7 +78,7 @@ def steady_step(name, shard):
     with warmed_up(work, ordinary_step, shard=shard) as step:
         with costs.counting_on_standin() as counts:
             step()
-        buckets = len(step.args[1]._reducer.layout.buckets)
+        buckets = len(step.args[1]._rondel.strategy.layout.buckets)
     found = SimpleNamespace(counts=counts, buckets=buckets)
     found.over_gradients = costs.passes_over(p.grad for p in parameters)
     found.over_weights = costs.passes_over(parameters)
@@ -91,7 +91,7 @@ def steady_step(name, shard):
         with warmed_up(work, ordinary_step, shard=shard) as step:
             with costs.counting_python(Counter()) as found.on_cpu:
                 step()
-            assert step.args[1]._reducer.layout.gpu is None
+            assert step.args[1]._rondel.strategy.layout.gpu is None
     return found
 
 

@@ -12,6 +12,7 @@ from harness.training import network, sgd
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import rondel.torch as hvd
+from rondel._collectives import handles
 from rondel.torch.averaging._pairs import peer_of
 
 pytestmark = pytest.mark.layouts("alone", "openmpi-5-shm", *layouts.LOOPS)
@@ -191,6 +192,45 @@ def test_in_a_process_set(run, way, added, rank):
         torch.testing.assert_close(flat(model), reference(way, 4, run.device, [0, 2]).mean(0))
         with pytest.raises(ValueError, match="cannot be elastic state"):
             hvd.elastic.TorchState(model, optimizer)
+
+
+@each
+@pytest.mark.layouts("openmpi-2-shm")
+@pytest.mark.parametrize(
+    ("options", "buckets"), [({}, 1), ({"groups": 3}, 3), ({"bucket_bytes": 1}, 6)], ids=str
+)
+def test_weights_travel_in_the_buckets_asked_for(run, way, options, buckets):
+    model, optimizer = fresh(run.device)
+    run.wrap(model, optimizer, averaging=WAYS[way], **options)
+    run.steps(model, optimizer, range(2))
+    with pytest.MonkeyPatch.context() as patch:
+        started, register = [], handles.register
+        patch.setattr(handles, "register", lambda *call: started.append(1) or register(*call))
+        run.steps(model, optimizer, [2])
+    assert len(started) == buckets
+    optimizer.average_weights()
+    torch.testing.assert_close(flat(model), reference(way, 3, run.device).mean(0))
+
+
+@pytest.mark.layouts("openmpi-2-shm")
+@pytest.mark.parametrize("way", ["local", "diloco", "sma"])
+def test_the_algorithm_reaches_the_allreduce(run, way, rank):
+    model, optimizer = fresh(run.device)
+    run.wrap(model, optimizer, averaging=WAYS[way], algorithm=["ring", "tree"][rank])
+    with pytest.raises(hvd.MismatchError, match=r"(?s)weights of optimizer.*ring.*tree"):
+        run.steps(model, optimizer, range(3))
+
+
+@pytest.mark.layouts("openmpi-2-shm")
+def test_predividing_keeps_large_changes_within_float16(run, rank):
+    model = torch.nn.Linear(1, 1, bias=False, device=run.device)
+    torch.nn.init.zeros_(model.weight)
+    way = A.diloco(1, lambda weights: torch.optim.SGD(weights, lr=1))
+    options = {"compression": hvd.Compression.fp16, "gradient_predivide_factor": 16}
+    optimizer = run.wrap(model, torch.optim.SGD(model.parameters(), lr=1), averaging=way, **options)
+    (model.weight.sum() * 2**17 * (rank + 1)).backward()
+    optimizer.step()
+    assert model.weight.item() == -1.5 * 2**17
 
 
 @pytest.mark.several_ranks

@@ -12,7 +12,7 @@ from harness import data, layouts, peers
 from torch import nn
 
 import rondel.torch as hvd
-from rondel.torch.compression._top_k import places_of_largest
+from rondel.torch.compression._top_k import indices_of_largest
 
 pytestmark = [pytest.mark.layouts(*layouts.LOOPS, "openmpi-5-shm"), pytest.mark.several_ranks]
 C = hvd.Compression
@@ -217,7 +217,7 @@ def test_the_search_for_the_largest_is_exact(seed):
     torch.manual_seed(seed)
     sizes = torch.rand(draw.randint(4000, 90_000))
     sizes[draw.randrange(len(sizes)) :][:500] += draw.choice([0, 1])
-    found = places_of_largest(sizes, wanted := draw.choice([1, 7, 60, 400, 2000]))
+    found = indices_of_largest(sizes, wanted := draw.choice([1, 7, 60, 400, 2000]))
     assert len(found.unique()) == wanted
     assert torch.equal(sizes[found].sort().values, sizes.sort().values[-wanted:])
 
@@ -446,12 +446,18 @@ def test_what_cannot_work_is_refused_and_changes_nothing(run):
     model, optimizer = make(run, C.none, {"momentum": 0.9})
     local = hvd.Averaging.local_sgd(2)
     for options, reason in [
-        ({"compression": C.sign(), "op": hvd.Adasum}, "another op"),
+        ({"compression": C.sign(), "op": hvd.Adasum}, "op=Adasum.*no gradients are reduced"),
         ({"compression": C.dgc(), "shard": True}, r"dgc\(momentum=0.9\)"),
-        ({"compression": C.sign(), "monitor": hvd.GradientMonitor(1)}, "exact mean"),
-        ({"compression": C.sign(), "overlap_forward": True}, "cut into pieces"),
+        (
+            {"compression": C.sign(), "monitor": hvd.GradientMonitor(1)},
+            "monitor=.*compressed values travel",
+        ),
+        (
+            {"compression": C.sign(), "overlap_forward": True},
+            "overlap_forward=True.*compressed values travel",
+        ),
         ({"compression": C.bf16, "averaging": local}, "only diloco"),
-        ({"averaging": local, "shard": True}, "shard=True, since each rank takes a whole step"),
+        ({"averaging": local, "shard": True}, "shard=True.*each rank to take a whole step"),
         ({"overlap_forward": True, "master_weights": True}, "all gradients at once"),
     ]:
         with pytest.raises(ValueError, match=reason):

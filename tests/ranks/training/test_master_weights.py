@@ -81,7 +81,7 @@ def test_it_matches_one_process_and_resumes_with_every_bit(run, shard, dtype, ra
     reference.check(model, optimizer)
     saved, weights = copy.deepcopy((optimizer.state_dict(), model.state_dict()))
     torch.testing.assert_close(saved["state"], reference.optimizer.state_dict()["state"])
-    kept = sum(master.numel() for master in optimizer._shard_state.shards.masters.values())
+    kept = sum(master.numel() for master in optimizer._rondel.update.shards.masters.values())
     assert sum(peers.gather(kept)) == 214 * (1 if shard else size)
 
     optimizer = adamw(model.parameters())

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import rondel.torch as hvd
-from rondel.torch._overlap.priority import PiecewiseFlight, pieces_of
+from rondel.torch._overlap.priority_sync import ChunkedWork, chunks_of
 
 pytestmark = [pytest.mark.layouts("openmpi-5-shm", *layouts.LOOPS), pytest.mark.several_ranks]
 OPTIONS = {"overlap_forward": True, "bucket_bytes": 700}
@@ -88,15 +88,15 @@ def test_a_layer_is_updated_when_it_is_first_used(run):
 def test_what_is_left_after_the_pass_leaves_in_the_order_of_the_forward_pass(run, credit):
     model = network(24).to(run.device)
     run.steps(model, optimizer := run.wrap(model, sgd(model.parameters()), **OPTIONS))
-    reducer, sent = optimizer._reducer, []
+    reducer, sent = optimizer._rondel.strategy, []
     reducer._credit = credit
 
-    def send_piece(flight, plain=PiecewiseFlight.send_piece):
-        sent.append(reducer.layout.buckets.index(flight.bucket))
-        plain(flight)
+    def send_chunk(work, plain=ChunkedWork.send_chunk):
+        sent.append(reducer.layout.buckets.index(work.bucket))
+        return plain(work)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(PiecewiseFlight, "send_piece", send_piece)
+        patch.setattr(ChunkedWork, "send_chunk", send_chunk)
         run.steps(model, optimizer, [0])
     assert len(sent) > 2 * len(set(sent)) and sent[0] == 0
     assert sent[:credit] == sorted(sent[:credit]) and sent[credit:] == sorted(sent[credit:])[::-1]
@@ -268,7 +268,7 @@ def test_torch_compile(like_one_process):
 def test_pieces_cover_every_byte_once(seed):
     draw = random.Random(seed)
     sizes = [2 * draw.choice([0, 3, 64, draw.randrange(9000)]) for _ in range(draw.randint(1, 9))]
-    pieces = pieces_of(sizes, most := draw.choice([1, 600, 5000]))
+    pieces = chunks_of(sizes, most := draw.choice([1, 600, 5000]))
     ends = [0] * len(sizes)
     for index, start, length in (part for piece in pieces for part in piece):
         assert start == ends[index] and start % 256 == 0

@@ -35,7 +35,7 @@ def test_buckets_leave_during_backward_and_each_goes_once(like_one_process, op, 
         before = operations()
         run.loss(model, 9).backward()
         if run.distributed:
-            buckets = len(optimizer._reducer.layout.buckets)
+            buckets = len(optimizer._rondel.strategy.layout.buckets)
             assert buckets > 1
             assert peers.wait_until(lambda: operations() == before + buckets - 1)
         optimizer.step()

@@ -17,7 +17,7 @@ from rondel._collectives.specs import Average, Sum
 from rondel._runtime.process_sets import ProcessSet, group_rank, ranks_of
 from rondel.torch import _internals
 from rondel.torch._comm.tensors import ADAPTER
-from rondel.torch.compression import _wire_of as wire_dtype
+from rondel.torch._comm.wire import wire_dtype as wire_dtype
 
 
 @dataclass(slots=True)

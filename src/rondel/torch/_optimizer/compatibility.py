@@ -1,78 +1,204 @@
-"""Which of an optimizer's options go together, and why the others do not."""
+"""Declares once which options go together.
 
-from typing import Any
+Each feature lists what it `needs`, and what it `lacks`, with the reason. Two features conflict if
+one needs what the other lacks. The refusals, the table in docs/training.md and the test that tries
+every pair all come from `FEATURES`.
+"""
 
-import torch
-from torch.optim import Optimizer
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from rondel._collectives.specs import Average, Sum
-from rondel.torch._training.noise_monitor import GradientMonitor
-from rondel.torch.averaging import Averaging
-from rondel.torch.compression import _wire_of
-from rondel.torch.compression._base import Method
-
-
-def check(
-    optimizer: Optimizer,
-    plain: Any,
-    compression: Any,
-    op: int,
-    pieces: str,
-    averaging: Averaging | None,
-    monitor: GradientMonitor | None,
-    overlap_forward: bool,
-) -> None:
-    """`pieces` names the option, if any, with which the step works on other tensors."""
-    is_method = isinstance(compression, Method)
-    wire = None if is_method else _wire_of(compression)
-    if is_method:
-        _refuse(
-            "this compression",
-            (op not in (Average, Sum), "another op than Average or Sum", "its errors must add up"),
-        )
-        compression.check(optimizer, bool(pieces))
-    if averaging is not None:
-        if not isinstance(averaging, Averaging):
-            raise TypeError(f"averaging must be such as Averaging.local_sgd(8), not {averaging!r}")
-        takes_wire = wire == "" or (wire is not None and "wire" in averaging._options)
-        _refuse(
-            "averaging",
-            (
-                bool(pieces),
-                pieces,
-                "each rank takes a whole step of its own on the model's weights",
-            ),
-            (op != Average, "another op than Average", "no gradients are reduced"),
-            (monitor is not None, "a monitor", "no gradients are reduced"),
-            (overlap_forward, "overlap_forward=True", "no gradients are reduced"),
-            (not takes_wire, "this compression", "only diloco sends changes, as fp16 or bf16"),
-        )
-    if monitor is not None:
-        if not isinstance(monitor, GradientMonitor):
-            raise TypeError(f"monitor must be a GradientMonitor, not {monitor!r}")
-        why = "it compares each rank's gradient with their exact mean"
-        _refuse(
-            "a monitor",
-            (op != Average, "another op than Average", why),
-            (wire is None, "this compression", why),
-            (overlap_forward, "overlap_forward=True", "it needs the whole gradient at once"),
-        )
-    if overlap_forward:
-        is_known = plain.step.__module__.startswith("torch.optim.")
-        _refuse(
-            "overlap_forward=True",
-            (bool(pieces), pieces, "that step needs all gradients at once"),
-            (op != Average, "another op than Average", "that needs the gradients between passes"),
-            (wire is None, "this compression", "only fp16 and bf16 can be cut into pieces"),
-            (
-                not is_known or isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam),
-                plain.__name__,
-                "it must be one of torch's own that update each dense parameter by itself",
-            ),
-        )
+from rondel._collectives.specs import Adasum, Average, Sum
+from rondel.torch._comm.wire import wire_dtype
+from rondel.torch._optimizer.options import Options
+from rondel.torch._strategy.config import Obstacle
+from rondel.torch.averaging import DiLoCo, LocalSgd, Pairs, Sma
+from rondel.torch.compression._base import GradientCompressor
 
 
-def _refuse(option: str, *conflicts: tuple[bool, str, str]) -> None:
-    for applies, other, reason in conflicts:
-        if applies:
-            raise ValueError(f"{option} cannot be used with {other}, since {reason}")
+class Need(enum.Enum):
+    GRADIENTS = "the gradients to be reduced"
+    ALL_GRADIENTS = "all gradients at once"
+    GRADIENTS_IN_PLACE = "the gradients to be reduced in their own memory"
+    MEAN = "op=Average"
+    SUM = "op=Average or op=Sum"
+    PLAIN_VALUES = "the values themselves to travel, in full or as fp16 or bf16"
+    FULL_PRECISION = "the weights to travel in full (only diloco sends changes, as fp16 or bf16)"
+    ALLREDUCE = "an allreduce"
+    WHOLE_STEP = "each rank to take a whole step on the model's own weights"
+    ZEROS = "a rank to be able to give zeros"
+    NO_HOST = "a step in which the host decides nothing"
+
+
+@dataclass(frozen=True)
+class Feature:
+    name: str
+    is_used: Callable[[Options], bool]
+    needs: Sequence[Need] = ()
+    lacks: Mapping[Need, str] = field(default_factory=dict)
+
+
+def _op_other_than_average(lacks: Mapping[Need, str]) -> dict[Need, str]:
+    replay = "a step would reduce again what a replay has reduced. Use op=Average"
+    return {Need.MEAN: "the result is no mean", Need.NO_HOST: replay, **lacks}
+
+
+def _compressor(options: Options) -> GradientCompressor | None:
+    return options.compression if isinstance(options.compression, GradientCompressor) else None
+
+
+def _averages_by(*kinds: type) -> Callable[[Options], bool]:
+    return lambda options: options.averaging is not None and options.averaging._kind in kinds
+
+
+_COMPRESSED = {
+    **dict.fromkeys([Need.PLAIN_VALUES, Need.FULL_PRECISION], "compressed values travel"),
+    Need.NO_HOST: "its compression runs on the host at each step. Use fp16, bf16 or none",
+}
+_LOCAL_STEPS = {
+    Need.GRADIENTS: "no gradients are reduced",
+    Need.NO_HOST: "the host decides at each step what travels. Capture only the forward and "
+    "backward passes, and call step() after each replay",
+}
+_AVERAGED = {
+    **_LOCAL_STEPS,
+    Need.ZEROS: "it averages its weights, and the zeros of a rank that has joined would count",
+}
+
+FEATURES = (
+    Feature(
+        "shard=True",
+        lambda options: options.shard,
+        needs=[Need.ALL_GRADIENTS],
+        lacks={
+            Need.WHOLE_STEP: "each rank updates only its shard",
+            Need.ZEROS: "a rank that has joined would no longer update its part of the weights",
+        },
+    ),
+    Feature(
+        "master_weights=True",
+        lambda options: options.master_weights,
+        needs=[Need.ALL_GRADIENTS],
+        lacks={Need.WHOLE_STEP: "the step works on float32 copies"},
+    ),
+    Feature(
+        "overlap_forward=True",
+        lambda options: options.overlap_forward,
+        needs=[Need.GRADIENTS, Need.MEAN, Need.PLAIN_VALUES, Need.GRADIENTS_IN_PLACE],
+        lacks={
+            Need.ALL_GRADIENTS: "some layers are updated before the others' gradients arrive",
+            Need.ZEROS: "a rank that has joined could not follow the order of the chunks",
+            Need.NO_HOST: "the host decides when each update is made. Leave it out",
+        },
+    ),
+    Feature(
+        "monitor=",
+        lambda options: options.monitor is not None,
+        needs=[Need.GRADIENTS, Need.MEAN, Need.PLAIN_VALUES, Need.ALL_GRADIENTS],
+        lacks={Need.NO_HOST: "its monitor counts steps on the host. Leave it out"},
+    ),
+    Feature(
+        "compression=fp16 or bf16",
+        lambda options: bool(options.wire),
+        lacks={Need.FULL_PRECISION: "values are rounded to 16 bits"},
+    ),
+    Feature(
+        "compression=power_sgd or random_k",
+        lambda options: (found := _compressor(options)) is not None and not found.gathers,
+        needs=[Need.GRADIENTS, Need.SUM],
+        lacks=_COMPRESSED,
+    ),
+    Feature(
+        "compression=int8, sign, qsgd, terngrad, top_k, dgc or a Codec",
+        lambda options: (found := _compressor(options)) is not None and found.gathers,
+        needs=[Need.GRADIENTS, Need.SUM],
+        lacks={**_COMPRESSED, Need.ALLREDUCE: "the gradients travel by allgather"},
+    ),
+    Feature(
+        "compression=a Compressor",
+        lambda options: not _compressor(options) and wire_dtype(options.compression) is None,
+        lacks=_COMPRESSED,
+    ),
+    Feature(
+        "averaging=local_sgd or sma",
+        _averages_by(LocalSgd, Sma),
+        needs=[Need.WHOLE_STEP, Need.MEAN, Need.FULL_PRECISION],
+        lacks=_AVERAGED,
+    ),
+    Feature(
+        "averaging=diloco",
+        _averages_by(DiLoCo),
+        needs=[Need.WHOLE_STEP, Need.MEAN, Need.PLAIN_VALUES],
+        lacks=_AVERAGED,
+    ),
+    Feature(
+        "averaging=pairs",
+        _averages_by(Pairs),
+        needs=[Need.WHOLE_STEP, Need.MEAN, Need.FULL_PRECISION],
+        lacks={**_AVERAGED, Need.ALLREDUCE: "each rank exchanges its weights with only one other"},
+    ),
+    Feature("op=Sum", lambda options: options.op == Sum, lacks=_op_other_than_average({})),
+    Feature(
+        "op=Min, Max or Product",
+        lambda options: options.op not in (Average, Sum, Adasum),
+        lacks=_op_other_than_average({Need.SUM: "a residual cannot be added to the next step"}),
+    ),
+    Feature(
+        "op=Adasum",
+        lambda options: options.op == Adasum,
+        needs=[Need.WHOLE_STEP],
+        lacks=_op_other_than_average(
+            {**_LOCAL_STEPS, Need.ALLREDUCE: "the ranks' steps are combined pair by pair"}
+        ),
+    ),
+    Feature("algorithm=", lambda options: options.chooses_algorithm, needs=[Need.ALLREDUCE]),
+    Feature(
+        "gradient_predivide_factor=",
+        lambda options: options.predivide_factor != 1,
+        needs=[Need.MEAN],
+    ),
+    Feature(
+        "RONDEL_WAIT=step",
+        lambda options: options.waits_in_step,
+        lacks={
+            Need.GRADIENTS_IN_PLACE: "copies travel. Set RONDEL_WAIT=backward, also if the job has "
+            "--as-horovod"
+        },
+    ),
+)
+
+# A program does these two things after it has wrapped the optimizer, so they are refused later.
+JOIN = Feature("join()", lambda _: False, needs=[Need.ZEROS])
+CAPTURE = Feature("torch.cuda.graph", lambda _: False, needs=[Need.NO_HOST])
+
+
+def conflict(one: Feature, other: Feature) -> str | None:
+    """Return the reason why the two features cannot be used together, if there is one."""
+    for first, second in ((one, other), (other, one)):
+        for need in first.needs:
+            if reason := second.lacks.get(need):
+                return (
+                    f"{first.name} cannot be used with {second.name}: the first needs "
+                    f"{need.value}, but with the second {reason}."
+                )
+    return None
+
+
+def require(options: Options) -> None:
+    used = [feature for feature in FEATURES if feature.is_used(options)]
+    for index, one in enumerate(used):
+        for other in used[:index]:
+            if reason := conflict(one, other):
+                raise ValueError(reason)
+
+
+def obstacle(options: Options, use: Feature) -> Obstacle | None:
+    """Return the first option that rules out `JOIN` or `CAPTURE`."""
+    found = (
+        Obstacle(feature.name, feature.lacks[need])
+        for feature in FEATURES
+        for need in use.needs
+        if need in feature.lacks and feature.is_used(options)
+    )
+    return next(found, None)

@@ -13,7 +13,7 @@ from rondel._runtime import world as _world
 @functools.cache
 def advise() -> None:
     world = _world.current()
-    if world.rank != 0 or "_RONDEL_ADDED" in os.environ:  # `rondel run` has shared them out
+    if world.rank != 0 or "_RONDEL_ADDED" in os.environ:  # `rondel run` binds the ranks.
         return
     threads = 1 if "OMP_NUM_THREADS" in os.environ else torch.get_num_threads()
     by_mpirun = "OMPI_COMM_WORLD_SIZE" in os.environ

@@ -1,9 +1,10 @@
-"""Checks the arguments of `DistributedOptimizer`."""
+"""Checks the arguments of `DistributedOptimizer`, each by itself."""
 
 import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,37 +13,62 @@ from torch.optim import Optimizer
 
 from rondel import _checks, _core
 from rondel._collectives import specs
-from rondel._collectives.specs import Average
 from rondel._runtime import world
 from rondel.torch._comm.tensors import ADAPTER, parameters_of
-from rondel.torch._reducer.allreduce import Reduction
+from rondel.torch._strategy.config import Config, Groups
+from rondel.torch._training.noise_monitor import GradientMonitor
+from rondel.torch.averaging import Averaging
+from rondel.torch.compression._base import GradientCompressor
 
 
-def reduction(
-    op: int, predivide: float, algorithm: str | None, compression: Any, sparse_as_dense: bool
-) -> Reduction:
-    if not (_checks.is_real(predivide) and math.isfinite(predivide) and predivide > 0):
-        raise ValueError(f"gradient_predivide_factor must be above 0, but is {predivide!r}")
-    if predivide != 1 and op != Average:
-        raise ValueError("gradient_predivide_factor needs op=Average")
-    if algorithm is None:
-        algorithm = world.known().settings.algorithm
-    specs.reduction(_core.Kind.ALLREDUCE, ADAPTER, torch.float32, op, 1.0, 1.0, algorithm, "")
-    factors = 1 / float(predivide), float(predivide)
-    as_dense = _checks.flag("sparse_as_dense", sparse_as_dense)
-    return Reduction(op, *factors, algorithm, compression, as_dense)
+@dataclass(frozen=True, kw_only=True)
+class Options(Config):
+    """The options that every strategy reads, and those that choose the features."""
+
+    compression: Any
+    chooses_algorithm: bool
+    shard: bool
+    master_weights: bool
+    averaging: Averaging | None
+    monitor: GradientMonitor | None
+    overlap_forward: bool
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.averaging, Averaging | None):
+            raise TypeError(
+                f"averaging must be such as Averaging.local_sgd(8), not {self.averaging!r}"
+            )
+        if not isinstance(self.monitor, GradientMonitor | None):
+            raise TypeError(f"monitor must be a GradientMonitor, not {self.monitor!r}")
 
 
-def groups(given: Any, num_groups: int) -> dict[int, int] | int | None:
-    """A count of groups, or by a parameter's id the number of its group."""
+def compression(given: Any) -> Any:
+    """Return the compression. The class of a `GradientCompressor` stands for its defaults."""
+    is_class = isinstance(given, type) and issubclass(given, GradientCompressor)
+    return given() if is_class else given
+
+
+def predivide_factor(given: float) -> float:
+    if not (_checks.is_real(given) and math.isfinite(given) and given > 0):
+        raise ValueError(f"gradient_predivide_factor must be above 0, but is {given!r}")
+    return float(given)
+
+
+def algorithm(given: str | None, op: int) -> str:
+    """Return the algorithm's name, after the core has accepted it and `op`."""
+    name = world.known().settings.algorithm if given is None else given
+    specs.reduction(_core.Kind.ALLREDUCE, ADAPTER, torch.float32, op, algorithm=name)
+    return name.strip().lower()
+
+
+def groups(given: Any, num_groups: int) -> Groups:
     if num_groups != 0:
         warnings.warn("num_groups is deprecated: pass groups", DeprecationWarning, stacklevel=3)
         given = num_groups if given is None else given
     if given is None:
         return None
     if not isinstance(given, list | tuple):
-        require_count("groups, unless it is a list of lists of parameters,", given)
-        return int(given)
+        return _checks.count("groups, unless it is a list of lists of parameters,", given)
     numbers: dict[int, int] = {}
     for number, group in enumerate(given):
         is_list = isinstance(group, Iterable) and not isinstance(group, Tensor)
@@ -55,11 +81,6 @@ def groups(given: Any, num_groups: int) -> dict[int, int] | int | None:
                 raise ValueError(f"a parameter of shape {list(parameter.shape)} is twice in groups")
             numbers[id(parameter)] = number
     return numbers
-
-
-def require_count(name: str, value: Any) -> None:
-    if not _checks.is_whole(value) or value < 1:
-        raise ValueError(f"{name} must be a whole number above 0, but is {value!r}")
 
 
 def names(optimizer: Optimizer, named: Iterable[tuple[str, Tensor]] | None) -> dict[int, str]:

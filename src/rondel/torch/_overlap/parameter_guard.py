@@ -1,4 +1,4 @@
-"""Stands guard over parameters whose gradients are in flight, or whose update has been put off.
+"""Guards parameters whose gradients are in flight, or whose update has been put off.
 
 A guarded parameter has another class for the time being, so that any use of it through torch is
 seen: in a layer, in another module's `forward`, in a copy, or in `state_dict()`.
@@ -14,21 +14,21 @@ from torch import Tensor
 from rondel.torch._internals import map_tensors, never_compiled, plain_tensors
 
 _GUARD = "_rondel_guard"
-_FACTS: tuple[str, ...]
-_FACTS = "shape", "dtype", "device", "layout", "ndim", "requires_grad", "is_leaf", "grad_fn"
-_FACTS += "is_cuda", "is_cpu", "is_sparse", "_version"
-_HARMLESS = {getattr(Tensor, name).__get__ for name in _FACTS}
+_METADATA: tuple[str, ...]
+_METADATA = "shape", "dtype", "device", "layout", "ndim", "requires_grad", "is_leaf", "grad_fn"
+_METADATA += "is_cuda", "is_cpu", "is_sparse", "_version"
+_HARMLESS = {getattr(Tensor, name).__get__ for name in _METADATA}
 _HARMLESS |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.is_complex}
 
 
 class Guard(Protocol):
     def before_use(self, parameter: Tensor) -> None:
-        """Of its values. It releases the parameter if they have to change first."""
+        """torch is about to read the parameter. Apply any pending update, and release it."""
 
     def before_gradient_is_used(self, parameter: Tensor) -> None:
-        """It releases the parameter, or raises."""
+        """Wait for the gradient and release the parameter, or else raise."""
 
-    def before_gradient_is_set(self, parameter: Tensor, clears: bool) -> None: ...
+    def before_gradient_is_set(self, parameter: Tensor, *, clears: bool) -> None: ...
 
     def has_gradient(self, parameter: Tensor) -> bool: ...
 
@@ -50,8 +50,8 @@ def use(parameter: Tensor) -> None:
         by.before_use(parameter)
 
 
-def land_gradient(parameter: Tensor) -> None:
-    """It is about to be changed in place, in a way that a guard allows."""
+def wait_for_gradient(parameter: Tensor) -> None:
+    """Put the real gradient into `.grad`, since it is about to be changed in place."""
     if (by := vars(parameter).get(_GUARD)) is not None:
         by.before_gradient_is_set(parameter, clears=False)
 
@@ -69,7 +69,7 @@ def _guarded(plain: type) -> type:
 
         @grad.setter
         def grad(self, value: Tensor | None) -> None:
-            vars(self)[_GUARD].before_gradient_is_set(self, value is None)
+            vars(self)[_GUARD].before_gradient_is_set(self, clears=value is None)
             if _GUARD not in vars(self):
                 self.grad = _ready(value) if isinstance(value, _Gradient) else value
 
@@ -88,7 +88,7 @@ def _guarded(plain: type) -> type:
 
 
 class _Gradient(Tensor):
-    """Stands for one that has not arrived. It has no values of its own."""
+    """A placeholder, with no values, for a gradient that has not arrived."""
 
     parameter: Tensor
 
@@ -99,9 +99,9 @@ class _Gradient(Tensor):
 
 def _gradient_of(parameter: Tensor) -> Tensor:
     with plain_tensors():
-        stand_in = parameter.new_empty(()).expand(parameter.shape).as_subclass(_Gradient)
-    stand_in.parameter = parameter
-    return stand_in
+        placeholder = parameter.new_empty(()).expand(parameter.shape).as_subclass(_Gradient)
+    placeholder.parameter = parameter
+    return placeholder
 
 
 def _ready(tensor: Tensor) -> Tensor:
@@ -117,9 +117,9 @@ def _ready(tensor: Tensor) -> Tensor:
 @never_compiled
 def _call(function: Callable, _: object, args: tuple = (), kwargs: dict | None = None) -> Any:
     if function is Tensor.zero_ and isinstance(args[0], _Gradient):
-        land_gradient(args[0].parameter)
+        wait_for_gradient(args[0].parameter)
     if function is Tensor.requires_grad_ and isinstance(args[0], _Gradient):
-        return args[0]  # which a model's zero_grad calls first
+        return args[0]  # The zero_grad() of a model makes this call first.
     if function not in _HARMLESS:
         args, kwargs = map_tensors(_ready, (args, kwargs))
     if not any(_GUARD in vars(a) or isinstance(a, _Gradient) for a in _tensors_in(args, kwargs)):

@@ -1,65 +1,54 @@
-"""An optimizer's trainable parameters, laid out in buckets."""
+"""The buckets of one optimizer, in the order in which they are sent."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from rondel.torch._comm import streams
 from rondel.torch._reducer import assignment
-from rondel.torch._reducer.allreduce import Bucket, Reduction, Slot
+from rondel.torch._reducer.bucket import Bucket, GradMeta
+from rondel.torch._strategy.config import Config
 
 
-class Layout:
+class BucketLayout:
+    """`ready_order` lists the indices of `metas` in the order in which a pass has reached them.
+
+    Until that order is known, the last parameters go first, as they do in most models.
+    """
+
     def __init__(
-        self,
-        title: str,
-        slots: Sequence[Slot],
-        reduction: Reduction,
-        bucket_bytes: int | None,
-        groups: Mapping[int, int] | int | None = None,
-        seen: Sequence[int] | None = None,
+        self, config: Config, metas: Sequence[GradMeta], ready_order: Sequence[int] | None = None
     ) -> None:
-        """`seen` lists slots in the order in which a backward pass reached them.
-
-        `groups` says how many buckets to make, or by a parameter's id which one it goes in.
-        """
-        streams.require_one_gpu((slot.name, slot.parameter) for slot in slots)
-        self.slots = slots
-        self.parameters = [slot.parameter for slot in slots]
-        gpus = {slot.gpu for slot in slots}
+        streams.require_one_gpu((meta.name, meta.parameter) for meta in metas)
+        self.metas, self.ready_order = metas, ready_order
+        self.parameters = [meta.parameter for meta in metas]
+        self.index_of = {id(parameter): index for index, parameter in enumerate(self.parameters)}
+        gpus = {meta.gpu for meta in metas}
         self.gpu = next(iter(gpus - {None}), None)
         self.is_mixed = len(gpus) > 1
-        """Some parameters are on the CPU, and some on the GPU."""
-        self.seen = seen
-        self.index_of = {id(slot.parameter): index for index, slot in enumerate(slots)}
-        order = list(dict.fromkeys([*(seen or ()), *reversed(range(len(slots)))]))
-        limit = bucket_bytes or assignment.default_bucket_bytes(sum(slot.nbytes for slot in slots))
-        if isinstance(groups, int):
-            groups = {id(s.parameter): i * groups // len(slots) for i, s in enumerate(slots)}
-        chosen = [(slots[i], (groups or {}).get(id(slots[i].parameter))) for i in order]
-        places = assignment.plan(
-            [
-                slot.nbytes if group is None else 0 for slot, group in chosen
-            ],  # no size splits a group
-            [(slot.dtype, slot.device, slot.gpu, group) for slot, group in chosen],
+        """True if some parameters are on the CPU, and some on the GPU."""
+
+        order = list(dict.fromkeys([*(ready_order or ()), *reversed(range(len(metas)))]))
+        total = sum(meta.nbytes for meta in metas)
+        limit = config.bucket_bytes or assignment.default_bucket_bytes(total)
+        groups = assignment.group_numbers(list(self.index_of), config.groups)
+        plan = assignment.plan(
+            [metas[index].nbytes for index in order],
+            [(metas[index].dtype, metas[index].device, metas[index].gpu) for index in order],
             limit,
+            [groups[index] for index in order],
         )
 
         # The first bucket's signature lists the whole model, so that an error can name the first
         # parameter that differs. The others hold its digest, so that none runs unless all can.
-        whole = [*(slot.entry for slot in slots), f"{len(slots)} parameters, bucket_bytes={limit}"]
-        digest = hashlib.sha256(repr((whole, order, places)).encode()).hexdigest()[:16]
+        whole = [meta.signature for meta in metas]
+        whole.append(f"{len(metas)} parameters, bucket_bytes={limit}")
+        digest = hashlib.sha256(repr((whole, order, plan)).encode()).hexdigest()[:16]
         self.buckets: list[Bucket] = []
-        self.bucket_of = [0] * len(slots)
-        for number, members in enumerate(places):
+        self.bucket_of = [0] * len(metas)
+        for number, positions in enumerate(plan):
             # Packed end to end, a gradient of odd size would misalign all that follow it.
-            members.sort(key=lambda place: slots[order[place]].nbytes % 16 != 0)
-            for place in members:
-                self.bucket_of[order[place]] = number
-            self.buckets.append(
-                Bucket(
-                    f"gradients of {title}, bucket {number + 1}",
-                    [slots[order[place]] for place in members],
-                    reduction,
-                    [*(whole if number == 0 else ()), f"layout {digest}"],
-                )
-            )
+            members = sorted((order[p] for p in positions), key=lambda i: metas[i].nbytes % 16 != 0)
+            for index in members:
+                self.bucket_of[index] = number
+            signatures = [*(whole if number == 0 else ()), f"layout {digest}"]
+            self.buckets.append(Bucket(config, number + 1, [metas[i] for i in members], signatures))

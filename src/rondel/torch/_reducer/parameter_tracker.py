@@ -1,25 +1,26 @@
-"""Finds out which gradients an optimizer has to reduce. That may change at any step."""
+"""Finds the parameters whose gradients an optimizer has to reduce. They may change at any step."""
 
 import operator
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from rondel.torch._comm.tensors import in_order_of
-from rondel.torch._reducer.allreduce import Slot
-from rondel.torch._reducer.hooks import Hooks
+from rondel.torch._reducer.bucket import GradMeta
+from rondel.torch._reducer.hooks import ParameterHooks
+from rondel.torch._strategy.config import Config
 
-_TRAINS = operator.attrgetter("requires_grad")
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
-class Census:
-    def __init__(self, hooks: Hooks, names: Mapping[int, str]) -> None:
+class ParameterTracker:
+    def __init__(self, hooks: ParameterHooks, config: Config) -> None:
         self.sparse: set[int] = set()
         """The ids of the parameters whose gradients are expected to be sparse."""
-        self._hooks, self._names = hooks, names
+        self._hooks, self._config = hooks, config
         self._ids: tuple[list[int], int] | None = None
-        self._spare: list[Tensor] = []
+        self._extra: list[Tensor] = []
+        """The model's parameters that the optimizer lacks."""
         self._fingerprint: object = None
 
     def expect_sparse(self, parameters: Iterable[Tensor]) -> None:
@@ -27,31 +28,33 @@ class Census:
             self.sparse |= new
             self._fingerprint = None
 
-    def take(
-        self, own: list[Tensor], model: list[Tensor], kept: Container[int]
-    ) -> list[Slot] | None:
-        """`None` if nothing has changed. Parameters with ids in `kept` count even if frozen."""
-        # Flat lists, since a tuple for each parameter would keep the garbage collector busy.
+    def scan(self, model: list[Tensor], kept: Container[int]) -> list[GradMeta] | None:
+        """Hook the parameters and describe their gradients, or return None if nothing has changed.
+
+        A parameter whose id is in `kept` counts even if it is frozen.
+        """
+        own, names = self._config.parameters(), self._config.names
+        # This runs at every pass. Flat lists spare the garbage collector a tuple for each tensor.
         if (ids := (list(map(id, own)), id(model))) != self._ids:
             known = set(ids[0])
-            self._ids, self._spare = ids, [p for p in model if id(p) not in known]
+            self._ids, self._extra = ids, [p for p in model if id(p) not in known]
             self._fingerprint = None
-            for parameter in filter(is_lazy, own + self._spare):
+            for parameter in filter(is_lazy, own + self._extra):
                 self._ids = None
                 raise ValueError(
-                    f"{self._names.get(id(parameter), 'a parameter')} is lazy, and has no shape "
-                    "yet: run one forward pass before you wrap the optimizer"
+                    f"{names.get(id(parameter), 'a parameter')} is lazy, and has no shape yet: "
+                    "run one forward pass before you wrap the optimizer"
                 )
-        parameters = own + self._spare
-        marks = list(map(_TRAINS, parameters)), list(map(Tensor.data_ptr, parameters))
-        if (marks, self._hooks.changes) == self._fingerprint and not self._hooks.shares():
+        parameters = own + self._extra
+        traits = list(map(_REQUIRES_GRAD, parameters)), list(map(Tensor.data_ptr, parameters))
+        if (traits, self._hooks.changes) == self._fingerprint and not self._hooks.other_owners:
             return None
-        self._hooks.watch(own, self._spare)
-        slots = [
-            Slot(self._names.get(id(p), f"parameter {index}"), p, id(p) in self.sparse)
-            for index, p in enumerate(in_order_of(self._names, parameters))
+        self._hooks.watch(own, self._extra)
+        metas = [
+            GradMeta(names.get(id(p), f"parameter {index}"), p, is_sparse=id(p) in self.sparse)
+            for index, p in enumerate(self._config.ordered(parameters))
             if self._hooks.owns(p) and (p.requires_grad or id(p) in kept)
         ]
-        is_lasting = all(slot.parameter.requires_grad for slot in slots)
-        self._fingerprint = (marks, self._hooks.changes) if is_lasting else None
-        return slots
+        is_lasting = all(meta.parameter.requires_grad for meta in metas)
+        self._fingerprint = (traits, self._hooks.changes) if is_lasting else None
+        return metas

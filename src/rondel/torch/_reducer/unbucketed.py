@@ -1,4 +1,4 @@
-"""Reduces the gradients that are not in their buckets, each on its own."""
+"""Reduces, one by one, the gradients that are sparse or that came after their bucket had left."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -7,66 +7,63 @@ import numpy as np
 from torch import Tensor
 
 from rondel import _collectives
-from rondel._arrays import numpy_adapter
-from rondel._collectives import specs
-from rondel._runtime.process_sets import ProcessSet, group_of
+from rondel._arrays.numpy_adapter import ADAPTER
+from rondel._collectives.specs import Max
+from rondel._runtime.process_sets import group_of
 from rondel.torch._comm import sparse
-from rondel.torch._reducer.allreduce import Bucket, Reduction, Slot
-from rondel.torch.compression._comm import take_off
+from rondel.torch._reducer.bucket import Bucket, GradMeta
+from rondel.torch._reducer.comm import BucketComm
+from rondel.torch._strategy.config import Config
+from rondel.torch._strategy.listeners import Gradients
 
-_DENSE = 255  # in place of a gradient's count of sparse dimensions
+_NONE, _DENSE = 0, 255  # Any other form is the number of a gradient's sparse dimensions.
 
 
-class Late(NamedTuple):
-    slot: Slot
+class Reduced(NamedTuple):
+    parameter: Tensor
     gradient: Tensor | None
     is_sparse: bool
-    """On every rank that has one."""
+    """True if the gradient is sparse on every rank that has one."""
 
 
-def reduce_late(
-    process_set: ProcessSet,
-    title: str,
-    slots: Sequence[Slot],
-    gradients: Sequence[Tensor | None],
-    reduction: Reduction,
-    step: int,
-) -> list[Late]:
-    """One result for each slot that has a gradient on some rank."""
-    name, group = f"late gradients of {title}", group_of(process_set)
-    forms = np.array(list(map(_form, gradients)), np.uint8)
-    _collectives.allreduce(
-        numpy_adapter.ADAPTER,
-        forms,
-        name=name,
-        op=specs.Max,
+def reduce_unbucketed(
+    config: Config, comm: BucketComm, metas: Sequence[GradMeta], gradients: Gradients, step: int
+) -> list[Reduced]:
+    """Return a result for each parameter that has such a gradient on some rank."""
+    process_set = config.process_set
+    forms = _collectives.allreduce(
+        ADAPTER,
+        np.array(list(map(_form, gradients)), np.uint8),
+        name=f"late gradients of {config.title}",
+        op=Max,
         process_set=process_set,
         algorithm="auto",
-        in_place=True,
     )
 
-    def start(slot: Slot, own: Tensor | None, form: int) -> Callable[[], Tensor | None]:
-        if form != _DENSE and not reduction.sparse_as_dense:
-            own = sparse.nothing_like(slot.parameter, slot.dtype, form) if own is None else own
-            return sparse.start_allreduce(own, f"{slot.name} of {title}", reduction.op, process_set)
-        bucket = Bucket(name, [Slot(slot.name, slot.parameter)], reduction, [slot.entry])
-        flight = take_off(group, bucket, [None if own is None else own.to_dense()], step, 0)
+    def start(meta: GradMeta, own: Tensor | None, form: int) -> Callable[[], Tensor | None]:
+        if form != _DENSE and not config.sparse_as_dense:
+            own = sparse.nothing_like(meta.parameter, meta.dtype, form) if own is None else own
+            name = f"{meta.name} of {config.title}"
+            return sparse.start_allreduce(own, name, config.op, process_set)
+        bucket = Bucket(config, None, [GradMeta(meta.name, meta.parameter)], [meta.signature])
+        work = comm.work(group_of(process_set), bucket)
+        work.start([None if own is None else own.to_dense()], step=step, header=0)
 
-        def land() -> Tensor | None:
-            flight.go_on()
-            flight.wait()
-            result = flight.results()[0]
+        def finish() -> Tensor | None:
+            work.advance()
+            work.wait()
+            result = work.results()[0]
             return result if result is None or form == _DENSE else result.to_sparse(form)
 
-        return land
+        return finish
 
     started = [
-        (slot, start(slot, own, form), form)
-        for slot, own, form in zip(slots, gradients, forms.tolist(), strict=True)
-        if form
+        (meta.parameter, start(meta, own, form), form)
+        for meta, own, form in zip(metas, gradients, forms.tolist(), strict=True)
+        if form != _NONE
     ]
-    return [Late(slot, land(), form != _DENSE) for slot, land, form in started]
+    return [Reduced(parameter, finish(), form != _DENSE) for parameter, finish, form in started]
 
 
 def _form(gradient: Tensor | None) -> int:
-    return 0 if gradient is None else gradient.sparse_dim() if gradient.is_sparse else _DENSE
+    return _NONE if gradient is None else gradient.sparse_dim() if gradient.is_sparse else _DENSE

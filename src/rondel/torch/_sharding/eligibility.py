@@ -1,4 +1,4 @@
-"""Which optimizers can work on a part of their parameters, or on copies of them."""
+"""Decides whether an optimizer can work on shards of their parameters, or on copies of them."""
 
 import copy
 import inspect
@@ -22,18 +22,18 @@ _BY_ELEMENT = {
 
 
 def works_by_element(plain: type) -> bool:
-    """A subclass may not."""
+    """Test for an optimizer that updates each element by itself. A subclass may not do so."""
     return plain in _BY_ELEMENT
 
 
-def require(optimizer: Optimizer, plain: type, is_sharded: bool) -> None:
-    if reason := _obstacle(optimizer, plain, is_sharded):
+def require(optimizer: Optimizer, plain: type, *, is_sharded: bool) -> None:
+    if reason := _obstacle(optimizer, plain, is_sharded=is_sharded):
         option = "shard" if is_sharded else "master_weights"
         raise ValueError(f"{plain.__name__} cannot have {option}=True: {reason}.")
 
 
 def require_apart(parameters: Sequence[Tensor], names: Mapping[int, str]) -> None:
-    """Memory that two parameters share would have two owners, or two masters."""
+    """Refuse parameters that share memory, which would have two owners or two masters."""
     dense = [p for p in parameters if p.numel() and p.layout is torch.strided and _is_dense(p)]
     dense.sort(key=Tensor.data_ptr)
     for one, other in itertools.pairwise(dense):
@@ -52,14 +52,14 @@ def _is_dense(tensor: Tensor) -> bool:
     return reach + 1 == tensor.numel()
 
 
-def _obstacle(optimizer: Optimizer, plain: type, is_sharded: bool) -> str | None:
+def _obstacle(optimizer: Optimizer, plain: type, *, is_sharded: bool) -> str | None:
     if isinstance(optimizer, optim.LBFGS):
         return "it treats all parameters as one vector, and moves them between calls of the closure"
     if plain.__module__.startswith("torch.optim."):
         return None
-    twin = _internals.plain_twin(optimizer, plain, [], {})
+    template = _internals.shallow_copy(optimizer, plain, [], {})
     ids = set(map(id, parameters_of(optimizer)))
-    for name, value in vars(twin).items():
+    for name, value in vars(template).items():
         if isinstance(value, Optimizer):
             return f"it passes its work on to another optimizer, its {name}"
         for item in value if isinstance(value, list | tuple | set | dict) else ():
@@ -72,7 +72,7 @@ def _obstacle(optimizer: Optimizer, plain: type, is_sharded: bool) -> str | None
                 return f"its groups have an entry for each parameter, in {key!r}"
         try:
             with torch.random.fork_rng([]):
-                if reason := _probe(_Rehearsal(twin, plain, options), is_sharded):
+                if reason := _probe(_Trial(template, plain, options), is_sharded=is_sharded):
                     return reason
         except Exception as error:
             warnings.warn(
@@ -80,26 +80,26 @@ def _obstacle(optimizer: Optimizer, plain: type, is_sharded: bool) -> str | None
                 "known whether it updates each parameter on its own. If it does not, shard=True "
                 "and master_weights=True give other weights.",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=6,
             )
             break
     return None
 
 
-class _Rehearsal:
+class _Trial:
     """Steps copies of an optimizer on small matrices."""
 
-    def __init__(self, twin: Optimizer, plain: type, options: dict[str, Any]) -> None:
-        self._twin, self._plain, self._options = twin, plain, options
+    def __init__(self, template: Optimizer, plain: type, options: dict[str, Any]) -> None:
+        self._template, self._plain, self._options = template, plain, options
         self.closure_was_enough = self.kept_gradients = True
 
-    def run(self, scales: list[float], with_closure: bool = False) -> Tensor:
-        """A matrix for each scale of gradients. Returns the last."""
+    def run(self, scales: list[float], *, with_closure: bool) -> Tensor:
+        """Train one matrix for each scale of gradients, and return the last matrix."""
         weights = [torch.arange(1.0, 17, device="cpu").view(4, 4).sqrt() for _ in scales]
-        group = copy.deepcopy(self._options) | {"lr": 0.1}  # a schedule may have it at 0
+        group = copy.deepcopy(self._options) | {"lr": 0.1}  # A schedule may have set it to 0.
         group["params"] = [tensor.requires_grad_() for tensor in weights]
-        probe = _internals.plain_twin(self._twin, self._plain, [group], defaultdict(dict))
-        for name, value in vars(self._twin).items():
+        probe = _internals.shallow_copy(self._template, self._plain, [group], defaultdict(dict))
+        for name, value in vars(self._template).items():
             if name not in ("param_groups", "state") and isinstance(value, list | dict | Tensor):
                 setattr(probe, name, copy.deepcopy(value))
         loss = torch.ones((), device="cpu", requires_grad=True)
@@ -127,17 +127,17 @@ class _Rehearsal:
         return "needed" if parameters["closure"].default is inspect.Parameter.empty else "optional"
 
 
-def _probe(rehearsal: _Rehearsal, is_sharded: bool) -> str | None:
-    closure = rehearsal.closure_is()
+def _probe(trial: _Trial, *, is_sharded: bool) -> str | None:
+    closure = trial.closure_is()
 
     def run(*scales: float, seed: int = 0, with_closure: bool = closure == "needed") -> Tensor:
         torch.default_generator.manual_seed(seed)
-        return rehearsal.run(list(scales), with_closure)
+        return trial.run(list(scales), with_closure=with_closure)
 
     run(1, 1, with_closure=closure != "unknown")
-    if not rehearsal.closure_was_enough:
+    if not trial.closure_was_enough:
         return "it moves the weights before it calls the closure, or calls backward()"
-    if not rehearsal.kept_gradients:
+    if not trial.kept_gradients:
         return "its step clears the gradients, which it would do only for its own copies"
     if not is_sharded:
         return None

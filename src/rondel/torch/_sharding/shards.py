@@ -1,27 +1,29 @@
-"""Lets an optimizer step on this rank's pieces of its parameters, or on float32 copies of them.
+"""Lets an optimizer step on this rank's shards of its parameters, or on float32 copies of them.
 
-The optimizer's own groups never change. A hook passes its `step` another `self`: a twin whose
-groups hold the pieces. `optimizer.state[parameter]` is the state of this rank's piece.
+To do so, `step()` runs on a shallow copy of the optimizer whose `param_groups` hold the shards. A
+step pre-hook swaps that copy in, so the program's own `param_groups` never change.
+`optimizer.state[parameter]` is the state of this rank's shard.
 """
 
 import functools
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rondel._runtime.process_sets import ProcessSet, group_rank, ranks_of
+from rondel._collectives.labels import Label
+from rondel._runtime.process_sets import group_rank, ranks_of
 from rondel.torch import _internals
 from rondel.torch._comm import streams
 from rondel.torch._comm.allgather import InPlaceAllgather
-from rondel.torch._comm.tensors import in_order_of, parameters_of
+from rondel.torch._comm.tensors import parameters_of
 from rondel.torch._sharding import eligibility, placement
-from rondel.torch._state.reshard import Piece, axis_of, cut, whole_of
+from rondel.torch._state.reshard import Rows, all_rows, axis_of, cut
+from rondel.torch._strategy.config import Config
 
 HALVES = torch.float16, torch.bfloat16
 _LISTS = "params", "param_names"
@@ -29,135 +31,127 @@ _NBYTES, _SHAPE = operator.attrgetter("nbytes"), operator.attrgetter("shape")
 
 
 class Shards:
-    """With no `process_set`, this rank owns everything."""
-
     def __init__(
-        self,
-        optimizer: Optimizer,
-        plain: type,
-        title: str,
-        names: Mapping[int, str],
-        process_set: ProcessSet | None,
-        has_masters: bool,
+        self, optimizer: Optimizer, config: Config, *, is_sharded: bool, has_masters: bool
     ) -> None:
-        self.title, self.names, self.process_set = title, names, process_set
-        self.place = 0 if process_set is None else group_rank(process_set)
-        self.ranks = 1 if process_set is None else len(ranks_of(process_set))
-        self.has_masters = has_masters
+        self._config, self._is_sharded, self._has_masters = config, is_sharded, has_masters
+        self.rank = group_rank(config.process_set) if is_sharded else 0
+        self.ranks = len(ranks_of(config.process_set)) if is_sharded else 1
         self.masters: dict[Tensor, Tensor] = {}
-        self._plain = plain
         self.skips_by_itself = _internals.takes_scaled_gradients(optimizer)
         self._owners: dict[int, tuple[Tensor, placement.Owners]] = {}
         self._shapes: dict[int, torch.Size] = {}
         # Frozen parameters are shared out on their own, since they may never have any state.
-        self._loads = {trains: [0] * self.ranks for trains in (True, False)}
-        # torch.compile knows the twin and its tensors by identity, and would compile new ones anew.
-        self._twin: Optimizer = object.__new__(plain)
-        self._stand_ins: dict[int, Tensor] = {}
+        self._elements = {trains: [0] * self.ranks for trains in (True, False)}
+        # torch.compile knows the copy and its tensors by identity, and would compile new ones anew.
+        self._copy: Optimizer = object.__new__(config.optimizer_class)
+        self._shards: dict[int, Tensor] = {}
         self._running: tuple[Optimizer, list[tuple[Tensor, Tensor]]] | None = None
-        self._gathering: tuple[object, InPlaceAllgather] | None = None
+        self._allgather: tuple[object, InPlaceAllgather] | None = None
         self.refresh(optimizer)
 
     def refresh(self, optimizer: Optimizer) -> None:
-        """Finds owners for new parameters. The others keep theirs, so no state ever moves."""
+        """Find owners for new parameters. The others keep theirs, so no state ever moves."""
         parameters = parameters_of(optimizer)
         shapes = dict(zip(map(id, parameters), map(_SHAPE, parameters), strict=True))
         if shapes == self._shapes:
             return
-        eligibility.require_apart(parameters, self.names)
+        eligibility.require_apart(parameters, self._config.names)
         earlier, self._shapes = self._shapes, shapes
-        self._stand_ins.clear()
-        self._gathering = None  # a parameter may get new owners and keep its memory
+        self._shards.clear()
+        self._allgather = None  # A parameter may get new owners and keep its memory.
         # A parameter that takes another's place may have been given its state.
-        heirs = [p for p in parameters if id(p) not in earlier]
+        replacements = [p for p in parameters if id(p) not in earlier]
         for key, (parameter, owners) in list(self._owners.items()):
             if shapes.get(key) == earlier[key]:
                 continue
             del self._owners[key]
             self.masters.pop(parameter, None)
-            if key not in shapes and heirs and heirs[0].shape == earlier[key]:
-                self._owners[id(heirs[0])] = heirs[0], owners
-            del heirs[: key not in shapes]
-        new = [p for p in in_order_of(self.names, parameters) if id(p) not in self._owners]
-        may_cut = eligibility.works_by_element(self._plain)
-        for trains, loads in self._loads.items():
+            if key not in shapes and replacements and replacements[0].shape == earlier[key]:
+                self._owners[id(replacements[0])] = replacements[0], owners
+            del replacements[: key not in shapes]
+        new = [p for p in self._config.ordered(parameters) if id(p) not in self._owners]
+        may_cut = eligibility.works_by_element(self._config.optimizer_class)
+        for trains, elements in self._elements.items():
             tier = [p for p in new if p.requires_grad == trains]
-            forms = [(p.numel(), whole_of(p.shape).stop, may_cut and _has_rows(p)) for p in tier]
-            for parameter, owners in zip(tier, placement.place(forms, loads), strict=True):
+            forms = [(p.numel(), all_rows(p).stop, may_cut and _has_rows(p)) for p in tier]
+            for parameter, owners in zip(tier, placement.place(forms, elements), strict=True):
                 self._owners[id(parameter)] = parameter, owners
 
     def owners_of(self, parameter: Tensor) -> placement.Owners:
         return self._owners[id(parameter)][1]
 
-    def piece_of(self, parameter: Tensor) -> Piece | None:
-        return self._owners[id(parameter)][1].get(self.place)
+    def own_rows(self, parameter: Tensor) -> Rows | None:
+        return self._owners[id(parameter)][1].get(self.rank)
 
     def forget_masters(self) -> None:
         self.masters.clear()
-        self._stand_ins.clear()
+        self._shards.clear()
 
-    def is_mastered(self, parameter: Tensor) -> bool:
-        return self.has_masters and parameter.dtype in HALVES
+    def has_master(self, parameter: Tensor) -> bool:
+        return self._has_masters and parameter.dtype in HALVES
 
     @torch.no_grad()
     def begin_step(self, optimizer: Optimizer) -> Optimizer:
-        """Returns the twin."""
+        """Return the shallow copy on which `step` is to run."""
         self.refresh(optimizer)
-        scale, overflow = (vars(optimizer).get(name) for name in _internals.SCALER_ATTRIBUTES)
+        scale, overflow = _internals.scaler_inputs(optimizer)
         skips = overflow is not None and not self.skips_by_itself and bool(overflow)
         scale_on = None if scale is None else functools.cache(scale.to)
         for parameter in self._trained() if scale_on else ():
-            if scale_on and parameter.grad is not None and not self.is_mastered(parameter):
+            if scale_on and parameter.grad is not None and not self.has_master(parameter):
                 parameter.grad.div_(scale_on(parameter.device))
 
         groups, pairs = [], []
         state: dict[Any, Any] = defaultdict(dict, _shared_state(optimizer))
         for group in optimizer.param_groups:
             is_own = [
-                not skips and self.piece_of(p) is not None and p.grad is not None
+                not skips and self.own_rows(p) is not None and p.grad is not None
                 for p in group["params"]
             ]
             own = {
                 key: list(itertools.compress(group[key], is_own)) for key in _LISTS if key in group
             }
             for index, parameter in enumerate(own["params"]):
-                own["params"][index] = stand_in = self._stand_in(parameter, scale_on)
-                pairs.append((parameter, stand_in))
+                own["params"][index] = shard = self._shard_of(parameter, scale_on)
+                pairs.append((parameter, shard))
                 if (kept := optimizer.state.get(parameter)) is not None:
-                    state[stand_in] = kept
+                    state[shard] = kept
             groups.append(group | own)
-        vars(self._twin).clear()
-        twin = _internals.plain_twin(optimizer, self._plain, groups, state, into=self._twin)
+        vars(self._copy).clear()
+        copy = _internals.shallow_copy(
+            optimizer, self._config.optimizer_class, groups, state, into=self._copy
+        )
         if scale is not None or overflow is not None:
             left = None, overflow if self.skips_by_itself else None
-            vars(twin).update(zip(_internals.SCALER_ATTRIBUTES, left, strict=True))
-        self._running = twin, pairs
-        return twin
+            vars(copy).update(zip(_internals.SCALER_ATTRIBUTES, left, strict=True))
+        self._running = copy, pairs
+        return copy
 
     @torch.no_grad()
     def end_step(self, optimizer: Optimizer, note: str) -> None:
-        """The ranks must agree on the `note`."""
+        """Take over the step's results, and gather the weights. The ranks must agree on `note`."""
         assert self._running is not None
-        (twin, pairs), self._running = self._running, None
-        _internals.take_attributes(optimizer, twin)
-        for group, own in zip(optimizer.param_groups, twin.param_groups, strict=True):
+        (copy, pairs), self._running = self._running, None
+        _internals.take_attributes(optimizer, copy)
+        for group, own in zip(optimizer.param_groups, copy.param_groups, strict=True):
             group.update({key: value for key, value in own.items() if key not in _LISTS})
-        optimizer.state.update(_shared_state(twin))
-        for parameter, stand_in in pairs:
-            if (state := twin.state.get(stand_in)) is not None:
+        optimizer.state.update(_shared_state(copy))
+        for parameter, shard in pairs:
+            if (state := copy.state.get(shard)) is not None:
                 optimizer.state[parameter] = state
-            if self.is_mastered(parameter):
-                self._own_part(parameter, parameter).copy_(stand_in)
-                self.masters[parameter] = stand_in.detach()  # the step may have assigned its data
-            if stand_in is not parameter:
-                stand_in.grad = None
-        vars(twin).clear()
-        if self.process_set is not None:
-            self._gather(self._trained(), self.process_set, note)
+            if self.has_master(parameter):
+                self._own_part(parameter, parameter).copy_(shard)
+                self.masters[parameter] = shard.detach()  # The step may have assigned new data.
+            if shard is not parameter:
+                shard.grad = None
+        vars(copy).clear()
+        if self._is_sharded:
+            self._gather(self._trained(), note)
 
     def describe(self) -> str:
-        own = self._loads[True][self.place] / max(sum(self._loads[True]), 1)
-        how = " through float32 master weights" if self.has_masters else ""
+        own = self._elements[True][self.rank] / max(sum(self._elements[True]), 1)
+        how = " through float32 master weights" if self._has_masters else ""
         return f"this rank updates {own:.0%} of the weights{how}"
 
     def _trained(self) -> list[Tensor]:
@@ -167,33 +161,33 @@ class Shards:
         owners = self.owners_of(parameter)
         if len(owners) == 1:
             return tensor
-        return cut(tensor, owners[self.place], axis_of(parameter.shape))
+        return cut(tensor, owners[self.rank], axis_of(parameter.shape))
 
-    def _stand_in(self, parameter: Tensor, scale_on: Any) -> Tensor:
+    def _shard_of(self, parameter: Tensor, scale_on: Any) -> Tensor:
         weights = self._own_part(parameter, parameter)
-        is_mastered = self.is_mastered(parameter)
-        if weights is parameter and not is_mastered:
+        has_master = self.has_master(parameter)
+        if weights is parameter and not has_master:
             return parameter
         assert parameter.grad is not None
         gradient = self._own_part(parameter, parameter.grad)
-        if is_mastered:
+        if has_master:
             weights = self._master_of(parameter, weights)
             gradient = gradient.to(torch.float32, copy=True)
             if scale_on:
                 gradient.div_(scale_on(parameter.device))
-        stand_in = self._stand_ins.get(id(parameter))
-        if stand_in is None or not _is_same_memory(stand_in, weights):
-            stand_in = self._stand_ins[id(parameter)] = weights
-        if is_mastered:
-            vars(stand_in).update(vars(parameter))  # some optimizers read marks on a parameter
-        stand_in.requires_grad_().grad = gradient
-        return stand_in
+        shard = self._shards.get(id(parameter))
+        if shard is None or not _is_same_memory(shard, weights):
+            shard = self._shards[id(parameter)] = weights
+        if has_master:
+            vars(shard).update(vars(parameter))  # Some optimizers read a parameter's attributes.
+        shard.requires_grad_().grad = gradient
+        return shard
 
     def _master_of(self, parameter: Tensor, weights: Tensor) -> Tensor:
         master = self.masters.get(parameter)
         if master is None:
             streams.refuse_capture(
-                f"the first step of {self.title}",
+                f"the first step of {self._config.title}",
                 "each replay would make the master weights anew. Take a step before the capture.",
             )
             master = self.masters[parameter] = weights.detach().float()
@@ -203,21 +197,20 @@ class Shards:
             torch.where(master.to(weights.dtype) == weights, master, weights, out=master)
         return master.detach()
 
-    def _gather(self, trained: list[Tensor], process_set: ProcessSet, note: str) -> None:
-        marks = [list(map(read, trained)) for read in (id, Tensor.data_ptr, _NBYTES)]
-        if self._gathering is None or self._gathering[0] != marks:
+    def _gather(self, trained: list[Tensor], note: str) -> None:
+        fingerprint = [list(map(read, trained)) for read in (id, Tensor.data_ptr, _NBYTES)]
+        if self._allgather is None or self._allgather[0] != fingerprint:
             by_owner: list[list[tuple[str, Tensor]]] = [[] for _ in range(self.ranks)]
-            for index, parameter in enumerate(in_order_of(self.names, trained)):
-                name = self.names.get(id(parameter), f"parameter {index}")
+            for index, parameter in enumerate(self._config.ordered(trained)):
+                name = self._config.names.get(id(parameter), f"parameter {index}")
                 owners, axis = self.owners_of(parameter), axis_of(parameter.shape)
-                for owner, piece in owners.items():
-                    part = parameter if len(owners) == 1 else cut(parameter, piece, axis)
+                for owner, rows in owners.items():
+                    part = parameter if len(owners) == 1 else cut(parameter, rows, axis)
                     by_owner[owner].append((name, part))
-            self._gathering = (
-                marks,
-                InPlaceAllgather(f"weights of {self.title}", by_owner, process_set),
-            )
-        self._gathering[1].run(note)
+            config = self._config
+            label = Label(f"weights of {config.title}", role="weights", optimizer=config.number)
+            self._allgather = fingerprint, InPlaceAllgather(label, by_owner, config.process_set)
+        self._allgather[1].run(note)
         # A backward pass that still needs the old weights must fail on every rank alike.
         torch.autograd.graph.increment_version(trained)
 
@@ -227,7 +220,7 @@ def _is_same_memory(one: Tensor, other: Tensor) -> bool:
 
 
 def _has_rows(parameter: Tensor) -> bool:
-    """Whether a run of its rows is one run of memory."""
+    """Test whether a run of its rows is one run of memory."""
     if parameter.layout is not torch.strided or parameter.numel() < 2:
         return False
     axis = axis_of(parameter.shape)
@@ -235,5 +228,5 @@ def _has_rows(parameter: Tensor) -> bool:
 
 
 def _shared_state(optimizer: Optimizer) -> dict[Any, Any]:
-    """What belongs to no parameter."""
+    """Return the state that belongs to no parameter."""
     return {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}

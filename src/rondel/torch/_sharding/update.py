@@ -1,57 +1,103 @@
-"""Hooks the work on pieces and master weights into an optimizer's step, and out again."""
+"""Hooks the work on shards and master weights into an optimizer's step, and out again."""
 
-from collections.abc import Mapping
-from typing import Any
+import warnings
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
-from rondel._runtime.process_sets import ProcessSet
 from rondel.torch import _internals
-from rondel.torch._sharding.shards import Shards
-from rondel.torch._sharding.state import ShardState
-from rondel.torch._strategy import closures
+from rondel.torch._comm.tensors import parameters_of
+from rondel.torch._sharding.state import ShardedState
+from rondel.torch._state.state_dicts import StateDict
+from rondel.torch._state.update import Update
+from rondel.torch._strategy.config import Config
+from rondel.torch._strategy.step_call import StepCall
 
 
-class Sharding(ShardState):
+class ShardedUpdate(ShardedState):
+    """Without `is_sharded` this rank owns all rows, and only the master weights remain."""
+
     def __init__(
-        self,
-        optimizer: Optimizer,
-        plain: type,
-        title: str,
-        names: Mapping[int, str],
-        process_set: ProcessSet | None,
-        has_masters: bool,
+        self, optimizer: Optimizer, config: Config, *, is_sharded: bool, has_master_weights: bool
     ) -> None:
-        shards = Shards(optimizer, plain, title, names, process_set, has_masters)
-        super().__init__(optimizer, shards, plain)
-        self.is_closed = False
+        super().__init__(
+            optimizer, config, is_sharded=is_sharded, has_master_weights=has_master_weights
+        )
         self._late_load = ""
         # The program's own hooks see whole gradients before the step, and whole weights after it.
         begin, end = map(torch.compiler.disable, (self._begin_step, self._end_step))
-        self.last_before = optimizer.register_step_pre_hook(begin)
-        self._first_after = _internals.run_first(optimizer.register_step_post_hook(end))
-        if has_masters:  # float16 gradients must stay scaled until they are float32
-            _internals.take_scaled_gradients(optimizer, True)
+        self._pre_hook = self._plain.register_step_pre_hook(optimizer, begin)
+        self._post_hook = _internals.run_first(optimizer.register_step_post_hook(end))
+        if has_master_weights:  # Gradients in float16 must stay scaled until they are float32.
+            _internals.take_scaled_gradients(optimizer, takes=True)
+
+    def describe(self) -> str:
+        return self.shards.describe()
+
+    def clip_grad_norm_(self, optimizer: Optimizer, max_norm: float, norm_type: float) -> Tensor:
+        if not self.has_master_weights:
+            return super().clip_grad_norm_(optimizer, max_norm, norm_type)
+        # The norm of scaled gradients would overflow in float16.
+        parameters = parameters_of(optimizer)
+        norms = [
+            torch.linalg.vector_norm(g, norm_type, dtype=torch.promote_types(g.dtype, torch.float))
+            for g in (p.grad for p in parameters if p.grad is not None)
+        ]
+        norm = torch.nn.utils.get_total_norm(norms, norm_type)
+        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+        return norm
+
+    def before_unscale(self, optimizer: Optimizer) -> None:
+        has_halves = any(p.dtype is torch.float16 for p in parameters_of(optimizer))
+        if self.has_master_weights and has_halves:
+            raise ValueError(
+                "float16 gradients would lose their small values if unscaled. Leave unscale_ out, "
+                "as the step unscales their float32 copies, and clip with "
+                "optimizer.clip_grad_norm_(max_norm * scaler.get_scale())."
+            )
+
+    def after_new_step_hook(self) -> None:
+        _internals.run_last(self._pre_hook)
 
     def remove(self, optimizer: Optimizer) -> None:
-        """The optimizer is left with the state of its pieces, so load a whole one next."""
-        self.last_before.remove()
-        self._first_after.remove()
-        _internals.take_scaled_gradients(optimizer, self.shards.skips_by_itself)
+        self._pre_hook.remove()
+        self._post_hook.remove()
+        _internals.take_scaled_gradients(optimizer, takes=self.shards.skips_by_itself)
+        optimizer.state.clear()
 
-    def _begin_step(self, optimizer: Any, args: tuple, kwargs: dict) -> closures.Arguments:
+    def close(self, optimizer: Optimizer) -> StateDict | None:
+        self.is_closed = self.is_sharded
+        return self._loaded_state_dict(optimizer)
+
+    def unsharded(self, optimizer: Optimizer) -> Update:
+        """Keep the master weights, since they need no other rank."""
+        self.remove(optimizer)
+        if not self.has_master_weights:
+            return Update(self._plain)
+        return ShardedUpdate(optimizer, self._config, is_sharded=False, has_master_weights=True)
+
+    def plain_copy(self, optimizer: Optimizer) -> Optimizer:
+        plain = _internals.shallow_copy(optimizer, self._plain, optimizer.param_groups, {})
+        plain.load_state_dict(whole := self.state_dict(optimizer))
+        if "master_weights" in whole:
+            warnings.warn(
+                "Rondel: a copy of this optimizer has no master weights, and 16-bit state. "
+                "Use state_dict() to keep them.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return plain
+
+    def _begin_step(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> StepCall:
         if self.is_closed:
             raise RuntimeError(
-                f"sharded {self.shards.title} was closed, and has only this rank's part of its "
+                f"sharded {self._config.title} was closed, and has only this rank's part of its "
                 "state. To go on alone, take state_dict() on every rank, and load it after close()."
             )
-        if (closure := closures.closure_in(args, kwargs)) is not None:
-            with torch.enable_grad():
-                loss = closure()
-            args, kwargs = closures.with_closure(args, kwargs, lambda: loss)
-        self._late_load = self.before_step()
-        return (self.shards.begin_step(optimizer), *args[1:]), kwargs
+        call = StepCall(args, kwargs).with_closure_evaluated()
+        self._late_load = self._check_loads()
+        return call.on(self.shards.begin_step(optimizer))
 
     def _end_step(self, optimizer: Optimizer, *_: object) -> None:
         self.shards.end_step(optimizer, self._late_load)

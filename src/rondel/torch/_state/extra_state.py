@@ -1,61 +1,38 @@
-"""The state of a compressor, or of a way of averaging, as one entry of the optimizer's state dict.
+"""Stores the state of a `Stateful` feature as one entry of the optimizer's state dict.
 
     "rondel": {"version": 1, "kind": ..., "facts": ..., "keys": ..., "shared": ..., "own": ...}
 
-`keys` has each parameter's name, or else its place. `shared` and `own` go by those keys. The first
-is the same on every rank, and the second is one rank's own. A plain optimizer passes over it all.
+`facts` is the metadata. `keys` has each parameter's name, or else its index, and `shared` and `own`
+go by those keys. A plain optimizer passes over the entry.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from rondel.torch._comm.tensors import parameters_of
+from rondel.torch._state.stateful import ExtraState, state_owners
 
 KEY = "rondel"
 OPTIONS = "options"
-"""The fact that holds what the program may have changed since it wrapped the optimizer."""
+"""The key in the metadata for options that the program may have changed since wrapping."""
 _VERSION = 1
 
 Entry = dict[str, Any]
 Own = dict[Any, dict[str, Tensor]]
 
 
-class Extras(NamedTuple):
-    facts: dict[str, Any]
-    shared: Mapping[Tensor, Any]
-    own: Mapping[Tensor, dict[str, Tensor]]
-
-
-class Holder(Protocol):
-    kind: str
-
-    def save(self) -> Extras: ...
-
-    def load(self, extras: Extras | None) -> None:
-        """With none, it starts afresh."""
-
-
-def holder_of(optimizer: Optimizer) -> Holder | None:
-    return getattr(optimizer, "_holder", None)
-
-
-def plain_state(optimizer: Optimizer) -> dict[str, Any]:
-    """Its state dict, without the entry."""
-    return getattr(optimizer, "_plain_state", optimizer.state_dict)()
-
-
 def save(optimizer: Optimizer) -> Entry | None:
-    if (holder := holder_of(optimizer)) is None:
+    if (stateful := state_owners(optimizer).stateful) is None:
         return None
-    extras, keys = holder.save(), keys_of(optimizer)
+    state, keys = stateful.save(), keys_of(optimizer)
     shared, own = (
         {keys[p]: value for p, value in part.items() if p in keys}
-        for part in (extras.shared, extras.own)
+        for part in (state.shared, state.own)
     )
-    about = {"version": _VERSION, "kind": holder.kind, "facts": extras.facts}
+    about = {"version": _VERSION, "kind": stateful.kind, "facts": state.metadata}
     return about | {"keys": list(keys.values()), "shared": shared, "own": own}
 
 
@@ -69,10 +46,10 @@ def check(entry: Entry | None) -> None:
 
 def load(optimizer: Optimizer, entry: Entry | None) -> None:
     check(entry)
-    if (holder := holder_of(optimizer)) is None:
+    if (stateful := state_owners(optimizer).stateful) is None:
         return
-    if entry is None or entry["kind"] != holder.kind:
-        return holder.load(None)
+    if entry is None or entry["kind"] != stateful.kind:
+        return stateful.load(None)
     keys = keys_of(optimizer)
     by_key = dict(zip(entry["keys"], keys, strict=False))
     if set(entry["keys"]) == set(keys.values()):
@@ -81,7 +58,7 @@ def load(optimizer: Optimizer, entry: Entry | None) -> None:
         {by_key[key]: value for key, value in entry[part].items() if key in by_key}
         for part in ("shared", "own")
     )
-    holder.load(Extras(entry["facts"], shared, own))
+    stateful.load(ExtraState(entry["facts"], shared, own))
 
 
 def without_own(entry: Entry | None) -> Entry | None:
@@ -89,19 +66,19 @@ def without_own(entry: Entry | None) -> Entry | None:
 
 
 def without_options(entry: Entry | None) -> Entry | None:
-    """For an optimizer that is wrapped again, whose new arguments count."""
+    """Drop the stored options, for an optimizer that is wrapped again with new ones."""
     return entry and entry | {"facts": {k: v for k, v in entry["facts"].items() if k != OPTIONS}}
 
 
-def taken_over(
-    entry: Entry | None, own_of: Callable[[int], Own], saved: int, place: int, ranks: int
+def redistribute(
+    entry: Entry | None, own_of: Callable[[int], Own], *, saved_ranks: int, rank: int, ranks: int
 ) -> Entry | None:
-    """With this rank's share of what `saved` ranks had of their own, so that its effect stays."""
+    """Give this rank its share of the saved ranks' residuals, so that their total effect stays."""
     if entry is None:
         return None
-    sources = range(place, saved, ranks) if saved >= ranks else [place % saved]
-    takers = len(range(place % saved, ranks, saved)) if saved < ranks else 1
-    weight = (1 if entry["facts"].get("sums") else ranks / saved) / takers
+    sources = range(rank, saved_ranks, ranks) if saved_ranks >= ranks else [rank % saved_ranks]
+    takers = len(range(rank % saved_ranks, ranks, saved_ranks)) if saved_ranks < ranks else 1
+    weight = (1 if entry["facts"].get("sums") else ranks / saved_ranks) / takers
     total: Own = {}
     for source in sources:
         for key, values in own_of(source).items():
@@ -111,5 +88,5 @@ def taken_over(
 
 
 def keys_of(optimizer: Optimizer) -> dict[Tensor, Any]:
-    names = getattr(optimizer, "_names", {})
-    return {p: names.get(id(p), place) for place, p in enumerate(parameters_of(optimizer))}
+    names = state_owners(optimizer).names
+    return {p: names.get(id(p), index) for index, p in enumerate(parameters_of(optimizer))}

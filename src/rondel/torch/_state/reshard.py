@@ -1,64 +1,91 @@
-"""A piece is the part of a parameter, or of its state, that one rank keeps and updates.
+"""A shard is the part of a parameter, or of its state, that one rank keeps and updates.
 
-Tensors are cut into runs of rows. Rows lie along the first dimension that is longer than 1.
+A shard is a run of rows, and rows lie along the first dimension that is longer than 1. Loading a
+checkpoint, restoring an elastic commit, and gathering or cutting a state dict all call `reshard`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from rondel.torch._state.state_dicts import StateDict
+
 State = dict[str, Any]
 """What an optimizer keeps for one parameter."""
 
 
-class Piece(NamedTuple):
+class Rows(NamedTuple):
     start: int
     stop: int
 
-    def overlap(self, other: "Piece") -> "Piece | None":
+    def overlap(self, other: "Rows") -> "Rows | None":
         start, stop = max(self.start, other.start), min(self.stop, other.stop)
-        return Piece(start, stop) if start < stop else None
+        return Rows(start, stop) if start < stop else None
 
-    def within(self, outer: "Piece") -> "Piece":
-        return Piece(self.start - outer.start, self.stop - outer.start)
+    def within(self, outer: "Rows") -> "Rows":
+        return Rows(self.start - outer.start, self.stop - outer.start)
+
+
+Shard = tuple[Rows, State]
 
 
 def axis_of(shape: Sequence[int]) -> int:
     return next((axis for axis, length in enumerate(shape) if length > 1), 0)
 
 
-def whole_of(shape: Sequence[int]) -> Piece:
-    return Piece(0, max(shape[axis_of(shape)], 1) if shape else 1)
+def all_rows(parameter: Tensor) -> Rows:
+    shape = parameter.shape
+    return Rows(0, max(shape[axis_of(shape)], 1) if shape else 1)
 
 
-def cut(tensor: Tensor, piece: Piece, axis: int) -> Tensor:
-    """A view, unless the tensor is sparse."""
+def cut(tensor: Tensor, rows: Rows, axis: int) -> Tensor:
+    """Return the rows as a view, or as a copy if the tensor is sparse."""
     narrow = tensor.narrow_copy if tensor.is_sparse else tensor.detach().narrow
-    return narrow(axis, piece.start, piece.stop - piece.start)
+    return narrow(axis, rows.start, rows.stop - rows.start)
 
 
-def assemble(parts: Sequence[tuple[Piece, State]], wanted: Piece, parameter: Tensor) -> State:
-    """The state of one piece, from that of others. Only a piece that is the same is not copied.
+def reshard(
+    state_dict: StateDict,
+    parameters: Mapping[Any, Tensor],
+    *,
+    wanted: Callable[[Tensor], Rows | None],
+    saved: Callable[[Any, Rows], Iterable[Shard]],
+) -> StateDict:
+    """Return the folded state dict with the state of the `wanted` rows of each parameter.
 
-    A tensor of its piece's shape has a value for each element. All else is alike in every piece.
+    `saved(number, rows)` gives at least those shards of a parameter that overlap `rows`. State that
+    belongs to no parameter is taken from `state_dict`.
     """
-    parts = sorted((part for part in parts if part[0].overlap(wanted)), key=lambda part: part[0])
-    if not parts or parts[0][0] == wanted:
-        return parts[0][1] if parts else {}
-    axis, (first, state) = axis_of(parameter.shape), parts[0]
+    states = {}
+    for number, parameter in parameters.items():
+        if (rows := wanted(parameter)) and (state := _join(saved(number, rows), rows, parameter)):
+            states[number] = state
+    shared = {key: value for key, value in state_dict["state"].items() if key not in parameters}
+    return state_dict | {"state": states | shared}
+
+
+def _join(saved: Iterable[Shard], wanted: Rows, parameter: Tensor) -> State:
+    """Build the state of the wanted rows. A shard that has exactly those rows is not copied.
+
+    A tensor of its shard's shape has a value for each element. All else is equal in every shard.
+    """
+    shards = sorted((s for s in saved if s[1] and s[0].overlap(wanted)), key=lambda shard: shard[0])
+    if not shards or shards[0][0] == wanted:
+        return shards[0][1] if shards else {}
+    axis, (first, state) = axis_of(parameter.shape), shards[0]
     shape = cut(parameter, first, axis).shape
 
     def joined(key: str) -> Tensor:
-        runs = [cut(its[key], (p.overlap(wanted) or p).within(p), axis) for p, its in parts]
+        runs = [cut(its[key], (r.overlap(wanted) or r).within(r), axis) for r, its in shards]
         if runs[0].is_sparse:
             return torch.cat(runs, axis)
         # Fused optimizers need state in the memory format of its parameter.
         like = cut(parameter, wanted, axis)
         new = torch.empty_like(like, dtype=runs[0].dtype, device=runs[0].device)
-        for place, run in zip(new.split([r.shape[axis] for r in runs], axis), runs, strict=True):
-            place.copy_(run)
+        for target, run in zip(new.split([r.shape[axis] for r in runs], axis), runs, strict=True):
+            target.copy_(run)
         return new
 
     return {

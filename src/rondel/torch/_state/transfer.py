@@ -21,21 +21,20 @@ def broadcast(
     root_rank: int,
     ranks: ProcessSet,
 ) -> dict[str, Any]:
-    """Only the root passes a `state`."""
+    """Return the root's state dict. The other ranks pass None."""
     tensors: list[torch.Tensor] = []
-    text = broadcast_object(state and outline(state, tensors), root_rank, "optimizer state", ranks)
-    result = state or fill(text, tensors, optimizer)
+    skeleton = broadcast_object(
+        state and dump_skeleton(state, tensors), root_rank, "optimizer state", ranks
+    )
+    result = state or load_skeleton(skeleton, tensors, optimizer)
     named = [(f"tensor {index}", tensor) for index, tensor in enumerate(tensors)]
     broadcast_tensors("optimizer state", named, root_rank, ranks)
     return result
 
 
-def load(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
-    """`load_state_dict`, into the containers that the program knows and with no rounding."""
-    with same_containers(optimizer):
-        optimizer.load_state_dict(state)
+def restore_dtypes(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    """Undo the cast to the parameter's dtype in a load, which would round float32 state."""
     parameters = parameters_of(optimizer)
-    # Loading casts state to its parameter's dtype, which would round a float32 master copy.
     for index, values in state.get("state", {}).items():
         if isinstance(index, int) and isinstance(values, dict):
             loaded = optimizer.state[parameters[index]]
@@ -46,8 +45,9 @@ def load(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def same_containers(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """torch loads into new containers. A program that kept a group, to set its learning rate later,
-    would then reach the optimizer on the root alone.
+    """Keep the optimizer's groups and state dict the same objects across a load.
+
+    torch loads into new ones, so a program that kept a group could no longer set its learning rate.
     """
     groups, by_parameter = optimizer.param_groups, optimizer.state
     kept = list(groups)
@@ -59,12 +59,12 @@ def same_containers(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     for old, new in zip(containers, loaded, strict=True):
         old.clear()
         old.update(new)
-    optimizer.param_groups[:] = kept  # an inner optimizer may share the new list
+    optimizer.param_groups[:] = kept  # An inner optimizer may share the new list.
     optimizer.param_groups, optimizer.state = groups, by_parameter
 
 
 def _refilled(old: Any, new: Any) -> Any:
-    """An option that is a tensor, as a learning rate may be, stays the one that the program has."""
+    """Return the new option. A tensor, such as a learning rate, is copied into the old one."""
     if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
         return tuple(map(_refilled, old, new))
     if torch.is_tensor(old) and torch.is_tensor(new) and old.shape == new.shape:
@@ -73,8 +73,8 @@ def _refilled(old: Any, new: Any) -> Any:
     return new
 
 
-def outline(state: object, tensors: list[torch.Tensor]) -> bytes:
-    """Pickles `state` without its dense tensors, which are added to `tensors`."""
+def dump_skeleton(state: object, tensors: list[torch.Tensor]) -> bytes:
+    """Pickle `state` without its dense tensors, which are added to `tensors`."""
 
     class Pickler(cloudpickle.Pickler):
         def persistent_id(self, value: object) -> object:
@@ -90,15 +90,17 @@ def outline(state: object, tensors: list[torch.Tensor]) -> bytes:
     return file.getvalue()
 
 
-def fill(text: bytes, tensors: list[torch.Tensor], optimizer: torch.optim.Optimizer) -> Any:
-    """Unpickles an outline with new, empty tensors, which are added to `tensors`."""
+def load_skeleton(
+    skeleton: bytes, tensors: list[torch.Tensor], optimizer: torch.optim.Optimizer
+) -> Any:
+    """Unpickle a skeleton with new, empty tensors, which are added to `tensors`."""
     device = next((p.device for p in parameters_of(optimizer) if not p.is_cpu), "cpu")
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, description: Any) -> torch.Tensor:
             shape, strides, dtype, is_cpu = description
-            place = "cpu" if is_cpu else device
-            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=place))
+            target = "cpu" if is_cpu else device
+            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=target))
             return tensors[-1]
 
-    return Unpickler(io.BytesIO(text)).load()
+    return Unpickler(io.BytesIO(skeleton)).load()

@@ -1,105 +1,137 @@
-"""What all ways of training on several ranks have in common."""
+"""A strategy decides when the ranks combine their work. The wrapped optimizer only forwards to it.
+
+Strategy                     trains alone, and combines nothing
+  DistributedStrategy
+    Reducer                  averages gradients, in `backward()`             _reducer/
+      DeferredStep           also delays each update until its next use      _overlap/
+    LocalSteps               steps on local gradients, then combines weights averaging/
+"""
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
-from torch.amp import GradScaler
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-import rondel
+from rondel._collectives.objects import broadcast_object
 from rondel._runtime import world
-from rondel._runtime.groups import Membership
 from rondel._runtime.process_sets import ProcessSet, global_process_set, registered
 from rondel.torch._comm import streams
-from rondel.torch._comm.broadcast import broadcast_tensors
-from rondel.torch._comm.tensors import in_order_of, parameters_of
+from rondel.torch._strategy.config import Config
 from rondel.torch._strategy.drift import DriftCheck
-from rondel.torch._training.weighted_loss import Tally
-from rondel.torch.functions import broadcast_optimizer_state
-from rondel.torch.sync_batch_norm import _statistics_beside
-
-_Trainers = weakref.WeakValueDictionary[tuple[int, int], "Trainer"]
-_by_set: "weakref.WeakKeyDictionary[Membership | ProcessSet, _Trainers]"
-_by_set = weakref.WeakKeyDictionary()
+from rondel.torch._strategy.listeners import StepListeners
+from rondel.torch._strategy.step_call import StepCall
 
 
-def trainers_of(process_set: ProcessSet) -> _Trainers:
-    """Those of the global set go on after `shutdown()` and `init()`."""
-    key = global_process_set if process_set.process_set_id == 0 else registered(process_set)
-    return _by_set.setdefault(key, weakref.WeakValueDictionary())
+class Strategy:
+    """The interface of all strategies. By itself it serves a rank that has no one to train with."""
 
+    reduces_gradients = False
+    communicates_in_step = False
+    """True if `step()` itself always communicates, so that `skip_synchronize()` cannot hold."""
+    hooks_step_last = False
+    """True if `before_step` must run after the step pre-hooks of the program."""
+    outer_optimizer: Optimizer | None = None
 
-class Trainer:
-    """Whatever makes one optimizer data-parallel. Its number is the same on all ranks."""
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.listeners = StepListeners()
+        self.passes_per_step = config.passes_per_step
+        self.no_sync_depth = 0
 
-    refuses_join = ""
-    """What keeps it from going on while a rank has joined."""
+    def describe(self) -> str:
+        return "gradients are not reduced: this rank trains alone"
 
-    def __init__(
-        self, optimizer: Optimizer, names: Mapping[int, str], process_set: ProcessSet
-    ) -> None:
-        self.number = next(registered(process_set).optimizer_ids)
-        self.scaler: weakref.ref[GradScaler] | None = None
-        self.tally: Tally | None = None
-        self.title = f"optimizer {self.number}"
-        self.process_set = process_set
-        self.steps = 0
-        self._optimizer = weakref.ref(optimizer)
-        self._names = names
-        self._drift = DriftCheck(self.title, process_set)
-        self._siblings, self._key = (
-            trainers_of(process_set),
-            (world.current().number, self.number),
-        )
-        self._siblings[self._key] = self
+    def attach_model(self, model: nn.Module) -> None:
+        """Learn the whole model, which only `distribute` knows."""
 
-    def parameters(self) -> list[Tensor]:
-        return parameters_of(self._optimizer())
+    def refresh(self) -> None:
+        """Follow parameters that were added, frozen, unfrozen, cast or moved."""
 
-    def in_order(self, parameters: Iterable[Tensor]) -> list[Tensor]:
-        return in_order_of(self._names, parameters)
+    def synchronize(self) -> None:
+        """Make the gradients final, so that the program can clip them."""
 
-    def check_for_drift(self, others: Sequence[Tensor] = (), count: int | None = None) -> None:
-        """Before a step, of its own parameters and of `others`. `count` replaces that of steps."""
-        if streams.capture() is not None:  # the host could not read the result of a replay's check
-            return
-        self._drift.look()
-        optimizer = self._optimizer()
-        if optimizer is not None and self._drift.is_due(self.steps, count):
-            parameters = self.in_order([*self.parameters(), *others])
-            named = [
-                (self._names.get(id(p), f"parameter {i}"), p) for i, p in enumerate(parameters)
-            ]
-            self._drift.compare(self.steps, optimizer, named)
+    def before_unscale(self) -> None:
+        """Make sure that a `GradScaler` finds an overflow on all ranks or on none."""
+        self.synchronize()
+
+    def before_step(self, call: StepCall) -> StepCall:
+        return call
+
+    def after_step(self) -> None:
+        pass
+
+    def after_scaler_step(self) -> None:
+        """End the step, even if the `GradScaler` has skipped `optimizer.step()`."""
+
+    def zero_grad(self, plain: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Clear the gradients. `plain` is the `zero_grad` of the optimizer's own class."""
+        plain(*args, **kwargs)
+
+    def flush(self) -> None:
+        """Finish any deferred update, since the optimizer's state is about to be used."""
+
+    def average_weights(self) -> None:
+        """Make replicas equal again, if this strategy lets them differ."""
 
     def close(self) -> None:
-        self._siblings.pop(self._key, None)
+        pass
+
+
+class DistributedStrategy(Strategy):
+    """A strategy that has peers. It checks the replicas for drift, and takes part in `join()`."""
+
+    has_unsent_gradients = False
+    """True after `join()` if some gradients of this rank could not be reduced."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.steps = 0
+        self._drift = DriftCheck(config)
+        self._registry = strategies_of(config.process_set)
+        self._key = world.current().number, config.number
+        self._registry[self._key] = self
+
+    def check_for_drift(self, others: Sequence[Tensor] = (), count: int | None = None) -> None:
+        """Compare the optimizer's parameters and `others` across the ranks, if a check is due."""
+        if streams.capture() is None:  # The host could not read the result of a replayed check.
+            self._drift.run(self.steps, others, self.steps if count is None else count)
+
+    def close(self) -> None:
+        self._registry.pop(self._key, None)
+
+    def is_in_mid_step(self) -> bool:
+        return False
 
     def before_join(self) -> None:
-        """It may start operations, but must not wait for any."""
+        """Start the operations that other ranks still expect of this one, but wait for none."""
 
     def after_join(self) -> None:
-        """Those operations are done."""
+        """Finish the operations that `before_join` has started."""
 
     def progress(self) -> tuple[int, ...]:
-        """Counts, with that of steps first. They are less on a rank that has missed something."""
+        """Return counters that order the ranks by progress, with the count of steps first."""
         return (self.steps,)
 
-    def catch_up(self, source: int, has_stepped: bool) -> None:
-        """Every rank calls it, with the rank that has got furthest."""
-        self._drift.forget()
-        optimizer, parameters = self._optimizer(), self.in_order(self.parameters())
-        tensors = [*(parameters if has_stepped else ()), *_statistics_beside(parameters)]
-        named = [(f"tensor {index}", tensor) for index, tensor in enumerate(tensors)]
-        broadcast_tensors(f"{self.title} after join", named, source, self.process_set)
-        if has_stepped and optimizer is not None:
-            broadcast_optimizer_state(optimizer, source, process_set=self.process_set)
-        scaler = self.scaler() if self.scaler else None
-        self.steps, scale = self.from_rank(source, (self.steps, scaler and scaler.state_dict()))
+    def catch_up(self, source: int) -> None:
+        """After `join()`, take over the counters of `source`, which has trained furthest."""
+        self._drift.reset()
+        scaler = self.config.loss_scale.scaler
+        self.steps, scale = self._from_rank(source, (self.steps, scaler and scaler.state_dict()))
         if scaler and scale:
             scaler.load_state_dict(scale)
 
-    def from_rank(self, source: int, value: Any) -> Any:
-        return rondel.broadcast_object(value, source, f"{self.title} after join", self.process_set)
+    def _from_rank(self, source: int, value: Any) -> Any:
+        name = f"{self.config.title} after join"
+        return broadcast_object(value, source, name, self.config.process_set)
+
+
+_Registry = weakref.WeakValueDictionary[tuple[int, int | None], DistributedStrategy]
+_registries: weakref.WeakKeyDictionary[object, _Registry] = weakref.WeakKeyDictionary()
+
+
+def strategies_of(process_set: ProcessSet) -> _Registry:
+    """Return the set's open strategies. Those of the global set outlive `shutdown()`."""
+    key = global_process_set if process_set.process_set_id == 0 else registered(process_set)
+    return _registries.setdefault(key, weakref.WeakValueDictionary())

@@ -1,6 +1,6 @@
-"""Warns if the ranks' replicas differ: in a weight, or in a learning rate.
+"""Warns if the ranks' replicas differ, in a weight or in a learning rate.
 
-Ranks reduce each checksum and its complement by their maximum. The two results are complements
+The ranks reduce each checksum and its complement by their maximum. The two results are complements
 only if all ranks had the same checksum, and the zeros of a rank that has joined change neither.
 """
 
@@ -8,133 +8,149 @@ import struct
 import warnings
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-import rondel
-from rondel import _core
+from rondel import _collectives, _core
 from rondel._collectives import handles
-from rondel._runtime.process_sets import ProcessSet
+from rondel._collectives.labels import Label
+from rondel._collectives.specs import Max
 from rondel.torch._comm.tensors import ADAPTER
+from rondel.torch._strategy.config import Config
 
 PERIOD = 100
-"""Steps between checks, after those at 1, 2, 4 and so on."""
+"""The replicas are compared at steps 1, 2, 4 and so on, and then once in this many steps."""
 _BITS = 0xFFFFFFFF
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-_ADVICE = {
-    True: "Ranks that step at different rates drift apart. Step the scheduler on every rank, and "
-    "give it a metric that has been through allreduce.",
-    False: "Call broadcast_parameters(model.state_dict(), root_rank=0) after you build or load "
-    "the model, or use distribute(). If you did, look for code that changes weights on some "
-    "ranks only.",
-}
+_RATE_ADVICE = (
+    "Ranks that step at different rates drift apart. Step the scheduler on every rank, and give it "
+    "a metric that has been through allreduce."
+)
+_WEIGHT_ADVICE = (
+    "Call broadcast_parameters(model.state_dict(), root_rank=0) after you build or load the model, "
+    "or use distribute(). If you did, look for code that changes weights on some ranks only."
+)
 
 
-def mark_of_rates(optimizer: Optimizer | None) -> int:
-    """64 bits that ride on a bucket, combined by OR. So every step compares the rates."""
-    rates = [_rate(group) for group in optimizer.param_groups] if optimizer else []
-    mark = zlib.crc32(struct.pack(f"{len(rates)}d", *rates))
-    return mark << 32 | mark ^ _BITS
+def lr_checksum(optimizer: Optimizer | None) -> int:
+    """Return a checksum of the learning rates, with its complement, for a bucket to carry."""
+    rates = [_host_rate(group) for group in optimizer.param_groups] if optimizer else []
+    checksum = zlib.crc32(struct.pack(f"{len(rates)}d", *rates))
+    return checksum << 32 | checksum ^ _BITS
 
 
-def _rate(group: dict[str, Any]) -> float:
-    """One on a GPU counts as 0 here, since reading it would wait."""
-    rate = group.get("lr")
-    is_at_hand = (
-        rate.device.type == "cpu" if isinstance(rate, Tensor) else isinstance(rate, int | float)
-    )
-    return float(rate) if is_at_hand and rate is not None else 0.0
+def _host_rate(group: dict[str, Any]) -> float:
+    """Return the learning rate. A rate on a GPU counts as 0, since reading it would wait."""
+    rate: Any = group.get("lr")
+    if isinstance(rate, Tensor):
+        return float(rate) if rate.device.type == "cpu" else 0.0
+    return float(rate) if isinstance(rate, int | float) else 0.0
+
+
+class _Item(NamedTuple):
+    name: str
+    advice: str
+    tensor: Tensor
 
 
 class DriftCheck:
-    def __init__(self, title: str, process_set: ProcessSet) -> None:
-        self._marks_differed = self._is_asked_for = False
-        self._last_step = -1
-        self._title, self._process_set = title, process_set
-        self._warned: set[bool] = set()
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._advice_given: set[str] = set()
         self._on_gpu: list[_Comparison] = []
+        self.reset()
 
-    def note_marks(self, combined: int) -> None:
-        """When the ranks' marks begin to differ, the next step has a check."""
-        differ = bool(combined >> 32 & combined)
-        self._is_asked_for |= differ and not self._marks_differed
-        self._marks_differed = differ
-
-    def forget(self) -> None:
-        """After a join, in which ranks have seen different marks."""
-        self._marks_differed = self._is_asked_for = False
+    def reset(self) -> None:
+        self._rates_differed = self._is_requested = False
         self._last_step = -1
 
-    def is_due(self, step: int, count: int | None = None) -> bool:
-        """`count` is of the steps before which the replicas should be equal, if not of all."""
-        count = step if count is None else count
-        early = count < PERIOD and count & (count + 1) == 0
-        return step != self._last_step and (early or count % PERIOD == 0 or self._is_asked_for)
+    def note_lr_checksums(self, combined: int) -> None:
+        """Request a check at the next step, if the OR of the checksums shows a new difference."""
+        differ = bool(combined >> 32 & combined)
+        self._is_requested |= differ and not self._rates_differed
+        self._rates_differed = differ
 
-    def compare(self, step: int, optimizer: Optimizer, named: Sequence[tuple[str, Tensor]]) -> None:
-        self._is_asked_for, self._last_step = False, step
-        items = [(False, name, tensor) for name, tensor in named if tensor.layout is torch.strided]
-        for index, group in enumerate(optimizer.param_groups):
-            rate = group.get("lr")
-            value = rate if _rate(group) == 0 and isinstance(rate, Tensor) else _rate(group)
-            tensor = torch.as_tensor(
-                value, dtype=torch.float64, device=getattr(value, "device", "cpu")
-            )
-            items.append(
-                (True, f"the learning rate of group {index} ({_rate(group):g} here)", tensor)
-            )
-        for on_gpu in (False, True):
-            if chosen := [item for item in items if item[2].is_cuda == on_gpu]:
-                name = (
-                    f"checksums of {self._title} at step {step + 1}, which must have the same "
-                    "parameters and groups on every rank"
-                )
-                comparison = _Comparison(chosen, step, name, self._process_set)
-                if on_gpu:
-                    handles.complete(comparison.handle)
-                    self._on_gpu.append(comparison)
-                else:
-                    self._report(comparison, rondel.synchronize(comparison.handle))
-
-    def look(self) -> None:
-        """At every step. A GPU's checksums are read once they are there, with no wait."""
-        while self._on_gpu and (sums := self._on_gpu[0].arrived()) is not None:
+    def run(self, step: int, others: Sequence[Tensor], count: int) -> None:
+        """Compare the replicas if that is due. `count` earlier steps began with equal replicas."""
+        # Checksums on a GPU are read at a later step, once they are there, so the host never waits.
+        while self._on_gpu and (sums := self._on_gpu[0].poll()) is not None:
             self._report(self._on_gpu.pop(0), sums)
+        is_early = count < PERIOD and count & (count + 1) == 0
+        is_due = step != self._last_step and (is_early or count % PERIOD == 0 or self._is_requested)
+        if not is_due or (optimizer := self._config.optimizer()) is None:
+            return
+        self._is_requested, self._last_step = False, step
+        items = self._items(optimizer, others)
+        if on_cpu := [item for item in items if not item.tensor.is_cuda]:
+            comparison = _Comparison(on_cpu, step, self._config)
+            self._report(comparison, handles.synchronize(comparison.handle))
+        if on_gpu := [item for item in items if item.tensor.is_cuda]:
+            comparison = _Comparison(on_gpu, step, self._config)
+            handles.complete(comparison.handle)
+            self._on_gpu.append(comparison)
+
+    def _items(self, optimizer: Optimizer, others: Sequence[Tensor]) -> list[_Item]:
+        config = self._config
+        items = [
+            _Item(config.names.get(id(parameter), f"parameter {index}"), _WEIGHT_ADVICE, parameter)
+            for index, parameter in enumerate(config.ordered([*config.parameters(), *others]))
+            if parameter.layout is torch.strided
+        ]
+        for index, group in enumerate(optimizer.param_groups):
+            rate, on_host = group.get("lr"), _host_rate(group)
+            value = rate if on_host == 0 and isinstance(rate, Tensor) else on_host
+            device = getattr(value, "device", "cpu")
+            name = f"the learning rate of group {index} ({on_host:g} here)"
+            tensor = torch.as_tensor(value, dtype=torch.float64, device=device)
+            items.append(_Item(name, _RATE_ADVICE, tensor))
+        return items
 
     def _report(self, comparison: "_Comparison", sums: Tensor) -> None:
         for index in (sums[0] & sums[1]).nonzero().flatten().tolist():
-            is_rate, name = comparison.labels[index]
-            if is_rate not in self._warned:
-                self._warned.add(is_rate)
+            name, advice = comparison.subjects[index]
+            if advice not in self._advice_given:
+                self._advice_given.add(advice)
                 warnings.warn(
                     f"Rondel: {name} differs between ranks, at step {comparison.step + 1} of "
-                    f"{self._title}. {_ADVICE[is_rate]}",
+                    f"{self._config.title}. {advice}",
                     RuntimeWarning,
                     stacklevel=1,
                 )
 
 
 class _Comparison:
-    def __init__(
-        self, items: Sequence[tuple[bool, str, Tensor]], step: int, name: str, ranks: ProcessSet
-    ) -> None:
-        self.labels, self.step = [item[:2] for item in items], step
-        sums = _checksums([tensor for *_, tensor in items])
+    """An allreduce of checksums that is in flight."""
+
+    def __init__(self, items: Sequence[_Item], step: int, config: Config) -> None:
+        self.subjects, self.step = [(item.name, item.advice) for item in items], step
+        sums = _checksums([item.tensor for item in items])
         sums = (sums ^ sums >> 32) & _BITS
-        own = torch.stack([sums, sums ^ _BITS])
-        self.handle = rondel.allreduce_async_(own, name=name, op=rondel.Max, process_set=ranks)
+        text = (
+            f"checksums of {config.title} at step {step + 1}, which must have the same parameters "
+            "and groups on every rank"
+        )
+        self.handle = _collectives.allreduce(
+            ADAPTER,
+            torch.stack([sums, sums ^ _BITS]),
+            name=Label(text, role="checksums", optimizer=config.number),
+            op=Max,
+            process_set=config.process_set,
+            in_place=True,
+            wait=False,
+        )
         self._on_host: Tensor | None = None
         self._copied: Any = None
 
-    def arrived(self) -> Tensor | None:
+    def poll(self) -> Tensor | None:
+        """Return the result if it has reached the host."""
         if self._on_host is None:
-            if not rondel.poll(self.handle):
+            if not handles.poll(self.handle):
                 return None
-            sums = rondel.synchronize(self.handle)
+            sums = handles.synchronize(self.handle)
             self._on_host = sums.to("cpu", non_blocking=True)
             if sums.device.type == "cuda":
                 self._copied = torch.cuda.current_stream(sums.device).record_event()
@@ -150,7 +166,7 @@ def _checksums(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _checksum_on_gpu(tensor: Tensor) -> Tensor:
-    """Sums of its bit patterns, which wrap round, and so are the same in any order."""
+    """Add up the tensor's bit patterns. Integer sums wrap round, so their order does not matter."""
     values = tensor.detach()
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     kind = _INTEGERS[values.element_size()]

@@ -1,1 +1,1 @@
-"""Tools for the training loop: sampler, weighted loss, monitor, join and checkpoints."""
+"""Tools for a training loop: checkpoints, `join`, the sampler, `weighted_loss` and the monitor."""

@@ -3,7 +3,7 @@
     folder/checkpoint.json        which save is the latest whole one, and its files' checksums
     folder/save-ID/checkpoint.json   a copy, from which a damaged index can be restored
     folder/save-ID/common.pt      the model, the optimizer's groups, `extra`, and who has which rows
-    folder/save-ID/rank-N.pt      the optimizer's state of that rank's pieces
+    folder/save-ID/rank-N.pt      the optimizer's state of that rank's shards
     folder/save-ID/own-N.pt       with compression, that rank's residuals
 
 A save counts from the moment at which checkpoint.json is replaced.
@@ -15,7 +15,7 @@ import functools
 import os
 import pickle
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-import rondel
 from rondel import _core
 from rondel._collectives.labels import EVERY_RANK_MUST_CALL, Label
+from rondel._collectives.objects import allgather_object
+from rondel._errors import RondelError
 from rondel._runtime import world
 from rondel._runtime.process_sets import global_process_set, group_rank, ranks_of
 from rondel._storage.checkpoint import checksums, index
@@ -33,9 +34,11 @@ from rondel._storage.checkpoint import folder as folders
 from rondel._storage.checkpoint.folder import COMMON
 from rondel._storage.lock import in_step
 from rondel.torch._comm.tensors import in_order_of
-from rondel.torch._sharding.state import ShardState, folded, numbered, unfolded
 from rondel.torch._state import extra_state
-from rondel.torch._state.reshard import Piece, assemble, whole_of
+from rondel.torch._state.reshard import Rows, Shard, reshard
+from rondel.torch._state.state_dicts import StateDict, numbered, require_kind
+from rondel.torch._state.stateful import state_owners
+from rondel.torch._state.update import Update
 
 _WORTH_HUGE_PAGES = 4 << 20
 
@@ -43,23 +46,19 @@ _WORTH_HUGE_PAGES = 4 << 20
 def save_checkpoint(
     folder: str | os.PathLike, model: nn.Module, optimizer: Optimizer, extra: Any = None
 ) -> None:
-    """Every rank calls it, with a folder that all can reach. It replaces the checkpoint there.
+    """Replace the checkpoint in `folder`. Every rank calls this, with a folder that all can reach.
 
     The model and `extra`, such as the step and a scheduler's state, are those of the first rank.
-    Replicas that `averaging=` has let differ are first brought together.
+    Replicas that `averaging=` has let differ are first averaged.
     """
-    ranks, state = _Ranks(optimizer, "save_checkpoint()"), _shard_state(optimizer)
+    ranks, owners = _Participants(optimizer, "save_checkpoint()"), state_owners(optimizer)
     if hasattr(optimizer, "average_weights"):
         optimizer.average_weights()
-    is_sharded = state is not None and state.shards.process_set is not None
-    job = world.current().job if rondel.is_initialized() else None
+    job = world.current().job if world.is_initialized() else None
     replacement = folders.Replacement(Path(folder), job)
     save = Path(folder) / ranks.gather(replacement.save.name)[0]
-    if state is not None:
-        state.require_alike()
-
+    owners.update.require_same_loads()
     entry = extra_state.save(optimizer)
-
     written: dict[str, index.Sums] = {}
 
     def store(name: str, value: object) -> None:
@@ -70,19 +69,19 @@ def save_checkpoint(
 
     def write() -> None:
         if entry is not None:
-            store(f"own-{ranks.place}.pt", entry["own"])
-        if not (is_sharded or ranks.is_first):
+            store(f"own-{ranks.rank}.pt", entry["own"])
+        if not (owners.update.is_sharded or ranks.is_first):
             return
-        own = state.local(optimizer) if state else folded(extra_state.plain_state(optimizer))
+        own = owners.update.local_state_dict(optimizer)
         parameters = numbered(optimizer, own)
         # Ranks may list their parameters in different orders, so files go by that of the names.
-        ordered = in_order_of(state.shards.names if state else (), parameters.values())
+        ordered = in_order_of(owners.names, parameters.values())
         number_of = {id(parameter): number for number, parameter in parameters.items()}
         numbers = [number_of[id(parameter)] for parameter in ordered]
-        store(f"rank-{ranks.place}.pt", [own["state"].get(n, {}) for n in numbers])
+        store(f"rank-{ranks.rank}.pt", [own["state"].get(n, {}) for n in numbers])
         if not ranks.is_first:
             return
-        owners = [state.shards.owners_of(p) if state else {0: whole_of(p.shape)} for p in ordered]
+        placement = map(owners.update.owners_of, ordered)
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         shared = {key: value for key, value in own["state"].items() if key not in parameters}
         common = {
@@ -92,7 +91,7 @@ def save_checkpoint(
             "numbers": numbers,
             "names": [names.get(id(parameter)) for parameter in ordered],
             "shapes": [list(parameter.shape) for parameter in ordered],
-            "rows": [{rank: list(piece) for rank, piece in its.items()} for its in owners],
+            "rows": [{rank: list(rows) for rank, rows in its.items()} for its in placement],
             "extra": extra,
             extra_state.KEY: (extra_state.without_own(entry), ranks.count),
         }
@@ -118,17 +117,18 @@ def save_checkpoint(
             failure = f"the save to {folder} may not be on the disk yet"
     ranks.gather(None)  # The lock is free before any rank goes on to save with another set.
     if problem:
-        raise rondel.RondelError(f"{failure}: {problem}")
+        raise RondelError(f"{failure}: {problem}")
 
 
 def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: Optimizer) -> Any:
-    """Every rank calls it. Returns the `extra` of the save, which may have had any number of ranks.
+    """Load the checkpoint in `folder`, and return its `extra`. Every rank calls this.
 
-    The optimizer may be sharded, or not, or a plain one in a process that has not called `init()`.
+    Any number of ranks may have saved it. The optimizer may be sharded, or not, or a plain one in a
+    process that has not called `init()`.
     """
-    ranks, state = _Ranks(optimizer, "load_checkpoint()"), _shard_state(optimizer)
-    if getattr(state, "is_closed", False):
-        state = None  # it takes a whole state, to go on alone
+    ranks, update = _Participants(optimizer, "load_checkpoint()"), state_owners(optimizer).update
+    if update.is_closed:  # The optimizer needs the whole state, to go on alone.
+        update = Update(type(optimizer))
     found: dict[str, Any] = {}
 
     def read(save: Path) -> None:
@@ -137,55 +137,65 @@ def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: Opti
         for key in found.keys() & {"optimizer", "extra", extra_state.KEY}:
             found[key] = copy.deepcopy(found[key])
         _require_fit(model.state_dict(), found["model"])
-        if found["kind"] not in (kind.__name__ for kind in type(optimizer).__mro__):
-            raise ValueError(f"it is of {found['kind']}, not of {type(optimizer).__name__}")
-        entry, saved = found.get(extra_state.KEY, (None, 0))
+        require_kind(optimizer, found["kind"])
+        entry, saved_ranks = found.get(extra_state.KEY, (None, 0))
         extra_state.check(entry)
-        found[extra_state.KEY] = extra_state.taken_over(
-            entry, lambda rank: _read(save / f"own-{rank}.pt"), saved, ranks.place, ranks.count
+        found[extra_state.KEY] = extra_state.redistribute(
+            entry,
+            lambda rank: _read(save / f"own-{rank}.pt"),
+            saved_ranks=saved_ranks,
+            rank=ranks.rank,
+            ranks=ranks.count,
         )
-        of_rank = functools.cache(lambda rank: _read(save / f"rank-{rank}.pt"))
-        parameters = numbered(optimizer, found["optimizer"])
-        number_of = {id(parameter): number for number, parameter in parameters.items()}
-        groups = enumerate(found["optimizer"]["param_groups"])
-        group_of = {number: index for index, group in groups for number in group["params"]}
-        by_name = dict(model.named_parameters())
-        if state is not None:
-            state.shards.refresh(optimizer)
-        listed = (found[key] for key in ("numbers", "names", "shapes", "rows"))
-        for place, (number, name, shape, rows) in enumerate(zip(*listed, strict=True)):
-            parameter = by_name.get(name, parameters[number])
-            if id(parameter) not in number_of or list(parameter.shape) != shape:
-                raise ValueError(f"the optimizer lacks {name or 'a parameter'}, of shape {shape}")
-            if group_of[number] != group_of[number_of[id(parameter)]]:
-                raise ValueError(f"{name} was in group {group_of[number]}, and is now in another")
-            wanted = state.shards.piece_of(parameter) if state else whole_of(shape)
-            if wanted is not None:
-                pieces = {rank: Piece(*bounds) for rank, bounds in rows.items()}
-                parts = [
-                    (p, of_rank(rank)[place]) for rank, p in pieces.items() if p.overlap(wanted)
-                ]
-                own = assemble(parts, wanted, parameter)
-                copied = {key: _copy(value) for key, value in own.items()}
-                found["optimizer"]["state"][number_of[id(parameter)]] = copied
+        found["optimizer"] = _read_shards(save, found, model, optimizer, update)
 
     with contextlib.ExitStack() as pins:
         if problem := _read_latest(Path(folder), ranks, pins, read):
-            raise rondel.RondelError(f"cannot load {folder}, and nothing has changed: {problem}")
+            raise RondelError(f"cannot load {folder}, and nothing has changed: {problem}")
         model.load_state_dict(found["model"])
         ranks.gather(None)  # The save stays until every rank has copied the model out of it.
-    if state is None:
-        optimizer.load_state_dict(unfolded(found["optimizer"]))
-    else:
-        state.load(optimizer, found["optimizer"], is_local=True)
+    update.load_local_state_dict(optimizer, found["optimizer"])
     extra_state.load(optimizer, found[extra_state.KEY])
     return found["extra"]
 
 
+def _read_shards(
+    save: Path, common: dict[str, Any], model: nn.Module, optimizer: Optimizer, update: Update
+) -> StateDict:
+    """Return this rank's local state dict. Parameters are matched by their names in the model."""
+    state_dict, by_name = common["optimizer"], dict(model.named_parameters())
+    parameters = numbered(optimizer, state_dict)
+    number_of = {id(parameter): number for number, parameter in parameters.items()}
+    groups = enumerate(state_dict["param_groups"])
+    group_of = {number: index for index, group in groups for number in group["params"]}
+    position_of = {}
+    listed = zip(common["numbers"], common["names"], common["shapes"], strict=True)
+    for position, (number, name, shape) in enumerate(listed):
+        parameter = by_name.get(name, parameters[number])
+        if id(parameter) not in number_of or list(parameter.shape) != shape:
+            raise ValueError(f"the optimizer lacks {name or 'a parameter'}, of shape {shape}")
+        if group_of[number] != group_of[number_of[id(parameter)]]:
+            raise ValueError(f"{name} was in group {group_of[number]}, and is now in another")
+        position_of[number_of[id(parameter)]] = position
+    states_of = functools.cache(lambda rank: _read(save / f"rank-{rank}.pt"))
+
+    def saved(number: Any, wanted: Rows) -> Iterator[Shard]:
+        if (position := position_of.get(number)) is not None:
+            for rank, (start, stop) in common["rows"][position].items():
+                if wanted.overlap(rows := Rows(start, stop)):
+                    yield rows, states_of(rank)[position]
+
+    update.refresh(optimizer)
+    own = reshard(state_dict, parameters, wanted=update.own_rows, saved=saved)
+    for number in own["state"].keys() & parameters.keys():
+        own["state"][number] = {key: _copy(value) for key, value in own["state"][number].items()}
+    return own
+
+
 def _read_latest(
-    folder: Path, ranks: "_Ranks", pins: contextlib.ExitStack, read: Callable[[Path], None]
+    folder: Path, ranks: "_Participants", pins: contextlib.ExitStack, read: Callable[[Path], None]
 ) -> str | None:
-    """All ranks check one save, and then read it. Returns the problem, if any rank has one."""
+    """Check one save on all ranks, and then read it. Return the problem, if any rank has one."""
     latest = index.EMPTY
 
     def pin() -> None:
@@ -204,9 +214,9 @@ def _read_latest(
     save = folder / latest.save
     # Hosts may have copies of their own, and then each copy is checked by the ranks that see it.
     copies = ranks.gather(_identity(save / COMMON))
-    own = copies[ranks.place]
-    place, count = copies[: ranks.place].count(own), copies.count(own)
-    problem = ranks.attempt(lambda: checksums.check(save, latest, place, count))
+    own = copies[ranks.rank]
+    part, parts = copies[: ranks.rank].count(own), copies.count(own)
+    problem = ranks.attempt(lambda: checksums.check(save, latest, part, parts))
     problem = problem or ranks.attempt(lambda: read(save))
     # On a file system with no locks, a later save may have removed this one meanwhile.
     if problem and not ranks.gather(ranks.is_first and folders.counts(save))[0]:
@@ -214,44 +224,40 @@ def _read_latest(
     return problem
 
 
-class _Ranks:
-    """Those that train with an optimizer. One that is not distributed has only this process."""
+class _Participants:
+    """The ranks that train with an optimizer. Before `init()`, that is only this process."""
 
     def __init__(self, optimizer: Optimizer, call: str) -> None:
         self._name = Label(f"{call}, which every rank must call", remedy=EVERY_RANK_MUST_CALL)
         self._process_set = getattr(optimizer, "process_set", global_process_set)
-        is_alone = not (rondel.is_initialized() and self._process_set.included())
+        is_alone = not (world.is_initialized() and self._process_set.included())
         self._ranks = [] if is_alone else ranks_of(self._process_set)
-        self.place = 0 if is_alone else group_rank(self._process_set)
-        self.count, self.is_first = max(len(self._ranks), 1), self.place == 0
+        self.rank = 0 if is_alone else group_rank(self._process_set)
+        self.count, self.is_first = max(len(self._ranks), 1), self.rank == 0
 
     def gather(self, value: Any) -> list[Any]:
         if self.count == 1:
             return [value]
-        return rondel.allgather_object(value, self._name, self._process_set)
+        return allgather_object(value, self._name, self._process_set)
 
     def attempt(self, action: Callable[[], object]) -> str | None:
-        """Every rank gets the first rank's problem, if any has one."""
+        """Run the action on every rank, and return the problem of the first rank that has one."""
         problem = None
         try:
             action()
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
-        for place, text in enumerate(self.gather(problem)):
+        for member, text in enumerate(self.gather(problem)):
             if text:
-                return f"on rank {self._ranks[place]}, {text}" if self.count > 1 else text
+                return f"on rank {self._ranks[member]}, {text}" if self.count > 1 else text
         return None
 
     def attempt_on_first(self, action: Callable[[], object]) -> str | None:
         return self.attempt(action if self.is_first else lambda: None)
 
 
-def _shard_state(optimizer: Optimizer) -> ShardState | None:
-    return getattr(optimizer, "_shard_state", None)
-
-
 def _identity(path: Path) -> tuple[int, int] | None:
-    """It is the same on all hosts that share the file, and differs for a copy of the file."""
+    """Return a value that is equal on all hosts that share the file, and differs for a copy."""
     try:
         status = path.stat()
     except OSError:
@@ -260,7 +266,7 @@ def _identity(path: Path) -> tuple[int, int] | None:
 
 
 def _require_fit(own: dict[str, Any], saved: dict[str, Any]) -> None:
-    """`load_state_dict` would say so only after it had changed the rest."""
+    """Raise for a misfit now, since `load_state_dict` would first change the other weights."""
     for name in own | saved:
         if name not in own or name not in saved:
             raise ValueError(f"only the {'model' if name in own else 'checkpoint'} has {name}")
@@ -284,7 +290,7 @@ def _read(path: Path) -> Any:
 
 
 def _copy(value: Any) -> Any:
-    """Most of a load goes on faults in new memory. Huge pages win back the time of the check."""
+    """Copy into huge pages, since most of a load's time goes on page faults in new memory."""
     is_dense = type(value) is torch.Tensor and value.layout == torch.strided
     if not is_dense or value.is_quantized or value.nbytes < _WORTH_HUGE_PAGES:
         return copy.deepcopy(value)

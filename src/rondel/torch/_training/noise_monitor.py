@@ -5,27 +5,27 @@ variance. So one sample's is S = V b n / (n - 1), the true gradient's squared no
 G = |g|^2 - V / (n - 1), and the noise scale is S / G (McCandlish et al. 2018).
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-import rondel
-from rondel import _checks
-from rondel._runtime.process_sets import ProcessSet, ranks_of
-from rondel.torch._optimizer import options
-from rondel.torch._strategy.listeners import Follower
+from rondel import _checks, _collectives
+from rondel._runtime.process_sets import ranks_of
+from rondel.torch._comm.tensors import ADAPTER
+from rondel.torch._strategy.config import Config
+from rondel.torch._strategy.listeners import BucketFlags, Gradients, StepListener
 
 _VERSION = 1
 
 
 class GradientMonitor:
-    """Pass it to an optimizer as `monitor=`. Its figures are the same on every rank.
+    """Measures gradient noise, if passed as `monitor=`. The figures are the same on every rank.
 
-    `batch_size` is how many samples this rank has in a step: assign it when that changes. It
-    measures every `interval` steps, and keeps running means that lose `1 - decay` each time.
+    `batch_size` is how many samples this rank has in a step: assign it when that changes. The
+    monitor measures every `interval` steps, into running means that lose `1 - decay` each time.
     """
 
     decay: float
@@ -35,10 +35,10 @@ class GradientMonitor:
     def __init__(self, batch_size: float, decay: float = 0.9, interval: int = 1) -> None:
         if not _checks.is_real(decay) or not 0 <= decay < 1:
             raise ValueError(f"decay must be from 0 to below 1, but is {decay!r}")
-        options.require_count("interval", interval)
+        _checks.count("interval", interval)
         self.batch_size, self.decay, self.interval = batch_size, decay, interval
         self._sums = torch.zeros(4, dtype=torch.float64, device="cpu")
-        """Of V, S, G and 1."""
+        """The running sums of V, S, G and 1."""
 
     @property
     def batch_size(self) -> float:
@@ -52,7 +52,7 @@ class GradientMonitor:
 
     @property
     def variance(self) -> float | None:
-        """Of the ranks' gradients about their mean, summed over all elements.
+        """The variance of the ranks' gradients about their mean, summed over all elements.
 
         It is `None` until a step has been measured, which takes two ranks or more.
         """
@@ -74,56 +74,71 @@ class GradientMonitor:
         self._sums = torch.tensor(state["sums"], dtype=torch.float64, device="cpu")
 
 
-class Gauge(Follower):
-    """A monitor's side of one optimizer."""
+class NoiseEstimator(StepListener):
+    """Feeds a monitor from the norms of one optimizer's buckets, before and after a reduction."""
 
-    def __init__(self, monitor: GradientMonitor, title: str, process_set: ProcessSet) -> None:
-        self.monitor, self._title, self._process_set = monitor, title, process_set
+    accumulates = True
+
+    def __init__(self, monitor: GradientMonitor, config: Config) -> None:
+        self._monitor, self._config = monitor, config
+        self._own_norms: list[Tensor] = []
         self._spread: Tensor | None = None
+        """This rank's |g_i|^2 - |g|^2 in the running step."""
         self._size: Tensor | None = None
-        self.is_void = False
-        """A rank has joined, and its zeros are no sample."""
+        self._is_void = False
 
-    def is_due(self, step: int) -> bool:
-        return step % self.monitor.interval == 0
+    def on_bucket(self, number: int, gradients: Gradients, step: int) -> None:
+        del self._own_norms[number:]
+        if step % self._monitor.interval == 0:
+            self._own_norms.append(_squared_norm(gradients))
 
-    def note(self, own: list[Tensor], mean: list[Tensor]) -> None:
-        """The buckets' squared norms, before and after a reduction.
+    def on_reduced(self, flags: BucketFlags, buckets: Sequence[Gradients]) -> None:
+        if not self._own_norms:
+            return
+        # An earlier reduction in this step has left the same values on all ranks, so spreads add.
+        earlier = 0 if self._spread is None else self._spread
+        self._size = _total(list(map(_squared_norm, buckets)))
+        self._spread = _total(self._own_norms) - self._size + earlier
+        self._is_void |= BucketFlags.JOINED in flags  # The zeros of such a rank are no sample.
 
-        What an earlier one of the step has left is the same on all ranks, so the spreads add up.
-        """
-        before, self._size = (_total(norms) for norms in (own, mean))
-        self._spread = before - self._size + (0 if self._spread is None else self._spread)
+    def on_discard(self) -> None:
+        self._spread, self._size, self._is_void = None, None, False
 
-    def drop(self) -> None:
-        self._spread, self._size, self.is_void = None, None, False
-
-    def shrink(self, factor: Tensor) -> None:
+    def on_rescale(self, factor: Tensor) -> None:
         if self._spread is not None:
             self._spread = self._spread * factor.to(self._spread.device) ** 2
 
-    def settle(self, optimizer: Optimizer, scale: Tensor | None, skipped: Tensor | None) -> None:
-        if self._spread is None or self._size is None or self.is_void:
-            return self.drop()
-        monitor, ranks = self.monitor, len(ranks_of(self._process_set))
-        own = torch.stack(
-            [self._spread, self._size, torch.full_like(self._size, monitor.batch_size)]
+    def on_step(self, optimizer: Optimizer, scale: Tensor | None, skipped: Tensor | None) -> None:
+        if self._spread is None or self._size is None or self._is_void:
+            return self.on_discard()
+        monitor, config = self._monitor, self._config
+        mean = _collectives.allreduce(
+            ADAPTER,
+            torch.stack(
+                [self._spread, self._size, torch.full_like(self._size, monitor.batch_size)]
+            ),
+            name=f"noise of {config.title}",
+            process_set=config.process_set,
+            in_place=True,
         )
-        rondel.allreduce_(own, name=f"noise of {self._title}", process_set=self._process_set)
-        spread, size = own[:2] if scale is None else own[:2] / scale.to(own) ** 2
-        spread = spread.clamp_min(0)
-        noise, signal = spread * own[2] * ranks / (ranks - 1), size - spread / (ranks - 1)
+        spread, size = mean[:2] if scale is None else mean[:2] / scale.to(mean) ** 2
+        spread, ranks = spread.clamp_min(0), len(ranks_of(config.process_set))
+        noise, signal = spread * mean[2] * ranks / (ranks - 1), size - spread / (ranks - 1)
         new = torch.stack([spread, noise, signal, torch.ones_like(size)])
         sums = monitor._sums.to(new.device)
         monitor._sums = torch.where(new.isfinite().all(), monitor.decay * sums + new, sums)
-        self.drop()
+        self.on_discard()
+
+    def catch_up(self, from_source: Callable[[Any], Any]) -> None:
+        self._monitor.load_state_dict(from_source(self._monitor.state_dict()))
 
 
-def squared_norm(gradients: Iterable[Tensor | None], device: torch.device) -> Tensor:
-    """Of the dense ones."""
+def _squared_norm(gradients: Gradients) -> Tensor:
+    """Return the squared norm of the dense gradients."""
     dense = [g.detach() for g in gradients if g is not None and not g.is_sparse]
     wide = [g.float() if g.element_size() < 4 else g for g in dense]
-    return torch.nn.utils.get_total_norm(wide).to(device, torch.float64) ** 2
+    norm = torch.nn.utils.get_total_norm(wide) if wide else torch.zeros((), device="cpu")
+    return norm.double() ** 2
 
 
 def _total(norms: list[Tensor]) -> Tensor:

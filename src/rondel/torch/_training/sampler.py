@@ -11,6 +11,7 @@ from rondel._runtime.process_sets import ProcessSet, global_process_set, group_r
 from rondel.torch import _internals
 
 _VERSION = 1
+_MOST = 2**32 - 1  # NumPy takes no larger seed.
 
 
 class ShardSampler(Sampler[int]):
@@ -23,7 +24,7 @@ class ShardSampler(Sampler[int]):
     def __init__(
         self,
         dataset: Sized,
-        shuffle: bool = True,
+        shuffle: bool = True,  # noqa: FBT001, FBT002
         seed: int = 0,
         *,
         pad: bool = False,
@@ -38,11 +39,12 @@ class ShardSampler(Sampler[int]):
         if pad and drop_last:
             raise ValueError("pass either pad or drop_last, not both")
         self._dataset, self._pad, self._drop_last = dataset, pad, drop_last
-        self._shuffle, self._seed = _checks.flag("shuffle", shuffle), _whole("seed", seed, 2**32)
+        self._shuffle = _checks.flag("shuffle", shuffle)
+        self._seed = _checks.count("seed", seed, least=0, most=_MOST)
         self._place, self._ranks = group_rank(process_set), len(ranks_of(process_set))
         self._epoch = 0
         self._start = self._next_start = 0
-        """Places in the epoch's order: where the last iteration began, and the next one will."""
+        """The positions in the epoch at which the last iteration began, and the next one will."""
         self._given = 0
         self._is_prefetched = False
 
@@ -51,13 +53,13 @@ class ShardSampler(Sampler[int]):
         return self._epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """The epoch of a state that has just been loaded goes on from where that was taken."""
-        if _whole("epoch", epoch, 2**32) != self._epoch:
+        """Choose the epoch. If a state of that epoch has just been loaded, go on from there."""
+        if _checks.count("epoch", epoch, least=0, most=_MOST) != self._epoch:
             self._epoch, self._next_start = int(epoch), 0
         self._start, self._given = self._next_start, 0
 
     def __len__(self) -> int:
-        return len(self._places(self._next_start or self._start))
+        return len(self._positions(self._next_start or self._start))
 
     def __iter__(self) -> Iterator[int]:
         self._start, self._next_start, self._given = self._next_start, 0, 0
@@ -66,12 +68,12 @@ class ShardSampler(Sampler[int]):
         # Unlike torch's generators, this one is promised to stay the same in every release.
         random = np.random.RandomState([self._seed, self._epoch])
         order = random.permutation(length) if self._shuffle else range(length)
-        for place in self._places(self._start):
+        for position in self._positions(self._start):
             self._given += 1
-            yield int(order[place % length])
+            yield int(order[position % length])
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
-        """Where the epoch stands, for any number of ranks. Take it on the first rank.
+        """Return the position in the epoch, for any number of ranks. Call this on the first rank.
 
         `consumed` is how many samples this rank has trained on since its iteration began. It is
         needed with a `DataLoader` that has workers, since those fetch ahead.
@@ -81,12 +83,13 @@ class ShardSampler(Sampler[int]):
                 "the DataLoader's workers fetch ahead, so the sampler cannot know how far training "
                 "has got. Pass state_dict the number of samples that this rank has used."
             )
-        used = self._given if consumed is None else _whole("consumed", consumed, self._given + 1)
+        used = self._given if consumed is None else consumed
+        used = _checks.count("consumed", used, least=0, most=self._given)
         position = min(self._start + used * self._ranks, len(self._dataset))
         return {"version": _VERSION, "epoch": self._epoch, "position": position} | self._order()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next iteration gives what was left of that epoch."""
+        """Make the next iteration give what was left of the state's epoch."""
         if not isinstance(state, Mapping) or state.get("version") != _VERSION:
             raise ValueError(
                 f"this is no ShardSampler's state of version {_VERSION}: {state!r:.200}"
@@ -96,23 +99,19 @@ class ShardSampler(Sampler[int]):
                 raise ValueError(
                     f"the state's {key} is {state.get(key)!r}, but this sampler's is {own}"
                 )
-        position = _whole("the state's position", state.get("position"), len(self._dataset) + 1)
-        self._epoch = _whole("the state's epoch", state.get("epoch"), 2**32)
+        position = _checks.count(
+            "the state's position", state.get("position"), least=0, most=len(self._dataset)
+        )
+        self._epoch = _checks.count("the state's epoch", state.get("epoch"), least=0, most=_MOST)
         self._start, self._next_start, self._given = position, position, 0
 
     def _order(self) -> dict[str, Any]:
         return {"length": len(self._dataset), "shuffle": self._shuffle, "seed": self._seed}
 
-    def _places(self, start: int) -> range:
+    def _positions(self, start: int) -> range:
         end = len(self._dataset)
         if self._pad:
             end += (start - end) % self._ranks
         elif self._drop_last:
             end -= (end - start) % self._ranks
         return range(start + self._place, end, self._ranks)
-
-
-def _whole(name: str, value: Any, limit: int) -> int:
-    if not _checks.is_whole(value) or not 0 <= int(value) < limit:
-        raise ValueError(f"{name} must be a whole number from 0 to {limit - 1}, but is {value!r}")
-    return int(value)

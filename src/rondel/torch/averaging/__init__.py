@@ -1,57 +1,63 @@
-"""Fewer exchanges: each rank steps on its own gradients, and the ranks' weights are averaged."""
+"""Weight averaging: each rank steps on its own gradients, and the ranks exchange weights.
+
+To add a method, write one file here with a subclass of `WeightAveraging`, and name it below.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rondel import _pickles
+from rondel import _checks, _pickles
+from rondel.torch.averaging._base import WeightAveraging
 from rondel.torch.averaging._diloco import DiLoCo, Outer, nesterov
 from rondel.torch.averaging._local_sgd import LocalSgd
 from rondel.torch.averaging._pairs import Pairs
-from rondel.torch.averaging._replicas import Replicas
 from rondel.torch.averaging._sma import Sma
-from rondel.torch.compression._base import fraction, whole
 
 __all__ = ["Averaging"]
 
 
 @dataclass(frozen=True)
 class Averaging:
-    """Pass one to an optimizer as `averaging=`. The replicas then differ, on purpose.
+    """The values of `averaging=`, with which the replicas differ on purpose.
 
-    `optimizer.average_weights()` brings them together, for evaluating or saving.
+    `optimizer.average_weights()` makes the replicas equal, for evaluating or saving.
     """
 
-    _kind: Callable[..., Replicas]
+    _kind: Callable[..., WeightAveraging]
     _options: dict[str, Any]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._options.pop("wire", None)  # A version 1 pickle of `diloco` has this empty option.
 
     @classmethod
     def local_sgd(cls, period: int) -> "Averaging":
-        """The weights are averaged after every `period` steps."""
-        return cls(LocalSgd, {"period": whole("period", period)})
+        """Average the weights after every `period` steps."""
+        return cls(LocalSgd, {"period": _checks.count("period", period)})
 
     @classmethod
     def diloco(cls, period: int, outer: Outer = nesterov) -> "Averaging":
-        """After every `period` steps, an outer optimizer steps along the ranks' mean change.
+        """After every `period` steps, let an outer optimizer step along the ranks' mean change.
 
-        `outer` makes it from a list of tensors. By default it is SGD, with a rate of 0.7 and
-        Nesterov's momentum of 0.9.
+        `outer` makes that optimizer from a list of tensors. The default is SGD, with a rate of 0.7
+        and Nesterov's momentum of 0.9.
         """
         if not callable(outer):
             raise TypeError(
                 "outer must be a function that makes an optimizer, such as "
                 f"lambda weights: torch.optim.SGD(weights, lr=0.7), not {type(outer).__name__}"
             )
-        return cls(DiLoCo, {"period": whole("period", period), "outer": outer, "wire": ""})
+        return cls(DiLoCo, {"period": _checks.count("period", period), "outer": outer})
 
     @classmethod
     def sma(cls, alpha: float = 0.1) -> "Averaging":
-        """Before each step, the weights move `alpha` of the way to the ranks' mean."""
-        return cls(Sma, {"strength": fraction("alpha", alpha)})
+        """Before each step, move the weights `alpha` of the way to the ranks' mean."""
+        return cls(Sma, {"strength": _checks.fraction("alpha", alpha)})
 
     @classmethod
     def pairs(cls) -> "Averaging":
-        """Before each step, each rank averages its weights with those of one other, at random."""
+        """Before each step, average each rank's weights with those of one other, at random."""
         return cls(Pairs, {"strength": 1.0})
 
 

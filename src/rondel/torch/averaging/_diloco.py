@@ -4,33 +4,34 @@ is the negative gradient of an outer optimizer, which steps from the weights tha
 
 import copy
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from rondel.torch._comm.tensors import parameters_of
-from rondel.torch._state.extra_state import OPTIONS, Extras
-from rondel.torch.averaging._replicas import Replicas
+from rondel.torch._state.extra_state import OPTIONS
+from rondel.torch._state.stateful import ExtraState
+from rondel.torch._strategy.config import Config
+from rondel.torch.averaging._base import WeightAveraging
 
 Outer = Callable[[list[Tensor]], Optimizer]
 
 
 def nesterov(weights: list[Tensor]) -> Optimizer:
-    """The paper's choice."""
+    """Make the outer optimizer that the paper chose."""
     return torch.optim.SGD(weights, lr=0.7, momentum=0.9, nesterov=True)
 
 
-class DiLoCo(Replicas):
-    def __init__(self, *arguments: Any, period: int, outer: Outer, wire: str) -> None:
-        super().__init__(*arguments)
-        self._period, self._wire = period, wire
-        self._anchors = {parameter: _wide(parameter) for parameter in self.moved()}
-        """The outer optimizer's weights."""
+class DiLoCo(WeightAveraging):
+    def __init__(self, config: Config, *, period: int, outer: Outer) -> None:
+        super().__init__(config)
+        self._period = period
+        self._anchors = {parameter: _wide(parameter) for parameter in self._trainable()}
+        """The outer optimizer's weights, which are those from the start of the period."""
         self._started: set[Tensor] = set()
         """The parameters whose anchors are those of this period."""
-        self.outer = outer(list(self._anchors.values()))
+        self.outer = self.outer_optimizer = outer(list(self._anchors.values()))
         if not isinstance(self.outer, Optimizer):
             raise TypeError(f"outer must return an optimizer, not {type(self.outer).__name__}")
         if set(parameters_of(self.outer)) != set(self._anchors.values()):
@@ -39,11 +40,11 @@ class DiLoCo(Replicas):
                 "others, as lambda weights: torch.optim.SGD(weights, lr=0.7) does"
             )
 
-    def describe(self) -> str:
+    def _describe_exchange(self) -> str:
         return f"{type(self.outer).__name__} takes an outer step every {self._period} steps"
 
-    def save(self) -> Extras:
-        extras = super().save()
+    def save(self) -> ExtraState:
+        state = super().save()
         shared = {
             parameter: {"outer": self.outer.state.get(anchor, {})}
             | ({"anchor": anchor} if parameter in self._started else {})
@@ -51,18 +52,20 @@ class DiLoCo(Replicas):
         }
         groups = self.outer.param_groups
         options = [{key: v for key, v in group.items() if key != "params"} for group in groups]
-        facts = {"outer": type(self.outer).__name__, OPTIONS: copy.deepcopy(options)}
-        return Extras(extras.facts | facts, {p: copy.deepcopy(v) for p, v in shared.items()}, {})
+        metadata = {"outer": type(self.outer).__name__, OPTIONS: copy.deepcopy(options)}
+        return ExtraState(
+            state.metadata | metadata, {p: copy.deepcopy(v) for p, v in shared.items()}, {}
+        )
 
-    def load(self, extras: Extras | None) -> None:
-        super().load(extras)
+    def load(self, state: ExtraState | None) -> None:
+        super().load(state)
         self._started.clear()
         self.outer.state.clear()
-        if extras is None:
+        if state is None:
             return
         kind = type(self.outer).__name__
-        is_alike = extras.facts.get("outer", kind) == kind
-        for parameter, saved in extras.shared.items():
+        is_alike = state.metadata.get("outer", kind) == kind
+        for parameter, saved in state.shared.items():
             anchor = self._anchor_of(parameter)
             if "anchor" in saved:
                 anchor.copy_(saved["anchor"])
@@ -71,31 +74,32 @@ class DiLoCo(Replicas):
                 key: value.to(anchor.device) if torch.is_tensor(value) and value.dim() else value
                 for key, value in copy.deepcopy(saved["outer"] if is_alike else {}).items()
             }
-        options = extras.facts.get(OPTIONS, ()) if is_alike else ()
+        options = state.metadata.get(OPTIONS, ()) if is_alike else ()
         for group, saved in zip(self.outer.param_groups, options, strict=False):
             group.update(copy.deepcopy(saved))
 
-    def _before_step(self) -> None:
-        """Only now, since the program may load or change its weights between periods."""
-        for parameter in self.moved():
+    def _before_update(self) -> None:
+        """Copy the anchors only now, since the program may change its weights between periods."""
+        for parameter in self._trainable():
             if parameter not in self._started:
                 self._anchor_of(parameter).copy_(parameter)
                 self._started.add(parameter)
 
-    def _after_step(self) -> None:
+    def _after_update(self) -> None:
         if self.steps % self._period:
             return
-        pairs = [(p, self._anchors[p]) for p in self.in_order(self._anchors) if p in self._started]
-        changes = [anchor - parameter.to(anchor.device) for parameter, anchor in pairs]
-        self._average(changes, self._wire)
-        for (_, anchor), change in zip(pairs, changes, strict=True):
-            anchor.grad = change
+        ordered = self.config.ordered(self._anchors)
+        anchors = {p: self._anchors[p] for p in ordered if p in self._started}
+        changes = {p: anchor - p.to(anchor.device) for p, anchor in anchors.items()}
+        self._average(changes, casts=True)
+        for parameter, anchor in anchors.items():
+            anchor.grad = changes[parameter]
         self.outer.step()
         self.outer.zero_grad()
-        for parameter, anchor in pairs:
+        for parameter, anchor in anchors.items():
             parameter.copy_(anchor)
         self._started.clear()
-        self._note_together()
+        self._note_equal()
 
     def _anchor_of(self, parameter: Tensor) -> Tensor:
         if parameter not in self._anchors:

@@ -1,18 +1,17 @@
 """Local SGD (Stich 2019): the ranks' weights are averaged after every `period` steps."""
 
-from typing import Any
+from rondel.torch._strategy.config import Config
+from rondel.torch.averaging._base import WeightAveraging
 
-from rondel.torch.averaging._replicas import Replicas
 
-
-class LocalSgd(Replicas):
-    def __init__(self, *arguments: Any, period: int) -> None:
-        super().__init__(*arguments)
+class LocalSgd(WeightAveraging):
+    def __init__(self, config: Config, *, period: int) -> None:
+        super().__init__(config)
         self._period = period
 
-    def describe(self) -> str:
+    def _describe_exchange(self) -> str:
         return f"weights are averaged every {self._period} steps"
 
-    def _after_step(self) -> None:
+    def _after_update(self) -> None:
         if self.steps % self._period == 0:
-            self._average_weights()
+            self._make_replicas_equal()

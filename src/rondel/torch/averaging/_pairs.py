@@ -12,27 +12,31 @@ from torch import Tensor
 from rondel import _collectives
 from rondel._runtime.process_sets import group_rank, ranks_of
 from rondel.torch._comm.tensors import ADAPTER
-from rondel.torch.averaging._pull import Pull
+from rondel.torch.averaging._background import BackgroundAveraging
 
 
-def peer_of(place: int, ranks: int, step: int) -> int | None:
-    """Of an odd number of ranks, one has none."""
+def peer_of(rank: int, ranks: int, step: int) -> int | None:
+    """Return the peer's group rank. Among an odd number of ranks, one has no peer."""
     order = np.random.RandomState(step % 2**32).permutation(ranks).tolist()
-    other = order.index(place) ^ 1
+    other = order.index(rank) ^ 1
     return order[other] if other < ranks else None
 
 
-class Pairs(Pull):
-    def describe(self) -> str:
+class Pairs(BackgroundAveraging):
+    def _describe_exchange(self) -> str:
         return "each step averages the weights with those of one other rank"
 
-    def _exchange(self, flats: list[tuple[Tensor, Tensor]]) -> list[int]:
-        members = self.process_set
-        if (place := peer_of(group_rank(members), self.ranks, self.steps)) is None:
+    def _start_exchange(self, means: list[Tensor]) -> list[int]:
+        members = self.config.process_set
+        if (peer := peer_of(group_rank(members), self.ranks, self.steps)) is None:
             return []
-        name = f"weights of {self.title} of set {members.process_set_id} after {self.steps} steps"
-        start, peer = _collectives.start_averaging_with, ranks_of(members)[place]
         return [
-            start(ADAPTER, mean.copy_(own), peer, f"{name}, part {number + 1}")
-            for number, (own, mean) in enumerate(flats)
+            _collectives.start_averaging_with(
+                ADAPTER,
+                mean,
+                peer=ranks_of(members)[peer],
+                name=self._label(number),
+                predivide=self.config.predivide_factor,
+            )
+            for number, mean in enumerate(means)
         ]

@@ -5,12 +5,12 @@ w = (1 - alpha) w + alpha mean(w), and then the step, with the gradient of the w
 
 from torch import Tensor
 
-from rondel.torch.averaging._pull import Pull
+from rondel.torch.averaging._background import BackgroundAveraging
 
 
-class Sma(Pull):
-    def describe(self) -> str:
+class Sma(BackgroundAveraging):
+    def _describe_exchange(self) -> str:
         return f"each step moves the weights {self._strength:g} of the way to the ranks' mean"
 
-    def _exchange(self, flats: list[tuple[Tensor, Tensor]]) -> list[int]:
-        return self._start_averaging([other.copy_(own) for own, other in flats])
+    def _start_exchange(self, means: list[Tensor]) -> list[int]:
+        return [self._start_allreduce(number, [mean]) for number, mean in enumerate(means)]

@@ -1,11 +1,16 @@
-"""How tensors are made smaller for the journey."""
+"""Gradient compression: fewer bytes travel, at some cost in precision.
+
+To add a compressor, write one file here with a subclass of `Codec`, or of `GradientCompressor` if
+its payload can be summed, and name it in `Compression`. `_error_feedback` keeps the state of any
+such compressor, and `_work` carries its buckets.
+"""
 
 from typing import Any
 
 import torch
 
 from rondel import _pickles
-from rondel.torch.compression._base import Codec, Method
+from rondel.torch.compression._base import Codec
 from rondel.torch.compression._dgc import Dgc
 from rondel.torch.compression._int8 import Int8
 from rondel.torch.compression._power_sgd import PowerSgd
@@ -26,11 +31,11 @@ __all__ = [
 
 
 class Compressor:
-    """A subclass turns a tensor into one that can be summed in its place, and back."""
+    """Horovod's base class. A subclass turns a tensor into a smaller one that can be summed."""
 
     @staticmethod
     def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        """Returns what travels, and whatever `decompress` needs to know."""
+        """Return the tensor that travels, and the context that `decompress` needs."""
         raise NotImplementedError
 
     @staticmethod
@@ -39,6 +44,10 @@ class Compressor:
 
 
 class NoneCompressor(Compressor):
+    """Tensors travel as they are."""
+
+    _wire_dtype = ""
+
     @staticmethod
     def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
         return tensor, None
@@ -50,6 +59,8 @@ class NoneCompressor(Compressor):
 
 class FP16Compressor(Compressor):
     """Floats travel as float16."""
+
+    _wire_dtype = "float16"
 
     @staticmethod
     def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
@@ -63,13 +74,19 @@ class FP16Compressor(Compressor):
 class BF16Compressor(FP16Compressor):
     """Floats travel as bfloat16, which has the range of float32."""
 
+    _wire_dtype = "bfloat16"
+
     @staticmethod
     def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
         return tensor.bfloat16() if tensor.is_floating_point() else tensor, tensor.dtype
 
 
 class Compression:
-    """The first three serve any reduction. The others are called, and serve an optimizer."""
+    """The values of `compression=`.
+
+    `none`, `fp16` and `bf16` serve any reduction. The others take options, as in
+    `Compression.power_sgd(4)`, and serve only an optimizer.
+    """
 
     none = NoneCompressor
     fp16 = FP16Compressor
@@ -84,32 +101,6 @@ class Compression:
     power_sgd = PowerSgd
 
 
-_STATEFUL = Dgc, Int8, PowerSgd, Qsgd, RandomK, Sign, TernGrad, TopK
-_WIRES = (NoneCompressor, ""), (FP16Compressor, "float16"), (BF16Compressor, "bfloat16")
-
-
-def _made(compression: Any) -> Any:
-    """The class of a compressor that keeps state stands for one with its defaults."""
-    is_class = isinstance(compression, type) and issubclass(compression, Method)
-    return compression() if is_class else compression
-
-
-def _wire_of(compression: Any) -> str | None:
-    """The dtype that the core converts to by itself, or `None` for a user's compressor."""
-    for known, wire in _WIRES:
-        if compression is known or type(compression) is known:
-            return wire
-    if isinstance(_made(compression), Method):
-        raise ValueError(
-            f"{_made(compression)} compresses an optimizer's gradients, step after step. A single "
-            "call takes Compression.fp16 or bf16, or a class with compress and decompress."
-        )
-    if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
-        raise TypeError(
-            "compression must be one of Compression's, a Codec, or have the methods compress and "
-            f"decompress, but is {compression!r}"
-        )
-    return None
-
-
-_pickles.publish(__name__, ["Codec", *(kind.__name__ for kind in _STATEFUL)])
+_pickles.publish(
+    __name__, ["Codec", *(kind.__name__ for kind in vars(Compression).values() if callable(kind))]
+)

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from rondel import _checks
-from rondel.torch.compression._base import Parts, Turn, whole
+from rondel.torch.compression._base import CompressionContext, Payload
 from rondel.torch.compression._top_k import TopK
 
 _FIRST_RATIO, _STAGES = 0.25, 4
 
 
 class Dgc(TopK):
-    reduces_once = True
+    is_repeatable = False
     scaled = "residual", "velocity"
 
     def __init__(
@@ -26,12 +26,13 @@ class Dgc(TopK):
         is_number = _checks.is_real(momentum)
         if momentum is not None and not (is_number and 0 <= momentum < 1):
             raise ValueError(f"momentum must be from 0 to below 1, but is {momentum!r}")
-        self.momentum, self.warmup_steps = momentum, whole("warmup_steps", warmup_steps, 0)
+        self.momentum = momentum
+        self.warmup_steps = _checks.count("warmup_steps", warmup_steps, least=0)
 
-    def check(self, optimizer: torch.optim.Optimizer, has_pieces: bool) -> None:
+    def check(self, optimizer: torch.optim.Optimizer, *, updates_copies: bool) -> None:
         for group in _with_momentum(optimizer):
             odd = [key for key in ("nesterov", "dampening", "maximize") if group.get(key)]
-            odd += ["shard or master_weights"] if has_pieces else []
+            odd += ["shard or master_weights"] if updates_copies else []
             odd += ["a momentum of its own"] if self.momentum is not None else []
             if odd:
                 raise ValueError(
@@ -40,7 +41,7 @@ class Dgc(TopK):
                 )
 
     def after_step(self, optimizer: torch.optim.Optimizer, was_skipped: Tensor | None) -> None:
-        """SGD's own momentum is left with the weight decay."""
+        """Take the gradient out of SGD's momentum buffer, which then holds only weight decay."""
         for group in _with_momentum(optimizer):
             for parameter in group["params"]:
                 buffer = optimizer.state.get(parameter, {}).get("momentum_buffer")
@@ -49,25 +50,27 @@ class Dgc(TopK):
                     is_sure = was_skipped is None
                     buffer.sub_(gradient if is_sure else gradient.masked_fill(was_skipped, 0))
 
-    def _encode(self, values: Tensor, turn: Turn) -> Parts:
-        is_sgds = self.momentum is None and "dampening" in turn.group
-        momentum = turn.group["momentum"] if is_sgds else self.momentum
+    def _encode(self, values: Tensor, context: CompressionContext) -> Payload:
+        is_sgds = self.momentum is None and "dampening" in context.group
+        momentum = context.group["momentum"] if is_sgds else self.momentum
         if not momentum:
-            return self._largest(values, self._ratio_at(turn.step))
-        if (earlier := turn.earlier.get("velocity")) is None:
+            return self._largest(values, self._ratio_at(context.step))
+        if (earlier := context.earlier.get("velocity")) is None:
             velocity = torch.zeros_like(values)
-        elif turn.salt[1]:  # a late gradient of the same step
+        elif context.repeat:  # A late gradient must not decay the velocity a second time.
             velocity = earlier.view(-1).clone()
         else:
             velocity = earlier.view(-1) * (
-                momentum if turn.growth is None else momentum * turn.growth
+                momentum if context.growth is None else momentum * context.growth
             )
             values.add_(velocity)
-        if turn.gradient is not None:
-            velocity.view(turn.gradient.shape).add_(turn.gradient)
-        parts = self._largest(values, self._ratio_at(turn.step))
-        turn.kept["velocity"] = velocity.index_fill_(0, parts[0].long(), 0).view_as(turn.values)
-        return parts
+        if context.gradient is not None:
+            velocity.view(context.gradient.shape).add_(context.gradient)
+        payload = self._largest(values, self._ratio_at(context.step))
+        context.kept["velocity"] = velocity.index_fill_(0, payload[0].long(), 0).view_as(
+            context.values
+        )
+        return payload
 
     def _ratio_at(self, step: int) -> float:
         if step >= self.warmup_steps or self.ratio >= _FIRST_RATIO:

@@ -1,84 +1,90 @@
-"""What a compressor remembers of each parameter: above all, what it has not sent yet.
+"""Error feedback adds what a compressor has not sent, the residual, to the next step's gradient.
 
 A reduction's new residual is pending until the optimizer steps. So gradients that overflow, or that
 the program throws away, leave no trace, and the older residual is not lost with them.
 """
 
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rondel._collectives.specs import Average
 from rondel._runtime import world
-from rondel._runtime.process_sets import ProcessSet, ranks_of
-from rondel.torch._state.extra_state import Extras
-from rondel.torch._strategy.listeners import Follower
-from rondel.torch.compression._base import Method, Turn
+from rondel._runtime.process_sets import ranks_of
+from rondel.torch._state.stateful import ExtraState, Stateful
+from rondel.torch._strategy import loss_scale
+from rondel.torch._strategy.config import Config
+from rondel.torch._strategy.listeners import StepListener
+from rondel.torch.compression._base import CompressionContext, GradientCompressor
 
 Memory = dict[str, Tensor]
+"""The residual of one parameter, and whatever else its compressor keeps."""
 
 
-class Feedback(Follower):
+class ErrorFeedback(StepListener, Stateful):
     kind = "compression"
+    accumulates = True
 
-    def __init__(
-        self, method: Method, optimizer: Optimizer, process_set: ProcessSet, averages: bool
-    ) -> None:
-        self.method, self.process_set = method, process_set
-        self.ranks = len(ranks_of(process_set))
+    def __init__(self, compressor: GradientCompressor, config: Config) -> None:
+        loss_scale.track_latest_scaler()
+        self.compressor, self.config = compressor, config
+        self.ranks = len(ranks_of(config.process_set))
         self.steps = 0
-        self.scale_now: Callable[[], Tensor | None] = lambda: None
-        self.plain_bytes = self.sent_bytes = 0
-        """Of the gradients so far, and of this rank's parts of them."""
-        self._share = 1 / self.ranks if averages else 1.0
-        self._optimizer = weakref.ref(optimizer)
+        self._share = 1 / self.ranks if config.op == Average else 1.0
         self._groups: dict[int, int] = {}
-        self._settled: dict[Tensor, Memory] = {}
+        self._committed: dict[Tensor, Memory] = {}
         self._scales: dict[Tensor, Tensor | None] = {}
-        """The loss scale that each parameter's settled memory is in."""
+        """The loss scale that each parameter's committed memory carries."""
         self._pending: dict[Tensor, tuple[Memory, int]] = {}
-        """With the number of reductions that have led to it."""
+        """Each parameter's memory in this step, with the number of reductions that led to it."""
         self._spare: dict[Tensor, Tensor] = {}
-        self._probes: list[Tensor] = []
+        self.overflow_probes: list[Tensor] = []
+        """One value for each reduced bucket, which is NaN if any rank's gradient was not finite."""
 
-    def turn(self, name: str, parameter: Tensor, gradient: Tensor | None) -> Turn:
+    def context(self, name: str, parameter: Tensor, gradient: Tensor | None) -> CompressionContext:
         like = real(parameter.detach())
         dtype = torch.promote_types(like.dtype, torch.float32)
         gradient = None if gradient is None else real(gradient.detach())
-        earlier, count = self._pending.get(parameter) or (self._settled.get(parameter, {}), 0)
+        earlier, repeat = self._pending.get(parameter) or (self._committed.get(parameter, {}), 0)
         if (residual := earlier.get("residual")) is not None and residual.shape != like.shape:
             earlier = {}
         earlier = {key: value.to(like.device, dtype) for key, value in earlier.items()}
-        growth = None if count else self._growth(parameter)
-        if not self.method.error_feedback and gradient is not None:
+        growth = None if repeat else self._growth(parameter)
+        if not self.compressor.error_feedback and gradient is not None:
             values = gradient.to(dtype).contiguous()
         else:
             values = self._buffer(parameter, like, dtype)
             _add(gradient, earlier.get("residual"), growth, values)
-        facts = self._group_of(parameter), self.steps, (world.rank(), count), self._share
-        return Turn(name, values, gradient, *facts, earlier, growth)
+        return CompressionContext(
+            name=name,
+            values=values,
+            gradient=gradient,
+            group=self._group_of(parameter),
+            step=self.steps,
+            rank=world.rank(),
+            repeat=repeat,
+            share=self._share,
+            earlier=earlier,
+            growth=growth,
+        )
 
-    def land(self, parameter: Tensor, turn: Turn) -> None:
-        """Some rank has used the parameter, and this reduction's result is its gradient now."""
-        memory = turn.kept | ({"residual": turn.values} if self.method.error_feedback else {})
+    def keep(self, parameter: Tensor, context: CompressionContext) -> None:
+        """Make the context's memory pending, now that its result is the parameter's gradient."""
+        residual = {"residual": context.values} if self.compressor.error_feedback else {}
         before, count = self._pending.get(parameter, ({}, 0))
         self._recycle(parameter, before)
-        self._pending[parameter] = memory, count + 1
+        self._pending[parameter] = context.kept | residual, count + 1
 
-    def note_probe(self, probe: Tensor) -> None:
-        """It is NaN if a gradient of any rank was not finite, and else 0."""
-        self._probes.append(probe)
-
-    def drop(self) -> None:
+    def on_discard(self) -> None:
         for parameter, (memory, _) in self._pending.items():
             self._recycle(parameter, memory)
-        self._pending, self._probes = {}, []
+        self._pending, self.overflow_probes = {}, []
 
-    def shrink(self, factor: Tensor) -> None:
-        """What earlier steps have left over keeps its weight."""
+    def on_rescale(self, factor: Tensor) -> None:
+        """Scale this step's share of the residual. The share of earlier steps keeps its weight."""
         for parameter, (memory, _) in self._pending.items():
             if (residual := memory.get("residual")) is not None:
                 weight = factor.to(residual)
@@ -86,30 +92,30 @@ class Feedback(Follower):
                 for older in self._rescaled(parameter, "residual", self._growth(parameter)):
                     residual.addcmul_(older.to(residual), 1 - weight)
 
-    def settle(self, optimizer: Optimizer, scale: Tensor | None, skipped: Tensor | None) -> None:
-        self.method.after_step(optimizer, skipped)
-        marks = [probe.isnan().any() for probe in self._probes]
-        marks += [] if skipped is None else [skipped]
-        if any(mark.device.type == "cpu" and mark for mark in marks):
-            return self.drop()
-        on_gpu = [mark for mark in marks if mark.device.type != "cpu"]
+    def on_step(self, optimizer: Optimizer, scale: Tensor | None, skipped: Tensor | None) -> None:
+        self.compressor.after_step(optimizer, skipped)
+        failures = [probe.isnan().any() for probe in self.overflow_probes]
+        failures += [] if skipped is None else [skipped]
+        if any(failed.device.type == "cpu" and failed for failed in failures):
+            return self.on_discard()
+        on_gpu = [failed for failed in failures if failed.device.type != "cpu"]
         void = torch.stack(on_gpu).any() if on_gpu else None
         for parameter, (memory, _) in self._pending.items():
             if void is not None:
                 self._undo_where(void, parameter, memory)
-            self._recycle(parameter, self._settled.get(parameter, {}))
-            self._settled[parameter], self._scales[parameter] = memory, scale
-        self._pending, self._probes = {}, []
+            self._recycle(parameter, self._committed.get(parameter, {}))
+            self._committed[parameter], self._scales[parameter] = memory, scale
+        self._pending, self.overflow_probes = {}, []
         self.steps += 1
 
-    def save(self) -> Extras:
-        """Copies, with no loss scale in them."""
+    def save(self) -> ExtraState:
+        """Return copies of the committed memory, divided by the loss scale."""
         own: dict[Tensor, Any] = {}
         shared: dict[Tensor, Any] = {}
-        for parameter, memory in self._settled.items():
+        for parameter, memory in self._committed.items():
             scale = self._scales[parameter]
             for key, value in memory.items():
-                is_own = key in self.method.scaled
+                is_own = key in self.compressor.scaled
                 copy = (
                     value / scale.to(value.device)
                     if is_own and scale is not None
@@ -117,28 +123,28 @@ class Feedback(Follower):
                 )
                 (own if is_own else shared).setdefault(parameter, {})[key] = copy
         was_scaled = any(scale is not None for scale in self._scales.values())
-        facts = {"steps": self.steps, "was_scaled": was_scaled, "sums": self._share == 1}
-        return Extras(facts, shared, own)
+        metadata = {"steps": self.steps, "was_scaled": was_scaled, "sums": self._share == 1}
+        return ExtraState(metadata, shared, own)
 
-    def load(self, extras: Extras | None) -> None:
-        self.drop()
-        extras = extras or Extras({"steps": 0, "was_scaled": False}, {}, {})
-        self.steps = extras.facts["steps"]
-        self._settled = {
+    def load(self, state: ExtraState | None) -> None:
+        self.on_discard()
+        state = state or ExtraState({"steps": 0, "was_scaled": False}, {}, {})
+        self.steps = state.metadata["steps"]
+        self._committed = {
             parameter: {
                 key: value.detach().to(parameter.device, copy=True).contiguous()
-                for part in (extras.shared, extras.own)
+                for part in (state.shared, state.own)
                 for key, value in part.get(parameter, {}).items()
             }
-            for parameter in {**extras.shared, **extras.own}
+            for parameter in {**state.shared, **state.own}
         }
-        one = torch.ones((), device="cpu") if extras.facts["was_scaled"] else None
-        self._scales = dict.fromkeys(self._settled, one)
+        one = torch.ones((), device="cpu") if state.metadata["was_scaled"] else None
+        self._scales = dict.fromkeys(self._committed, one)
 
     def _undo_where(self, void: Tensor, parameter: Tensor, memory: Memory) -> None:
-        """On a GPU, where the host must not wait to find out."""
+        """Put the old memory back if `void` is true, without making the host wait for a GPU."""
         for key, new in memory.items():
-            growth = self._growth(parameter) if key in self.method.scaled else None
+            growth = self._growth(parameter) if key in self.compressor.scaled else None
             old = next(self._rescaled(parameter, key, growth), None)
             old = new.new_zeros(()) if old is None or old.shape != new.shape else old.to(new)
             torch.where(void.to(new.device), old, new, out=new)
@@ -146,11 +152,11 @@ class Feedback(Follower):
     def _growth(self, parameter: Tensor) -> Tensor | None:
         if (then := self._scales.get(parameter)) is None:
             return None
-        now = self.scale_now()
+        now = self.config.loss_scale.during_backward()
         return (1 if now is None else now.to(parameter.device)) / then.to(parameter.device)
 
     def _rescaled(self, parameter: Tensor, key: str, growth: Tensor | None) -> Iterator[Tensor]:
-        if (value := self._settled.get(parameter, {}).get(key)) is not None:
+        if (value := self._committed.get(parameter, {}).get(key)) is not None:
             yield value if growth is None else value * growth
 
     def _buffer(self, parameter: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
@@ -165,8 +171,10 @@ class Feedback(Follower):
             self._spare[parameter] = memory["residual"]
 
     def _group_of(self, parameter: Tensor) -> dict[str, Any]:
-        """Empty for a parameter of the model that the optimizer lacks."""
-        groups = optimizer.param_groups if (optimizer := self._optimizer()) is not None else []
+        """Return the parameter's group, or {} for one of the model that the optimizer lacks."""
+        groups = (
+            optimizer.param_groups if (optimizer := self.config.optimizer()) is not None else []
+        )
         if sum(len(group["params"]) for group in groups) != len(self._groups):
             self._groups = {id(p): n for n, group in enumerate(groups) for p in group["params"]}
         return groups[self._groups[id(parameter)]] if id(parameter) in self._groups else {}

@@ -1,4 +1,4 @@
-"""Products of a matrix with thin factors, of rank x rows and rank x columns. All are contiguous."""
+"""Multiplies a matrix with thin, contiguous factors, of rank x rows and rank x columns."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from rondel import _core
 _LEFT, _RIGHT, _EXPAND, _SUBTRACT = range(4)
 _INSTRUCTIONS = _core.instruction_sets()[0]
 _MOST_ROWS = 16
-"""With more in a factor, the arithmetic outweighs the memory traffic, and torch is faster."""
+"""With more rows in a factor, the arithmetic outweighs the memory traffic, and torch is faster."""
 
 
 def left_of(matrix: Tensor, right: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ def subtract(matrix: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def expand(matrix: Tensor, left: Tensor, right: Tensor) -> None:
-    """This is the result, so CPUs of any make must agree on its bits, whatever the rank."""
+    """Compute the result. The core does so, since CPUs of any make must agree on its bits."""
     if matrix.is_cuda:
         torch.mm(left.T, right, out=matrix)
     else:

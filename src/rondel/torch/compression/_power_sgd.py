@@ -9,43 +9,44 @@ first dimension by the rest. One that its factors would not make smaller travels
 import torch
 from torch import Tensor
 
+from rondel import _checks
 from rondel.torch.compression import _low_rank
-from rondel.torch.compression._base import Exchange, Method, Turn, whole
+from rondel.torch.compression._base import CompressionContext, GradientCompressor, Phases
 
 
-class PowerSgd(Method):
-    rounds = 2
+class PowerSgd(GradientCompressor):
+    phases = 2
 
     def __init__(self, rank: int = 4) -> None:
-        self.rank = whole("rank", rank)
+        self.rank = _checks.count("rank", rank)
 
-    def exchange(self, turn: Turn) -> Exchange:
-        shape = [length for length in turn.values.shape if length > 1]
-        matrix = turn.values.view(shape[0] if shape else 1, -1)
+    def reduce(self, context: CompressionContext) -> Phases:
+        shape = [length for length in context.values.shape if length > 1]
+        matrix = context.values.view(shape[0] if shape else 1, -1)
         if self.rank * sum(matrix.shape) >= matrix.numel():
             exact = matrix.clone()
             yield [exact]
             matrix.zero_()
             yield []
-            turn.result.view_as(exact).copy_(exact)
+            context.result.view_as(exact).copy_(exact)
             return
-        left = _low_rank.left_of(matrix, self._start(turn, matrix))
+        left = _low_rank.left_of(matrix, self._start(context, matrix))
         yield [left]
-        # In float64, so that ranks with different numbers of threads round to the same bits.
+        # QR runs in float64, so that ranks with different numbers of threads get the same bits.
         left = torch.linalg.qr(left.T.double()).Q.T.to(matrix.dtype).contiguous()
-        right = turn.kept["factor"] = _low_rank.right_of(matrix, left)
+        right = context.kept["factor"] = _low_rank.right_of(matrix, left)
         _low_rank.subtract(matrix, left, right)
         yield [right]
-        _low_rank.expand(turn.result.view_as(matrix), left, right)
+        _low_rank.expand(context.result.view_as(matrix), left, right)
 
-    def _start(self, turn: Turn, matrix: Tensor) -> Tensor:
-        """A direction that has shrunk to nothing would stay so, and is drawn afresh."""
+    def _start(self, context: CompressionContext, matrix: Tensor) -> Tensor:
+        """Return the last Q. A direction that has shrunk to zero would stay so, and is redrawn."""
         shape = self.rank, matrix.shape[1]
-        if (last := turn.earlier.get("factor")) is None or last.shape != shape:
+        if (last := context.earlier.get("factor")) is None or last.shape != shape:
             last = matrix.new_zeros(shape)
         sizes = last.abs().amax(1, keepdim=True)
         if not matrix.is_cuda and sizes.min() > 0:
             return last / sizes
-        generator = turn.generator("cpu", is_shared=True)
+        generator = context.generator("cpu", is_shared=True)
         drawn = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
         return torch.where(sizes > 0, last / sizes, drawn.to(matrix, non_blocking=True))

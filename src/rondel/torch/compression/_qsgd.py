@@ -5,33 +5,32 @@ its block's Euclidean norm over `levels`.
 import torch
 from torch import Tensor
 
+from rondel import _checks
 from rondel.torch.compression import _quantizer as packing
-from rondel.torch.compression._base import Parts, Turn, whole
+from rondel.torch.compression._base import CompressionContext, Payload
 
 
 class Qsgd(packing.Quantizer):
     error_feedback = False
 
     def __init__(self, levels: int = 7, block: int = 128) -> None:
-        self.levels, self.block = whole("levels", levels, 1, 127), whole("block", block)
+        self.levels = _checks.count("levels", levels, most=127)
+        self.block = _checks.count("block", block)
 
     @property
     def _bits(self) -> int:
         return next(bits for bits in (2, 4, 8) if 2 * self.levels < 1 << bits)
 
-    def _encode(self, values: Tensor, turn: Turn) -> Parts:
+    def _encode(self, values: Tensor, context: CompressionContext) -> Payload:
         rows = packing.in_rows(values, self._block_of(len(values)))
         scales = packing.rounded_up(self._spans(rows) / self.levels)
         exact = (rows / scales.to(rows.dtype)[:, None]).view(-1)[: len(values)]
-        drawn = packing.dithered(exact, turn.generator(values.device, is_shared=False))
+        drawn = packing.dithered(exact, context.generator(values.device, is_shared=False))
         codes = drawn.clamp_(-self.levels, self.levels).add_(self.levels).to(torch.uint8)
         return packing.pack(codes, self._bits), scales
 
     def _spans(self, rows: Tensor) -> Tensor:
         return torch.linalg.vector_norm(rows, dim=1)
-
-    def _block_of(self, count: int) -> int:
-        return min(self.block, count)
 
     def _levels(self, packed: Tensor) -> Tensor:
         return packing.unpack(packed, self._bits).sub_(self.levels).view(torch.int8)

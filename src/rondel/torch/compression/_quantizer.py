@@ -1,4 +1,4 @@
-"""What quantizers share: blocks of values with one scale, and small integers packed into bytes.
+"""A quantizer gives each block of values one scale, and packs small integers into bytes.
 
 A scale is a bfloat16, so that its product with a level is exact in float32.
 """
@@ -8,18 +8,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rondel.torch.compression._base import Codec, Parts
+from rondel.torch.compression._base import Codec, Payload
 
 
 def in_rows(values: Tensor, length: int) -> Tensor:
-    """The last is filled up with zeros."""
+    """View the values as rows, and pad the last row with zeros."""
     if missing := -len(values) % length:
         values = torch.nn.functional.pad(values, (0, missing))
     return values.view(-1, length)
 
 
 def rounded_up(scales: Tensor) -> Tensor:
-    """Above 0, so that they can divide."""
+    """Round the scales up to bfloat16, and keep them above 0, since they are divisors."""
     return (scales * (1 + 2**-7)).clamp_min_(2**-126).bfloat16()
 
 
@@ -28,12 +28,12 @@ def largest(rows: Tensor) -> Tensor:
 
 
 def dithered(levels: Tensor, generator: torch.Generator) -> Tensor:
-    """Rounds up or down at random, so that the expected value stays. It works in place."""
+    """Round up or down at random, in place, so that the expected value does not change."""
     return levels.add_(torch.empty_like(levels).uniform_(generator=generator)).floor_()
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    """Codes are bytes below 2**bits. Each run of bits comes from its own stretch of the codes."""
+    """Pack codes below 2**bits. Each bit field of the bytes holds one stretch of the codes."""
     if bits == 8:
         return codes
     planes = in_rows(codes, 8 // bits).view(8 // bits, -1)
@@ -53,32 +53,37 @@ def unpack(packed: Tensor, bits: int) -> Tensor:
 
 
 class Quantizer(Codec):
-    """Its parts are codes, in any packing, and a scale for each block."""
+    """The payload is the packed codes, and a scale for each block."""
+
+    block: int
 
     def _block_of(self, count: int) -> int:
-        raise NotImplementedError
+        return min(self.block, count)
 
     def _levels(self, packed: Tensor) -> Tensor:
-        """As int8, with perhaps some to spare."""
+        """Unpack the codes to int8 levels. Padding may follow the last one."""
         raise NotImplementedError
 
-    def decode(self, parts: Parts, count: int) -> Tensor:
-        self._add(values := parts[1].new_zeros(count, dtype=torch.float32), parts, 1)
+    def decode(self, payload: Payload, count: int) -> Tensor:
+        self._add(values := payload[1].new_zeros(count, dtype=torch.float32), payload, 1)
         return values
 
-    def _take_from(self, values: Tensor, parts: Parts) -> None:
-        self._add(values, parts, -1)
+    def _subtract(self, values: Tensor, payload: Payload) -> None:
+        self._add(values, payload, -1)
 
-    def _average(self, by_rank: Sequence[Parts], result: Tensor, share: float) -> None:
+    def _average(self, by_rank: Sequence[Payload], result: Tensor, share: float) -> None:
         result.zero_()
-        for parts in by_rank:
-            self._add(result, parts, 1)
+        for payload in by_rank:
+            self._add(result, payload, 1)
         result.mul_(share)
 
-    def _add(self, total: Tensor, parts: Parts, sign: int) -> None:
+    def _add(self, total: Tensor, payload: Payload, sign: int) -> None:
         block = self._block_of(count := len(total))
-        levels, scales = self._levels(parts[0])[:count], parts[1].to(total.dtype).mul(sign)[:, None]
-        # In runs whose floats stay in cache.
+        levels, scales = (
+            self._levels(payload[0])[:count],
+            payload[1].to(total.dtype).mul(sign)[:, None],
+        )
+        # The CPU works in runs whose floats stay in its cache.
         run = count if total.device.type == "cuda" else max((1 << 17) // block, 1) * block
         whole = count - count % block
         for start in range(0, whole, run):

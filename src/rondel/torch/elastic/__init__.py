@@ -21,7 +21,7 @@ _Result = TypeVar("_Result")
 
 
 def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Decorates a function whose first argument is a `State`.
+    """Decorate a function whose first argument is a `State`.
 
     A call restores the last commit if there is one, runs the reset callbacks if the job has been
     launched before, gives every rank the state of rank 0, and then calls the function.

@@ -1,4 +1,4 @@
-"""How each kind of value in a `TorchState` is saved, restored and shared."""
+"""A handler saves, restores and broadcasts one kind of value in a `TorchState`."""
 
 import copy
 from collections.abc import Sequence
@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-import rondel
+from rondel._collectives.objects import broadcast_object
 from rondel._elastic.attributes import Attributes
 from rondel._elastic.commits import store
 from rondel._elastic.commits.snapshot import Snapshot
-from rondel._runtime.process_sets import ranks_of
+from rondel._runtime import world
+from rondel._runtime.process_sets import global_process_set, ranks_of
 from rondel.torch import functions
 from rondel.torch._comm import broadcast
 from rondel.torch.elastic import _codec, _optimizers
@@ -21,8 +22,8 @@ _codec.register()
 class StateHandler:
     """A subclass defines `save`, `restore` and `sync` for its `value`.
 
-    After a relaunch it gets back the attributes that `save` has assigned, and those that are plain
-    data. Then its `restore` is called.
+    After a relaunch the handler gets back the attributes that `save` has assigned, and those that
+    are plain data. Then its `restore` is called.
     """
 
     def __init__(self, value: Any) -> None:
@@ -42,59 +43,60 @@ class StateHandler:
         self.save()
 
 
-class Stored:
+class CommitAdapter:
     """Moves a handler's saved copy into a commit, and back."""
 
     def __init__(self, handler: Any) -> None:
         self._handler = handler
         self._attributes = Attributes({"value", "_copy", "_own"})
         self._attributes.mark(handler)
-        self._is_ours = isinstance(handler, _Copying)
-        self._has_more = not type(handler).save.__module__.startswith("rondel.")
+        self._is_builtin = isinstance(handler, _SnapshotHandler)
+        self._has_custom_save = not type(handler).save.__module__.startswith("rondel.")
 
     def save(self) -> None:
         self._attributes.watch(self._handler, self._handler.save)
 
     def has_own_part(self) -> bool:
-        return self._is_ours and self._handler._has_own_part()
+        return self._is_builtin and self._handler._has_own_part()
 
     def export(self, name: str) -> tuple[dict[str, Snapshot], dict[str, Snapshot]]:
         common, own = {}, {}
-        if self._is_ours:
+        if self._is_builtin:
             common[name] = self._handler._copy
             own = {} if self._handler._own is None else {name: self._handler._own}
-        if self._has_more:
+        if self._has_custom_save:
             attributes = self._attributes.export(self._handler)
-            common[f"{name}.attributes" if self._is_ours else name] = attributes or Snapshot.of(
-                None
-            )
+            common[self._attributes_key(name)] = attributes or Snapshot.of(None)
         return common, own
 
-    def take(self, name: str, common: Any, own: Sequence[Any]) -> None:
-        if self._is_ours:
+    def load(self, name: str, common: Any, own: Sequence[Any]) -> None:
+        if self._is_builtin:
             self._handler._load(common[name], [part[name] for part in own if name in part])
-            _Copying.save(self._handler)
-        attributes = common.get(f"{name}.attributes" if self._is_ours else name)
-        if self._has_more and attributes is not None:
+            _SnapshotHandler.save(self._handler)
+        attributes = common.get(self._attributes_key(name))
+        if self._has_custom_save and attributes is not None:
             if attributes.load(in_place=True) is not None:
                 self._attributes.restore(self._handler, attributes)
             self._handler.restore()
 
+    def _attributes_key(self, name: str) -> str:
+        return f"{name}.attributes" if self._is_builtin else name
 
-class _Copying(StateHandler):
-    """Its saved copy is what a commit stores, and uses the same memory each time."""
+
+class _SnapshotHandler(StateHandler):
+    """Saves into a snapshot, which a commit stores as it is. Each save reuses the memory."""
 
     _copy: Snapshot
     _own: Snapshot | None = None
-    """What differs from rank to rank on purpose."""
+    """The snapshot of whatever differs from rank to rank on purpose."""
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
-        _Copying.save(self)
+        _SnapshotHandler.save(self)
 
     def save(self) -> None:
         is_free = store.is_idle() and hasattr(self, "_copy")
-        common, own = self._taken()
+        common, own = self._export()
         self._copy = Snapshot.of(common, self._copy if is_free else None)
         self._own = None if own is None else Snapshot.of(own, self._own if is_free else None)
 
@@ -102,11 +104,11 @@ class _Copying(StateHandler):
         self._load(self._copy, [] if self._own is None else [self._own])
 
     def sync(self) -> None:
-        sent = rondel.broadcast_object(Snapshot.of(self._taken()[0]), name="state")
-        if rondel.rank() != 0:
+        sent = broadcast_object(Snapshot.of(self._export()[0]), name="state")
+        if world.rank() != 0:
             self._load(sent, [])
 
-    def _taken(self) -> tuple[Any, Any]:
+    def _export(self) -> tuple[Any, Any]:
         return self.value.state_dict(), None
 
     def _load(self, common: Snapshot, own: Sequence[Snapshot]) -> None:
@@ -116,11 +118,11 @@ class _Copying(StateHandler):
         return False
 
 
-class StateDictHandler(_Copying):
-    """For anything with `state_dict` and `load_state_dict`, such as a scheduler or a scaler."""
+class StateDictHandler(_SnapshotHandler):
+    """Handles anything with `state_dict` and `load_state_dict`, such as a scheduler or a scaler."""
 
 
-class ModelStateHandler(_Copying):
+class ModelStateHandler(_SnapshotHandler):
     def sync(self) -> None:
         state = self.value.state_dict()
         tensors = {name: value for name, value in state.items() if torch.is_tensor(value)}
@@ -128,7 +130,7 @@ class ModelStateHandler(_Copying):
         extra = {name: value for name, value in state.items() if name.endswith("_extra_state")}
         functions.broadcast_parameters({n: t for n, t in tensors.items() if n not in extra}, 0)
         if rest := {name: state[name] for name in state if name in extra or name not in tensors}:
-            state.update(rondel.broadcast_object(Snapshot.of(rest), name="extra state").load())
+            state.update(broadcast_object(Snapshot.of(rest), name="extra state").load())
             self.value.load_state_dict(state)
 
     def _load(self, common: Snapshot, own: Sequence[Snapshot]) -> None:
@@ -139,9 +141,9 @@ class ModelStateHandler(_Copying):
         self.value.load_state_dict(state)
 
 
-class OptimizerStateHandler(_Copying):
+class OptimizerStateHandler(_SnapshotHandler):
     def __init__(self, value: Any) -> None:
-        if _optimizers.has_own_part(value) and len(ranks_of(value.process_set)) != rondel.size():
+        if _optimizers.has_own_part(value) and len(ranks_of(value.process_set)) != world.size():
             raise ValueError(
                 "an optimizer that shards, compresses or averages within a process set cannot be "
                 "elastic state, since the set has no meaning once the number of ranks changes"
@@ -152,48 +154,46 @@ class OptimizerStateHandler(_Copying):
         if not self._has_own_part():
             return functions.broadcast_optimizer_state(self.value, 0)
         functions.broadcast_optimizer_state(self.value, 0, process_set=self.value.process_set)
-        _Copying.save(self)  # this rank's own part, which may have come from rank 0 just now
+        _SnapshotHandler.save(self)  # This rank's own part may have come from rank 0 just now.
 
-    def _taken(self) -> tuple[Any, Any]:
-        return _optimizers.take(self.value)
+    def _export(self) -> tuple[Any, Any]:
+        return _optimizers.export(self.value)
 
     def _load(self, common: Snapshot, own: Sequence[Snapshot]) -> None:
         by_rank = [snapshot.load(in_place=True) for snapshot in own]
         is_own_copy = any(snapshot is self._own for snapshot in own)
-        _optimizers.give(self.value, common.load(in_place=True), by_rank, is_own_copy)
+        _optimizers.restore(
+            self.value, common.load(in_place=True), by_rank, is_own_copy=is_own_copy
+        )
 
     def _has_own_part(self) -> bool:
         return _optimizers.has_own_part(self.value)
 
 
-class SamplerStateHandler(_Copying):
+class SamplerStateHandler(_SnapshotHandler):
     def sync(self) -> None:
-        self._load(
-            rondel.broadcast_object(Snapshot.of(self.value.state_dict()), name="sampler"), []
-        )
+        self._load(broadcast_object(Snapshot.of(self.value.state_dict()), name="sampler"), [])
 
     def _load(self, common: Snapshot, own: Sequence[Snapshot]) -> None:
         super()._load(common, own)
         self.value._is_resuming = True
 
 
-class ParameterHandler(_Copying):
-    """It stays the tensor that the optimizer has."""
+class ParameterHandler(_SnapshotHandler):
+    """Restores a parameter in place, so that it stays the tensor that the optimizer has."""
 
     def sync(self) -> None:
-        broadcast.broadcast_tensors(
-            "state", [("parameter", self.value)], 0, rondel.global_process_set
-        )
+        broadcast.broadcast_tensors("state", [("parameter", self.value)], 0, global_process_set)
 
-    def _taken(self) -> tuple[Any, Any]:
+    def _export(self) -> tuple[Any, Any]:
         return self.value.detach(), None
 
     def _load(self, common: Snapshot, own: Sequence[Snapshot]) -> None:
         self.value.detach().copy_(common.load(in_place=True))
 
 
-class GeneratorHandler(_Copying):
-    def _taken(self) -> tuple[Any, Any]:
+class GeneratorHandler(_SnapshotHandler):
+    def _export(self) -> tuple[Any, Any]:
         return self.value.get_state(), None
 
     def _load(self, common: Snapshot, own: Sequence[Snapshot]) -> None:

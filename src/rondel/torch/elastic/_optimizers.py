@@ -1,4 +1,4 @@
-"""An optimizer's state, in a form that fits any number of ranks and any order of parameters."""
+"""Stores an optimizer's state in a form that fits any number of ranks and order of parameters."""
 
 import copy
 import functools
@@ -9,47 +9,53 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-import rondel
-from rondel.torch._sharding.state import ShardState, folded, numbered, unfolded
-from rondel.torch._state import extra_state, transfer
-from rondel.torch._state.reshard import Piece, assemble, whole_of
-from rondel.torch.averaging._replicas import Replicas
+from rondel._runtime import world
+from rondel.torch._state import extra_state, state_dicts, transfer
+from rondel.torch._state.reshard import Rows, Shard, all_rows, reshard
+from rondel.torch._state.stateful import state_owners
 
-Pieces = dict[Any, tuple[tuple[int, int], dict[str, Any]]]
-"""By a parameter's name, or else its number: the rows that one rank has, and their state."""
-
-
-def sharding_of(optimizer: Optimizer) -> ShardState | None:
-    sharding = getattr(optimizer, "_shard_state", None)
-    return sharding if sharding is not None and sharding.shards.process_set is not None else None
+Shards = dict[Any, tuple[tuple[int, int], dict[str, Any]]]
+"""One rank's rows of each parameter, with their state, by the parameter's name or number."""
 
 
 def has_own_part(optimizer: Optimizer) -> bool:
-    return sharding_of(optimizer) is not None or extra_state.holder_of(optimizer) is not None
+    owners = state_owners(optimizer)
+    return owners.update.is_sharded or owners.stateful is not None
 
 
-def take(optimizer: Optimizer) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """What counts on rank 0 only, and what is this rank's own. Neither is a copy."""
-    common, pieces = _take_plain(optimizer)
+def export(optimizer: Optimizer) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """Return the part that counts only on rank 0, and this rank's own part. Neither is a copy."""
+    owners = state_owners(optimizer)
+    state_dict = owners.update.local_state_dict(optimizer)
+    parameters = state_dicts.numbered(optimizer, state_dict)
+    keys, shards = _keys(optimizer, parameters), {}
+    for number, parameter in parameters.items() if owners.update.is_sharded else ():
+        if (rows := owners.update.own_rows(parameter)) and number in state_dict["state"]:
+            shards[keys[number]] = tuple(rows), state_dict["state"].pop(number)
+    common = {"kind": type(optimizer).__name__, "state_dict": state_dict, "keys": keys}
     if not has_own_part(optimizer):
         return common, None
-    entry, holder = extra_state.save(optimizer), extra_state.holder_of(optimizer)
-    own = {"pieces": pieces, "extras": entry["own"] if entry else {}, "weights": {}}
-    if isinstance(holder, Replicas) and entry and entry["facts"]["is_apart"]:
-        keys = extra_state.keys_of(optimizer)
-        own["weights"] = {keys[parameter]: parameter.detach() for parameter in holder.moved()}
+    entry, key_of = extra_state.save(optimizer), extra_state.keys_of(optimizer)
+    local = owners.stateful.local_weights() if owners.stateful else []
+    weights = {key_of[parameter]: parameter.detach() for parameter in local}
+    own = {"pieces": shards, "extras": entry["own"] if entry else {}, "weights": weights}
     return common | {"extras": extra_state.without_own(entry)}, own
 
 
-def give(
-    optimizer: Optimizer, common: dict[str, Any], by_rank: Sequence[Any], is_own_copy: bool
+def restore(
+    optimizer: Optimizer, common: dict[str, Any], by_rank: Sequence[Any], *, is_own_copy: bool
 ) -> None:
-    """It copies what it needs. `by_rank` has all ranks' parts, or else only this rank's own."""
-    _give_plain(optimizer, common, [own["pieces"] for own in by_rank])
-    places = (1, 0, 1) if is_own_copy else (len(by_rank), rondel.rank(), rondel.size())
-    entry = extra_state.taken_over(common.get("extras"), lambda r: by_rank[r]["extras"], *places)
+    """Load copies. `by_rank` has all ranks' parts or, with `is_own_copy`, only this rank's."""
+    _restore_state_dict(optimizer, common, [own["pieces"] for own in by_rank])
+    entry = extra_state.redistribute(
+        common.get("extras"),
+        lambda rank: by_rank[rank]["extras"],
+        saved_ranks=1 if is_own_copy else len(by_rank),
+        rank=0 if is_own_copy else world.rank(),
+        ranks=1 if is_own_copy else world.size(),
+    )
     extra_state.load(optimizer, entry)
-    # Replicas that were apart go on from their mean, so that no rank's steps are lost.
+    # Replicas that differed go on from their mean, so that no rank's steps are lost.
     for parameter, key in extra_state.keys_of(optimizer).items():
         if weights := [own["weights"][key] for own in by_rank if key in own["weights"]]:
             wide = torch.promote_types(parameter.dtype, torch.float32)
@@ -57,49 +63,31 @@ def give(
             parameter.detach().copy_(total / len(weights))
 
 
-def _take_plain(optimizer: Optimizer) -> tuple[dict[str, Any], Pieces]:
-    sharding = sharding_of(optimizer)
-    state_dict = sharding.local(optimizer) if sharding else extra_state.plain_state(optimizer)
-    parameters = numbered(optimizer, state_dict)
-    keys = _keys(optimizer, parameters)
-    common = {"kind": type(optimizer).__name__, "state_dict": state_dict, "keys": keys}
-    if sharding is None:
-        return common, {}
-    states, pieces = dict(state_dict["state"]), {}
-    for number, parameter in parameters.items():
-        if (piece := sharding.shards.piece_of(parameter)) and number in states:
-            pieces[keys[number]] = (piece.start, piece.stop), states.pop(number)
-    return common | {"state_dict": state_dict | {"state": states}}, pieces
+def _restore_state_dict(
+    optimizer: Optimizer, common: dict[str, Any], by_rank: Sequence[Shards]
+) -> None:
+    state_dicts.require_kind(optimizer, common["kind"])
+    state_dict, update = state_dicts.folded(common["state_dict"]), state_owners(optimizer).update
+    parameters = state_dicts.numbered(optimizer, state_dict)
+    keys, saved_keys = _keys(optimizer, parameters), common["keys"]
+    saved_number_of = {key: number for number, key in saved_keys.items()}
+    has_same_names = set(keys.values()) == set(saved_number_of)
 
+    def saved(number: Any, _: Rows) -> list[Shard]:
+        then = saved_number_of[keys[number]] if has_same_names else number
+        if then in state_dict["state"]:
+            return [(all_rows(parameters[number]), state_dict["state"][then])]
+        found = (shards[saved_keys[then]] for shards in by_rank if saved_keys[then] in shards)
+        return [(Rows(start, stop), state) for (start, stop), state in found]
 
-def _give_plain(optimizer: Optimizer, common: dict[str, Any], by_rank: Sequence[Pieces]) -> None:
-    if common["kind"] not in (kind.__name__ for kind in type(optimizer).__mro__):
-        raise ValueError(f"it is of {common['kind']}, not of {type(optimizer).__name__}")
-    state_dict, sharding = folded(common["state_dict"]), sharding_of(optimizer)
-    parameters = numbered(optimizer, state_dict)
-    number_of = {key: number for number, key in _keys(optimizer, parameters).items()}
-    has_same_names = set(number_of) == set(common["keys"].values())
-    states = {key: state for key, state in state_dict["state"].items() if key not in parameters}
-    if sharding is not None:
-        sharding.shards.refresh(optimizer)
-    for saved, key in common["keys"].items():
-        number = number_of[key] if has_same_names else saved
-        parameter = parameters[number]
-        whole = whole_of(parameter.shape)
-        parts = [(Piece(*own[key][0]), own[key][1]) for own in by_rank if key in own]
-        if saved in state_dict["state"]:
-            parts = [(whole, state_dict["state"][saved])]
-        wanted = sharding.shards.piece_of(parameter) if sharding else whole
-        if parts and wanted is not None:
-            states[number] = assemble(parts, wanted, parameter)
-    own = copy.deepcopy(state_dict | {"state": states})
-    if sharding is None:
-        transfer.load(optimizer, unfolded(own))
-    else:
-        with transfer.same_containers(optimizer):
-            sharding.load(optimizer, own, is_local=True)
+    update.refresh(optimizer)
+    own = copy.deepcopy(reshard(state_dict, parameters, wanted=update.own_rows, saved=saved))
+    with transfer.same_containers(optimizer):
+        update.load_local_state_dict(optimizer, own)
+    if not update.has_master_weights:
+        transfer.restore_dtypes(optimizer, own)
 
 
 def _keys(optimizer: Optimizer, parameters: dict[Any, Tensor]) -> dict[Any, Any]:
-    names = getattr(optimizer, "_names", {})
+    names = state_owners(optimizer).names
     return {number: names.get(id(parameter), number) for number, parameter in parameters.items()}

@@ -14,12 +14,13 @@ __all__ = ["ElasticSampler"]
 
 
 class ElasticSampler(Sampler[int]):
-    """Put it in a `TorchState`. Call `record_batch` after a step, and `set_epoch` between epochs.
+    """A sampler that goes on within its epoch when the number of ranks changes.
 
+    Put it in a `TorchState`. Call `record_batch` after a step, and `set_epoch` between epochs.
     What is left of the epoch is padded from its own start, so that all ranks get equally many.
     """
 
-    def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
+    def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:  # noqa: FBT001, FBT002
         if not isinstance(dataset, Sized):
             raise TypeError(
                 f"ElasticSampler needs a data set with a length, not {type(dataset).__name__}"
@@ -29,17 +30,17 @@ class ElasticSampler(Sampler[int]):
         self.dataset, self.shuffle, self.seed = dataset, _checks.flag("shuffle", shuffle), int(seed)
         self.epoch = self.processed_num = 0
         self._is_resuming = False
-        """A state has brought it back, and the epoch has not gone on yet."""
+        """True if a state has restored the sampler, and the epoch has not gone on yet."""
         self.reset()
 
     def set_epoch(self, epoch: int) -> None:
-        """Starts an epoch. The one that a commit has just brought back goes on where it was."""
+        """Start an epoch. An epoch that a commit has just brought back goes on where it was."""
         if not (self._is_resuming and epoch == self.epoch):
             self.epoch, self.processed_num = operator.index(epoch), 0
         self.reset()
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
-        """Every rank has trained on `batch_size` more of its samples."""
+        """Record that every rank has trained on `batch_size` more of its samples."""
         if operator.index(batch_size) < 0:
             raise ValueError(f"batch_size must be 0 or more, but is {batch_size}")
         self._is_resuming = False
@@ -53,7 +54,7 @@ class ElasticSampler(Sampler[int]):
         self.reset()
 
     def reset(self) -> None:
-        """Splits the samples that have not been recorded among the ranks that there are now."""
+        """Split the samples that have not been recorded among the ranks that there are now."""
         self.num_replicas, self.rank = world.size(), world.rank()
         order = list(range(len(self.dataset)))
         if self.shuffle:
@@ -64,9 +65,9 @@ class ElasticSampler(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         left = self.remaining_indices
-        self._is_resuming &= bool(left)  # or else the epoch is over, with no batch to record
-        places = range(self.rank, self.total_size, self.num_replicas)
-        self.indices = [left[place % len(left)] for place in places]
+        self._is_resuming &= bool(left)  # A finished epoch has no batch left to record.
+        positions = range(self.rank, self.total_size, self.num_replicas)
+        self.indices = [left[position % len(left)] for position in positions]
         return iter(self.indices)
 
     def __len__(self) -> int:

@@ -10,6 +10,7 @@ from rondel._elastic.commits.files import Part
 from rondel._elastic.commits.snapshot import Snapshot
 from rondel._elastic.state import ObjectState
 from rondel.torch.elastic._handlers import (
+    CommitAdapter,
     GeneratorHandler,
     ModelStateHandler,
     OptimizerStateHandler,
@@ -17,7 +18,6 @@ from rondel.torch.elastic._handlers import (
     SamplerStateHandler,
     StateDictHandler,
     StateHandler,
-    Stored,
 )
 from rondel.torch.elastic.sampler import ElasticSampler
 
@@ -53,7 +53,7 @@ _OTHERS: list[tuple[Any, type]] = [
 
 
 def get_handler_registry() -> list[tuple[Any, type]]:
-    """Pairs of a type and its handler's class. The first that fits a value takes it."""
+    """Return the pairs of a type and its handler's class. The first that fits takes a value."""
     return _registry
 
 
@@ -63,7 +63,7 @@ def set_handler_registry(registry: Iterable[tuple[Any, type]]) -> None:
 
 
 class TorchState(ObjectState):
-    """Each argument becomes an attribute.
+    """The state of a training loop, in which each argument becomes an attribute.
 
     Models, optimizers, samplers, parameters, generators and whatever has a `state_dict` are
     restored in place. Any other value is replaced by its copy.
@@ -77,16 +77,16 @@ class TorchState(ObjectState):
     ) -> None:
         values: dict[str, Any] = {"model": model, "optimizer": optimizer} | kwargs
         self._handlers: dict[str, StateHandler] = {}
-        self._stored: dict[str, Stored] = {}
+        self._stored: dict[str, CommitAdapter] = {}
         for name, value in values.items():
             self._handle(name, value)
         self._take_on({name: values.pop(name) for name in self._handlers})
         super().__init__(**values)
 
     def save(self) -> None:
-        super().save()  # first, since a value that cannot be pickled must change no copy
-        for stored in self._stored.values():
-            stored.save()
+        super().save()  # This goes first: a value that cannot be pickled must change no copy.
+        for adapter in self._stored.values():
+            adapter.save()
 
     def restore(self) -> None:
         for name in self._in_order():
@@ -101,7 +101,7 @@ class TorchState(ObjectState):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_handlers", ()):
             self._handlers[name].set_value(value)
-        elif name in vars(self).get("_saved", ()):  # such as a model that was None at first
+        elif name in vars(self).get("_saved", ()):  # A model may have been None at first.
             if self._run.has_begun:
                 _require_copyable(name, value)
             elif self._handle(name, value):
@@ -112,7 +112,7 @@ class TorchState(ObjectState):
         for kind, handler in [] if isinstance(value, type) else [*_registry, *_OTHERS]:
             if isinstance(value, kind):
                 self._handlers[name] = handler(value)
-                self._stored[name] = Stored(self._handlers[name])
+                self._stored[name] = CommitAdapter(self._handlers[name])
                 return True
         return False
 
@@ -122,12 +122,12 @@ class TorchState(ObjectState):
         return sorted(handlers, key=lambda n: (isinstance(handlers[n], OptimizerStateHandler), n))
 
     def _has_own_part(self) -> bool:
-        return any(stored.has_own_part() for stored in self._stored.values())
+        return any(adapter.has_own_part() for adapter in self._stored.values())
 
     def _export(self) -> tuple[dict[str, Snapshot], dict[str, Snapshot]]:
         common, own = super()._export()
-        for name, stored in self._stored.items():
-            its_common, its_own = stored.export(name)
+        for name, adapter in self._stored.items():
+            its_common, its_own = adapter.export(name)
             common, own = common | its_common, own | its_own
         return common, own
 
@@ -135,7 +135,7 @@ class TorchState(ObjectState):
         for name in self._in_order():
             if name in common:
                 try:
-                    self._stored[name].take(name, common, own)
+                    self._stored[name].load(name, common, own)
                 except Exception as error:
                     raise ValueError(f"{name!r}: {error}") from error
         super()._import({n: one for n, one in common.items() if "." not in n}, own)

@@ -1,0 +1,160 @@
+"""Picks the features that the options ask for, and attaches each through its seam."""
+
+import dataclasses
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from rondel._collectives.specs import Adasum, Sum
+from rondel._runtime.process_sets import registered
+from rondel.torch import _internals
+from rondel.torch._comm.tensors import parameters_of
+from rondel.torch._comm.wire import wire_dtype
+from rondel.torch._optimizer import compatibility
+from rondel.torch._optimizer.options import Options
+from rondel.torch._overlap import deferred_step
+from rondel.torch._reducer.comm import BucketComm
+from rondel.torch._reducer.hooks import remove_all
+from rondel.torch._reducer.reducer import Reducer
+from rondel.torch._sharding import eligibility
+from rondel.torch._sharding.update import ShardedUpdate
+from rondel.torch._state.stateful import Stateful, StateOwners
+from rondel.torch._state.update import Update
+from rondel.torch._strategy.base import DistributedStrategy, Strategy
+from rondel.torch._strategy.step_call import StepCall
+from rondel.torch._training.noise_monitor import NoiseEstimator
+from rondel.torch._training.weighted_loss import SampleCounter
+from rondel.torch.averaging._adasum import AdasumSteps
+from rondel.torch.compression._base import GradientCompressor
+from rondel.torch.compression._error_feedback import ErrorFeedback
+from rondel.torch.compression._horovod import HorovodComm
+from rondel.torch.compression._work import CompressedComm
+
+
+def check(optimizer: Optimizer, options: Options) -> None:
+    """Raise if the options conflict, or if a feature cannot serve this optimizer."""
+    compatibility.require(options)
+    updates_copies = options.shard or options.master_weights
+    if isinstance(options.compression, GradientCompressor):
+        options.compression.check(optimizer, updates_copies=updates_copies)
+    if options.overlap_forward:
+        deferred_step.require_optimizer(options.optimizer_class)
+    if updates_copies:
+        eligibility.require(optimizer, options.optimizer_class, is_sharded=options.shard)
+        eligibility.require_apart(parameters_of(optimizer), options.names)
+
+
+def choose_strategy(options: Options) -> tuple[Strategy, Stateful | None]:
+    """Return the strategy, and the feature that has state of its own, if there is one."""
+    membership = registered(options.process_set)
+    if membership.group is None or (len(membership.ranks) == 1 and options.averaging is None):
+        return Strategy(options), None
+    options = dataclasses.replace(
+        options,
+        number=next(membership.optimizer_ids),
+        join_obstacle=compatibility.obstacle(options, compatibility.JOIN),
+        capture_obstacle=compatibility.obstacle(options, compatibility.CAPTURE),
+    )
+    compression = options.compression
+    if options.averaging is not None:
+        averaging = options.averaging._kind(options, **options.averaging._options)
+        return averaging, averaging
+    if options.op == Adasum:
+        return AdasumSteps(options, compression), None
+    if options.overlap_forward:
+        return deferred_step.DeferredStep(options), None
+    if isinstance(compression, GradientCompressor):
+        feedback = ErrorFeedback(compression, options)
+        reducer = Reducer(options, CompressedComm(feedback))
+        reducer.listeners.append(feedback)
+        return reducer, feedback
+    is_custom = wire_dtype(compression) is None
+    reducer = Reducer(options, HorovodComm(compression) if is_custom else BucketComm())
+    if options.monitor is not None:
+        reducer.listeners.append(NoiseEstimator(options.monitor, options))
+    return reducer, None
+
+
+@dataclass(kw_only=True)
+class Attachment(StateOwners):
+    """Everything that Rondel has attached to one optimizer, which holds it as `_rondel`."""
+
+    strategy: Strategy
+    counter: SampleCounter
+    overlaps_forward: bool
+    hooks: list[RemovableHandle] = field(default_factory=list)
+    warns_as_horovod: bool = True
+    was_synchronized: bool = False
+    skips_synchronize: bool = False
+    _pre_hook: RemovableHandle | None = None
+
+    @property
+    def may_be_in_flight(self) -> bool:
+        """True if a call that needs all gradients at once must be refused, even on one rank."""
+        return self.overlaps_forward and not self.was_synchronized
+
+    def flush(self) -> None:
+        self.strategy.flush()
+
+    def after_new_step_hook(self) -> None:
+        if self.strategy.hooks_step_last and self._pre_hook is not None:
+            _internals.run_last(self._pre_hook)
+        self.update.after_new_step_hook()
+
+    def detach_strategy(self) -> None:
+        remove_all(self.hooks)
+        self.strategy.close()
+        self.counter.close()
+        self.strategy, self.stateful = Strategy(self.strategy.config), None
+        self.hooks, self._pre_hook, self.overlaps_forward = [], None, False
+
+    def _before_step(self, _: Optimizer, args: tuple, kwargs: dict[str, Any]) -> StepCall:
+        was_synchronized, self.was_synchronized = self.was_synchronized, False
+        warns = self.warns_as_horovod and self.strategy.reduces_gradients
+        if was_synchronized and warns and not self.skips_synchronize:
+            warnings.warn(
+                "optimizer.step() called without optimizer.skip_synchronize() after "
+                "optimizer.synchronize(). Horovod would reduce the gradients again; Rondel does "
+                "not, so what was written into them since must be the same on every rank.",
+                stacklevel=4,
+            )
+        return self.strategy.before_step(StepCall(args, kwargs))
+
+    def _after_step(self, *_: object) -> None:
+        self.strategy.after_step()
+
+
+def attach(
+    optimizer: Any, options: Options, strategy: Strategy, stateful: Stateful | None
+) -> Attachment:
+    """Hook the strategy and the update into the optimizer's step."""
+    optimizer._rondel = attachment = Attachment(
+        names=options.names,
+        update=Update(options.optimizer_class),
+        stateful=stateful,
+        strategy=strategy,
+        counter=SampleCounter(optimizer, strategy.listeners, sums=options.op == Sum),
+        overlaps_forward=options.overlap_forward,
+    )
+    attachment.hooks.append(optimizer.register_step_post_hook(attachment.counter.reset))
+    if isinstance(strategy, DistributedStrategy):
+        before, after = map(
+            torch.compiler.disable, (attachment._before_step, attachment._after_step)
+        )
+        attachment._pre_hook = optimizer.register_step_pre_hook(before)
+        attachment.hooks += [attachment._pre_hook, optimizer.register_step_post_hook(after)]
+    is_sharded = options.shard and strategy.reduces_gradients
+    if is_sharded or options.master_weights:
+        attachment.update = update = ShardedUpdate(
+            optimizer,
+            strategy.config,
+            is_sharded=is_sharded,
+            has_master_weights=options.master_weights,
+        )
+        if is_sharded:
+            strategy.listeners.append(update.loads)
+    return attachment

@@ -1,0 +1,62 @@
+"""The checked options of a wrapped optimizer, as a strategy needs them."""
+
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from rondel._runtime.process_sets import ProcessSet
+from rondel.torch._comm.tensors import in_order_of, parameters_of
+from rondel.torch._strategy.loss_scale import LossScale
+
+Groups = Mapping[int, int] | int | None
+"""The `groups` option: a count of buckets, or a bucket's number for each parameter's id."""
+
+
+class Obstacle(NamedTuple):
+    """An option that rules out some use of the optimizer, and the reason."""
+
+    option: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    optimizer: weakref.ref[Optimizer]
+    """The reference is weak, so that an optimizer which the program drops stops reducing."""
+    optimizer_class: type
+    """The class that the optimizer had before it was wrapped."""
+    names: Mapping[int, str]
+    """The name of each parameter by its id, in an order that all ranks share."""
+    process_set: ProcessSet
+    op: int
+    predivide_factor: float
+    algorithm: str
+    wire: str
+    """The dtype that the core casts floats to for the transfer, or "" for no cast."""
+    passes_per_step: int
+    bucket_bytes: int | None
+    groups: Groups
+    sparse_as_dense: bool
+    waits_in_step: bool
+    number: int | None = None
+    """The optimizer's number, which is the same on all ranks. It is None if it trains alone."""
+    join_obstacle: Obstacle | None = None
+    capture_obstacle: Obstacle | None = None
+    """The option, if any, that keeps the step out of a CUDA graph."""
+    loss_scale: LossScale = field(default_factory=LossScale)
+
+    @property
+    def title(self) -> str:
+        """The optimizer's name in errors and in the names of calls."""
+        return "optimizer" if self.number is None else f"optimizer {self.number}"
+
+    def parameters(self) -> list[Tensor]:
+        return parameters_of(self.optimizer())
+
+    def ordered(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """Return each parameter once, in the order that all ranks share."""
+        return in_order_of(self.names, parameters)

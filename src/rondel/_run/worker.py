@@ -43,9 +43,7 @@ def main() -> None:
     try:
         with watchdog.watching_init():  # MPI's start waits for every rank.
             launched = choice.start()
-        function, args, kwargs = pickling.loads(
-            launched.broadcast(_receive(tell) if rank == 0 else b"")
-        )
+        function, args, kwargs = pickling.loads(launched.broadcast(b"" if rank else _receive(tell)))
         result = cloudpickle.dumps(function(*args, **kwargs))
     except BaseException as error:
         if os.getpid() != pid or isinstance(error, KeyboardInterrupt) or supervision.has_paused:

@@ -56,7 +56,7 @@ def _run(flags: argparse.Namespace) -> int:
                 else []
             )
             with supervisor.run([*named, *sys.argv[2:]]) as outcome:
-                pass
+                pass  # The failure is printed after the block, so that it is the last line.
         else:
             outcome = _run_once(plan.make(config, has_stdin=True), signals)
     except BrokenPipeError:  # A reader such as `head` has had enough.

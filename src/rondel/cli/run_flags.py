@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from rondel import __version__
 from rondel._horovod_options import OPTIONS
+from rondel._version import __version__
 from rondel.cli import flag_hints
 from rondel.cli.parser import at_least
 from rondel.launch import arguments, hosts

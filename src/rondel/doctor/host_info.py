@@ -9,10 +9,11 @@ import socket
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rondel import __version__, _core
+from rondel import _core
 from rondel._bootstrap import mpi
 from rondel._errors import MissingLibrary
 from rondel._runtime import gpu
+from rondel._version import __version__
 
 
 class LibraryStatus(NamedTuple):
@@ -67,7 +68,7 @@ def _mpi() -> LibraryStatus:
 def _load(name: str, query: Callable[[ctypes.CDLL], LibraryStatus]) -> LibraryStatus:
     try:
         return query(ctypes.CDLL(gpu.find(name)))
-    except gpu.MissingLibrary as error:
+    except MissingLibrary as error:
         return LibraryStatus(error=str(error))
 
 

@@ -7,10 +7,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rondel import Sum, allreduce_, barrier, describe, init, rank, size
 from rondel._bootstrap import mpi
+from rondel._collectives.ops import barrier
+from rondel._collectives.specs import Sum
 from rondel._errors import RondelError
+from rondel._interface.collectives import allreduce_
+from rondel._interface.lifecycle import init
 from rondel._run import driver
+from rondel._runtime.world import describe, rank, size
 from rondel.doctor import findings, host_info
 from rondel.doctor.findings import Finding
 from rondel.launch import mpirun, slurm

@@ -1,5 +1,6 @@
 """Reads the kinds of argument that `rondel run` and `rondel.run` share: paths, lists and files."""
 
+import contextlib
 import os
 import shlex
 from collections.abc import Iterable
@@ -21,6 +22,13 @@ def split_words(text: str | None, role: str) -> list[str]:
         return shlex.split(text or "")
     except ValueError as error:
         raise ValueError(f"cannot split {role} {text!r} into words: {error}") from None
+
+
+def seconds(given: float | str, role: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(given) > 0:
+            return float(given)
+    raise ValueError(f"{role} must be a number of seconds above 0, not {given!r}")
 
 
 def read_at_most(path: str | os.PathLike[str], limit: int, role: str) -> bytes:

@@ -30,6 +30,8 @@ _STOP_AFTER = 2.0
 _ROOT_CAUSE_WAIT = 1.0
 """Seconds to wait for a better report, after a failure that another rank may have caused."""
 
+MessageHandler = Callable[["MpiJob", Message], None]
+
 
 class Outcome(NamedTuple):
     status: int
@@ -87,7 +89,7 @@ class MpiJob:
 
     def run(
         self,
-        on_message: Callable[["MpiJob", Message], None] = lambda job, message: None,
+        on_message: MessageHandler = lambda *_: None,
         monitor: Callable[[], None] = lambda: None,
     ) -> Outcome:
         """Show the output until mpirun ends, and call `monitor` at least every 0.1 s.
@@ -123,9 +125,7 @@ class MpiJob:
     def stop_in(self, seconds: float) -> None:
         self._stop_at = min(self._stop_at, time.monotonic() + seconds)
 
-    def _follow(
-        self, on_message: Callable[["MpiJob", Message], None], monitor: Callable[[], None]
-    ) -> None:
+    def _follow(self, on_message: MessageHandler, monitor: Callable[[], None]) -> None:
         tags = self.plan.tags
         parsers = {"stdout": Demultiplexer(tags, self._token), "stderr": Demultiplexer(tags)}
         while True:

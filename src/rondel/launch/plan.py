@@ -1,6 +1,5 @@
 """Looks at this machine, and turns a `LaunchConfig` into the command that starts the job."""
 
-import math
 import os
 import secrets
 import shlex
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rondel.launch import environment, hosts, mpirun, mpirun_args, network, rank_wrapper, slurm
+from rondel.launch.arguments import seconds
 from rondel.launch.config import LaunchConfig
 from rondel.launch.hosts import Host
 from rondel.launch.mpirun_output import TagFormat
@@ -75,7 +75,10 @@ def make(config: LaunchConfig, *, dry_run: bool = False, has_stdin: bool = False
     inherited = environment.outside_any_job(os.environ)
     hostname = socket.gethostname()
     placement = place_ranks(config, inherited, hostname)
-    start_timeout = _start_timeout(config, inherited)
+    given = config.start_timeout or inherited.get("HOROVOD_START_TIMEOUT", "").strip() or 30
+    timeout = seconds(
+        given, "the start timeout" if config.start_timeout else "HOROVOD_START_TIMEOUT"
+    )
     ssh = mpirun_args.ssh_arguments(config)
     if config.ssh_identity_file and not os.path.isfile(config.ssh_identity_file):
         raise ValueError(f"the ssh identity file {config.ssh_identity_file} does not exist")
@@ -127,16 +130,7 @@ def make(config: LaunchConfig, *, dry_run: bool = False, has_stdin: bool = False
     ]
     tags = None if "output" in users else mpirun_args.tag_format(launcher)
     return LaunchPlan(
-        config,
-        launcher,
-        placement,
-        arguments,
-        inherited,
-        settings,
-        tags,
-        setup,
-        start_timeout,
-        step,
+        config, launcher, placement, arguments, inherited, settings, tags, setup, timeout, step
     )
 
 
@@ -163,15 +157,3 @@ def place_ranks(config: LaunchConfig, variables: Mapping[str, str], hostname: st
 def local_names(hostname: str) -> tuple[str, ...]:
     """Return the names that users call this host by, in lower case."""
     return *_LOOPBACK, hostname.lower(), hostname.lower().partition(".")[0]
-
-
-def _start_timeout(config: LaunchConfig, variables: Mapping[str, str]) -> float:
-    given = config.start_timeout or variables.get("HOROVOD_START_TIMEOUT", "").strip() or 30
-    try:
-        seconds = float(given)
-    except ValueError:
-        seconds = math.nan
-    if not seconds > 0:
-        source = "the start timeout" if config.start_timeout else "HOROVOD_START_TIMEOUT"
-        raise ValueError(f"{source} must be a number of seconds above 0, not {given!r}")
-    return seconds

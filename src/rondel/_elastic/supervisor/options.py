@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rondel import _checks
 from rondel._reporting.supervision import STATE_DIR
-from rondel.launch.arguments import absolute_path
+from rondel.launch.arguments import absolute_path, seconds
 from rondel.launch.hosts import MAX_RANKS
 
 
@@ -52,10 +52,7 @@ class ElasticOptions(NamedTuple):
         text = environment.get("HOROVOD_ELASTIC_TIMEOUT", "").strip()
         if self.elastic_timeout is not None or not text or not options.is_elastic:
             return options
-        try:
-            return options._replace(elastic_timeout=float(text))
-        except ValueError:
-            raise ValueError(f"HOROVOD_ELASTIC_TIMEOUT must be seconds, not {text!r}") from None
+        return options._replace(elastic_timeout=seconds(text, "HOROVOD_ELASTIC_TIMEOUT"))
 
     def check(self, ranks: int) -> None:
         for name in ("min_np", "max_np", "slots_per_host", "reset_limit"):

@@ -4,7 +4,7 @@ import contextlib
 import json
 import signal
 import subprocess
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rondel._elastic.supervisor.attempt import Attempt
@@ -21,7 +21,7 @@ from rondel.launch import plan
 from rondel.launch.config import LaunchConfig
 from rondel.launch.console import say
 from rondel.launch.hosts import Host, abbreviate, total_slots
-from rondel.launch.job import MpiJob, Outcome
+from rondel.launch.job import MessageHandler, MpiJob, Outcome
 from rondel.launch.output import JobOutput
 
 _EXIT_WITHIN = 30
@@ -35,7 +35,7 @@ class Supervisor:
         self,
         config: LaunchConfig,
         options: ElasticOptions,
-        on_message: Callable[[MpiJob, Message], None] = lambda job, message: None,
+        on_message: MessageHandler = lambda *_: None,
     ) -> None:
         self._config, self._options, self._listener = config, options, on_message
         self._members = Membership(config, options)

@@ -2,6 +2,8 @@
 
 PYTHON ?= python3
 JOBS ?= 2
+# A test spends much of its time waiting for its job, so there are more workers than cores.
+WORKERS ?= $(shell echo $$((2 * $(JOBS))))
 SECONDS ?= 60
 SEED ?= 0
 KILLS ?= 50
@@ -25,8 +27,12 @@ NVIDIA := nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96 nvidia-cuda-cr
 	nvidia-cuda-cccl==13.0.85 nvidia-nccl-cu13==2.29.7
 WHEEL_TOOLS := auditwheel==6.8.2 patchelf==0.19.3.0 ziglang==0.15.2
 
-# Two makes in one checkout take turns at whatever writes to .venv or build/.
+# Whatever writes to .venv takes turns, and so does whatever writes to one folder of build/. So two
+# makes may share a checkout, and `make --jobs` compiles the core while pip installs torch.
 LOCKED := flock Makefile
+
+# The tests start thousands of processes, and each would compile the same modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Open MPI refuses by default to run as root, and to start more ranks than there are cores. It
 # would also bind each rank to one core, which the progress thread then has to share.
@@ -57,6 +63,7 @@ GPU_RANKS = $$($(GPU_BIN)/python -c 'import torch; print(max(2, torch.cuda.devic
 
 .PHONY: help setup build demo test test-all lint format docs bench wheel clean
 .PHONY: stress chaos sanitize sanitize-address sanitize-thread
+.PHONY: compile-core compile-address compile-thread
 .PHONY: gpu-wheels setup-gpu test-gpu bench-gpu gpu-verdict
 
 help:
@@ -64,17 +71,21 @@ help:
 
 setup: build $(VENV)/.mpich $(STANDIN)/libstandin.so ## Create .venv with Rondel (editable), both MPI libraries and the tools
 
-build: $(VENV)/.rondel $(CORE)/build.ninja ## Recompile what changed in the C++ core
-	@$(LOCKED) $(BIN)/cmake --build $(CORE) --parallel $(JOBS) --target install
+build: compile-core $(VENV)/.rondel ## Recompile what changed in the C++ core
+	@flock $(CORE) $(BIN)/cmake --install $(CORE)
+
+compile-core compile-address compile-thread: compile-%: build/%/build.ninja
+	@flock build/$* $(BIN)/cmake --build build/$* --parallel $(JOBS)
 
 demo: build ## Train the digits example on two ranks
 	$(MPIRUN) $(BIN)/python examples/digits.py
 
 test: setup ## Run the tests; ARGS goes to pytest
-	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadgroup $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
 
+# Some of the slow tests measure time, so here each worker has a core.
 test-all: $(VENV)/.gpt2 ## The same, with the slow tests and at every layout of ranks
-	$(MAKE) test ARGS="--thorough $(ARGS)"
+	$(MAKE) test WORKERS=$(JOBS) ARGS="--thorough $(ARGS)"
 
 stress: build ## Check random collectives from several threads, for SECONDS
 	$(call stress,5,$(SECONDS),)
@@ -84,8 +95,7 @@ chaos: build ## Kill an elastic job's ranks KILLS times, and check its weights
 
 sanitize: sanitize-address sanitize-thread ## The same and the fuzzers, under the sanitizers
 
-sanitize-address sanitize-thread: sanitize-%: $(VENV)/.rondel build/%/build.ninja
-	@$(LOCKED) $(BIN)/cmake --build build/$* --parallel $(JOBS)
+sanitize-address sanitize-thread: sanitize-%: compile-% $(VENV)/.rondel
 	$(call stress,3,$(SECONDS),tests/sanitized/run $* build/$*)
 	RONDEL_TRANSPORT=mpi $(call stress,3,$(SECONDS),tests/sanitized/run $* build/$*)
 	tests/sanitized/run $* build/$* $(BIN)/python -m pytest -q -s tests/unit/test_fuzz.py -k control
@@ -147,7 +157,11 @@ clean: ## Remove everything built, except .venv
 $(BIN)/pip:
 	$(LOCKED) scripts/create-venv.sh $(PYTHON) $(VENV)
 
-$(VENV)/.tools: requirements-dev.txt | $(BIN)/pip
+$(VENV)/.build-tools: requirements-dev.txt | $(BIN)/pip
+	$(LOCKED) $(PIP) install --quiet --constraint requirements-dev.txt cmake nanobind ninja
+	@touch $@
+
+$(VENV)/.tools: $(VENV)/.build-tools
 	$(LOCKED) $(PIP) install -r requirements-dev.txt
 	@touch $@
 
@@ -191,9 +205,12 @@ DEBUG := -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1
 OPTIONS_address := $(DEBUG) -DRONDEL_SANITIZE=address,undefined
 OPTIONS_thread := $(DEBUG) -DRONDEL_SANITIZE=thread
 
+# The options for unity builds make one unit of nanobind's library, which then compiles faster.
 $(CORE)/build.ninja build/address/build.ninja build/thread/build.ninja: \
-		build/%/build.ninja: $(VENV)/.tools
-	$(LOCKED) $(BIN)/cmake -S . -B $(@D) -G Ninja --log-level=WARNING $(OPTIONS_$*) \
+		build/%/build.ninja: $(VENV)/.build-tools
+	@mkdir -p $(@D)
+	flock $(@D) $(BIN)/cmake -S . -B $(@D) -G Ninja --log-level=WARNING $(OPTIONS_$*) \
+		-DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
 		-DCMAKE_INSTALL_PREFIX="$(CURDIR)/src" -DCMAKE_INSTALL_MESSAGE=NEVER \
 		-DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" \
 		-DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \

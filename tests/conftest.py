@@ -1,3 +1,4 @@
+import gc
 import os
 import textwrap
 
@@ -35,6 +36,20 @@ def pytest_configure(config):
         from harness.inside import Rank
 
         config.pluginmanager.register(Rank(config))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector away from torch's and pytest's objects, which never die.
+
+    Each of its full passes over them would take up to a second.
+    """
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):

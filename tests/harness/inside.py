@@ -1,9 +1,9 @@
 """The pytest plugin inside each rank: it keeps ranks in step and writes down their results."""
 
 import faulthandler
-import gc
 import json
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -28,11 +28,10 @@ class Rank:
     def pytest_collection_modifyitems(self, items):
         by_name = {item.nodeid: item for item in items}
         items[:] = [by_name[case] for case in json.loads((self.folder / "cases.json").read_text())]
-        gc.freeze()  # or each collection would take a second, for torch's and pytest's objects
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item):
-        self.outcome, self.text = "passed", ""
+        self.outcome, self.text, self.started = "passed", "", time.monotonic()
         self._write(item, "started", "")
         self._exit_after(self.case_seconds)
         result = yield
@@ -64,5 +63,6 @@ class Rank:
         faulthandler.dump_traceback_later(seconds, file=self.stack, exit=True)
 
     def _write(self, item, outcome, text):
+        seconds = time.monotonic() - self.started
         with self.journal.open("a") as journal:
-            journal.write(json.dumps([item.nodeid, outcome, text]) + "\n")
+            journal.write(json.dumps([item.nodeid, outcome, text, seconds]) + "\n")

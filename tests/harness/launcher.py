@@ -20,6 +20,8 @@ TESTNET = TESTS / "testnet"
 PROGRAMS = Path(sys.executable).parent
 # Both libraries' wheels install the same file names, so MPICH has a folder of its own.
 MPICH = Path(sys.prefix) / "mpich"
+# Open MPI would spend a second of each job on looking for fast networks.
+QUICK_START = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm,tcp"}
 # Open MPI calls setpgid in both parent and child, and says this if the child is the faster.
 _HARMLESS_RACE = re.compile(r"\[\S+\] plm:ssh: Warning: setpgid\(\d+,\d+\) failed in parent .*\n")
 
@@ -58,7 +60,7 @@ def _program(command):
 
 def _environment(mpi):
     environment = {k: v for k, v in os.environ.items() if not k.startswith("RONDEL_")}
-    environment |= {
+    environment |= QUICK_START | {
         "PATH": f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}",
         "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": "1",

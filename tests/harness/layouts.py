@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 # GPUs are the stand-in's (see tests/standin), or with "cuda" real ones.
 GPUS = ("openmpi-3-nccl-standin", "mpich-2-mpi-standin")
@@ -30,8 +31,44 @@ FEW = ("alone", "openmpi-2-shm", "openmpi-3-shm", "openmpi-5-shm", "mpich-h1h1h2
 # For cases about what a training loop does, which no transport bears on.
 LOOPS = ("openmpi-2-shm", "mpich-h1h1h2-auto", GPUS[0])
 
-# Without --thorough, a case runs at those of its layouts that are among these.
-USUAL = ("alone", "openmpi-1-auto", "openmpi-2-shm", "openmpi-5-mpi", "mpich-h1h1h2-auto", *GPUS)
+# Without --thorough, a function runs only at those of its layouts that are among these.
+USUAL = ("openmpi-2-shm", "mpich-h1h1h2-auto", "openmpi-5-mpi", *GPUS, "alone", "openmpi-1-auto")
+
+
+class Coverage(NamedTuple):
+    """Where the functions of one folder of tests/ranks run, without --thorough."""
+
+    full: tuple[str, ...]
+    """The layouts that run every set of parameters."""
+    sampled: tuple[str, ...] = ()
+    """The layouts that run one set of parameters of each function."""
+
+
+# No transport bears on a training loop, and three ranks show more mistakes than two.
+_TRAINING = Coverage(full=("mpich-h1h1h2-auto", "alone"), sampled=(GPUS[0],))
+_BY_FOLDER = {
+    "collectives": Coverage(
+        full=("openmpi-2-shm", "mpich-h1h1h2-auto", "openmpi-5-mpi", GPUS[0], "alone"),
+        sampled=(GPUS[1], "openmpi-1-auto"),
+    ),
+    "training": _TRAINING,
+    "state": _TRAINING,
+}
+
+
+def usual_coverage(folder, names):
+    """The `Coverage` of a function in `folder` that can run at the layouts in `names`.
+
+    If the folder's choice would leave the function no job of several ranks, the function runs in
+    full at all of its usual layouts.
+    """
+    usual = [name for name in USUAL if name in names] or names
+    coverage = _BY_FOLDER.get(folder, Coverage(full=USUAL))
+    full = [name for name in usual if name in coverage.full]
+    if not any(Layout.parse(name).ranks > 1 for name in full):
+        full = usual
+    sampled = [name for name in usual if name in coverage.sampled and name not in full]
+    return Coverage(tuple(full), tuple(sampled))
 
 
 @dataclass(frozen=True)

@@ -58,8 +58,7 @@ def environment(mpi="openmpi"):
     """Both libraries are found as a user's would be. Nothing limits the threads."""
     {"openmpi": launcher._openmpi, "mpich": launcher._mpich}[mpi](1, None)  # skips if it is missing
     dropped = "OMP_", "SLURM", "HOROVOD_", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE"
-    kept = {k: v for k, v in launcher._environment(mpi).items() if not k.startswith(dropped)}
-    return kept | {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm,tcp"}  # saves a second a job
+    return {k: v for k, v in launcher._environment(mpi).items() if not k.startswith(dropped)}
 
 
 def run(script, folder, mpi="openmpi", hosts=0, env=None, files=None, timeout=60):

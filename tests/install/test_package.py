@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -21,6 +22,12 @@ ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = Path(sys.executable).parent
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
 UNOPTIMIZED = ["-Ccmake.build-type=Debug", "-Ccmake.define.CMAKE_CXX_FLAGS_DEBUG=-O0"]
+
+# Takes the place of the compiler and of the linker.
+PREBUILT = """
+until [ "$1" = -o ]; do shift; done
+case $2 in *.so) cp {core} "$2" ;; *) touch "$2" ;; esac
+"""
 
 # The first test to ask for an install waits for the core to compile.
 pytestmark = [pytest.mark.timeout(600), pytest.mark.xdist_group("package")]
@@ -100,9 +107,16 @@ def sdist(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(sdist, tmp_path_factory, pytestconfig):
-    """Built by pip from the sdist: with --thorough, exactly as for a user."""
-    folder = tmp_path_factory.mktemp("wheel")
-    options = OFFLINE if pytestconfig.getoption("thorough") else OFFLINE + UNOPTIMIZED
+    """Built by pip from the sdist: with --thorough, exactly as for a user.
+
+    Otherwise CMake runs as usual, but the linker's result is the core that `make build` compiled.
+    """
+    folder, options = tmp_path_factory.mktemp("wheel"), list(OFFLINE)
+    if not pytestconfig.getoption("thorough"):
+        script = folder / "prebuilt.sh"
+        script.write_text(PREBUILT.format(core=shlex.quote(rondel._core.__file__)))
+        for tool in "COMPILER", "LINKER":
+            options.append(f"-Ccmake.define.CMAKE_CXX_{tool}_LAUNCHER=sh;{script}")
     run(sys.executable, "-m", "pip", "wheel", *options, sdist, cwd=folder)
     return next(folder.glob("*.whl"))
 

@@ -20,9 +20,17 @@ from rondel.bench.device import nccl_on_one_gpu
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem(collector):
     found = yield
-    if collector.config.getoption("rank_folder") or not isinstance(found, list):
+    if collector.config.getoption("rank_folder") or not (found and isinstance(found, list)):
         return found
-    return [case for function in found for case in outside.at_its_layouts(function)]
+    return outside.at_their_layouts(found)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if isinstance(item, outside.Case):
+        report.duration += item.seconds[report.when]
+    return report
 
 
 @pytest.fixture

@@ -235,6 +235,7 @@ def test_a_rank_that_never_calls_init_is_reported(program):
     assert re.search(r"(?s)waited 0.5 s in init.*StallError.*waited 1 s in init", job.output)
 
 
+@pytest.mark.thorough
 def test_32_ranks_on_any_number_of_cores_finish_their_work_and_fail_with_one_message(job_of):
     job = job_of(
         """

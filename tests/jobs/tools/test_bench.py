@@ -292,6 +292,7 @@ hvd.distribute = distribute
     assert job.output.count("Rondel's weights differ from DDP's on many") == 1
 
 
+@pytest.mark.thorough
 def test_every_other_collective_is_checked_against_each_peer(program):
     source = """
         import rondel.torch as hvd
@@ -313,6 +314,7 @@ def test_every_other_collective_is_checked_against_each_peer(program):
     assert len(rows_of(job.output)) == 7 * 2 * 3
 
 
+@pytest.mark.thorough
 def test_a_sweep_launches_its_jobs_and_fills_one_folder(tmp_path, capsys):
     flags = "--benchmarks allgather -b 4K -e 64K -f 16 -n 1 -w 0 --contenders auto,mpi"
     job = shell.run(f"rondel bench sweep --out 'a b' -np 2 {flags}", tmp_path)
@@ -402,11 +404,13 @@ def test_a_benchmark_with_no_launcher_starts_its_own_ranks(flags, ranks, tmp_pat
     assert json.loads((tmp_path / "a b.json").read_text())["ranks"] == ranks
 
 
+@pytest.mark.thorough
 def test_a_count_of_ranks_that_is_not_the_launchers_is_refused(launch):
     job = launch([*BENCH, "barrier", "-np", "3"])
     assert job.status == 1 and "-np is 3, but the launcher has started 2" in job.output, job.output
 
 
+@pytest.mark.thorough
 def test_the_elastic_benchmarks_give_their_figures(launch, tmp_path):
     job = launch([*BENCH, "commit", "-p", "1", *BRIEFLY], env={"TMPDIR": tmp_path})
     assert job.status == 0 and re.search(r"sharded( +\d+\.\d+){4}", job.output), job.output

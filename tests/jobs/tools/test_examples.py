@@ -116,6 +116,7 @@ def test_the_elastic_example_ends_alike_after_a_kill(tmp_path):
     assert first == pytest.approx(second, abs=2e-3) and first < 0.5
 
 
+@pytest.mark.thorough
 def test_the_batch_follows_the_noise_scale(launch):
     job = launch(EXAMPLES / "adaptive_batch.py", ranks=2)
     assert job.status == 0, job.output

@@ -252,7 +252,7 @@ def test_nothing_is_lost_in_a_random_loop(run, restart, method, wait, rank, size
         for later in range(passes):
             unused = [draw.sample(range(len(SHAPES)), 2) for _ in range(size)]
             loss = model.loss(number + later, unused[rank])
-            if later < passes - 1 and (method.reduces_once or draw.random() < 0.5):
+            if later < passes - 1 and (not method.is_repeatable or draw.random() < 0.5):
                 with optimizer.no_sync():
                     loss.backward()
             else:

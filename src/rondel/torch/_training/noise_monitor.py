@@ -24,8 +24,7 @@ _VERSION = 1
 class GradientMonitor:
     """Measures gradient noise, if passed as `monitor=`. The figures are the same on every rank.
 
-    `batch_size` is how many samples this rank has in a step: assign it when that changes. The
-    monitor measures every `interval` steps, into running means that lose `1 - decay` each time.
+    The monitor measures every `interval` steps, into running means that lose `1 - decay` each time.
     """
 
     decay: float
@@ -42,6 +41,7 @@ class GradientMonitor:
 
     @property
     def batch_size(self) -> float:
+        """The number of samples that this rank has in a step. Assign it when that changes."""
         return self._batch_size
 
     @batch_size.setter
@@ -66,9 +66,11 @@ class GradientMonitor:
         return None if not weight else noise / signal if signal > 0 else float("inf")
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the running means."""
         return {"version": _VERSION, "sums": self._sums.tolist()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from the running means in `state`."""
         if not isinstance(state, Mapping) or state.get("version") != _VERSION:
             raise ValueError(f"this is no monitor's state of version {_VERSION}: {state!r:.200}")
         self._sums = torch.tensor(state["sums"], dtype=torch.float64, device="cpu")

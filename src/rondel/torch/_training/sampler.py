@@ -50,6 +50,7 @@ class ShardSampler(Sampler[int]):
 
     @property
     def epoch(self) -> int:
+        """The epoch that `set_epoch` or `load_state_dict` has chosen."""
         return self._epoch
 
     def set_epoch(self, epoch: int) -> None:

@@ -16,6 +16,8 @@ _FIRST_RATIO, _STAGES = 0.25, 4
 
 
 class Dgc(TopK):
+    """Sends the top-k of each rank's velocity. The ratio falls to `ratio` over `warmup_steps`."""
+
     is_repeatable = False
     scaled = "residual", "velocity"
 

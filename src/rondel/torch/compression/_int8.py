@@ -9,6 +9,8 @@ from rondel.torch.compression._base import Payload
 
 
 class Int8(_quantizer.Quantizer):
+    """Sends one byte for each value, and a scale for each `block` values."""
+
     def __init__(self, block: int = 256, error_feedback: bool = True) -> None:  # noqa: FBT001, FBT002
         self.block = _checks.count("block", block)
         self.error_feedback = _checks.flag("error_feedback", error_feedback)

@@ -15,6 +15,8 @@ from rondel.torch.compression._base import CompressionContext, GradientCompresso
 
 
 class PowerSgd(GradientCompressor):
+    """Sends two thin factors, of this `rank`, of each gradient matrix."""
+
     phases = 2
 
     def __init__(self, rank: int = 4) -> None:

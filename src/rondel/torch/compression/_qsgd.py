@@ -11,6 +11,8 @@ from rondel.torch.compression._base import CompressionContext, Payload
 
 
 class Qsgd(packing.Quantizer):
+    """Rounds each value at random to one of `levels` steps of its block's norm, and its sign."""
+
     error_feedback = False
 
     def __init__(self, levels: int = 7, block: int = 128) -> None:

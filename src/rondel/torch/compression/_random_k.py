@@ -18,6 +18,8 @@ from rondel.torch.compression._top_k import how_many
 
 
 class RandomK(GradientCompressor):
+    """Sends `ratio` of each tensor's values, at random indices that all ranks share."""
+
     def __init__(self, ratio: float = 0.1, error_feedback: bool = False) -> None:  # noqa: FBT001, FBT002
         self.ratio = _checks.fraction("ratio", ratio)
         self.error_feedback = _checks.flag("error_feedback", error_feedback)

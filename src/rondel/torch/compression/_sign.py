@@ -12,6 +12,8 @@ from rondel.torch.compression._base import Payload
 
 
 class Sign(_quantizer.Quantizer):
+    """Sends the sign of each value, and the mean magnitude of each `block` values."""
+
     def __init__(self, block: int = 64) -> None:
         self.block = _checks.count("block", block)
 

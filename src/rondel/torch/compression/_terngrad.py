@@ -11,6 +11,8 @@ from rondel.torch.compression._qsgd import Qsgd
 
 
 class TernGrad(Qsgd):
+    """Sends -1, 0 or 1 for each value, after clipping at `clip` standard deviations."""
+
     def __init__(self, clip: float | None = 2.5) -> None:
         if clip is not None and not (_checks.is_real(clip) and float(clip) > 0):
             raise ValueError(f"clip must be a number above 0, or None, but is {clip!r}")

@@ -28,6 +28,8 @@ def indices_of_largest(sizes: Tensor, wanted: int) -> Tensor:
 
 
 class TopK(Codec):
+    """Sends the largest `ratio` of each tensor's values, with their indices."""
+
     def __init__(self, ratio: float = 0.01) -> None:
         self.ratio = _checks.fraction("ratio", ratio)
 

@@ -47,9 +47,11 @@ class ElasticSampler(Sampler[int]):
         self.processed_num += operator.index(batch_size) * self.num_replicas
 
     def state_dict(self) -> dict[str, int]:
+        """Return the epoch, and the number of samples that all ranks have recorded in it."""
         return {"epoch": self.epoch, "processed_num": self.processed_num}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from that position, with the ranks that there are now."""
         self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
         self.reset()
 

@@ -94,6 +94,7 @@ nb::bytes sample_control_message(bool is_report) {
   Call bucket = call;
   bucket.manifest = std::make_shared<Manifest>(std::vector<std::string>{"a", "b"},
                                                std::vector<std::uint64_t>{4, 8});
+  bucket.label = std::make_shared<Label>(Label{"gradients", 1, 2, 0, "Call it on every rank."});
   const Status status{
       true, true, {{1, 5, {0, 1}, {11, 12}, false, false, {{call, 3, true, false}}}}};
   const std::vector<std::byte> bytes =

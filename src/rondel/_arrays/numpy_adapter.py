@@ -1,4 +1,4 @@
-"""NumPy's arrays, and through them any array in host memory that speaks DLPack."""
+"""These adapters serve NumPy's arrays, and any array in host memory that speaks DLPack."""
 
 from collections.abc import Sequence
 from typing import Any

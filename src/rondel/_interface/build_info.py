@@ -1,4 +1,4 @@
-"""Horovod's questions about its build. Rondel has one build, so it answers for this machine."""
+"""These are Horovod's queries about its build. Rondel has one, so it answers for this machine."""
 
 import ctypes
 
@@ -7,21 +7,23 @@ from rondel._runtime import gpu, world
 
 
 def mpi_built() -> bool:
+    """Return `True`, since every build of Rondel supports MPI."""
     return True
 
 
 def mpi_enabled() -> bool:
+    """Return `True`, since the ranks of a job meet through MPI."""
     return True
 
 
 def mpi_threads_supported() -> bool:
-    """True, since `init()` insists on it: the program may use mpi4py too."""
+    """Return `True`, since `init()` demands MPI's thread support. A program may use mpi4py too."""
     world.known()
     return True
 
 
 def cuda_built() -> bool:
-    """Whether NVIDIA's driver and NVRTC can be loaded."""
+    """Return whether NVIDIA's driver and NVRTC can be loaded."""
     try:
         return bool(gpu.find("cuda") and gpu.find("nvrtc"))
     except gpu.MissingLibrary:
@@ -29,7 +31,7 @@ def cuda_built() -> bool:
 
 
 def nccl_built() -> int:
-    """NCCL's version, such as 22907 for 2.29.7, or 0 if it cannot be used."""
+    """Return NCCL's version, such as 22907 for 2.29.7, or 0 if it cannot be used."""
     version = ctypes.c_int()
     try:
         if cuda_built():
@@ -40,20 +42,25 @@ def nccl_built() -> int:
 
 
 def gloo_built() -> bool:
+    """Return `False`, since Rondel does not use Gloo."""
     return False
 
 
 def gloo_enabled() -> bool:
+    """Return `False`, since Rondel does not use Gloo."""
     return False
 
 
 def ddl_built() -> bool:
+    """Return `False`, since Rondel does not use IBM's DDL."""
     return False
 
 
 def ccl_built() -> bool:
+    """Return `False`, since Rondel does not use oneCCL."""
     return False
 
 
 def rocm_built() -> bool:
+    """Return `False`, since Rondel does not support AMD's GPUs."""
     return False

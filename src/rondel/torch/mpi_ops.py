@@ -176,7 +176,10 @@ def allreduce(
 def allgather(
     tensor: torch.Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> torch.Tensor:
-    """Return all ranks' tensors joined along the first dimension, whose length may differ."""
+    """Return all ranks' tensors joined along the first dimension, whose length may differ.
+
+    The gradient is this rank's rows of the average of the incoming gradients.
+    """
     return differentiable.allgather(tensor, name, process_set)
 
 
@@ -187,7 +190,11 @@ def broadcast(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
-    """Return the root's tensor. Every rank must pass the same shape and dtype."""
+    """Return the tensor of `root_rank`, which is a rank of the job even in a process set.
+
+    Every rank must pass the same shape and dtype. The gradient is the average of the incoming
+    gradients on the root, and zero elsewhere.
+    """
     return differentiable.broadcast(tensor, root_rank, name, process_set)
 
 
@@ -203,7 +210,8 @@ def reducescatter(
 ) -> torch.Tensor:
     """Return this rank's rows of the sum or average of every rank's tensor.
 
-    If the rows do not divide evenly, the first ranks get one more.
+    If the rows do not divide evenly, the first ranks get one more. The gradient is a scaled
+    `allgather`, and the arguments are those of `allreduce`.
     """
     how = ReduceOptions(process_set, op, prescale_factor, postscale_factor)
     return compressed(differentiable.reducescatter, compression, tensor, name, how)
@@ -218,7 +226,8 @@ def alltoall(
 ) -> Any:
     """Send `splits[r]` rows to each rank r, by default equally many, and return the rows that came.
 
-    If `splits` is given, the result is a pair: the rows, and how many came from each rank.
+    If `splits` is given, the result is a pair: the rows, and how many came from each rank. The
+    gradient sends the rows back.
     """
     pair = differentiable.alltoall(tensor, splits, name, process_set)
     return pair[0] if splits is None else pair

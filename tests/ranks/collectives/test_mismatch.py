@@ -7,6 +7,7 @@ import torch
 from harness import data
 
 import rondel.torch as hvd
+from rondel._collectives.labels import Label
 
 pytestmark = pytest.mark.several_ranks
 
@@ -165,3 +166,13 @@ def test_it_surfaces_at_synchronize_and_spares_other_calls(rank, size):
     for name, handle in handles.items():
         torch.testing.assert_close(hvd.synchronize(handle), ones(shapes[name]) * (size - 1) / 2)
     assert_job_is_usable("bad")
+
+
+@pytest.mark.parametrize("is_labelled", [True, False])
+def test_the_remedy_comes_from_a_label_and_not_from_a_name(rank, is_labelled):
+    name = "save(), which every rank must call"
+    name = Label(name, remedy="Save on every rank.") if is_labelled else name
+    with pytest.raises(hvd.MismatchError, match="different calls") as error:
+        hvd.allreduce(ones(1), name=name if rank == 0 else "loss")
+    remedy = str(error.value).splitlines()[-1]
+    assert remedy.startswith("Save on every rank." if is_labelled else "Every rank must make the")

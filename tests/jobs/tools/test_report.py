@@ -455,9 +455,8 @@ def test_a_bucket_that_travels_in_parts_is_one_reduction(program, tmp_path, opti
     report = analyse(read(tmp_path / "trace.json"))
     assert [step.number for step in report.steps] == [2, 3, 4, 5, 6]
     assert report.reductions == 1
-    assert all(
-        each.series.optimizer == 1 and each.series.role != "gradients" for each in report.others
-    )
+    others = {each.series.role or each.series.name for each in report.others}
+    assert others <= {"checksums", "step", "first step() of optimizer 1"}
     said = " ".join(advice(report))
     assert not any(word in said for word in ("times a step", "no_sync", "shard", "_async"))
 

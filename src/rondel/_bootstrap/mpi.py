@@ -20,7 +20,7 @@ from rondel._errors import MissingLibrary, RondelError
 
 
 class MpiBootstrap:
-    """One MPI communicator."""
+    """This bootstrap wraps one communicator. `Bootstrap` documents the methods."""
 
     def __init__(self, comm: Any) -> None:
         self._mpi, self._comm = _load(), comm

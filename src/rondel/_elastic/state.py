@@ -19,7 +19,7 @@ _PRIVATE |= {"_saved", "_handlers", "_stored"}
 
 @dataclass
 class Progress:
-    """What `@run` has done with a state so far."""
+    """`@run` notes here what it has done with a state, and `commit()` reads the notes."""
 
     commits: store.CommitStore | None = None
     """A state has no store before `@run` has begun, or in a job with no state directory."""

@@ -32,7 +32,7 @@ class World:
         bootstrap = self.bootstrap = launched.select(comm)
         reports.send("joined")
         self.has_no_peers = launched.size == 1
-        """Whether the launcher has started no other rank, in this world or outside it."""
+        """A world of one that `init(comm)` has selected still has peers outside it."""
         self.number, self.rank, self.size = next(_numbers), bootstrap.rank, bootstrap.size
         self.settings = self._agree_on_settings()
 

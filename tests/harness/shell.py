@@ -68,6 +68,8 @@ def run(script, folder, mpi="openmpi", hosts=0, env=None, files=None, timeout=60
     variables["PATH"] = f"{folder}/bin{os.pathsep}{variables['PATH']}"
     files = dict(files or {})
     if hosts:
+        # The launcher cannot know that these hosts share their cores, and would let MPI spin.
+        variables["OMPI_MCA_mpi_yield_when_idle"] = "1"
         files["bin/ssh"] = _SSH.format(folder=folder, testnet=shlex.quote(str(launcher.TESTNET)))
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -95,6 +95,7 @@ def test_a_frozen_rank_is_named_with_its_host(job_of, frozen, hosts):
     assert job.output.count(lost) == 1, job.output
 
 
+@pytest.mark.thorough  # Its two hosts must start within its timeout, which takes idle cores.
 def test_a_host_that_is_cut_off_ends_the_job(tmp_path):
     source = """
         rondel.allreduce(np.ones(100_000))

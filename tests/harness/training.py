@@ -94,13 +94,11 @@ def compare(train, device, tolerance=1e-11, shards=(False, True)):
     """`train(run)` returns a model, which must end alike on every rank and in one process.
 
     With `tolerance=None`, each weight may differ by what torch allows for its type. The ranks run
-    the loop once for each of `shards`. Only rank 0 trains the reference and compares with it, since
-    the other ranks must have the bits of rank 0.
+    the loop once for each of `shards`.
     """
     __tracebackhide__ = True
     torch.manual_seed(0)
-    expected = train(OneProcess(device)).state_dict() if hvd.rank() == 0 else None
-    peers.meet()
+    expected = train(OneProcess(device)).state_dict()
     for shard in shards:
         # Each rank starts from weights of its own, until wrapping gives it those of rank 0.
         torch.manual_seed(hvd.rank())
@@ -111,6 +109,5 @@ def compare(train, device, tolerance=1e-11, shards=(False, True)):
         peers.assert_same_bits(*weights.values())
         limits = {} if tolerance is None else {"rtol": 0, "atol": tolerance}
         note = "With shard=True: {}".format if shard else None
-        if hvd.rank() == 0:
-            torch.testing.assert_close(weights, expected, **limits, msg=note)
+        torch.testing.assert_close(weights, expected, **limits, msg=note)
         assert not caught, [str(warning.message) for warning in caught]

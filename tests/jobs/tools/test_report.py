@@ -443,7 +443,7 @@ def test_a_bucket_that_travels_in_parts_is_one_reduction(program, tmp_path, opti
     hvd.init()
     model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, bias=False) for _ in range(3)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    optimizer = hvd.distribute(model, optimizer, bucket_bytes=4 << 20, {option})
+    optimizer = hvd.distribute(model, optimizer, bucket_bytes=1 << 20, {option})
     for step in range(6):
         optimizer.zero_grad()
         model(torch.rand(2, 1024)).mean().backward()

@@ -55,6 +55,7 @@ class State:
         self._reset_callbacks += callbacks
 
     def on_reset(self) -> None:
+        """Call `reset()`, and then the registered reset callbacks."""
         self.reset()
         for callback in self._reset_callbacks:
             callback()

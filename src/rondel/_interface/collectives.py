@@ -3,9 +3,6 @@
 `rondel.torch` exports these same functions, except where it adds a gradient or compression.
 """
 
-# Horovod fixes the position of `average`.
-# ruff: noqa: FBT001
-
 import importlib.util
 import operator
 from collections.abc import Iterable
@@ -26,7 +23,7 @@ Given = TypeVar("Given")
 
 def allreduce(
     tensor: Array,
-    average: bool | None = None,
+    average: bool | None = None,  # noqa: FBT001
     name: str | None = None,
     op: int | None = None,
     prescale_factor: float = 1.0,
@@ -54,7 +51,7 @@ def allreduce(
 
 def allreduce_(
     tensor: Given,
-    average: bool | None = None,
+    average: bool | None = None,  # noqa: FBT001
     name: str | None = None,
     op: int | None = None,
     prescale_factor: float = 1.0,
@@ -79,7 +76,7 @@ def allreduce_(
 
 def allreduce_async(
     tensor: Array,
-    average: bool | None = None,
+    average: bool | None = None,  # noqa: FBT001
     name: str | None = None,
     op: int | None = None,
     prescale_factor: float = 1.0,
@@ -104,7 +101,7 @@ def allreduce_async(
 
 def allreduce_async_(
     tensor: Array,
-    average: bool | None = None,
+    average: bool | None = None,  # noqa: FBT001
     name: str | None = None,
     op: int | None = None,
     prescale_factor: float = 1.0,
@@ -276,7 +273,7 @@ def recv_async(
 
 def grouped_allreduce(
     tensors: Iterable[Array],
-    average: bool | None = None,
+    average: bool | None = None,  # noqa: FBT001
     name: str | None = None,
     op: int | None = None,
     prescale_factor: float = 1.0,
@@ -292,7 +289,7 @@ def grouped_allreduce(
 
 def grouped_allreduce_(
     tensors: Iterable[Array],
-    average: bool | None = None,
+    average: bool | None = None,  # noqa: FBT001
     name: str | None = None,
     op: int | None = None,
     prescale_factor: float = 1.0,
@@ -308,7 +305,7 @@ def grouped_allreduce_(
 
 def grouped_allreduce_async(
     tensors: Iterable[Array],
-    average: bool | None = None,
+    average: bool | None = None,  # noqa: FBT001
     name: str | None = None,
     op: int | None = None,
     prescale_factor: float = 1.0,
@@ -324,7 +321,7 @@ def grouped_allreduce_async(
 
 def grouped_allreduce_async_(
     tensors: Iterable[Array],
-    average: bool | None = None,
+    average: bool | None = None,  # noqa: FBT001
     name: str | None = None,
     op: int | None = None,
     prescale_factor: float = 1.0,

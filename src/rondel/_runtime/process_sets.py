@@ -43,6 +43,7 @@ class ProcessSet:
         return number if world.groups.sets.get(number) is membership else None
 
     def size(self) -> int | None:
+        """Return the number of the set's ranks, or `None` if the set has not been added."""
         return None if self.process_set_id is None else len(self._ranks or ())
 
     def rank(self) -> int | None:
@@ -50,6 +51,7 @@ class ProcessSet:
         return None if self.process_set_id is None else group_rank(self)
 
     def included(self) -> bool | None:
+        """Return whether this rank is in the set, or `None` if its ranks are not yet known."""
         return None if self._ranks is None else _world.rank() in self._ranks
 
     def __repr__(self) -> str:

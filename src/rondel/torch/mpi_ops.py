@@ -4,9 +4,6 @@ The blocking calls that return a new tensor are differentiable, and are defined 
 and asynchronous forms are those of the package `rondel`, which take any array.
 """
 
-# Horovod fixes the position of `average`.
-# ruff: noqa: FBT001
-
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -143,7 +140,7 @@ broadcast_ = shortcut(Kind.BROADCAST, in_place=True)(collectives.broadcast_)
 @shortcut(Kind.ALLREDUCE)
 def allreduce(
     tensor: torch.Tensor,
-    average: bool | None = None,
+    average: bool | None = None,  # noqa: FBT001
     name: str | None = None,
     compression: type[Compressor] = Compression.none,
     op: int | None = None,
@@ -235,7 +232,7 @@ def alltoall(
 
 def grouped_allreduce(
     tensors: Iterable[torch.Tensor],
-    average: bool | None = None,
+    average: bool | None = None,  # noqa: FBT001
     name: str | None = None,
     compression: type[Compressor] = Compression.none,
     op: int | None = None,

@@ -254,13 +254,3 @@ def stream_reader(ordinal: int) -> Callable[[], int]:
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 """The base of torch's batch norms, by which other libraries know one."""
-
-
-class CheckedBatchNorm(BatchNorm):
-    """A batch norm whose subclass checks each input in a method with a public name."""
-
-    def check_input(self, input: torch.Tensor) -> None:
-        raise NotImplementedError
-
-    def _check_input_dim(self, input: torch.Tensor) -> None:
-        self.check_input(input)

@@ -11,7 +11,7 @@ from rondel import _collectives
 from rondel._collectives.specs import Sum
 from rondel._runtime.process_sets import ProcessSet, global_process_set
 from rondel.torch._comm.tensors import ADAPTER
-from rondel.torch._internals import BatchNorm, CheckedBatchNorm, not_traced
+from rondel.torch._internals import BatchNorm, not_traced
 
 __all__ = ["SyncBatchNorm"]
 
@@ -19,7 +19,7 @@ _TORCH_LAYERS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _layers: "weakref.WeakSet[SyncBatchNorm]" = weakref.WeakSet()
 
 
-class SyncBatchNorm(CheckedBatchNorm):
+class SyncBatchNorm(BatchNorm):
     """A batch norm that trains on the statistics of all ranks' batches, even uneven or empty ones.
 
     In evaluation it never communicates. `process_set` chooses the ranks, and the other arguments
@@ -91,7 +91,7 @@ class SyncBatchNorm(CheckedBatchNorm):
             setattr(new, name, getattr(layer, name))
         return new.train(layer.training)
 
-    def check_input(self, input: Tensor) -> None:
+    def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2 or input.shape[1] != self.num_features:
             raise ValueError(
                 f"expected an input of shape [N, {self.num_features}, ...], but got "
@@ -101,7 +101,7 @@ class SyncBatchNorm(CheckedBatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not self.training or self.process_set.size() == 1:
             return super().forward(input)
-        self.check_input(input)
+        self._check_input_dim(input)
         count, mean, variance = _statistics(input.detach(), self.process_set)
         if self.track_running_stats:
             self._track(count, mean, variance)

@@ -13,8 +13,14 @@ from torch.autograd.function import once_differentiable
 from rondel import _collectives
 from rondel._collectives import handles
 from rondel._runtime.process_sets import ProcessSet, global_process_set
-from rondel.torch._comm.differentiable import padded
 from rondel.torch._comm.tensors import ADAPTER
+
+
+def padded(gradient: Tensor, rows: int) -> Tensor:
+    """Append zeros for the rows that an alltoall's splits left unsent."""
+    unsent = rows - len(gradient)
+    zeros = gradient.new_zeros(unsent, *gradient.shape[1:])
+    return torch.cat([gradient, zeros]) if unsent else gradient
 
 
 class _Transfer:

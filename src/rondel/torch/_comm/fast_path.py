@@ -4,7 +4,8 @@ Any other call goes on to the Python function, as all do with a torch that lacks
 """
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
@@ -27,6 +28,16 @@ _KEYWORDS = {
     Kind.REDUCESCATTER: ("op", None),
     Kind.BROADCAST: ("root_rank", None),
 }
+_COLLECTIVES = "allreduce", "allgather", "alltoall", "broadcast", "reducescatter", "send", "recv"
+_WAITS = "barrier", "join", "poll", "synchronize"
+
+
+def keep_compiler_out(names: Mapping[str, Any]) -> None:
+    """Make a compiled step run a module's collectives as they are. `rank()` can still be traced."""
+    for name, value in names.items():
+        is_call = name in _WAITS or any(word in name for word in _COLLECTIVES)
+        if is_call and inspect.isfunction(function := inspect.unwrap(value)):
+            _internals.not_traced(function)
 
 
 def shortcut(kind: Kind, *, in_place: bool = False) -> Callable[[Function], Function]:

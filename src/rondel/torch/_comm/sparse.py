@@ -9,15 +9,15 @@ from torch import Tensor
 from rondel import _collectives
 from rondel._collectives import handles, labels
 from rondel._collectives.specs import Average, Sum
-from rondel._runtime.process_sets import ProcessSet, ranks_of
+from rondel._runtime.process_sets import ProcessSet, global_process_set, ranks_of
 from rondel.torch._comm import streams
 from rondel.torch._comm.tensors import ADAPTER
 
 
-def start_allreduce(
-    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet
+def sparse_allreduce_async(
+    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
-    """Start the reduction. A rank that has joined gives no entries, which stand for its zeros."""
+    """Start the sum or average of sparse tensors, and return a function that waits for it."""
     ADAPTER.check(tensor)
     if not tensor.is_sparse:
         raise ValueError(f"expected a sparse COO tensor, but its layout is {tensor.layout}")
@@ -26,6 +26,7 @@ def start_allreduce(
     if tensor.is_cuda:
         streams.refuse_capture("a sparse allreduce", "its size changes. Make the tensor dense.")
     own, ranks = tensor.detach().coalesce(), len(ranks_of(process_set))
+    # A rank that has joined gives no entries, which stand for its zeros.
     gather = functools.partial(
         _collectives.allgather, ADAPTER, process_set=process_set, wait=False, despite_join=True
     )

@@ -44,7 +44,7 @@ def reduce_unbucketed(
         if form != _DENSE and not config.sparse_as_dense:
             own = sparse.nothing_like(meta.parameter, meta.dtype, form) if own is None else own
             name = f"{meta.name} of {config.title}"
-            return sparse.start_allreduce(own, name, config.op, process_set)
+            return sparse.sparse_allreduce_async(own, name, config.op, process_set)
         bucket = Bucket(config, None, [GradMeta(meta.name, meta.parameter)], [meta.signature])
         work = comm.work(group_of(process_set), bucket)
         work.start([None if own is None else own.to_dense()], step=step, header=0)

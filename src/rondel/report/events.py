@@ -26,38 +26,49 @@ class TraceError(ValueError):
 
 def events(file: TextIO) -> Iterator[dict[str, Any] | None]:
     """Yield the items of a JSON list. If it breaks off in its last line, end with `None`."""
-    found = ijson.sendable_list()
-    parser = ijson.items_coro(found, "item", use_float=True)
-    start, line, total, length, brackets = "", 1, 0, 0, 0
+    source = _Lines(file)
     try:
-        while text := file.readline(_CHUNK):  # Feeding lines lets an error name its line.
-            start = start or text.lstrip()[:1]
-            total, length = total + len(text), length + len(text)
-            brackets += text.count("[") + text.count("{")
-            if start not in ("", "["):
-                raise TraceError(FOREIGN if start == "{" else _NO_LIST)
-            if total > MOST_BYTES:  # A pipe has no size to check beforehand.
-                raise TraceError(TOO_LARGE)
-            if brackets > _MOST_BRACKETS:
-                raise TraceError("its JSON is nested too deeply to be a timeline")
-            if length > _LONGEST_EVENT:
-                raise TraceError(FOREIGN)
-            if r"\ud" in text:
-                text = _ESCAPE.sub(lambda escape: "\\" * bool(escape[1]) + escape[0], text)
-            parser.send(text.encode())
-            line += text.endswith("\n")
-            while found:
-                if not isinstance(found[0], dict):
-                    raise TraceError(_NO_LIST)
-                length = brackets = 0
-                yield found.pop(0)
-        if not start:
-            raise TraceError("it is empty")
-        parser.close()
+        for event in ijson.items(source, "item", use_float=True):
+            if not isinstance(event, dict):
+                raise TraceError(_NO_LIST)
+            source.length = source.brackets = 0
+            yield event
     except ijson.JSONError:
         # A write begins on the closing bracket, and may have got no further than that.
         rest = file.read(_LONGEST_EVENT).rstrip("]\n\0 ")
-        if line < 3 or rest or file.read(1):
-            raise TraceError(f"it is not valid JSON, at line {line}") from None
-        yield from (event for event in found if isinstance(event, dict))
+        if source.line < 3 or rest or file.read(1):
+            raise TraceError(f"it is not valid JSON, at line {source.line}") from None
         yield None
+
+
+class _Lines:
+    """Gives the parser a line at a time, so that an error can name its line, and applies limits.
+
+    `length` and `brackets` count from the end of the latest event.
+    """
+
+    def __init__(self, file: TextIO) -> None:
+        self._file, self._start, self._total = file, "", 0
+        self.line, self.length, self.brackets, self._ends_line = 1, 0, 0, False
+
+    def read(self, size: int) -> bytes:
+        if not size:  # The parser asks for nothing first, to learn the type.
+            return b""
+        text = self._file.readline(_CHUNK)
+        self.line, self._ends_line = self.line + self._ends_line, text.endswith("\n")
+        self._start = self._start or text.lstrip()[:1]
+        self._total, self.length = self._total + len(text), self.length + len(text)
+        self.brackets += text.count("[") + text.count("{")
+        if not (text or self._start):
+            raise TraceError("it is empty")
+        if self._start not in ("", "["):
+            raise TraceError(FOREIGN if self._start == "{" else _NO_LIST)
+        if self._total > MOST_BYTES:  # A pipe has no size to check beforehand.
+            raise TraceError(TOO_LARGE)
+        if self.brackets > _MOST_BRACKETS:
+            raise TraceError("its JSON is nested too deeply to be a timeline")
+        if self.length > _LONGEST_EVENT:
+            raise TraceError(FOREIGN)
+        if r"\ud" in text:
+            text = _ESCAPE.sub(lambda escape: "\\" * bool(escape[1]) + escape[0], text)
+        return text.encode()

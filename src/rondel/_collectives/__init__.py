@@ -7,11 +7,5 @@ A call gets its checked options from `specs`, and reaches its arrays through an 
 
 from rondel._collectives.ops import allgather as allgather
 from rondel._collectives.ops import allreduce as allreduce
-from rondel._collectives.ops import alltoall as alltoall
-from rondel._collectives.ops import barrier as barrier
-from rondel._collectives.ops import broadcast as broadcast
-from rondel._collectives.ops import join as join
-from rondel._collectives.ops import reducescatter as reducescatter
 from rondel._collectives.ops import refuse_adasum as refuse_adasum
 from rondel._collectives.ops import start_averaging_with as start_averaging_with
-from rondel._collectives.ops import transfer as transfer

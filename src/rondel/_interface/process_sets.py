@@ -62,10 +62,8 @@ def add_listed(process_sets: list[ProcessSet]) -> None:
 def _add(process_set: ProcessSet, call: str) -> bool:
     """Whether it is new."""
     world = _world.current()
-    if process_set.mpi_comm is not None:
-        comm = (
-            process_set.mpi_comm
-        )  # A rank that a split left out has the null one, which is false.
+    if (comm := process_set.mpi_comm) is not None:
+        # A rank that a split left out has the null communicator, which is false.
         process_set._ranks = world.bootstrap.ranks_in(comm) if comm else []
     wanted = _agree(process_set, call)
     for ranks in wanted:

@@ -6,7 +6,7 @@ Starting and stopping are not collective, since Horovod's scripts may do them on
 import threading
 import time
 import warnings
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -48,24 +48,22 @@ class _Merger:
         self._places = places
         self._offsets: dict[int, int] = {}
         self._matched: set[int] = set()
-        self._agreements: dict[int, clocks.Agreement] = {}
-        self._order: deque[int] = deque()
+        self._agreements: OrderedDict[int, clocks.Agreement] = OrderedDict()
 
     def add_own(self, spans: list[Span]) -> None:
         self.file.add(0, spans, 0)
         for span in spans:
             if span.group == 0:
                 self._agreements[span.sequence] = span.offered, span.agreed
-                self._order.append(span.sequence)
-        while len(self._order) > _REMEMBERED:
-            del self._agreements[self._order.popleft()]
+        while len(self._agreements) > _REMEMBERED:
+            self._agreements.popitem(last=False)
 
     def take(self, queue: deque[_Batch], *, at_once: bool) -> None:
         """Write a rank's batches, but leave those of a later trace, or that are ahead of rank 0."""
         while queue and (rank := queue[0].rank) not in self.complete:
             spans = list(map(Span._make, queue[0].spans))
             common = [span for span in spans if span.group == 0]
-            newest = self._order[-1] if self._order else 0
+            newest = next(reversed(self._agreements), 0)
             if common and common[0].sequence > newest and not at_once:
                 return
             batch = queue.popleft()

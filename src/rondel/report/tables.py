@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from rondel.report.analysis import Report
-from rondel.report.steps import Parts
 from rondel.report.traffic import Traffic
 from rondel.report.words import counted, duration, printable, rate, share, size, title
 
@@ -48,9 +47,7 @@ def overview(report: Report) -> Table:
 
 def steps(report: Report, most: int) -> Table:
     longest = sorted(report.steps, key=lambda step: -step.parts.whole)[:most]
-    rows = [
-        [f"{number:,}", duration(parts.whole), *_cells(parts)] for number, parts in sorted(longest)
-    ]
+    rows = [[f"{n:,}", *map(duration, (parts.whole, *parts))] for n, parts in sorted(longest)]
     heading = _heading("Steps", most, len(report.steps), "longest")
     return Table(heading, ("step", "whole", *_COLUMNS), rows)
 
@@ -69,7 +66,7 @@ def ranks(report: Report, most: int) -> Table:
     rows = [
         [
             f"{rank} on {printable(report.hosts[rank], 24)}" if report.hosts[rank] else str(rank),
-            *(_cells(report.ranks[rank]) if rank in report.ranks else "----"),
+            *(map(duration, report.ranks[rank]) if rank in report.ranks else "----"),
             share(blame.last[rank], 1) if rank in blame.last else "-",
             duration(blame.caused[rank] / count) if rank in blame.caused else "-",
         ]
@@ -114,10 +111,6 @@ def _traffic(heading: str, noun: str, shown: Sequence[Traffic], report: Report) 
     ]
     blocked = "blocks a step" if report.steps else "blocks"
     return Table(heading, (noun, "count", "size", "transfer", "bandwidth", "hidden", blocked), rows)
-
-
-def _cells(parts: Parts) -> list[str]:
-    return list(map(duration, parts))
 
 
 def _heading(name: str, most: int, total: int, which: str) -> str:

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rondel import _collectives
-from rondel._collectives import handles
+from rondel._collectives import handles, ops
 from rondel._runtime.process_sets import ProcessSet, global_process_set
 from rondel.torch._comm.tensors import ADAPTER
 
@@ -32,9 +31,8 @@ class _Transfer:
         self.handle = 0
 
     def send(self, tensor: Tensor, splits: Any, name: str | None, rows: list[int] | None) -> None:
-        ranks = self.process_set
-        self.handle = _collectives.alltoall(
-            ADAPTER, tensor, splits=splits, name=name, process_set=ranks, wait=False, rows=rows
+        self.handle = ops.alltoall(
+            ADAPTER, tensor, splits, name, self.process_set, wait=False, rows=rows
         )
 
     def receive(self) -> Tensor:

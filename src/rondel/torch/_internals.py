@@ -113,7 +113,7 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-class Stamp:
+class VersionedRef:
     """Tells later what has become of a tensor, and does not keep it alive."""
 
     __slots__ = ("_version", "tensor")

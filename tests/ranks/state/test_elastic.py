@@ -97,6 +97,23 @@ def test_master_weights_keep_their_bits(run, disk, shard):
         torch.testing.assert_close(found[key], expected[key], rtol=0, atol=0)
 
 
+def test_a_commit_with_master_weights_serves_a_sharded_optimizer_without(run, disk):
+    options = {"dtype": torch.bfloat16}
+    launch(trainer(run, master_weights=True, **options), until(run, 2, **options))
+    launch(state := trainer(run, shard=True, **options), until(run, 3, **options))
+    states = state.optimizer.state_dict()["state"].values()
+    assert {(float(s["step"]), s["exp_avg"].dtype) for s in states} == {(3, torch.bfloat16)}
+
+
+def test_a_parameters_state_may_be_a_bare_tensor():
+    optimizer = torch.optim.SGD([weight := nn.Parameter(torch.zeros(3))], lr=1)
+    optimizer.state[weight] = torch.ones(3)
+    state = TorchState(optimizer=optimizer)
+    optimizer.state[weight].add_(1)
+    state.restore()
+    assert optimizer.state[weight].tolist() == [1] * 3
+
+
 @pytest.mark.parametrize("shard", [False, True])
 def test_restore_goes_back_as_often_as_it_is_called(like_one_process, shard):
     def train(run):

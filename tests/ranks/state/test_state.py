@@ -121,6 +121,21 @@ def test_optimizer_state(kind, root_steps, other_steps, rank, size):
     assert_same_state(model.state_dict(), weights)
 
 
+def test_an_optimizer_that_is_not_wrapped_is_asked_for_its_own_state_dict(rank):
+    optimizer = sgd(network().parameters())
+    plain, loaded = optimizer.state_dict, []
+    optimizer.state_dict = lambda: plain() | {"count": 10 + rank}
+    optimizer.register_load_state_dict_pre_hook(lambda _, state: loaded.append(state["count"]))
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    assert loaded == [10] * (rank > 0)
+
+
+def test_the_class_of_a_wrapped_optimizer_makes_a_plain_one(run):
+    model = network()
+    wrapped = run.wrap(model, sgd(model.parameters()))
+    assert type(type(wrapped)(network().parameters(), lr=1)) is torch.optim.SGD
+
+
 def test_distribute_sends_weights_buffers_and_state(run, rank):
     model = model_of(rank)
     optimizer = run.wrap(model, sgd(model.parameters(), lr=0.1 + rank))

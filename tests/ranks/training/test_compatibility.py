@@ -97,6 +97,12 @@ def test_a_pair_is_refused_or_works(run, request, one, other):
     torch.testing.assert_close(weights, expected, rtol=0, atol=tolerance)
 
 
+def test_a_new_way_of_averaging_is_refused_as_the_others_are(run):
+    new = A(type("New", (A.local_sgd(1)._kind,), {}), {"period": 1})
+    with pytest.raises(ValueError, match=r"averaging=.* cannot be used with shard=True"):
+        trained(run, [Sample("averaging", new), Sample("shard", True)])
+
+
 @pytest.mark.parametrize("feature", compatibility.FEATURES[:-1], ids=lambda f: f.name[:24])
 def test_join_is_refused_or_works(run, rank, feature):
     sample, model = SAMPLES[feature.name], network()

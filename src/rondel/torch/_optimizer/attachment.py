@@ -56,8 +56,8 @@ def choose_strategy(options: Options) -> tuple[Strategy, Stateful | None]:
     options = dataclasses.replace(
         options,
         number=next(membership.optimizer_ids),
-        join_obstacle=compatibility.obstacle(options, compatibility.JOIN),
-        capture_obstacle=compatibility.obstacle(options, compatibility.CAPTURE),
+        join_refusal=compatibility.refusal(options, compatibility.JOIN),
+        capture_refusal=compatibility.refusal(options, compatibility.CAPTURE),
     )
     compression = options.compression
     if options.averaging is not None:
@@ -87,7 +87,7 @@ class Attachment(StateOwners):
     counter: SampleCounter
     overlaps_forward: bool
     hooks: list[RemovableHandle] = field(default_factory=list)
-    warns_as_horovod: bool = True
+    warns_as_horovod: bool
     was_synchronized: bool = False
     skips_synchronize: bool = False
     _pre_hook: RemovableHandle | None = None
@@ -96,6 +96,10 @@ class Attachment(StateOwners):
     def may_be_in_flight(self) -> bool:
         """True if a call that needs all gradients at once must be refused, even on one rank."""
         return self.overlaps_forward and not self.was_synchronized
+
+    @_internals.not_traced
+    def synchronize(self) -> None:
+        self.strategy.synchronize()
 
     def flush(self) -> None:
         self.strategy.flush()
@@ -132,6 +136,7 @@ def attach(
     optimizer: Any, options: Options, strategy: Strategy, stateful: Stateful | None
 ) -> Attachment:
     """Hook the strategy and the update into the optimizer's step."""
+    earlier = getattr(optimizer, "_rondel", None)
     optimizer._rondel = attachment = Attachment(
         names=options.names,
         update=Update(options.optimizer_class),
@@ -139,6 +144,7 @@ def attach(
         strategy=strategy,
         counter=SampleCounter(optimizer, strategy.listeners, sums=options.op == Sum),
         overlaps_forward=options.overlap_forward,
+        warns_as_horovod=earlier is None or earlier.warns_as_horovod,
     )
     attachment.hooks.append(optimizer.register_step_post_hook(attachment.counter.reset))
     if isinstance(strategy, DistributedStrategy):

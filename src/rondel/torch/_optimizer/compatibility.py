@@ -12,8 +12,7 @@ from dataclasses import dataclass, field
 from rondel._collectives.specs import Adasum, Average, Sum
 from rondel.torch._comm.wire import wire_dtype
 from rondel.torch._optimizer.options import Options
-from rondel.torch._strategy.config import Obstacle
-from rondel.torch.averaging import DiLoCo, LocalSgd, Pairs, Sma
+from rondel.torch.averaging import DiLoCo, Pairs
 from rondel.torch.compression._base import GradientCompressor
 
 
@@ -27,8 +26,8 @@ class Need(enum.Enum):
     FULL_PRECISION = "the weights to travel in full (only diloco sends changes, as fp16 or bf16)"
     ALLREDUCE = "an allreduce"
     WHOLE_STEP = "each rank to take a whole step on the model's own weights"
-    ZEROS = "a rank to be able to give zeros"
-    NO_HOST = "a step in which the host decides nothing"
+    JOIN = "a rank to be able to give zeros"
+    CAPTURE = "a step in which the host decides nothing"
 
 
 @dataclass(frozen=True)
@@ -41,29 +40,29 @@ class Feature:
 
 def _op_other_than_average(lacks: Mapping[Need, str]) -> dict[Need, str]:
     replay = "a step would reduce again what a replay has reduced. Use op=Average"
-    return {Need.MEAN: "the result is no mean", Need.NO_HOST: replay, **lacks}
+    return {Need.MEAN: "the result is no mean", Need.CAPTURE: replay, **lacks}
 
 
 def _compressor(options: Options) -> GradientCompressor | None:
     return options.compression if isinstance(options.compression, GradientCompressor) else None
 
 
-def _averages_by(*kinds: type) -> Callable[[Options], bool]:
-    return lambda options: options.averaging is not None and options.averaging._kind in kinds
+def _averaging(options: Options) -> object:
+    return options.averaging and options.averaging._kind
 
 
 _COMPRESSED = {
     **dict.fromkeys([Need.PLAIN_VALUES, Need.FULL_PRECISION], "compressed values travel"),
-    Need.NO_HOST: "its compression runs on the host at each step. Use fp16, bf16 or none",
+    Need.CAPTURE: "its compression runs on the host at each step. Use fp16, bf16 or none",
 }
 _LOCAL_STEPS = {
     Need.GRADIENTS: "no gradients are reduced",
-    Need.NO_HOST: "the host decides at each step what travels. Capture only the forward and "
+    Need.CAPTURE: "the host decides at each step what travels. Capture only the forward and "
     "backward passes, and call step() after each replay",
 }
 _AVERAGED = {
     **_LOCAL_STEPS,
-    Need.ZEROS: "it averages its weights, and the zeros of a rank that has joined would count",
+    Need.JOIN: "it averages its weights, and the zeros of a rank that has joined would count",
 }
 
 FEATURES = (
@@ -73,7 +72,7 @@ FEATURES = (
         needs=[Need.ALL_GRADIENTS],
         lacks={
             Need.WHOLE_STEP: "each rank updates only its shard",
-            Need.ZEROS: "a rank that has joined would no longer update its part of the weights",
+            Need.JOIN: "a rank that has joined would no longer update its part of the weights",
         },
     ),
     Feature(
@@ -88,15 +87,15 @@ FEATURES = (
         needs=[Need.GRADIENTS, Need.MEAN, Need.PLAIN_VALUES, Need.GRADIENTS_IN_PLACE],
         lacks={
             Need.ALL_GRADIENTS: "some layers are updated before the others' gradients arrive",
-            Need.ZEROS: "a rank that has joined could not follow the order of the chunks",
-            Need.NO_HOST: "the host decides when each update is made. Leave it out",
+            Need.JOIN: "a rank that has joined could not follow the order of the chunks",
+            Need.CAPTURE: "the host decides when each update is made. Leave it out",
         },
     ),
     Feature(
         "monitor=",
         lambda options: options.monitor is not None,
         needs=[Need.GRADIENTS, Need.MEAN, Need.PLAIN_VALUES, Need.ALL_GRADIENTS],
-        lacks={Need.NO_HOST: "its monitor counts steps on the host. Leave it out"},
+        lacks={Need.CAPTURE: "its monitor counts steps on the host. Leave it out"},
     ),
     Feature(
         "compression=fp16 or bf16",
@@ -122,19 +121,19 @@ FEATURES = (
     ),
     Feature(
         "averaging=local_sgd or sma",
-        _averages_by(LocalSgd, Sma),
+        lambda options: _averaging(options) not in (None, DiLoCo, Pairs),
         needs=[Need.WHOLE_STEP, Need.MEAN, Need.FULL_PRECISION],
         lacks=_AVERAGED,
     ),
     Feature(
         "averaging=diloco",
-        _averages_by(DiLoCo),
+        lambda options: _averaging(options) is DiLoCo,
         needs=[Need.WHOLE_STEP, Need.MEAN, Need.PLAIN_VALUES],
         lacks=_AVERAGED,
     ),
     Feature(
         "averaging=pairs",
-        _averages_by(Pairs),
+        lambda options: _averaging(options) is Pairs,
         needs=[Need.WHOLE_STEP, Need.MEAN, Need.FULL_PRECISION],
         lacks={**_AVERAGED, Need.ALLREDUCE: "each rank exchanges its weights with only one other"},
     ),
@@ -169,8 +168,8 @@ FEATURES = (
 )
 
 # A program does these two things after it has wrapped the optimizer, so they are refused later.
-JOIN = Feature("join()", lambda _: False, needs=[Need.ZEROS])
-CAPTURE = Feature("torch.cuda.graph", lambda _: False, needs=[Need.NO_HOST])
+JOIN = Feature("join()", lambda _: False, needs=[Need.JOIN])
+CAPTURE = Feature("torch.cuda.graph", lambda _: False, needs=[Need.CAPTURE])
 
 
 def conflict(one: Feature, other: Feature) -> str | None:
@@ -193,12 +192,12 @@ def require(options: Options) -> None:
                 raise ValueError(reason)
 
 
-def obstacle(options: Options, use: Feature) -> Obstacle | None:
-    """Return the first option that rules out `JOIN` or `CAPTURE`."""
+def refusal(options: Options, use: Feature) -> str:
+    """Return the first option that rules out `JOIN` or `CAPTURE`, with the reason, or else ""."""
     found = (
-        Obstacle(feature.name, feature.lacks[need])
+        f"with {feature.name}, {feature.lacks[need]}."
         for feature in FEATURES
         for need in use.needs
         if need in feature.lacks and feature.is_used(options)
     )
-    return next(found, None)
+    return next(found, "")

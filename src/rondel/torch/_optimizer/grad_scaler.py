@@ -5,6 +5,7 @@ A scaler that looked at local gradients would skip a step on some ranks only. It
 """
 
 import functools
+import weakref
 from typing import Any
 
 from torch.amp import GradScaler
@@ -46,6 +47,6 @@ def _reduce_first(scaler: GradScaler, optimizer: Optimizer) -> Attachment | None
             "gradients arrive, so a GradScaler cannot skip the step. Use bfloat16, which "
             "needs no scaler, leave the option out, or call optimizer.synchronize() first."
         )
-    attachment.strategy.config.loss_scale.scaler = scaler
+    attachment.strategy.config.loss_scale.reference = weakref.ref(scaler)
     attachment.strategy.before_unscale()
     return attachment

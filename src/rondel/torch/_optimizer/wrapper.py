@@ -29,6 +29,10 @@ class WrappedOptimizer(Optimizer):
     sparse_as_dense: bool
     process_set: ProcessSet
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Let `type(optimizer)(parameters, ...)` make a plain optimizer."""
+        return cls._plain_class(*args, **kwargs)
+
     @property
     def _parameter_names(self) -> dict[Tensor, str]:
         """Programs written for Horovod read this attribute."""
@@ -41,7 +45,7 @@ class WrappedOptimizer(Optimizer):
     @_internals.not_traced
     def synchronize(self) -> None:
         """Reduce the gradients now, unless `backward()` has done so already."""
-        self._rondel.strategy.synchronize()
+        self._rondel.synchronize()
         self._rondel.was_synchronized = True
 
     @contextlib.contextmanager
@@ -72,12 +76,11 @@ class WrappedOptimizer(Optimizer):
         self.backward_passes_per_step = _checks.count("backward_passes_per_step", passes)
         self._rondel.strategy.passes_per_step = self.backward_passes_per_step
 
-    @_internals.not_traced
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Reduce the gradients if need be, clip them by their total norm, and return that norm."""
         if self._rondel.may_be_in_flight:
             raise RuntimeError(REFUSAL.format(what="clipping by the global norm"))
-        self._rondel.strategy.synchronize()
+        self._rondel.synchronize()
         return self._rondel.update.clip_grad_norm_(self, max_norm, norm_type)
 
     def average_weights(self) -> None:

@@ -66,9 +66,9 @@ class PendingStep:
         while not needed.has_arrived and (
             other := next((work for work in reversed(self._pending) if work.has_arrived), None)
         ):
-            self._update(other)
+            self._apply(other)
         if needed in self._pending:
-            self._update(needed)
+            self._apply(needed)
 
     before_gradient_is_used = before_use
 
@@ -89,9 +89,9 @@ class PendingStep:
 
     def finish(self) -> None:
         while self._pending:
-            self._update(next(reversed(self._pending)))
+            self._apply(next(reversed(self._pending)))
 
-    def _update(self, work: ChunkedWork) -> None:
+    def _apply(self, work: ChunkedWork) -> None:
         parameters = work.bucket.parameters
         with (
             _internals.unobserved(),
@@ -175,7 +175,9 @@ class DeferredStep(Reducer):
         call = super().before_step(call).with_closure_evaluated()
         if not self._is_deferred:
             return call
-        return call.on(_internals.shallow_copy(call.args[0], self.config.optimizer_class, [], {}))
+        return call.with_optimizer(
+            _internals.shallow_copy(call.args[0], self.config.optimizer_class, [], {})
+        )
 
     def after_step(self) -> None:
         self._is_deferred = False

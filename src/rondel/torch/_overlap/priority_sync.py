@@ -12,8 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from rondel import _collectives, _core
-from rondel._arrays.numpy_adapter import ADAPTER
+from rondel import _core
 from rondel._collectives import handles
 from rondel._collectives.labels import Label
 from rondel._collectives.specs import Max
@@ -167,15 +166,9 @@ class PrioritySync(GradSync):
         credit = max(len(self._early) - waiting + 1 + (not waiting), 1)
         bits = [self._header >> index & 1 for index in range(_HEADER_BITS)]
         text = f"flags of {self._config.title} at step {self._step + 1}"
-        self._summary = _collectives.allreduce(
-            ADAPTER,
-            np.array([credit, *bits, *self._used], np.int32),
-            name=Label(text, role="step", optimizer=self._config.number),
-            op=Max,
-            process_set=self._config.process_set,
-            in_place=True,
-            wait=False,
-        )
+        label = Label(text, role="step", optimizer=self._config.number)
+        own = np.array([credit, *bits, *self._used], np.int32)
+        self._summary = self._config.allreduce_(own, label, Max, wait=False)
 
     def _wait(self, *, has_joined: bool = False) -> BucketFlags:
         self.flags()

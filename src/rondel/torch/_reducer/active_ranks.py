@@ -9,8 +9,6 @@ from collections.abc import Iterable
 import numpy as np
 from torch import Tensor
 
-from rondel import _collectives
-from rondel._arrays.numpy_adapter import ADAPTER
 from rondel._collectives.specs import Sum
 from rondel._errors import MismatchError
 from rondel._runtime.process_sets import ranks_of
@@ -35,13 +33,10 @@ class ActiveRanks:
             self._rescaler.divide_all()
 
     def after_reducing(self, parameters: Iterable[Tensor], *, some_have_joined: bool) -> None:
-        title, process_set = self._config.title, self._config.process_set
+        title = self._config.title
         self._rescaler, self._active = None, self._ranks
         if some_have_joined:
-            count = _collectives.allreduce(
-                ADAPTER, np.array(1), name=f"ranks of {title}", op=Sum, process_set=process_set
-            )
-            self._active = int(count)
+            self._active = int(self._config.allreduce_(np.array(1), f"ranks of {title}", Sum))
             self._rescaler = SumRescaler(parameters, self._active / self._ranks)
             self._rescaler.note_summed()
         expected, self._expected = self._expected, None

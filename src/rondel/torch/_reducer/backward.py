@@ -19,13 +19,15 @@ class Participant(Protocol):
     no_sync_depth: int
 
     @property
-    def siblings(self) -> Iterable["Participant"]: ...
+    def co_reducers(self) -> Iterable["Participant"]: ...
     def count_pass(self) -> None: ...
     def launch_after_pass(self) -> None: ...
     def end_pass(self) -> None: ...
 
 
 class BackwardPass:
+    """One run of autograd, with the reducers whose parameters it has reached so far."""
+
     _current: "BackwardPass | None" = None
 
     def __init__(self) -> None:
@@ -55,10 +57,12 @@ def _end(references: list[weakref.ref[Participant]]) -> None:
     _leave_fast_path(references)
     reducers = [reducer for reference in references if (reducer := reference()) is not None]
     # On another rank, the pass may have reached a part of the model that it did not reach here.
-    siblings = {s for r in reducers for s in r.siblings if s.no_sync_depth or not r.no_sync_depth}
-    for sibling in siblings.difference(reducers):
-        sibling.count_pass()
-        reducers.append(sibling)
+    co_reducers = {
+        s for r in reducers for s in r.co_reducers if s.no_sync_depth or not r.no_sync_depth
+    }
+    for other in co_reducers.difference(reducers):
+        other.count_pass()
+        reducers.append(other)
     # Ranks may reach optimizers in different orders, so all buckets leave before any is awaited.
     reducers.sort(key=lambda r: (r.config.process_set.process_set_id or 0, r.config.number))
     for reducer in reducers:

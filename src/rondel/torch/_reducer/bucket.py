@@ -72,7 +72,10 @@ class GradMeta:
 
 
 class Bucket:
-    """`signatures` are what the ranks must agree on. An unbucketed gradient has no `number`."""
+    """The gradients of one call. The ranks must agree on the `signatures`.
+
+    A gradient that travels alone gets a bucket with no `number`.
+    """
 
     def __init__(
         self,

@@ -135,6 +135,8 @@ class Work:
 
 
 class BucketComm:
+    """Chooses how an optimizer's buckets travel."""
+
     is_repeatable = True
     """True if a gradient that holds an earlier result may be reduced again."""
 

@@ -22,7 +22,7 @@ from rondel.torch._strategy.listeners import BucketFlags, Gradients, StepListene
 class GradSync:
     """Sends the buckets in the same order on every rank, and the last one only after the pass.
 
-    The last bucket carries the flags, since only then does a rank know all that it has to say.
+    The last bucket carries the flags, which a rank knows only once its pass is over.
 
     Autograd must not add into a gradient that is in flight, so the parameter's `grad` is None
     meanwhile. A sync that outlives its pass works `on_copies` instead, and is stale if the program
@@ -65,10 +65,11 @@ class GradSync:
         """Each parameter whose gradient was copied, with that gradient and its version."""
 
     def mark_ready(self, parameter: Tensor) -> int:
-        """Count a gradient, send the full buckets, and return how many gradients cannot fill one.
+        """Count a gradient, and send the buckets that are full.
 
-        The gradient's own bucket leaves only with the next gradient. Until then the program's hooks
-        may want the gradient, and autograd still holds the tensor that it came from.
+        The result is the number of further gradients that the hook need only record.
+        A bucket leaves only with the gradient after its last one. Until then the program's hooks
+        may want that gradient, and autograd still holds the tensor that it came from.
         """
         index = self.layout.index_of.get(id(parameter))
         if index is None:

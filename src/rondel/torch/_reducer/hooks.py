@@ -50,8 +50,10 @@ class ParameterHooks:
     Parameters keep their hooks alive, so the callbacks must not hold the optimizer or the model.
     """
 
-    def __init__(self, on_gradient: Callable[[Tensor], None], flush: Callable[[], None]) -> None:
-        self.flush = flush
+    def __init__(
+        self, on_gradient: Callable[[Tensor], None], reduce_local: Callable[[], None]
+    ) -> None:
+        self.reduce_local = reduce_local
         """Reduces this owner's local gradients, for another optimizer that is about to use them."""
         self.other_owners: list[weakref.ref[ParameterHooks]] = []
         """The owners of those parameters that this optimizer shares with newer ones."""
@@ -60,24 +62,24 @@ class ParameterHooks:
         self._on_gradient = on_gradient
         self._handles: dict[int, RemovableHandle] = {}
         self._known: dict[int, Tensor] = {}
-        self._extra: set[int] = set()
+        self._model_only: set[int] = set()
         weakref.finalize(self, remove_all, self._handles.values())
 
-    def watch(self, parameters: Sequence[Tensor], extra: Sequence[Tensor] = ()) -> None:
+    def watch(self, parameters: Sequence[Tensor], model_only: Sequence[Tensor] = ()) -> None:
         """Take over the parameters that are new or have no owner, and release those that are gone.
 
-        The `extra` parameters are only the model's, so any optimizer that has one keeps it.
+        The `model_only` parameters are only the model's, so any optimizer that has one keeps it.
         """
-        known = self._known.keys() - (self._extra & set(map(id, parameters)))
-        self._known = {id(p): p for p in (*parameters, *extra)}
-        self._extra = set(map(id, extra))
+        known = self._known.keys() - (self._model_only & set(map(id, parameters)))
+        self._known = {id(p): p for p in (*parameters, *model_only)}
+        self._model_only = set(map(id, model_only))
         for key in self._handles.keys() - self._known.keys():
             self._release(key)
         others = {}
         for key, parameter in self._known.items():
             owner = _owners.get(key)
-            if owner is not None and key in self._extra:
-                if owner is not self and key not in known and key in owner._extra:
+            if owner is not None and key in self._model_only:
+                if owner is not self and key not in known and key in owner._model_only:
                     owner._release(key)
                     self._take(parameter)
             elif owner is not None and owner is not self and key in known:

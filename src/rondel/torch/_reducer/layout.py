@@ -10,8 +10,9 @@ from rondel.torch._strategy.config import Config
 
 
 class BucketLayout:
-    """`ready_order` lists the indices of `metas` in the order in which a pass has reached them.
+    """Assigns each gradient to a bucket.
 
+    `ready_order` lists the indices of `metas` in the order in which a pass has reached them.
     Until that order is known, the last parameters go first, as they do in most models.
     """
 
@@ -40,9 +41,9 @@ class BucketLayout:
 
         # The first bucket's signature lists the whole model, so that an error can name the first
         # parameter that differs. The others hold its digest, so that none runs unless all can.
-        whole = [meta.signature for meta in metas]
-        whole.append(f"{len(metas)} parameters, bucket_bytes={limit}")
-        digest = hashlib.sha256(repr((whole, order, plan)).encode()).hexdigest()[:16]
+        model = [meta.signature for meta in metas]
+        model.append(f"{len(metas)} parameters, bucket_bytes={limit}")
+        digest = hashlib.sha256(repr((model, order, plan)).encode()).hexdigest()[:16]
         self.buckets: list[Bucket] = []
         self.bucket_of = [0] * len(metas)
         for number, positions in enumerate(plan):
@@ -50,5 +51,5 @@ class BucketLayout:
             members = sorted((order[p] for p in positions), key=lambda i: metas[i].nbytes % 16 != 0)
             for index in members:
                 self.bucket_of[index] = number
-            signatures = [*(whole if number == 0 else ()), f"layout {digest}"]
+            signatures = [*(model if number == 0 else ()), f"layout {digest}"]
             self.buckets.append(Bucket(config, number + 1, [metas[i] for i in members], signatures))

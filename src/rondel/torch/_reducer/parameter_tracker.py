@@ -19,7 +19,7 @@ class ParameterTracker:
         """The ids of the parameters whose gradients are expected to be sparse."""
         self._hooks, self._config = hooks, config
         self._ids: tuple[list[int], int] | None = None
-        self._extra: list[Tensor] = []
+        self._model_only: list[Tensor] = []
         """The model's parameters that the optimizer lacks."""
         self._fingerprint: object = None
 
@@ -37,24 +37,24 @@ class ParameterTracker:
         # This runs at every pass. Flat lists spare the garbage collector a tuple for each tensor.
         if (ids := (list(map(id, own)), id(model))) != self._ids:
             known = set(ids[0])
-            self._ids, self._extra = ids, [p for p in model if id(p) not in known]
+            self._ids, self._model_only = ids, [p for p in model if id(p) not in known]
             self._fingerprint = None
-            for parameter in filter(is_lazy, own + self._extra):
+            for parameter in filter(is_lazy, own + self._model_only):
                 self._ids = None
                 raise ValueError(
                     f"{names.get(id(parameter), 'a parameter')} is lazy, and has no shape yet: "
                     "run one forward pass before you wrap the optimizer"
                 )
-        parameters = own + self._extra
+        parameters = own + self._model_only
         traits = list(map(_REQUIRES_GRAD, parameters)), list(map(Tensor.data_ptr, parameters))
         if (traits, self._hooks.changes) == self._fingerprint and not self._hooks.other_owners:
             return None
-        self._hooks.watch(own, self._extra)
+        self._hooks.watch(own, self._model_only)
         metas = [
             GradMeta(names.get(id(p), f"parameter {index}"), p, is_sparse=id(p) in self.sparse)
             for index, p in enumerate(self._config.ordered(parameters))
             if self._hooks.owns(p) and (p.requires_grad or id(p) in kept)
         ]
-        is_lasting = all(meta.parameter.requires_grad for meta in metas)
-        self._fingerprint = (traits, self._hooks.changes) if is_lasting else None
+        can_cache = all(meta.parameter.requires_grad for meta in metas)
+        self._fingerprint = (traits, self._hooks.changes) if can_cache else None
         return metas

@@ -35,8 +35,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rondel import _collectives
-from rondel._arrays.numpy_adapter import ADAPTER
 from rondel._collectives.specs import Average, Sum
 from rondel._runtime import world
 from rondel._runtime.process_sets import ranks_of
@@ -72,17 +70,21 @@ class ReducerState(enum.Enum):
 
 
 class Reducer(DistributedStrategy):
+    """The usual strategy: it reduces the gradients, and every rank then takes the same step."""
+
     reduces_gradients = True
 
     def __init__(self, config: Config, comm: BucketComm) -> None:
         super().__init__(config)
         self.layout = BucketLayout(config, [])
         self.hook = GradientHook(partial(_on_gradient, weakref.ref(self)))
-        self.siblings: weakref.WeakSet[Reducer] = weakref.WeakSet()
-        """The reducers of the same model. A pass that reaches one of them counts for all."""
+        self.co_reducers: weakref.WeakSet[Reducer] = weakref.WeakSet()
+        """The reducers of the same model. A pass that reaches one counts for all."""
         self._comm = comm
         self._is_repeatable = comm.is_repeatable and config.op in (Average, Sum)
-        self._hooks = ParameterHooks(self.hook.on_gradient, partial(_flush, weakref.ref(self)))
+        self._hooks = ParameterHooks(
+            self.hook.on_gradient, partial(_reduce_local, weakref.ref(self))
+        )
         self._tracker = ParameterTracker(self._hooks, config)
         self._active_ranks = ActiveRanks(config)
         self._rescaler: SumRescaler | None = None
@@ -90,17 +92,15 @@ class Reducer(DistributedStrategy):
 
         self._pass: BackwardPass | None = None
         self._sync: GradSync | None = None
-        self._passes = 0
-        """The number of backward passes in this step."""
         self._syncs = self._overlapped_buckets = 0
         self._is_reduced = False
-        self._local: list[_internals.Stamp] | None = None
+        self._local: list[_internals.VersionedRef] | None = None
         """The gradients that a local pass has left, until they are reduced."""
         self._results: list[weakref.ref[Tensor] | None] = []
         """The gradients that were last reduced, in the order of `layout.parameters`."""
         self._ready_order: tuple[BucketLayout, list[int]] | None = None
         """The order of the first pass, by which the next step rebuilds the buckets."""
-        self._must_broadcast = self._has_new_sibling = False
+        self._must_broadcast = self._shares_model = False
         if isinstance(config.optimizer(), torch.optim.SparseAdam):
             self._tracker.expect_sparse(config.parameters())
         self.refresh()
@@ -111,7 +111,7 @@ class Reducer(DistributedStrategy):
             return ReducerState.IN_FLIGHT
         if self._is_reduced:
             return ReducerState.REDUCED
-        return ReducerState.ACCUMULATING if self._passes else ReducerState.IDLE
+        return ReducerState.ACCUMULATING if self.passes else ReducerState.IDLE
 
     def describe(self) -> str:
         metas, buckets = self.layout.metas, self.layout.buckets
@@ -126,10 +126,10 @@ class Reducer(DistributedStrategy):
         """Also reduce the model's gradients that no optimizer has, since clipping reads them."""
         self._model = list(model.parameters())
         if self._model:
-            # Each sibling holds this parameter, so its id stays taken while the set lives.
-            self.siblings = _by_model.setdefault(id(self._model[0]), self.siblings)
-            self.siblings.add(self)
-            self._has_new_sibling = len(self.siblings) > 1
+            # Each member holds this parameter, so its id stays taken while the set lives.
+            self.co_reducers = _by_model.setdefault(id(self._model[0]), self.co_reducers)
+            self.co_reducers.add(self)
+            self._shares_model = len(self.co_reducers) > 1
         tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         self._tracker.expect_sparse(table.weight for table in tables if table.sparse)
         self.refresh()
@@ -150,7 +150,7 @@ class Reducer(DistributedStrategy):
     def close(self) -> None:
         super().close()
         self._hooks.watch([])
-        self.siblings.discard(self)
+        self.co_reducers.discard(self)
         self._rescaler = None
 
     # Autograd calls the following methods, through `GradientHook` and `BackwardPass`.
@@ -179,14 +179,14 @@ class Reducer(DistributedStrategy):
             self._active_ranks.note_further_pass()
         elif self._is_reduced:
             self.listeners.on_discard()
-        if self._local and all(stamp.is_gone() for stamp in self._local):
-            self._passes = 0  # The model's zero_grad() has cleared those passes.
+        if self._local and all(reference.is_gone() for reference in self._local):
+            self.passes = 0  # The model's zero_grad() has cleared those passes.
             self.listeners.on_discard()
-        self._passes += 1
+        self.passes += 1
         self._is_reduced = False
         if self._rescaler is not None:  # Even a local pass rescales on the host.
-            self._refuse_capture("a backward pass")
-        is_local = self.no_sync_depth or self._passes < self.passes_per_step
+            self.refuse_capture("a backward pass")
+        is_local = self.no_sync_depth or self.passes < self.passes_per_step
         if is_local or self.state is ReducerState.IN_FLIGHT:
             self.refresh()
         else:
@@ -203,7 +203,7 @@ class Reducer(DistributedStrategy):
         if self._sync is not None and not self._sync.on_copies:
             self._finish_sync()
         elif not self._is_reduced:
-            self._local = [_internals.Stamp(g) for g in self._gradients() if g is not None]
+            self._local = [_internals.VersionedRef(g) for g in self._gradients() if g is not None]
 
     # The wrapped optimizer calls the following methods.
 
@@ -215,7 +215,7 @@ class Reducer(DistributedStrategy):
                 self.refresh()
         elif self.state is not ReducerState.REDUCED or self._gradients_were_replaced():
             self._warn_if_changed()
-            if self._rescaler is not None and not self._passes:
+            if self._rescaler is not None and not self.passes:
                 self._rescaler.forget_rewritten()
             self._begin_sync(on_copies=self.config.waits_in_step)
         while (sync := self._sync) is not None:
@@ -225,12 +225,13 @@ class Reducer(DistributedStrategy):
                 self._begin_sync(on_copies=False)
         for reference in self._hooks.other_owners:
             if (owner := reference()) is not None:
-                owner.flush()
+                owner.reduce_local()
 
     def before_step(self, call: StepCall) -> StepCall:
         if (closure := call.closure) is None:
             self._prepare_step()
-        elif not isinstance(closure, ReducingClosure):  # A step that calls its base's comes twice.
+        # The hook runs twice if `step` calls `super().step()`, but must wrap the closure only once.
+        elif not isinstance(closure, ReducingClosure):
             return call.with_closure(ReducingClosure(closure, self._prepare_step, self.config))
         return call
 
@@ -238,7 +239,7 @@ class Reducer(DistributedStrategy):
         self.listeners.on_step(self.config)
         self.steps += 1
         self._become_idle()
-        self._collect_replaced_siblings()
+        self._collect_replaced_optimizers()
         if self._rescaler is not None:
             self._rescaler.note_summed()
 
@@ -249,15 +250,12 @@ class Reducer(DistributedStrategy):
         if not (self._pass and self._pass.is_running()):
             self._discard_aborted_sync()
         self._become_idle()
-        self._collect_replaced_siblings()
+        self._collect_replaced_optimizers()
         if _internals.hooks_may_be_lost():
             self.refresh()
         plain(*args, **kwargs)
 
     # `join()` calls the following methods.
-
-    def is_in_mid_step(self) -> bool:
-        return self._passes > 0
 
     def before_join(self) -> None:
         """Add what this rank has accumulated to the next reduction of the other ranks."""
@@ -280,7 +278,7 @@ class Reducer(DistributedStrategy):
             self._rescaler.note_summed(dense_only=sync.has_unsent)
 
     def progress(self) -> tuple[int, ...]:
-        return self.steps, self._syncs, self._is_reduced, self._passes
+        return self.steps, self._syncs, self._is_reduced, self.passes
 
     def catch_up(self, source: int) -> None:
         """Also take over the source's state, its buckets and its gradients."""
@@ -289,7 +287,7 @@ class Reducer(DistributedStrategy):
         parameters = self.config.ordered([*self.config.parameters(), *self._model])
         is_sparse = [id(parameter) in self._tracker.sparse for parameter in parameters]
         is_sparse, progress = from_source((is_sparse, self.progress()))
-        _, self._syncs, self._is_reduced, self._passes = progress
+        _, self._syncs, self._is_reduced, self.passes = progress
         self._tracker.expect_sparse(itertools.compress(parameters, is_sparse))
         self.refresh()
         noted = self._ready_order
@@ -311,7 +309,7 @@ class Reducer(DistributedStrategy):
         self._active_ranks.before_reducing()
         self.refresh()
         if streams.capture() is not None:
-            self._refuse_capture("the reduction")
+            self.refuse_capture("the reduction")
             on_copies = False  # A graph cannot end with buckets in flight.
         if self.layout.buckets:
             self._sync = self._new_sync(on_copies=on_copies)
@@ -378,30 +376,23 @@ class Reducer(DistributedStrategy):
         self.check_for_drift(self._model)
 
     def _become_idle(self) -> None:
-        self._passes, self._is_reduced, self._local = 0, False, None
+        self.passes, self._is_reduced, self._local = 0, False, None
         self._active_ranks.reset()
         self.listeners.on_discard()
 
-    def _collect_replaced_siblings(self) -> None:
-        """An optimizer that this one replaces must not live on longer on some ranks than others."""
-        if self._has_new_sibling:
+    def _collect_replaced_optimizers(self) -> None:
+        """Free a dropped optimizer now, or it would go on reducing on some ranks only."""
+        if self._shares_model:
             gc.collect()
-            for sibling in [self, *self.siblings]:
-                sibling._has_new_sibling = False
+            for other in [self, *self.co_reducers]:
+                other._shares_model = False
 
     def _rebuild_buckets(self, ready_order: list[int]) -> None:
         """Order the buckets as the gradients became ready, on average over the ranks."""
         count = len(self.layout.metas)
         positions = np.arange(2 * count, count, -1)  # Unused parameters go last, and in reverse.
         positions[ready_order] = range(len(ready_order))
-        totals = _collectives.allreduce(
-            ADAPTER,
-            positions,
-            name=f"first step() of {self.config.title}",
-            op=Sum,
-            process_set=self.config.process_set,
-            algorithm="auto",
-        )
+        totals = self.config.allreduce_(positions, f"first step() of {self.config.title}", Sum)
         order = totals.argsort(kind="stable").tolist()
         self.layout = BucketLayout(self.config, self.layout.metas, order)
 
@@ -413,12 +404,10 @@ class Reducer(DistributedStrategy):
         self._must_broadcast = False
         broadcast_gradients(name, self.layout.metas, self.config.process_set, is_source=is_source)
 
-    def _refuse_capture(self, what: str) -> None:
-        """Raise in the capture of a CUDA graph if something needs the host at every step."""
+    def refuse_capture(self, what: str) -> None:
+        super().refuse_capture(what)
         what = f"{what} of {self.config.title}"
-        if obstacle := self.config.capture_obstacle:
-            streams.refuse_capture(what, f"with {obstacle.option}, {obstacle.reason}.")
-        for meta in () if obstacle else self.layout.metas:
+        for meta in () if self.config.capture_refusal else self.layout.metas:
             if meta.gpu is None:
                 why = f"{meta.name} is on the CPU. Put the whole model on the GPU."
                 streams.refuse_capture(what, why)
@@ -461,7 +450,7 @@ class Reducer(DistributedStrategy):
         return averages and not self._must_broadcast and not all(kept)
 
     def _warn_if_changed(self) -> None:
-        if any(stamp.is_changed() for stamp in self._local or ()):
+        if any(reference.is_changed() for reference in self._local or ()):
             warnings.warn(
                 "Rondel: gradients were changed, perhaps by clipping, before they were averaged, "
                 "so the result differs from one process's. Call optimizer.synchronize() first.",
@@ -476,7 +465,7 @@ def _on_gradient(reference: weakref.ref[Reducer], parameter: Tensor) -> None:
             reducer.on_gradient(parameter)
 
 
-def _flush(reference: weakref.ref[Reducer]) -> None:
+def _reduce_local(reference: weakref.ref[Reducer]) -> None:
     if (reducer := reference()) is not None and reducer._local is not None:
         reducer.synchronize()
 

@@ -19,7 +19,7 @@ class SumRescaler:
     def __init__(self, parameters: Iterable[Tensor], divisor: float) -> None:
         self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self._divisor = divisor
-        self._summed: dict[int, _internals.Stamp] = {}
+        self._summed: dict[int, _internals.VersionedRef] = {}
         # Unlike the hooks of a tensor, those of its node do not run for torch.autograd.grad.
         self._nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in self._parameters]
         before = partial(_before_accumulating, weakref.ref(self))
@@ -29,21 +29,21 @@ class SumRescaler:
     def note_summed(self, *, dense_only: bool = False) -> None:
         """Record that the gradients hold sums over all ranks."""
         self._summed = {
-            index: _internals.Stamp(p.grad)
+            index: _internals.VersionedRef(p.grad)
             for index, p in enumerate(self._parameters)
             if p.grad is not None and not (dense_only and p.grad.is_sparse)
         }
 
     def forget_rewritten(self) -> None:
         """Treat gradients that were written without a backward pass as each rank's own."""
-        for index, stamp in list(self._summed.items()):
-            if stamp.is_gone() or stamp.is_changed():
+        for index, reference in list(self._summed.items()):
+            if reference.is_gone() or reference.is_changed():
                 del self._summed[index]
 
     def divide(self, index: int) -> None:
-        stamp = self._summed.pop(index, None)
+        reference = self._summed.pop(index, None)
         gradient = self._parameters[index].grad
-        if stamp is not None and gradient is not None and stamp.tensor() is gradient:
+        if reference is not None and gradient is not None and reference.tensor() is gradient:
             gradient.detach().div_(self._divisor)
 
     def divide_all(self) -> None:

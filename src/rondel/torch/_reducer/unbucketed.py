@@ -6,8 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from rondel import _collectives
-from rondel._arrays.numpy_adapter import ADAPTER
 from rondel._collectives.specs import Max
 from rondel._runtime.process_sets import group_of
 from rondel.torch._comm import sparse
@@ -30,15 +28,8 @@ def reduce_unbucketed(
     config: Config, comm: BucketComm, metas: Sequence[GradMeta], gradients: Gradients, step: int
 ) -> list[Reduced]:
     """Return a result for each parameter that has such a gradient on some rank."""
-    process_set = config.process_set
-    forms = _collectives.allreduce(
-        ADAPTER,
-        np.array(list(map(_form, gradients)), np.uint8),
-        name=f"late gradients of {config.title}",
-        op=Max,
-        process_set=process_set,
-        algorithm="auto",
-    )
+    process_set, own_forms = config.process_set, np.array(list(map(_form, gradients)), np.uint8)
+    forms = config.allreduce_(own_forms, f"late gradients of {config.title}", Max)
 
     def start(meta: GradMeta, own: Tensor | None, form: int) -> Callable[[], Tensor | None]:
         if form != _DENSE and not config.sparse_as_dense:

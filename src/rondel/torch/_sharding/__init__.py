@@ -1,4 +1,4 @@
-"""`shard=True` (ZeRO stage 1) and `master_weights=True`: subclasses of `_state.update.Update`.
+"""`shard=True` (ZeRO stage 1) and `master_weights=True` work through a subclass of `Update`.
 
 update       hooks the work on shards into the optimizer's step. Start reading here
 shards       runs the step on this rank's shards, and gathers the new weights

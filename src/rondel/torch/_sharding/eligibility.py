@@ -1,4 +1,4 @@
-"""Decides whether an optimizer can work on shards of their parameters, or on copies of them."""
+"""Decides whether an optimizer can work on shards of its parameters, or on copies of them."""
 
 import copy
 import inspect
@@ -87,7 +87,7 @@ def _obstacle(optimizer: Optimizer, plain: type, *, is_sharded: bool) -> str | N
 
 
 class _Trial:
-    """Steps copies of an optimizer on small matrices."""
+    """A trial steps copies of an optimizer on small matrices, to see how it behaves."""
 
     def __init__(self, template: Optimizer, plain: type, options: dict[str, Any]) -> None:
         self._template, self._plain, self._options = template, plain, options

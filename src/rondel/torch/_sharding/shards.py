@@ -31,6 +31,8 @@ _NBYTES, _SHAPE = operator.attrgetter("nbytes"), operator.attrgetter("shape")
 
 
 class Shards:
+    """Knows the owners of each parameter, and holds this rank's shards and master weights."""
+
     def __init__(
         self, optimizer: Optimizer, config: Config, *, is_sharded: bool, has_masters: bool
     ) -> None:
@@ -38,7 +40,7 @@ class Shards:
         self.rank = group_rank(config.process_set) if is_sharded else 0
         self.ranks = len(ranks_of(config.process_set)) if is_sharded else 1
         self.masters: dict[Tensor, Tensor] = {}
-        self.skips_by_itself = _internals.takes_scaled_gradients(optimizer)
+        self.handles_found_inf = _internals.takes_scaled_gradients(optimizer)
         self._owners: dict[int, tuple[Tensor, placement.Owners]] = {}
         self._shapes: dict[int, torch.Size] = {}
         # Frozen parameters are shared out on their own, since they may never have any state.
@@ -96,7 +98,7 @@ class Shards:
         """Return the shallow copy on which `step` is to run."""
         self.refresh(optimizer)
         scale, overflow = _internals.scaler_inputs(optimizer)
-        skips = overflow is not None and not self.skips_by_itself and bool(overflow)
+        skips = overflow is not None and not self.handles_found_inf and bool(overflow)
         scale_on = None if scale is None else functools.cache(scale.to)
         for parameter in self._trained() if scale_on else ():
             if scale_on and parameter.grad is not None and not self.has_master(parameter):
@@ -123,7 +125,7 @@ class Shards:
             optimizer, self._config.optimizer_class, groups, state, into=self._copy
         )
         if scale is not None or overflow is not None:
-            left = None, overflow if self.skips_by_itself else None
+            left = None, overflow if self.handles_found_inf else None
             vars(copy).update(zip(_internals.SCALER_ATTRIBUTES, left, strict=True))
         self._running = copy, pairs
         return copy

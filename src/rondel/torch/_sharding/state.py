@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rondel import _collectives, _core
-from rondel._arrays.numpy_adapter import ADAPTER
+from rondel import _core
 from rondel._collectives.labels import Label
 from rondel._collectives.objects import allgather_object
 from rondel._collectives.specs import Max
@@ -60,6 +59,8 @@ class LoadTracker(StepListener):
 
 
 class ShardedState(Update):
+    """The half of `ShardedUpdate` that saves, loads and broadcasts the state."""
+
     def __init__(
         self, optimizer: Optimizer, config: Config, *, is_sharded: bool, has_master_weights: bool
     ) -> None:
@@ -107,10 +108,7 @@ class ShardedState(Update):
             return
         config, own = self._config, self.loads.checksum
         name = Label(f"step of sharded {config.title}", role="step", optimizer=config.number)
-        extremes = _collectives.allreduce(
-            ADAPTER, np.array([own, -own]), name=name, op=Max, process_set=config.process_set
-        )
-        if extremes.sum():
+        if config.allreduce_(np.array([own, -own]), name, Max).sum():
             self._refuse_loads(allgather_object(own, name, config.process_set))
 
     def broadcast(

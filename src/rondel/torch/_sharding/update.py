@@ -16,7 +16,7 @@ from rondel.torch._strategy.step_call import StepCall
 
 
 class ShardedUpdate(ShardedState):
-    """Without `is_sharded` this rank owns all rows, and only the master weights remain."""
+    """Updates this rank's shards. Without `is_sharded`, a rank's shard is the whole parameter."""
 
     def __init__(
         self, optimizer: Optimizer, config: Config, *, is_sharded: bool, has_master_weights: bool
@@ -63,7 +63,7 @@ class ShardedUpdate(ShardedState):
     def remove(self, optimizer: Optimizer) -> None:
         self._pre_hook.remove()
         self._post_hook.remove()
-        _internals.take_scaled_gradients(optimizer, takes=self.shards.skips_by_itself)
+        _internals.take_scaled_gradients(optimizer, takes=self.shards.handles_found_inf)
         optimizer.state.clear()
 
     def close(self, optimizer: Optimizer) -> StateDict | None:
@@ -97,7 +97,7 @@ class ShardedUpdate(ShardedState):
             )
         call = StepCall(args, kwargs).with_closure_evaluated()
         self._late_load = self._check_loads()
-        return call.on(self.shards.begin_step(optimizer))
+        return call.with_optimizer(self.shards.begin_step(optimizer))
 
     def _end_step(self, optimizer: Optimizer, *_: object) -> None:
         self.shards.end_step(optimizer, self._late_load)

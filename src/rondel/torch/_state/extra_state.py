@@ -3,7 +3,7 @@
     "rondel": {"version": 1, "kind": ..., "facts": ..., "keys": ..., "shared": ..., "own": ...}
 
 `facts` is the metadata. `keys` has each parameter's name, or else its index, and `shared` and `own`
-go by those keys. A plain optimizer passes over the entry.
+go by those keys. A plain optimizer ignores the entry.
 """
 
 from collections.abc import Callable

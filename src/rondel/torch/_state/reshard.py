@@ -60,20 +60,26 @@ def reshard(
     """
     states = {}
     for number, parameter in parameters.items():
-        if (rows := wanted(parameter)) and (state := _join(saved(number, rows), rows, parameter)):
-            states[number] = state
+        if rows := wanted(parameter):
+            shards = [s for s in saved(number, rows) if s[0].overlap(rows) and not _is_empty(s[1])]
+            if shards:
+                states[number] = _join(sorted(shards, key=lambda shard: shard[0]), rows, parameter)
     shared = {key: value for key, value in state_dict["state"].items() if key not in parameters}
     return state_dict | {"state": states | shared}
 
 
-def _join(saved: Iterable[Shard], wanted: Rows, parameter: Tensor) -> State:
+def _is_empty(state: object) -> bool:
+    """Do not ask for the state's truth value, since an optimizer may keep a bare tensor."""
+    return state is None or (isinstance(state, dict) and not state)
+
+
+def _join(shards: Sequence[Shard], wanted: Rows, parameter: Tensor) -> State:
     """Build the state of the wanted rows. A shard that has exactly those rows is not copied.
 
     A tensor of its shard's shape has a value for each element. All else is equal in every shard.
     """
-    shards = sorted((s for s in saved if s[1] and s[0].overlap(wanted)), key=lambda shard: shard[0])
-    if not shards or shards[0][0] == wanted:
-        return shards[0][1] if shards else {}
+    if shards[0][0] == wanted:
+        return shards[0][1]
     axis, (first, state) = axis_of(parameter.shape), shards[0]
     shape = cut(parameter, first, axis).shape
 

@@ -30,7 +30,7 @@ def require_kind(optimizer: Optimizer, saved: str) -> None:
 
 
 def with_masters(state_dict: StateDict, masters: dict[Any, Tensor]) -> StateDict:
-    """Add the master weights under a key of the whole dict, which plain optimizers pass over."""
+    """Add the master weights under a key of the whole dict, which plain optimizers ignore."""
     return state_dict | ({_MASTERS: {"version": _VERSION, "values": masters}} if masters else {})
 
 

@@ -50,6 +50,6 @@ class StateOwners:
 def state_owners(optimizer: Optimizer) -> StateOwners:
     """Return the owners of an optimizer's state, which is up to date. It need not be wrapped."""
     owners = getattr(optimizer, "_rondel", None)
-    owners = owners or StateOwners(names={}, update=Update(type(optimizer)))
+    owners = owners or StateOwners(names={}, update=Update())
     owners.flush()
     return owners

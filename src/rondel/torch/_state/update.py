@@ -1,4 +1,4 @@
-"""The seam for how the update is made. `_sharding` has the subclasses."""
+"""The seam for how the update is made. `_sharding` has the subclass."""
 
 from typing import Any
 
@@ -24,7 +24,8 @@ class Update:
     is_closed = False
     """True if the state is still sharded, though the optimizer has been closed."""
 
-    def __init__(self, optimizer_class: Any) -> None:
+    def __init__(self, optimizer_class: Any = None) -> None:
+        """Without `optimizer_class` the optimizer is not wrapped, and its own methods serve."""
         self._plain = optimizer_class
 
     def describe(self) -> str:
@@ -36,7 +37,7 @@ class Update:
         """Find owners for the parameters that are new."""
 
     def owners_of(self, parameter: Tensor) -> dict[int, Rows]:
-        """Return the rows of each group rank that has some. Group rank 0 stands for replicas."""
+        """Return the rows that each group rank saves. Without sharding, the first saves all."""
         return {0: all_rows(parameter)}
 
     def own_rows(self, parameter: Tensor) -> Rows | None:
@@ -45,7 +46,7 @@ class Update:
     # The following methods save and load. A local state dict is folded, and has only own shards.
 
     def state_dict(self, optimizer: Optimizer) -> StateDict:
-        return self._plain.state_dict(optimizer)
+        return self._plain.state_dict(optimizer) if self._plain else optimizer.state_dict()
 
     def load_state_dict(self, optimizer: Optimizer, state_dict: StateDict) -> None:
         self._plain.load_state_dict(optimizer, state_dict)

@@ -82,6 +82,8 @@ class Strategy:
 class DistributedStrategy(Strategy):
     """A strategy that has peers. It checks the replicas for drift, and takes part in `join()`."""
 
+    passes = 0
+    """The number of backward passes in this step, if the strategy counts them."""
     has_unsent_gradients = False
     """True after `join()` if some gradients of this rank could not be reduced."""
 
@@ -98,11 +100,13 @@ class DistributedStrategy(Strategy):
         if streams.capture() is None:  # The host could not read the result of a replayed check.
             self._drift.run(self.steps, others, self.steps if count is None else count)
 
+    def refuse_capture(self, what: str) -> None:
+        """Raise in the capture of a CUDA graph if an option needs the host at every step."""
+        if self.config.capture_refusal:
+            streams.refuse_capture(f"{what} of {self.config.title}", self.config.capture_refusal)
+
     def close(self) -> None:
         self._registry.pop(self._key, None)
-
-    def is_in_mid_step(self) -> bool:
-        return False
 
     def before_join(self) -> None:
         """Start the operations that other ranks still expect of this one, but wait for none."""

@@ -3,11 +3,13 @@
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rondel import _collectives
+from rondel._arrays.adapter import Array, adapter_of
 from rondel._runtime.process_sets import ProcessSet
 from rondel.torch._comm.tensors import in_order_of, parameters_of
 from rondel.torch._strategy.loss_scale import LossScale
@@ -16,15 +18,10 @@ Groups = Mapping[int, int] | int | None
 """The `groups` option: a count of buckets, or a bucket's number for each parameter's id."""
 
 
-class Obstacle(NamedTuple):
-    """An option that rules out some use of the optimizer, and the reason."""
-
-    option: str
-    reason: str
-
-
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """The options that all strategies read. `Options` adds those that choose the features."""
+
     optimizer: weakref.ref[Optimizer]
     """The reference is weak, so that an optimizer which the program drops stops reducing."""
     optimizer_class: type
@@ -44,9 +41,9 @@ class Config:
     waits_in_step: bool
     number: int | None = None
     """The optimizer's number, which is the same on all ranks. It is None if it trains alone."""
-    join_obstacle: Obstacle | None = None
-    capture_obstacle: Obstacle | None = None
-    """The option, if any, that keeps the step out of a CUDA graph."""
+    join_refusal: str = ""
+    capture_refusal: str = ""
+    """The reason, if any, why the options keep the step out of a CUDA graph."""
     loss_scale: LossScale = field(default_factory=LossScale)
 
     @property
@@ -60,3 +57,16 @@ class Config:
     def ordered(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         """Return each parameter once, in the order that all ranks share."""
         return in_order_of(self.names, parameters)
+
+    def allreduce_(self, array: Array, name: str, op: int, *, wait: bool = True) -> Any:
+        """Reduce a few values in place among the optimizer's ranks, as for a flag or a count."""
+        return _collectives.allreduce(
+            adapter_of(array),
+            array,
+            name=name,
+            op=op,
+            process_set=self.process_set,
+            algorithm="auto",
+            in_place=True,
+            wait=wait,
+        )

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rondel import _collectives, _core
+from rondel import _core
 from rondel._collectives import handles
 from rondel._collectives.labels import Label
 from rondel._collectives.specs import Max
@@ -133,15 +133,8 @@ class _Comparison:
             f"checksums of {config.title} at step {step + 1}, which must have the same parameters "
             "and groups on every rank"
         )
-        self.handle = _collectives.allreduce(
-            ADAPTER,
-            torch.stack([sums, sums ^ _BITS]),
-            name=Label(text, role="checksums", optimizer=config.number),
-            op=Max,
-            process_set=config.process_set,
-            in_place=True,
-            wait=False,
-        )
+        label = Label(text, role="checksums", optimizer=config.number)
+        self.handle = config.allreduce_(torch.stack([sums, sums ^ _BITS]), label, Max, wait=False)
         self._on_host: Tensor | None = None
         self._copied: Any = None
 

@@ -66,9 +66,7 @@ class StepListener:
 class StepListeners(list[StepListener]):
     """The listeners of one optimizer."""
 
-    def __init__(self, listeners: Iterable[StepListener] = ()) -> None:
-        super().__init__(listeners)
-        self._reduced: Sequence[_internals.Stamp] = ()
+    _reduced: Sequence[_internals.VersionedRef] = ()
 
     @property
     def accumulate(self) -> bool:
@@ -77,17 +75,17 @@ class StepListeners(list[StepListener]):
     def watch(self, gradients: Iterable[Tensor | None]) -> None:
         """Remember the reduced gradients, for `were_zeroed`."""
         if self and self.accumulate:
-            self._reduced = [_internals.Stamp(g) for g in gradients if g is not None]
+            self._reduced = [_internals.VersionedRef(g) for g in gradients if g is not None]
 
     def were_zeroed(self) -> bool:
         """Detect `model.zero_grad(set_to_none=False)`, which calls no hook, by the zeros.
 
         The reducer asks in the first hook of the next pass, which has written one gradient by then.
         """
-        stamps, self._reduced = self._reduced, ()
-        if len(stamps) < 2 or not all(stamp.is_changed() for stamp in stamps):
+        references, self._reduced = self._reduced, ()
+        if len(references) < 2 or not all(reference.is_changed() for reference in references):
             return False
-        gradients = (stamp.tensor() for stamp in stamps)
+        gradients = (reference.tensor() for reference in references)
         return sum(bool(g.any()) for g in gradients if g is not None) <= 1
 
     def on_discard(self) -> None:
@@ -96,7 +94,7 @@ class StepListeners(list[StepListener]):
             listener.on_discard()
 
     def on_rescale(self, factor: Tensor) -> None:
-        self.watch(stamp.tensor() for stamp in self._reduced)
+        self.watch(reference.tensor() for reference in self._reduced)
         for listener in self:
             listener.on_rescale(factor)
 

@@ -15,20 +15,15 @@ _latest_scaler: weakref.ref[GradScaler] | None = None
 class LossScale:
     """The `GradScaler` of one optimizer, which is known from the scaler's first step on."""
 
-    def __init__(self) -> None:
-        self._scaler: weakref.ref[GradScaler] | None = None
+    reference: weakref.ref[GradScaler] | None = None
 
     @property
     def scaler(self) -> GradScaler | None:
-        return self._scaler() if self._scaler else None
-
-    @scaler.setter
-    def scaler(self, scaler: GradScaler) -> None:
-        self._scaler = weakref.ref(scaler)
+        return self.reference() if self.reference else None
 
     def during_backward(self) -> Tensor | None:
         """Return the scale. Before the first step, take the scaler that last scaled a loss."""
-        scaler = self._scaler or _latest_scaler
+        scaler = self.reference or _latest_scaler
         return _internals.scale_of(scaler() if scaler else None)
 
 

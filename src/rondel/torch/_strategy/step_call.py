@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rondel import _collectives
 from rondel._collectives.specs import Average, Sum
-from rondel.torch._comm.tensors import ADAPTER
 from rondel.torch._strategy.config import Config
 
 
@@ -38,7 +36,7 @@ class StepCall(NamedTuple):
             loss = closure()
         return self.with_closure(lambda: loss)
 
-    def on(self, optimizer: Optimizer) -> "StepCall":
+    def with_optimizer(self, optimizer: Optimizer) -> "StepCall":
         """Make `step` run on another optimizer of the same class."""
         return StepCall((optimizer, *self.args[1:]), self.kwargs)
 
@@ -58,12 +56,9 @@ class ReducingClosure:
         if not isinstance(loss, Tensor | numbers.Real):
             return loss
         local = loss if isinstance(loss, Tensor) else torch.tensor(loss, dtype=torch.float64)
-        reduced = _collectives.allreduce(
-            ADAPTER,
-            local.detach(),
-            name=f"loss of {self._config.title}",
-            op=Sum if self._config.op == Sum else Average,
-            process_set=self._config.process_set,
+        op = Sum if self._config.op == Sum else Average
+        reduced = self._config.allreduce_(
+            local.detach().clone(), f"loss of {self._config.title}", op
         )
         if not isinstance(loss, Tensor):
             return reduced.item()

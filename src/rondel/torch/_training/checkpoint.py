@@ -128,7 +128,7 @@ def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: Opti
     """
     ranks, update = _Participants(optimizer, "load_checkpoint()"), state_owners(optimizer).update
     if update.is_closed:  # The optimizer needs the whole state, to go on alone.
-        update = Update(type(optimizer))
+        update = Update()
     found: dict[str, Any] = {}
 
     def read(save: Path) -> None:

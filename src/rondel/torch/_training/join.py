@@ -27,11 +27,11 @@ def join(device: int = -1, *, process_set: ProcessSet = global_process_set) -> i
     optimizers = {key: strategy.config.optimizer() for key, strategy in strategies.items()}
     strategies = {key: strategies[key] for key in sorted(strategies) if optimizers[key]}
     for strategy in strategies.values():
-        if obstacle := strategy.config.join_obstacle:
+        if refusal := strategy.config.join_refusal:
             raise RondelError(
-                f"join() cannot be used while {strategy.config.title} has {obstacle.option}: "
-                f"{obstacle.reason}. Give every rank the same number of steps, as "
-                "ShardSampler(pad=True) does, or close() that optimizer if it is done."
+                f"join() cannot be used while {strategy.config.title} is open: {refusal} Give "
+                "every rank the same number of steps, as ShardSampler(pad=True) does, or close() "
+                "that optimizer if it is done."
             )
     for strategy in strategies.values():
         strategy.before_join()
@@ -59,7 +59,7 @@ def _catch_up(
     tensors = [*(parameters if has_stepped else ()), *_statistics_beside(parameters)]
     named = [(f"tensor {index}", tensor) for index, tensor in enumerate(tensors)]
     broadcast_tensors(f"{config.title} after join", named, source, config.process_set)
-    has_wrong_weight = counter.samples is not None and strategy.is_in_mid_step()
+    has_wrong_weight = counter.samples is not None and strategy.passes > 0
     if has_stepped:
         broadcast_optimizer_state(optimizer, source, process_set=config.process_set)
         counter.reset()

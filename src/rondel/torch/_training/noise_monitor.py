@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rondel import _checks, _collectives
+from rondel import _checks
+from rondel._collectives.specs import Average
 from rondel._runtime.process_sets import ranks_of
-from rondel.torch._comm.tensors import ADAPTER
 from rondel.torch._strategy.config import Config
 from rondel.torch._strategy.listeners import BucketFlags, Gradients, StepListener
 
@@ -61,7 +61,7 @@ class GradientMonitor:
 
     @property
     def noise_scale(self) -> float | None:
-        """The global batch size beyond which a larger one gains little. It may be infinite."""
+        """The global batch mean_norm beyond which a larger one gains little. It may be infinite."""
         _, noise, signal, weight = self._sums.tolist()
         return None if not weight else noise / signal if signal > 0 else float("inf")
 
@@ -84,10 +84,10 @@ class NoiseEstimator(StepListener):
     def __init__(self, monitor: GradientMonitor, config: Config) -> None:
         self._monitor, self._config = monitor, config
         self._own_norms: list[Tensor] = []
-        self._spread: Tensor | None = None
+        self._variance: Tensor | None = None
         """This rank's |g_i|^2 - |g|^2 in the running step."""
-        self._size: Tensor | None = None
-        self._is_void = False
+        self._mean_norm: Tensor | None = None
+        self._some_have_joined = False
 
     def on_bucket(self, number: int, gradients: Gradients, step: int) -> None:
         del self._own_norms[number:]
@@ -97,36 +97,32 @@ class NoiseEstimator(StepListener):
     def on_reduced(self, flags: BucketFlags, buckets: Sequence[Gradients]) -> None:
         if not self._own_norms:
             return
-        # An earlier reduction in this step has left the same values on all ranks, so spreads add.
-        earlier = 0 if self._spread is None else self._spread
-        self._size = _total(list(map(_squared_norm, buckets)))
-        self._spread = _total(self._own_norms) - self._size + earlier
-        self._is_void |= BucketFlags.JOINED in flags  # The zeros of such a rank are no sample.
+        # An earlier reduction in this step has left the same values on all ranks, so variances add.
+        earlier = 0 if self._variance is None else self._variance
+        self._mean_norm = _total(list(map(_squared_norm, buckets)))
+        self._variance = _total(self._own_norms) - self._mean_norm + earlier
+        self._some_have_joined |= (
+            BucketFlags.JOINED in flags
+        )  # The zeros of such a rank are no sample.
 
     def on_discard(self) -> None:
-        self._spread, self._size, self._is_void = None, None, False
+        self._variance, self._mean_norm, self._some_have_joined = None, None, False
 
     def on_rescale(self, factor: Tensor) -> None:
-        if self._spread is not None:
-            self._spread = self._spread * factor.to(self._spread.device) ** 2
+        if self._variance is not None:
+            self._variance = self._variance * factor.to(self._variance.device) ** 2
 
     def on_step(self, optimizer: Optimizer, scale: Tensor | None, skipped: Tensor | None) -> None:
-        if self._spread is None or self._size is None or self._is_void:
+        if self._variance is None or self._mean_norm is None or self._some_have_joined:
             return self.on_discard()
         monitor, config = self._monitor, self._config
-        mean = _collectives.allreduce(
-            ADAPTER,
-            torch.stack(
-                [self._spread, self._size, torch.full_like(self._size, monitor.batch_size)]
-            ),
-            name=f"noise of {config.title}",
-            process_set=config.process_set,
-            in_place=True,
-        )
-        spread, size = mean[:2] if scale is None else mean[:2] / scale.to(mean) ** 2
-        spread, ranks = spread.clamp_min(0), len(ranks_of(config.process_set))
-        noise, signal = spread * mean[2] * ranks / (ranks - 1), size - spread / (ranks - 1)
-        new = torch.stack([spread, noise, signal, torch.ones_like(size)])
+        samples = torch.full_like(self._mean_norm, monitor.batch_size)
+        mean = torch.stack([self._variance, self._mean_norm, samples])
+        config.allreduce_(mean, f"noise of {config.title}", Average)
+        variance, mean_norm = mean[:2] if scale is None else mean[:2] / scale.to(mean) ** 2
+        variance, ranks = variance.clamp_min(0), len(ranks_of(config.process_set))
+        noise, signal = variance * mean[2] * ranks / (ranks - 1), mean_norm - variance / (ranks - 1)
+        new = torch.stack([variance, noise, signal, torch.ones_like(mean_norm)])
         sums = monitor._sums.to(new.device)
         monitor._sums = torch.where(new.isfinite().all(), monitor.decay * sums + new, sums)
         self.on_discard()

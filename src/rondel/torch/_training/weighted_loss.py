@@ -80,7 +80,7 @@ class SampleCounter:
             and gradients[0].is_cuda
             and not self.listeners.accumulate
         ):
-            # A count of 0 weighs as no count does, and the host need not wait to learn it.
+            # Zeroed gradients get a count of 0 on the GPU, so that the host need not wait.
             used = [g.any().to(samples.device) for g in gradients]
             self.samples = samples * torch.stack(used).any()
         elif not any(g.any() for g in gradients):

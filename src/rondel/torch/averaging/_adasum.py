@@ -5,21 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rondel._collectives import handles
 from rondel.torch._comm.wire import wire_dtype
 from rondel.torch._strategy.config import Config
 from rondel.torch.averaging._local_steps import LocalSteps
 
 
 class AdasumSteps(LocalSteps):
+    summary = "the ranks' steps are combined by Adasum"
+
     def __init__(self, config: Config, compression: Any) -> None:
         super().__init__(config)
         # The core makes the casts to fp16 and bf16 by itself.
         self._compressor = compression if wire_dtype(compression) is None else None
         self._before: dict[Tensor, Tensor] = {}
-
-    def _describe_exchange(self) -> str:
-        return "the ranks' steps are combined by Adasum"
 
     def _begin_step(self) -> None:
         self.check_for_drift()
@@ -32,12 +30,7 @@ class AdasumSteps(LocalSteps):
         changes = {p: (p - before, None) for p, before in self._before.items()}
         if self._compressor:
             changes = {p: self._compressor.compress(change) for p, (change, _) in changes.items()}
-        started = [
-            self._start_allreduce(number, [changes[p][0] for p in bucket], casts=True)
-            for number, bucket in enumerate(self._buckets(list(changes)))
-        ]
-        for handle in started:
-            handles.synchronize(handle)
+        self._allreduce({p: change for p, (change, _) in changes.items()}, casts=True)
         for parameter, (change, context) in changes.items():
             change = self._compressor.decompress(change, context) if self._compressor else change
             parameter.copy_(self._before[parameter].add_(change))

@@ -58,7 +58,7 @@ class BackgroundAveraging(WeightAveraging):
 
     def _after_update(self) -> None:
         buckets, spare, self._buffers = [], self._buffers, {}
-        for number, parameters in enumerate(self._buckets(self._trainable() * (self.ranks > 1))):
+        for number, parameters in enumerate(self._buckets(self._exchanged())):
             count = sum(parameter.numel() for parameter in parameters)
             key = number, parameters[0].dtype, parameters[0].device, count
             self._buffers[key] = spare[key] if key in spare else parameters[0].new_empty(2, count)

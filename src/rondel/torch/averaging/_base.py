@@ -1,12 +1,8 @@
 """The base of all weight averaging: the replicas differ on purpose, and can be made equal again."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor, nn
 
-from rondel._collectives import handles
-from rondel._runtime.process_sets import ranks_of
 from rondel.torch._state.stateful import ExtraState, Stateful
 from rondel.torch._strategy.config import Config
 from rondel.torch.averaging._local_steps import LocalSteps
@@ -20,7 +16,6 @@ class WeightAveraging(LocalSteps, Stateful):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.ranks = len(ranks_of(config.process_set))
         self._model: nn.Module | None = None
         self._replicas_differ = self._is_stepping = False
         self._periods = 0
@@ -52,7 +47,7 @@ class WeightAveraging(LocalSteps, Stateful):
         self._replicas_differ = state.metadata["is_apart"] if state else self._replicas_differ
 
     def local_weights(self) -> list[Tensor]:
-        return self._trainable() if self._replicas_differ else []
+        return self._exchanged() if self._replicas_differ else []
 
     def _before_update(self) -> None:
         pass
@@ -61,7 +56,7 @@ class WeightAveraging(LocalSteps, Stateful):
         pass
 
     def _begin_step(self) -> None:
-        if self._is_stepping:  # A step comes twice if it calls its base's, or if it has raised.
+        if self._is_stepping:  # The hook runs again for `super().step()`, or after an exception.
             return
         if self.ranks > 1 and not self._replicas_differ:
             self.check_for_drift(count=self._periods)
@@ -71,25 +66,16 @@ class WeightAveraging(LocalSteps, Stateful):
             self._before_update()
         self._is_stepping = self._replicas_differ = True
 
-    def _trainable(self) -> list[Tensor]:
+    def _exchanged(self) -> list[Tensor]:
         """Return the parameters in which the replicas may differ."""
         parameters = self.config.parameters()
         return self.config.ordered(p for p in parameters if p.requires_grad or p in self._trained)
 
     def _make_replicas_equal(self) -> None:
-        parameters = self._trainable()
-        self._average({parameter: parameter.detach() for parameter in parameters})
+        parameters = self._exchanged()
+        self._allreduce({parameter: parameter.detach() for parameter in parameters})
         torch.autograd.graph.increment_version(parameters)
         self._note_equal()
 
     def _note_equal(self) -> None:
         self._replicas_differ, self._trained = False, set()
-
-    def _average(self, values: Mapping[Tensor, Tensor], *, casts: bool = False) -> None:
-        """Average one tensor for each parameter in place. Only with `casts` may it be rounded."""
-        started = [
-            self._start_allreduce(number, [values[parameter] for parameter in bucket], casts=casts)
-            for number, bucket in enumerate(self._buckets(list(values)) if self.ranks > 1 else ())
-        ]
-        for handle in started:
-            handles.synchronize(handle)

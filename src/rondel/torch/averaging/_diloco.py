@@ -27,7 +27,7 @@ class DiLoCo(WeightAveraging):
     def __init__(self, config: Config, *, period: int, outer: Outer) -> None:
         super().__init__(config)
         self._period = period
-        self._anchors = {parameter: _wide(parameter) for parameter in self._trainable()}
+        self._anchors = {parameter: _float32_copy(parameter) for parameter in self._exchanged()}
         """The outer optimizer's weights, which are those from the start of the period."""
         self._started: set[Tensor] = set()
         """The parameters whose anchors are those of this period."""
@@ -39,9 +39,7 @@ class DiLoCo(WeightAveraging):
                 "outer must make its optimizer from all of the tensors that it is given, and no "
                 "others, as lambda weights: torch.optim.SGD(weights, lr=0.7) does"
             )
-
-    def _describe_exchange(self) -> str:
-        return f"{type(self.outer).__name__} takes an outer step every {self._period} steps"
+        self.summary = f"{type(self.outer).__name__} takes an outer step every {period} steps"
 
     def save(self) -> ExtraState:
         state = super().save()
@@ -80,7 +78,7 @@ class DiLoCo(WeightAveraging):
 
     def _before_update(self) -> None:
         """Copy the anchors only now, since the program may change its weights between periods."""
-        for parameter in self._trainable():
+        for parameter in self._exchanged():
             if parameter not in self._started:
                 self._anchor_of(parameter).copy_(parameter)
                 self._started.add(parameter)
@@ -91,7 +89,7 @@ class DiLoCo(WeightAveraging):
         ordered = self.config.ordered(self._anchors)
         anchors = {p: self._anchors[p] for p in ordered if p in self._started}
         changes = {p: anchor - p.to(anchor.device) for p, anchor in anchors.items()}
-        self._average(changes, casts=True)
+        self._allreduce(changes, casts=True)
         for parameter, anchor in anchors.items():
             anchor.grad = changes[parameter]
         self.outer.step()
@@ -103,10 +101,10 @@ class DiLoCo(WeightAveraging):
 
     def _anchor_of(self, parameter: Tensor) -> Tensor:
         if parameter not in self._anchors:
-            self._anchors[parameter] = _wide(parameter)
+            self._anchors[parameter] = _float32_copy(parameter)
             self.outer.add_param_group({"params": [self._anchors[parameter]]})
         return self._anchors[parameter]
 
 
-def _wide(parameter: Tensor) -> Tensor:
+def _float32_copy(parameter: Tensor) -> Tensor:
     return parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32), copy=True)

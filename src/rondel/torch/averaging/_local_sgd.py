@@ -8,9 +8,7 @@ class LocalSgd(WeightAveraging):
     def __init__(self, config: Config, *, period: int) -> None:
         super().__init__(config)
         self._period = period
-
-    def _describe_exchange(self) -> str:
-        return f"weights are averaged every {self._period} steps"
+        self.summary = f"weights are averaged every {period} steps"
 
     def _after_update(self) -> None:
         if self.steps % self._period == 0:

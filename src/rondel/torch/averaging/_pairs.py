@@ -23,8 +23,7 @@ def peer_of(rank: int, ranks: int, step: int) -> int | None:
 
 
 class Pairs(BackgroundAveraging):
-    def _describe_exchange(self) -> str:
-        return "each step averages the weights with those of one other rank"
+    summary = "each step averages the weights with those of one other rank"
 
     def _start_exchange(self, means: list[Tensor]) -> list[int]:
         members = self.config.process_set

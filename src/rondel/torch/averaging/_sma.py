@@ -9,7 +9,8 @@ from rondel.torch.averaging._background import BackgroundAveraging
 
 
 class Sma(BackgroundAveraging):
-    def _describe_exchange(self) -> str:
+    @property
+    def summary(self) -> str:  # type: ignore[override]
         return f"each step moves the weights {self._strength:g} of the way to the ranks' mean"
 
     def _start_exchange(self, means: list[Tensor]) -> list[int]:

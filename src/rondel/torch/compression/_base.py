@@ -35,7 +35,7 @@ class CompressionContext:
     """The weight of one rank in the result."""
     earlier: Mapping[str, Tensor]
     """The tensors that the last reduction has `kept`. The compressor must not change them."""
-    growth: Tensor | None
+    scale_ratio: Tensor | None
     """The factor by which the loss scale has grown since the last reduction."""
     kept: dict[str, Tensor] = field(default_factory=dict)
     result: Tensor = field(init=False)
@@ -49,6 +49,8 @@ class CompressionContext:
 
 
 class GradientCompressor:
+    """Turns each gradient into a smaller payload, and the reduced payloads into the result."""
+
     error_feedback = True
     phases = 1
     gathers = False

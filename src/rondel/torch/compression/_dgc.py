@@ -63,7 +63,7 @@ class Dgc(TopK):
             velocity = earlier.view(-1).clone()
         else:
             velocity = earlier.view(-1) * (
-                momentum if context.growth is None else momentum * context.growth
+                momentum if context.scale_ratio is None else momentum * context.scale_ratio
             )
             values.add_(velocity)
         if context.gradient is not None:

@@ -52,12 +52,12 @@ class ErrorFeedback(StepListener, Stateful):
         if (residual := earlier.get("residual")) is not None and residual.shape != like.shape:
             earlier = {}
         earlier = {key: value.to(like.device, dtype) for key, value in earlier.items()}
-        growth = None if repeat else self._growth(parameter)
+        scale_ratio = None if repeat else self._scale_ratio(parameter)
         if not self.compressor.error_feedback and gradient is not None:
             values = gradient.to(dtype).contiguous()
         else:
             values = self._buffer(parameter, like, dtype)
-            _add(gradient, earlier.get("residual"), growth, values)
+            _add(gradient, earlier.get("residual"), scale_ratio, values)
         return CompressionContext(
             name=name,
             values=values,
@@ -68,7 +68,7 @@ class ErrorFeedback(StepListener, Stateful):
             repeat=repeat,
             share=self._share,
             earlier=earlier,
-            growth=growth,
+            scale_ratio=scale_ratio,
         )
 
     def keep(self, parameter: Tensor, context: CompressionContext) -> None:
@@ -89,7 +89,7 @@ class ErrorFeedback(StepListener, Stateful):
             if (residual := memory.get("residual")) is not None:
                 weight = factor.to(residual)
                 residual.mul_(weight)
-                for older in self._rescaled(parameter, "residual", self._growth(parameter)):
+                for older in self._rescaled(parameter, "residual", self._scale_ratio(parameter)):
                     residual.addcmul_(older.to(residual), 1 - weight)
 
     def on_step(self, optimizer: Optimizer, scale: Tensor | None, skipped: Tensor | None) -> None:
@@ -99,10 +99,10 @@ class ErrorFeedback(StepListener, Stateful):
         if any(failed.device.type == "cpu" and failed for failed in failures):
             return self.on_discard()
         on_gpu = [failed for failed in failures if failed.device.type != "cpu"]
-        void = torch.stack(on_gpu).any() if on_gpu else None
+        has_failed = torch.stack(on_gpu).any() if on_gpu else None
         for parameter, (memory, _) in self._pending.items():
-            if void is not None:
-                self._undo_where(void, parameter, memory)
+            if has_failed is not None:
+                self._undo_where(has_failed, parameter, memory)
             self._recycle(parameter, self._committed.get(parameter, {}))
             self._committed[parameter], self._scales[parameter] = memory, scale
         self._pending, self.overflow_probes = {}, []
@@ -141,23 +141,25 @@ class ErrorFeedback(StepListener, Stateful):
         one = torch.ones((), device="cpu") if state.metadata["was_scaled"] else None
         self._scales = dict.fromkeys(self._committed, one)
 
-    def _undo_where(self, void: Tensor, parameter: Tensor, memory: Memory) -> None:
-        """Put the old memory back if `void` is true, without making the host wait for a GPU."""
+    def _undo_where(self, has_failed: Tensor, parameter: Tensor, memory: Memory) -> None:
+        """Put the old memory back if `has_failed` is true. The host does not wait for a GPU."""
         for key, new in memory.items():
-            growth = self._growth(parameter) if key in self.compressor.scaled else None
-            old = next(self._rescaled(parameter, key, growth), None)
+            scale_ratio = self._scale_ratio(parameter) if key in self.compressor.scaled else None
+            old = next(self._rescaled(parameter, key, scale_ratio), None)
             old = new.new_zeros(()) if old is None or old.shape != new.shape else old.to(new)
-            torch.where(void.to(new.device), old, new, out=new)
+            torch.where(has_failed.to(new.device), old, new, out=new)
 
-    def _growth(self, parameter: Tensor) -> Tensor | None:
-        if (then := self._scales.get(parameter)) is None:
+    def _scale_ratio(self, parameter: Tensor) -> Tensor | None:
+        if (earlier := self._scales.get(parameter)) is None:
             return None
         now = self.config.loss_scale.during_backward()
-        return (1 if now is None else now.to(parameter.device)) / then.to(parameter.device)
+        return (1 if now is None else now.to(parameter.device)) / earlier.to(parameter.device)
 
-    def _rescaled(self, parameter: Tensor, key: str, growth: Tensor | None) -> Iterator[Tensor]:
+    def _rescaled(
+        self, parameter: Tensor, key: str, scale_ratio: Tensor | None
+    ) -> Iterator[Tensor]:
         if (value := self._committed.get(parameter, {}).get(key)) is not None:
-            yield value if growth is None else value * growth
+            yield value if scale_ratio is None else value * scale_ratio
 
     def _buffer(self, parameter: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
         spare = self._spare.pop(parameter, None)
@@ -185,13 +187,13 @@ def real(tensor: Tensor) -> Tensor:
 
 
 def _add(
-    gradient: Tensor | None, residual: Tensor | None, growth: Tensor | None, out: Tensor
+    gradient: Tensor | None, residual: Tensor | None, scale_ratio: Tensor | None, out: Tensor
 ) -> None:
     if residual is None:
         out.zero_() if gradient is None else out.copy_(gradient)
     elif gradient is None:
-        torch.mul(residual, 1 if growth is None else growth, out=out)
-    elif growth is None:
+        torch.mul(residual, 1 if scale_ratio is None else scale_ratio, out=out)
+    elif scale_ratio is None:
         torch.add(gradient, residual, out=out)
     else:
-        torch.addcmul(gradient, residual, growth, out=out)
+        torch.addcmul(gradient, residual, scale_ratio, out=out)

@@ -26,11 +26,12 @@ def has_own_part(optimizer: Optimizer) -> bool:
 def export(optimizer: Optimizer) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """Return the part that counts only on rank 0, and this rank's own part. Neither is a copy."""
     owners = state_owners(optimizer)
-    state_dict = owners.update.local_state_dict(optimizer)
+    update = owners.update
+    state_dict = (update.local_state_dict if update.is_sharded else update.state_dict)(optimizer)
     parameters = state_dicts.numbered(optimizer, state_dict)
     keys, shards = _keys(optimizer, parameters), {}
-    for number, parameter in parameters.items() if owners.update.is_sharded else ():
-        if (rows := owners.update.own_rows(parameter)) and number in state_dict["state"]:
+    for number, parameter in parameters.items() if update.is_sharded else ():
+        if (rows := update.own_rows(parameter)) and number in state_dict["state"]:
             shards[keys[number]] = tuple(rows), state_dict["state"].pop(number)
     common = {"kind": type(optimizer).__name__, "state_dict": state_dict, "keys": keys}
     if not has_own_part(optimizer):
@@ -84,7 +85,7 @@ def _restore_state_dict(
     own = copy.deepcopy(reshard(state_dict, parameters, wanted=update.own_rows, saved=saved))
     with transfer.same_containers(optimizer):
         update.load_local_state_dict(optimizer, own)
-    if not update.has_master_weights:
+    if not (update.is_sharded or update.has_master_weights):
         transfer.restore_dtypes(optimizer, own)
 
 

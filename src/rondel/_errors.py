@@ -14,11 +14,15 @@ class MismatchError(RondelError):
 
 
 class PeerError(RondelError):
-    """A rank that the call needs is gone."""
+    """A rank that the call needs is gone.
+
+    Attributes:
+        exit_status: The status with which that rank's program has failed, or 0 if it has not
+            failed or the status is unknown.
+    """
 
     __module__ = "rondel"
     exit_status = 0
-    """The status with which that rank's program has failed, or 0 if it has not or is unknown."""
 
 
 class StallError(RondelError):

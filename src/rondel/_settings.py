@@ -54,11 +54,11 @@ class Settings:
         timeout = _seconds(given, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", cls.timeout)
         by_host = _choice(environment, "HOROVOD_HIERARCHICAL_ALLREDUCE", _NO + _YES) in _YES
         horovods = {"RONDEL_ALGORITHM": "hierarchical"} if by_host else {}
+        if unchecked:
+            warning = timeout = math.inf
         return cls(
-            stall_warning=_seconds(
-                given, "RONDEL_STALL_WARNING", math.inf if unchecked else warning
-            ),
-            timeout=_seconds(given, "RONDEL_TIMEOUT", math.inf if unchecked else timeout),
+            stall_warning=_seconds(given, "RONDEL_STALL_WARNING", warning),
+            timeout=_seconds(given, "RONDEL_TIMEOUT", timeout),
             algorithm=_choice(horovods | given, "RONDEL_ALGORITHM", ALGORITHMS),
             transport=_choice(environment, "RONDEL_TRANSPORT", TRANSPORTS),
             wait=_choice(environment, "RONDEL_WAIT", ("backward", "step")),

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 import rondel
-from rondel._bootstrap import pmix
+from rondel._bootstrap.mpi import has_munge
 from rondel.launch import environment, hosts, mpirun, plan, slurm
 from rondel.launch.config import LaunchConfig
 
@@ -140,9 +140,9 @@ def test_a_lone_rank_does_not_pass_its_launchers_variables_on(dropped, kept):
 
 def test_munge_is_found_in_a_library_or_beside_it(tmp_path):
     (library := tmp_path / "libpmix.so.2").write_bytes(b"\0munge_encode\0")
-    assert pmix.has_munge(library)
+    assert has_munge(library)
     library.write_bytes(b"\0native\0")
-    assert not pmix.has_munge(library)
+    assert not has_munge(library)
     (tmp_path / "pmix").mkdir()
     (tmp_path / "pmix/pmix_mca_psec_munge.so").touch()
-    assert pmix.has_munge(library)
+    assert has_munge(library)

@@ -3,8 +3,7 @@
 import os
 
 from rondel._bootstrap import launchers, mpi
-from rondel._bootstrap.protocol import Bootstrap
-from rondel._bootstrap.single import SINGLE
+from rondel._bootstrap.protocol import SINGLE, Bootstrap
 
 
 def start() -> Bootstrap:

@@ -3,7 +3,6 @@
 import enum
 import pickle
 import threading
-from collections import Counter
 from typing import Any
 
 from rondel._bootstrap.protocol import Bootstrap, Request
@@ -22,13 +21,12 @@ class ControlChannel:
     def __init__(self, bootstrap: Bootstrap) -> None:
         self._bootstrap, self._lock = bootstrap, threading.Lock()
         self._sending: list[Request] = []
-        self._sent: Counter[tuple[int, Topic]] = Counter()
-        self._received: Counter[Topic] = Counter()
+        self._sent, self._received = [0] * bootstrap.size, 0
 
     def send(self, rank: int, topic: Topic, message: object) -> None:
         with self._lock:
             self._sending.append(self._bootstrap.send(pickle.dumps(message), rank, topic))
-            self._sent[rank, topic] += 1
+            self._sent[rank] += 1
 
     def receive(self, topic: Topic) -> list[Any]:
         """Return the messages that have come, in each sender's order."""
@@ -37,16 +35,14 @@ class ControlChannel:
             self._sending = [is_done for is_done in self._sending if not is_done()]
             while (data := self._bootstrap.receive_any(topic)) is not None:
                 messages.append(pickle.loads(data))
-            self._received[topic] += len(messages)
+            self._received += len(messages)
         return messages
 
     def close(self) -> dict[Topic, list[Any]]:
         """Return the messages that are still on their way. Every rank calls this method."""
         rest: dict[Topic, list[Any]] = {topic: [] for topic in Topic}
-        ranks = range(self._bootstrap.size)
-        sent = self._bootstrap.alltoall([{t: self._sent[rank, t] for t in Topic} for rank in ranks])
-        expected = {topic: sum(counts[topic] for counts in sent) for topic in Topic}
-        while self._sending or any(self._received[topic] < expected[topic] for topic in Topic):
+        expected = sum(self._bootstrap.alltoall(self._sent))
+        while self._sending or self._received < expected:
             for topic in Topic:
                 rest[topic] += self.receive(topic)
         return rest

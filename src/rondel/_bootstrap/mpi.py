@@ -14,19 +14,17 @@ from typing import Any
 import numpy as np
 
 from rondel import _core
-from rondel._bootstrap import launchers, pmix
-from rondel._bootstrap.protocol import Bootstrap, Request, T, selected_ranks
+from rondel._bootstrap import launchers
+from rondel._bootstrap.protocol import Bootstrap, Request, T
 from rondel._errors import MissingLibrary, RondelError
 
 
-class MpiBootstrap:
+class MpiBootstrap(Bootstrap):
     """This bootstrap wraps one communicator. `Bootstrap` documents the methods."""
 
     def __init__(self, comm: Any) -> None:
         self._mpi, self._comm = _load(), comm
-        self.rank: int = comm.rank
-        self.size: int = comm.size
-        self.library = library_name()
+        self.rank, self.size, self.library = comm.rank, comm.size, library_name()
 
     def allgather(self, value: T) -> list[T]:
         return self._comm.allgather(value)
@@ -42,9 +40,6 @@ class MpiBootstrap:
     def start_allgather(self, own: np.ndarray, everyone: np.ndarray) -> Request:
         return self._comm.Iallgather(own, everyone).Test
 
-    def duplicate(self) -> Bootstrap:
-        return MpiBootstrap(self._comm.Dup())
-
     def subgroup(self, ranks: Sequence[int]) -> Bootstrap | None:
         comm = self._comm.Split(0 if self.rank in ranks else self._mpi.UNDEFINED, self.rank)
         return MpiBootstrap(comm) if comm else None
@@ -52,7 +47,7 @@ class MpiBootstrap:
     def select(self, comm: Any) -> Bootstrap:
         if isinstance(comm, self._mpi.Intracomm) and comm != self._mpi.COMM_NULL:
             own = comm.Dup()
-        elif ranks := selected_ranks(comm, self):
+        elif ranks := self._selected_ranks(comm):
             own = self._comm.Create_group(self._comm.group.Incl(ranks))
         else:
             own = self._comm.Dup()
@@ -90,8 +85,7 @@ class MpiBootstrap:
     def on_connected(self) -> None:
         # MPICH removes its shared memory only in MPI_Finalize. The host's ranks have all opened
         # that memory by now, in MPI_Init.
-        maps = Path("/proc/self/maps").read_text(errors="replace")
-        for path in set(re.findall(r"(?m)/dev/shm/mpich_shm_\w+$", maps)):
+        for path in set(_mapped_files(r"/dev/shm/mpich_shm_\w+")):
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
@@ -138,7 +132,7 @@ def start() -> Bootstrap:
         launched = launchers.launched_size(os.environ)
         if launched and launched[0] == launchers.OPEN_MPI and vendor()[0] != "Open MPI":
             launchers.refuse_to_be_alone(os.environ, why)  # MPI_Init would abort with no reason.
-        pmix.drop_missing_munge()
+        _drop_missing_munge()
         mpi.Init_thread(mpi.THREAD_MULTIPLE)
         atexit.register(_finalize, mpi, os.getpid())
     if mpi.Query_thread() < mpi.THREAD_MULTIPLE:
@@ -172,3 +166,24 @@ def _load() -> ModuleType:
 def _finalize(mpi: ModuleType, pid: int) -> None:
     if os.getpid() == pid and not mpi.Is_finalized():
         mpi.Finalize()
+
+
+def _drop_missing_munge() -> None:
+    """Slurm offers the modes `munge,native`. The PMIx in pip's Open MPI has no munge, and would
+    print two banners on every rank before it went on to the next mode.
+    """
+    modes = os.environ.get("PMIX_SECURITY_MODE", "").split(",")
+    if "munge" in modes and "native" in modes:
+        found = _mapped_files(r" (/.*/libpmix[^/\n]*\.so[.\d]*)")
+        if found and not has_munge(Path(found[0])):
+            os.environ["PMIX_SECURITY_MODE"] = ",".join(mode for mode in modes if mode != "munge")
+
+
+def has_munge(library: Path) -> bool:
+    """The mode is either a plug-in beside the PMIx library, or built into it."""
+    is_plug_in = any(library.parent.glob("pmix/*psec_munge.so"))
+    return is_plug_in or b"munge_encode" in library.read_bytes()
+
+
+def _mapped_files(pattern: str) -> list[str]:
+    return re.findall(f"(?m){pattern}$", Path("/proc/self/maps").read_text(errors="replace"))

@@ -65,13 +65,26 @@ class State:
 
         If the hosts have changed, the call raises `HostsUpdatedInterrupt`, which `@run` must get.
         """
-        _commit(self)
+        run = self._run
+        run.retries = 0
+        if run.commits is None:
+            return self._attributes.watch(self, self.save)
+        has_part = self._has_own_part()
+        pauses, has_parts = run.commits.agree("commit()", has_own_part=has_part, waits=True)
+        self._attributes.watch(self, self.save)
+        common, own = self._export()
+        run.commits.write(common, own, has_parts=has_parts)
+        if not run.is_running:
+            store.wait_until_written()
+        elif pauses and run.commits.replicate():
+            run.has_stopped = True
+            raise HostsUpdatedInterrupt(skip_sync=False)
 
     def check_host_updates(self) -> None:
         """Commit and raise only if the hosts have changed. Every rank calls this method."""
         commits = self._run.commits if self._run.is_running else None
         if commits is not None and commits.agree("check_host_updates()", waits=False)[0]:
-            _commit(self)
+            State.commit(self)  # A subclass's own commit() may do more.
 
     def save(self) -> None:
         """Copy the state within this rank's memory."""
@@ -109,23 +122,6 @@ class State:
 
     def _names(self) -> set[str]:
         return set()
-
-
-def _commit(state: State) -> None:
-    run = state._run
-    run.retries = 0
-    if run.commits is None:
-        return state._attributes.watch(state, state.save)
-    has_part = state._has_own_part()
-    pauses, has_parts = run.commits.agree("commit()", has_own_part=has_part, waits=True)
-    state._attributes.watch(state, state.save)
-    common, own = state._export()
-    run.commits.write(common, own, has_parts=has_parts)
-    if not run.is_running:
-        store.wait_until_written()
-    elif pauses and run.commits.replicate():
-        run.has_stopped = True
-        raise HostsUpdatedInterrupt(skip_sync=False)
 
 
 class ObjectState(State):

@@ -122,15 +122,10 @@ def _summary(error: BaseException) -> str:
 
 def _is_echo(error: BaseException) -> bool:
     """Return whether this rank fails only for want of another. The error may be wrapped."""
-    return any(
-        isinstance(link, PeerError | StallError)
-        or (
-            isinstance(link, RondelError)
-            and not isinstance(link, MismatchError)
-            and world.is_broken()
-        )
-        for link in (error, error.__cause__, error.__context__)
-    )
+    links = [e for e in (error, error.__cause__, error.__context__) if isinstance(e, RondelError)]
+    if world.is_broken():
+        return not all(isinstance(link, MismatchError) for link in links)
+    return any(isinstance(link, PeerError | StallError) for link in links)
 
 
 # A rank may fail before it calls `init()`.

@@ -12,10 +12,12 @@ from rondel._runtime import world as _world
 
 _lock = threading.Lock()
 
-_REMEDIES = {
-    "cuda": "Install NVIDIA's driver. In a container, give it the GPUs, as with docker --gpus all.",
-    "nvrtc": "Install it with `pip install nvidia-cuda-nvrtc` (CUDA 13) or `pip install "
-    "nvidia-cuda-nvrtc-cu12`, or name a libnvrtc.so in RONDEL_NVRTC_LIBRARY.",
+_REQUIRED = {
+    "cuda": "the NVIDIA driver cannot be loaded: {}\nInstall NVIDIA's driver. In a container, give "
+    "it the GPUs, as with docker --gpus all.",
+    "nvrtc": "NVRTC, which compiles Rondel's kernels, cannot be loaded: {}\nInstall it with `pip "
+    "install nvidia-cuda-nvrtc` (CUDA 13) or `pip install nvidia-cuda-nvrtc-cu12`, or name a "
+    "libnvrtc.so in RONDEL_NVRTC_LIBRARY.",
 }
 
 
@@ -69,20 +71,13 @@ def _search(name: str) -> str:
     return load_nvidia_dynamic_lib(name).abs_path or ""
 
 
-def _require(name: str, title: str) -> str:
-    try:
-        return find(name)
-    except MissingLibrary as problem:
-        raise RondelError(f"{title} cannot be loaded: {problem}\n{_REMEDIES[name]}") from None
-
-
 def _open(ordinal: int, transport: str, ranks: int) -> _core.Gpu:
-    driver = _require("cuda", "the NVIDIA driver")
-    nvrtc = _require("nvrtc", "NVRTC, which compiles Rondel's kernels,")
-    nccl = nccl_problem = ""
-    if ranks > 1 and transport in ("auto", "nccl"):
+    paths, nccl_problem = {"nccl": ""}, ""
+    for name in [*_REQUIRED, "nccl"] if ranks > 1 and transport in ("auto", "nccl") else _REQUIRED:
         try:
-            nccl = find("nccl")
-        except MissingLibrary as problem:  # Ranks that share a GPU will not need NCCL.
-            nccl_problem = str(problem)
-    return _core.Gpu(ordinal, driver, nvrtc, transport, nccl, nccl_problem)
+            paths[name] = find(name)
+        except MissingLibrary as problem:
+            if name in _REQUIRED:
+                raise RondelError(_REQUIRED[name].format(problem)) from None
+            nccl_problem = str(problem)  # Ranks that share a GPU will not need NCCL.
+    return _core.Gpu(ordinal, paths["cuda"], paths["nvrtc"], transport, paths["nccl"], nccl_problem)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rondel import _core
-from rondel._bootstrap import shared_memory, topology
+from rondel._bootstrap import topology
 from rondel._bootstrap.control_channel import ControlChannel, Topic
 from rondel._bootstrap.protocol import Bootstrap
 from rondel._bootstrap.topology import Place
@@ -116,10 +116,9 @@ class Groups:
         self._leave_pairs(hellos)
         for operation in self._leaving:
             operation.wait()
-        self._pair_bootstrap.close()
-        for membership in self.sets.values():
-            if membership.bootstrap is not None:
-                membership.bootstrap.close()
+        for bootstrap in (self._pair_bootstrap, *(s.bootstrap for s in self.sets.values())):
+            if bootstrap is not None:
+                bootstrap.close()
 
     def _leave_pairs(self, peers: list[int]) -> None:
         with self._pairs_lock:
@@ -165,16 +164,29 @@ class Groups:
     def _share(
         self, bootstrap: Bootstrap, ranks: Sequence[int], size: int
     ) -> _core.SharedMemory | None:
+        """The first of each host's ranks creates the memory, and the rest map it. All must call."""
         if self._transport == "mpi":
             return None
         hosts = self._hosts_of(ranks)
-        memory, problems = shared_memory.share(bootstrap, hosts, size)
-        for host, problem in problems.items():
-            first = ranks[hosts.index(host)]
+        owner = hosts.index(hosts[bootstrap.rank])
+        memory, problem = _shared_memory(size) if bootstrap.rank == owner else (None, "")
+        address = bootstrap.allgather(memory and memory.address)[owner]
+        if address and bootstrap.rank != owner:
+            memory, problem = _shared_memory(size, address)
+        answers = zip(hosts, bootstrap.allgather(problem), strict=True)
+        problems = {ranks[hosts.index(host)]: text for host, text in answers if text}
+        for first, problem in problems.items():
             text = f"the ranks on {self._places[first].hostname} cannot share memory: {problem}."
             if self._transport == "shm":
                 raise RondelError(f"RONDEL_TRANSPORT is shm, but {text}")
             if self._rank == first:
                 advice = "They use MPI, which is slower. RONDEL_TRANSPORT=mpi silences this."
                 warnings.warn(f"Rondel: {text} {advice}", RuntimeWarning, stacklevel=1)
-        return memory
+        return None if ranks[owner] in problems else memory
+
+
+def _shared_memory(size: int, address: str | None = None) -> tuple[_core.SharedMemory | None, str]:
+    try:
+        return _core.SharedMemory(size, address), ""
+    except RondelError as error:
+        return None, str(error)

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
 
-Hook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
 Handler = Callable[[BaseException, Callable[[], None]], None]
 """A handler takes the exception, and the function that prints it and calls the program's hooks."""
 
@@ -65,40 +64,35 @@ def _go_in_front() -> None:
 
 
 def _on_exception(
-    hook: Hook, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    hook: Callable, kind: type[BaseException], error: BaseException, trace: TracebackType | None
 ) -> None:
+    def show() -> None:
+        write(text := "".join(traceback.format_exception(kind, error, trace)))
+        try:
+            with _without(text, sys.__stdout__), _without(text, sys.__stderr__):
+                hook(kind, error, trace)
+        except SystemExit:
+            raise
+        except BaseException as fault:
+            lines = traceback.format_exception(fault, chain=False)
+            write("".join(["Error in sys.excepthook:\n", *lines]))
+
     global _is_handling
     if _is_handling:  # A later hook is passing the exception on.
-        hook(kind, error, trace)
-        return
+        return hook(kind, error, trace)
     _is_handling = True
     try:
-        _handler(error, lambda: _show(hook, kind, error, trace))
+        _handler(error, show)
     finally:
         _is_handling = False
-
-
-def _show(
-    hook: Hook, kind: type[BaseException], error: BaseException, trace: TracebackType | None
-) -> None:
-    text = "".join(traceback.format_exception(kind, error, trace))
-    write(text)
-    try:
-        with _without(text, sys.__stdout__), _without(text, sys.__stderr__):
-            hook(kind, error, trace)
-    except SystemExit:
-        raise
-    except BaseException as fault:
-        lines = traceback.format_exception(fault, chain=False)
-        write("".join(["Error in sys.excepthook:\n", *lines]))
 
 
 class _DuplicateFilter:
     """Passes on what is written to it, except for copies of a text, whose lines may be prefixed."""
 
-    def __init__(self, text: str, write: Callable[[str], object]) -> None:
+    def __init__(self, text: str, stream: Any) -> None:
         self._lines = [line.strip() for line in text.splitlines() if line.strip()]
-        self._write = write
+        self._write, self._flush = stream.write, stream.flush
         self._left: list[str] = []
         """While a copy is being written, these lines of it are still to come."""
         self._unfinished = ""
@@ -115,9 +109,10 @@ class _DuplicateFilter:
                 self._write(f"{line}\n")
         return len(text)
 
-    def release(self) -> None:
+    def flush(self) -> None:
         rest, self._unfinished = self._unfinished, ""
         self._write(rest)
+        self._flush()
 
 
 def _is_open(stream: Any) -> bool:
@@ -133,21 +128,12 @@ def _without(text: str, stream: Any) -> Iterator[None]:
     if not _is_open(stream):
         yield
         return
-    filtered, plain_flush, before = (
-        _DuplicateFilter(text, stream.write),
-        stream.flush,
-        dict(vars(stream)),
-    )
-
-    def flush_all() -> None:
-        filtered.release()
-        plain_flush()
-
-    stream.write, stream.flush = filtered.write, flush_all
+    filtered, before = _DuplicateFilter(text, stream), dict(vars(stream))
+    stream.write, stream.flush = filtered.write, filtered.flush
     try:
         yield
     finally:
         del stream.write, stream.flush
         vars(stream).update(before)
         with contextlib.suppress(OSError, ValueError):
-            flush_all()
+            filtered.flush()

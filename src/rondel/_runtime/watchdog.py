@@ -64,10 +64,8 @@ def watching_init() -> Iterator[None]:
         settings = Settings.read(os.environ)
     # Ranks 0 and 1 cannot both be the one that is late.
     speaks = launchers.launched_rank(os.environ) in (None, 0, 1)
-    for seconds, exits in (
-        (settings.stall_warning if speaks else math.inf, False),
-        (settings.timeout, True),
-    ):
+    warning = settings.stall_warning if speaks else math.inf
+    for seconds, exits in ((warning, False), (settings.timeout, True)):
         if math.isfinite(seconds):
             text = (
                 f"{'rondel.StallError' if exits else 'Rondel'}: a rank on {socket.gethostname()} "

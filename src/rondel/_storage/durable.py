@@ -1,6 +1,7 @@
-"""Writes files so that a crash leaves either the old contents or the new."""
+"""Replaces files so that neither a crash nor a later job loses their contents."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,3 +26,10 @@ def sync_folder(folder: Path) -> None:
         raise OSError(error.errno, error.strerror, str(folder)) from None
     finally:
         os.close(descriptor)
+
+
+def set_aside(path: Path) -> None:
+    """Rename a log or trace to its first free number. A link is the user's, and stays."""
+    if path.is_file() and not path.is_symlink() and path.stat().st_size:
+        names = (f"{path}.{number}" for number in itertools.count(1))
+        path.rename(next(name for name in names if not os.path.lexists(name)))

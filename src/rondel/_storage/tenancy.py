@@ -38,10 +38,8 @@ def refuse_if_taken(
     """
     first = now = _of_others(folder, job)
     for path, (holder, _) in first.items():
-        if holder.kernel == _signature(
-            holder.process, path
-        ):  # The holder lives, though perhaps frozen.
-            raise Held(path, holder)
+        if holder.kernel == _signature(holder.process, path):
+            raise Held(path, holder)  # The holder lives, though perhaps frozen.
     deadline = time.monotonic() + lock.LEASE
     while now and now != stale and time.monotonic() < deadline:
         time.sleep(lock.BEAT / 10)

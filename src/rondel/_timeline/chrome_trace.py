@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rondel._reporting import supervision
-from rondel._storage.rotation import set_aside
+from rondel._storage.durable import set_aside
 
 VERSION = 2
 """The version of the format. Version 1 did not state it, and had some fields only in names."""

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from rondel._storage.rotation import set_aside
+from rondel._storage.durable import set_aside
 from rondel.launch import console
 from rondel.launch.mpirun_output import Line
 

@@ -31,7 +31,7 @@ from rondel._storage.durable import replacing, sync_folder
 VERSION = 1
 CHUNK = 1 << 20
 JOB_LOCK, RANKS_LOCK = "lock", "ranks.lock"
-_PENDING = ".pending"
+PENDING = ".pending"
 _MAGIC = b"RONDELCM"
 _START = struct.Struct("<8sIII")
 _ALIGNMENT = 64
@@ -162,23 +162,18 @@ class CommitFolder:
         for folder in (self.folder.parent, self.folder):
             make_private(folder)
 
-    def commits(self) -> set[Commit]:
-        """Return the commits of which this folder has some part."""
-        return {commit for commit, _, path in self._files() if path.suffixes[2:] == []}
-
-    def pending(self) -> set[Commit]:
-        """Return the commits that are known never to have counted."""
-        return {commit for commit, _, path in self._files() if path.suffix == _PENDING}
+    def commits(self, suffix: str = "") -> set[Commit]:
+        """Return the commits that have a part here or, with `PENDING`, that have never counted."""
+        return {commit for commit, _, its, _ in self._files() if its == suffix}
 
     def mark(self, commit: Commit, *, is_pending: bool) -> None:
         """The mark tells a first commit that was cut off from one that has lost a part since."""
-        path = self.folder / (self._name(commit, 0) + _PENDING)
+        path = self.folder / (self._name(commit, 0) + PENDING)
         with contextlib.suppress(OSError):
             path.touch(0o600) if is_pending else path.unlink()
 
     def copies(self, commit: Commit, part: int) -> list[str]:
-        found = (path for *key, path in self._files() if key == [commit, part])
-        return sorted(str(path) for path in found if path.suffixes[2:] == [])
+        return sorted(str(path) for *key, path in self._files() if key == [commit, part, ""])
 
     def write(self, commit: Commit, part: int, pieces: Iterable[Any]) -> str:
         """The file is there whole or not at all. After an error, some `pieces` may be left."""
@@ -200,18 +195,15 @@ class CommitFolder:
     def prune(self, below: int, kept: Iterable[Commit]) -> None:
         """Later numbers stay, since another host may be writing them."""
         with contextlib.suppress(OSError):
-            for commit, _, path in self._files():
-                is_cut_off = path.suffixes[2:] not in ([], [_PENDING])
+            for commit, _, suffix, path in self._files():
+                is_cut_off = suffix not in ("", PENDING)
                 if commit.number < below and (is_cut_off or commit not in kept):
                     path.unlink(missing_ok=True)
 
     def _name(self, commit: Commit, part: int) -> str:
         return f"commit-{commit.number}-{commit.launch}.part-{part}-of-{commit.parts}.{self._host}"
 
-    def _files(self) -> list[tuple[Commit, int, Path]]:
-        matches = (_NAME.fullmatch(name) for name in os.listdir(self.folder))
-        return [
-            (Commit(int(m[1]), m[2], int(m[4])), int(m[3]), self.folder / m[0])
-            for m in matches
-            if m
-        ]
+    def _files(self) -> Iterator[tuple[Commit, int, str, Path]]:
+        """Yield each file's commit, part, suffix and path. A whole part has no suffix."""
+        for m in filter(None, map(_NAME.fullmatch, os.listdir(self.folder))):
+            yield Commit(int(m[1]), m[2], int(m[4])), int(m[3]), m[5] or "", self.folder / m[0]

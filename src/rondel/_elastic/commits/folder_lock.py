@@ -8,6 +8,7 @@ import atexit
 import os
 import secrets
 import socket
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -20,62 +21,57 @@ from rondel._runtime import world
 from rondel._storage.lock import Held, Lock, Pulse, in_step
 
 _SECRET = secrets.token_hex(8)
-_locks: dict[Path, Lock] = {}
+_locks: defaultdict[Path, dict[str, Lock]] = defaultdict(dict)
 
 
-class FolderLock:
-    """Every rank makes one at the same point. Every rank raises if another job has the folder."""
+def take(folder: Path) -> None:
+    """Every rank calls this at the same point. Every rank raises if another job has the folder."""
+    # All launches of a job have one name, so that a rank that was cut off keeps none out.
+    job = supervision.job_name() or f"{_SECRET}-{os.getpid()}"
+    # Rank 0 goes first, so that hosts which share its folder find their own job's name there.
+    with in_step(gather) as pulse:
+        problem = _take(folder, job, pulse, trusts_nameless=False) if world.rank() == 0 else ""
+    is_signed = all(lock.is_signed for lock in _locks[folder].values())
+    problem, job, is_signed = gather((problem, job, is_signed))[0]
+    with in_step(gather) as pulse:
+        if not problem and world.rank() != 0 and world.local_rank() == 0:
+            problem = _take(folder, job, pulse, trusts_nameless=not is_signed)
+    try:
+        raise_together(problem)
+    except RondelError:
+        _release([folder])
+        raise
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        names = [files.RANKS_LOCK] if supervision.is_on() else [files.JOB_LOCK, files.RANKS_LOCK]
-        self._paths = [folder / name for name in names]
-        # All launches of a job have one name, so that a rank that was cut off keeps none out.
-        job = supervision.job_name() or f"{_SECRET}-{os.getpid()}"
-        # Rank 0 goes first, so that hosts which share its folder find their own job's name there.
-        with in_step(gather) as pulse:
-            problem = self._take(job, pulse, trusts_nameless=False) if world.rank() == 0 else ""
-        is_signed = all(_locks[path].is_signed for path in self._held())
-        problem, job, is_signed = gather((problem, job, is_signed))[0]
-        with in_step(gather) as pulse:
-            if not problem and world.rank() != 0 and world.local_rank() == 0:
-                problem = self._take(job, pulse, trusts_nameless=not is_signed)
-        try:
-            raise_together(problem)
-        except RondelError:
-            _release(self._held())
-            raise
 
-    def problem(self) -> str:
-        """Return a message if another job has taken over, as it may while this job is frozen."""
-        try:
-            for path in self._held():
-                _locks[path].confirm()
-        except Held as held:
-            return files.refusal(self._folder, held)
-        except OSError:  # The commit meets the same error, and reports it.
-            pass
-        return ""
+def check(folder: Path) -> str:
+    """Return a message if another job has taken over, as it may while this job is frozen."""
+    try:
+        for lock in _locks[folder].values():
+            lock.confirm()
+    except Held as held:
+        return files.refusal(folder, held)
+    except OSError:  # The commit meets the same error, and reports it.
+        pass
+    return ""
 
-    def _held(self) -> list[Path]:
-        return [path for path in self._paths if path in _locks]
 
-    def _take(self, job: str, pulse: Pulse, *, trusts_nameless: bool) -> str:
-        """On a full disk, the holder that has left no name may be this job's rank 0."""
-        try:
-            files.make_private(self._folder)
-            for path in self._paths:
-                if path in _locks:
-                    _locks[path].confirm()
-                else:
-                    (lock := Lock(path, job)).acquire(pulse)
-                    _locks[path] = lock
-        except Held as held:
-            if held.holder is not None or not trusts_nameless:
-                return files.refusal(self._folder, held)
-        except OSError as error:
-            return unusable(self._folder, error)
-        return ""
+def _take(folder: Path, job: str, pulse: Pulse, *, trusts_nameless: bool) -> str:
+    """On a full disk, the holder that has left no name may be this job's rank 0."""
+    names = [files.RANKS_LOCK] if supervision.is_on() else [files.JOB_LOCK, files.RANKS_LOCK]
+    try:
+        files.make_private(folder)
+        for name in names:
+            if name in _locks[folder]:
+                _locks[folder][name].confirm()
+            else:
+                (lock := Lock(folder / name, job)).acquire(pulse)
+                _locks[folder][name] = lock
+    except Held as held:
+        if held.holder is not None or not trusts_nameless:
+            return files.refusal(folder, held)
+    except OSError as error:
+        return unusable(folder, error)
+    return ""
 
 
 def gather(value: Any) -> list[Any]:
@@ -93,9 +89,10 @@ def unusable(folder: Path, error: OSError) -> str:
     return f"cannot keep commits in {folder}: on {host}, {error}. Name another --state-dir"
 
 
-def _release(paths: Iterable[Path]) -> None:
-    for path in list(paths):
-        _locks.pop(path).release()
+def _release(folders: Iterable[Path]) -> None:
+    for folder in list(folders):
+        for lock in _locks.pop(folder, {}).values():
+            lock.release()
 
 
 atexit.register(_release, _locks)

@@ -11,13 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from rondel._bootstrap.protocol import Bootstrap
-from rondel._bootstrap.single import SINGLE
+from rondel._bootstrap.protocol import SINGLE, Bootstrap
 from rondel._collectives.labels import EVERY_RANK_MUST_CALL, Label
-from rondel._elastic.commits import files, replication, writer
+from rondel._elastic.commits import files, folder_lock, replication, writer
 from rondel._elastic.commits.files import Commit, CommitFolder, Part
-from rondel._elastic.commits.folder_lock import FolderLock, gather, raise_together, unusable
-from rondel._elastic.commits.writer import Task
+from rondel._elastic.commits.folder_lock import gather, raise_together, unusable
 from rondel._errors import RondelError
 from rondel._interface import collectives
 from rondel._reporting import supervision
@@ -25,7 +23,7 @@ from rondel._runtime import world as _world
 from rondel._settings import require_equal
 
 _series = itertools.count(1)
-_writing: Task | None = None
+_writing: writer.Task | None = None
 """A process writes one commit at a time, however many states it has."""
 _wants_pause = False
 
@@ -80,10 +78,10 @@ class CommitStore:
         self._kept: list[Commit] = []
         """The last two commits that count are kept."""
         self._failures = 0
-        self._lock = FolderLock(folder)
+        folder_lock.take(folder)
         try:
             self._disk.prepare()
-            found, pending, problem = self._disk.commits(), self._disk.pending(), ""
+            found, pending, problem = self._disk.commits(), self._disk.commits(files.PENDING), ""
         except OSError as error:
             found, pending, problem = set(), set(), unusable(folder, error)
         require_equal(gather({"the number of states": self._disk.folder.name}))
@@ -136,7 +134,7 @@ class CommitStore:
         if _world.rank() == 0 and supervision.is_asked_to_pause():
             request_pause()
         timer = SlowWriteTimer()
-        problem = self._lock.problem() if waits else ""
+        problem = folder_lock.check(self._disk.folder.parent) if waits else ""
         while True:
             flags = _wants_pause, has_own_part, waits and not finish(0), bool(problem)
             own = np.array([flags], np.uint8)
@@ -178,7 +176,7 @@ class CommitStore:
                     supervision.tell("counted", f"{self._disk.series}:{commit.number}")
             prune()
 
-        _writing = Task(work)
+        _writing = writer.Task(work)
 
     def replicate(self) -> bool:
         """Bring the last commit to every host, and return whether the job may now stop."""

@@ -46,16 +46,13 @@ class Task(threading.Thread):
     """A background thread that keeps its error, and never keeps a failed job from ending."""
 
     def __init__(self, work: Callable[[], object]) -> None:
-        super().__init__(name="rondel-commit", daemon=True)
-        self._work: Callable[[], object] | None = work
+        super().__init__(target=work, name="rondel-commit", daemon=True)
         self.error: BaseException | None = None
         self.start()
 
     def run(self) -> None:
-        work, self._work = self._work, None
         try:
-            assert work is not None
-            work()
+            super().run()
         except BaseException as error:
             self.error = error
 
@@ -83,11 +80,15 @@ def write(
             for _ in pieces:  # The sender must get to its end.
                 pass
 
-    def send(copy: Copy) -> None:
-        _send(_Stream(peers, copy), indexes[copy.part], mine[copy.part])
-
     def receive(copy: Copy) -> None:
         store(copy.part, _receive(_Stream(peers, copy), {} if copy.part else common))
+
+    def send(copy: Copy) -> None:
+        stream = _Stream(peers, copy)
+        stream.send_object(indexes[copy.part])
+        for blob in itertools.compress(_flat(mine[copy.part]), stream.receive_object()):
+            for chunk in files.chunks(blob):
+                stream.send(chunk)
 
     plan = copies(hosts, commit.parts)
     tasks = [Task(partial(send, copy)) for copy in plan if copy.source == peers.rank]
@@ -126,13 +127,6 @@ class _Stream:
     def receive_object(self) -> Any:
         (length,) = self.receive(np.empty(1, np.int64))
         return json.loads(self.receive(np.empty(length, np.uint8)).tobytes())
-
-
-def _send(stream: _Stream, index: files.Index, part: Part) -> None:
-    stream.send_object(index)
-    for blob in itertools.compress(_flat(part), stream.receive_object()):
-        for chunk in files.chunks(blob):
-            stream.send(chunk)
 
 
 def _receive(stream: _Stream, like: Part) -> Iterator[Any]:

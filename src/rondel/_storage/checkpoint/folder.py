@@ -12,6 +12,7 @@ import sys
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from rondel._storage import tenancy
@@ -139,31 +140,24 @@ def _refusing() -> Iterator[None]:
         ) from None
 
 
-class _Watched:
-    """A file that remembers its first error, which torch's writer hides behind one of its own."""
-
-    def __init__(self, file: Any) -> None:
-        self._file, self.flush = file, file.flush
-        self.error: OSError | None = None
-
-    def write(self, data: Any) -> int:
-        try:
-            return self._file.write(data)
-        except OSError as error:
-            self.error = self.error or error
-            raise
-
-
 def write(path: Path, fill: Callable[[Any], object]) -> None:
     """The file is on the disk when this returns. An error names the file and the cause."""
+    errors: list[OSError] = []
+
+    def watched(data: Any) -> int:
+        try:
+            return file.write(data)
+        except OSError as error:
+            errors.append(error)
+            raise
+
     try:
         with path.open("wb") as file:
-            watched = _Watched(file)
             try:
-                fill(watched)
+                fill(SimpleNamespace(write=watched, flush=file.flush))
             finally:
-                if watched.error is not None:
-                    raise watched.error
+                if errors:  # torch's writer hides the first error behind one of its own.
+                    raise errors[0]
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:

@@ -15,7 +15,10 @@ void raise_in_python(const std::exception_ptr& thrown, void*) {
     const nb::object type = nb::module_::import_(module).attr(class_of(error.cause()));
     // Unlike a cast, this function replaces bytes that are not UTF-8.
     const nb::object raised = type(nb::steal(PyUnicode_FromFormat("%s", error.what())));
-    if (error.exit_status() != 0) raised.attr("exit_status") = error.exit_status();
+    if (const auto& peer = error.missing()) {
+      raised.attr("missing_rank") = peer->rank;
+      raised.attr("exit_status") = peer->exit_status;
+    }
     PyErr_SetObject(type.ptr(), raised.ptr());
   }
 }

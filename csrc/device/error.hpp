@@ -1,6 +1,7 @@
 // The one exception of the core. It lives in the lowest layer so that every layer can throw it.
 #pragma once
 
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -21,18 +22,24 @@ inline const char* class_of(Cause cause) {
   return kNames[int(cause)];
 }
 
+// A peer that has left the job without making a call.
+struct MissingPeer {
+  int rank;         // in the world
+  int exit_status;  // with which its program has failed, or 0
+};
+
 class Error : public std::runtime_error {
  public:
-  explicit Error(const std::string& message, Cause cause = Cause::Failure, int exit_status = 0)
-      : std::runtime_error(message), cause_(cause), exit_status_(exit_status) {}
+  explicit Error(const std::string& message, Cause cause = Cause::Failure,
+                 std::optional<MissingPeer> missing = {})
+      : std::runtime_error(message), cause_(cause), missing_(missing) {}
 
   Cause cause() const { return cause_; }
-  // Returns the status with which the missing peer's program has failed, or 0.
-  int exit_status() const { return exit_status_; }
+  const std::optional<MissingPeer>& missing() const { return missing_; }
 
  private:
   Cause cause_;
-  int exit_status_;
+  std::optional<MissingPeer> missing_;
 };
 
 }  // namespace rondel

@@ -44,8 +44,10 @@ std::vector<const Call*> calls_of(Kind kind, std::span<const Report> reports) {
 // Returns the error that stops a call which every rank has either made or never will make.
 std::optional<Error> obstacle(std::span<const Side> present, std::span<const Side> joined,
                               std::span<const Side> gone, const Call& call) {
-  if (!gone.empty())
-    return Error(describe_departure(call, gone), Cause::Peer, gone[0].call->exit_status);
+  if (!gone.empty()) {
+    return Error(describe_departure(call, gone), Cause::Peer,
+                 MissingPeer{gone[0].rank, gone[0].call->exit_status});
+  }
   const auto serves = [&](const Side& side) {
     return call.spec.despite_join && !call.is_captured && (side.call->on_gpu || !call.on_gpu);
   };

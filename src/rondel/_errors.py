@@ -17,6 +17,8 @@ class PeerError(RondelError):
     """A rank that the call needs is gone."""
 
     __module__ = "rondel"
+    missing_rank: int | None = None
+    """That rank, if it has left the job without making the call. Of several, this is the first."""
     exit_status = 0
     """The status with which that rank's program has failed, or 0 if it has not or is unknown."""
 

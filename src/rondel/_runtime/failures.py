@@ -109,8 +109,15 @@ def _on_lone_exception(error: BaseException, show: Callable[[], None]) -> None:
 
 
 def _report(error: BaseException, status: int, *, ends_job: bool) -> None:
-    summary, is_echo = _summary(error), _is_echo(error)
-    reports.send("uncaught", exception=summary, status=status, ends_job=ends_job, is_echo=is_echo)
+    chain = error, error.__cause__, error.__context__  # The program may have wrapped the error.
+    reports.send(
+        "uncaught",
+        exception=_summary(error),
+        status=status,
+        ends_job=ends_job,
+        is_echo=any(map(_is_echo, chain)),
+        missing_rank=next((e.missing_rank for e in chain if isinstance(e, PeerError)), None),
+    )
 
 
 def _summary(error: BaseException) -> str:
@@ -120,17 +127,10 @@ def _summary(error: BaseException) -> str:
     return reports.shortened(text.strip())
 
 
-def _is_echo(error: BaseException) -> bool:
-    """Return whether this rank fails only for want of another. The error may be wrapped."""
-    return any(
-        isinstance(link, PeerError | StallError)
-        or (
-            isinstance(link, RondelError)
-            and not isinstance(link, MismatchError)
-            and world.is_broken()
-        )
-        for link in (error, error.__cause__, error.__context__)
-    )
+def _is_echo(error: BaseException | None) -> bool:
+    """Return whether this rank fails only for want of another."""
+    may_be_lost = isinstance(error, RondelError) and not isinstance(error, MismatchError)
+    return isinstance(error, PeerError | StallError) or (may_be_lost and world.is_broken())
 
 
 # A rank may fail before it calls `init()`.

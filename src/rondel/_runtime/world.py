@@ -30,7 +30,8 @@ class World:
     def __init__(self, launched: Bootstrap, comm: object) -> None:
         """`launched` holds all of the launcher's ranks, and `comm` is the argument of `init()`."""
         bootstrap = self.bootstrap = launched.select(comm)
-        reports.send("joined")
+        # With `init(comm)` a job may have several worlds, which their first ranks tell apart.
+        reports.send("joined", world=bootstrap.allgather(launched.rank)[0], rank=bootstrap.rank)
         self.has_no_peers = launched.size == 1
         """A world of one that `init(comm)` has selected still has peers outside it."""
         self.number, self.rank, self.size = next(_numbers), bootstrap.rank, bootstrap.size

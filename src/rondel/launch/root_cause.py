@@ -44,8 +44,8 @@ class RankFailure(NamedTuple):
 class RootCauseFinder:
     def __init__(self, hosts: Mapping[int, str]) -> None:
         self._hosts = hosts
-        self.joined: set[int] = set()
-        """The ranks that have called `init()`."""
+        self.joined: dict[int, dict] = {}
+        """The ranks that have called `init()`, each with its `world` and its `rank` there."""
         self.statuses: dict[int, int] = {}
         """The exit status of each rank that has failed. A signal gives a negative status."""
         self.suspects: dict[int, None] = {}
@@ -60,7 +60,7 @@ class RootCauseFinder:
         if kind == "failed":
             self.on_exit(rank, int(data))
         elif kind == "joined":
-            self.joined.add(rank)
+            self.joined[rank] = json.loads(data)
             self._left.pop(rank, None)
         elif kind == "left":
             self._left[rank] = json.loads(data)["how"]
@@ -91,7 +91,7 @@ class RootCauseFinder:
         status = self.statuses.get(rank)
         if report and (report["ends_job"] or report["status"] == status):
             if report.get("is_echo"):
-                return RankFailure(Priority.SECONDARY, report["status"], self._missed(report))
+                return RankFailure(Priority.SECONDARY, report["status"], self._missed(rank, report))
             how = report.get("how") or f"raised {report['exception']}"
             return RankFailure(Priority.PRIMARY, report["status"], f"{who} {how}")
         assert status is not None
@@ -108,11 +108,12 @@ class RootCauseFinder:
         shell_status = status if status > 0 else 128 - status
         return RankFailure(priority, shell_status, text, is_explained=status in _KILLS)
 
-    def _missed(self, report: dict) -> str:
+    def _missed(self, witness: int, report: dict) -> str:
         """Blame the rank that left, and not the rank that raised an exception for want of it."""
         exception = report["exception"]
+        missing = self.joined.get(witness, {}) | {"rank": report.get("missing_rank")}
         for rank, how in self._left.items():
-            if how in exception:
+            if self.joined.get(rank) == missing:
                 return f"{self._name(rank)} {how} while other ranks needed it: {exception}"
         return exception
 

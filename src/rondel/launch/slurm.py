@@ -1,6 +1,7 @@
 """Reads the Slurm allocation that this process is in.
 
-Node lists are expanded here, since `scontrol` is missing from many containers.
+Node lists are expanded here, since `scontrol` is missing from many containers. ClusterShell would
+sort the nodes, whose order pairs them with their tasks, and python-hostlist is under the GPL.
 """
 
 import contextlib

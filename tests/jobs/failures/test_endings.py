@@ -116,12 +116,12 @@ def test_a_peers_exit_status_is_a_field_of_the_error(program):
         try:
             rondel.barrier()
         except rondel.PeerError as error:
-            print("field:", error.exit_status, flush=True)
+            print("fields:", error.missing_rank, error.exit_status, flush=True)
             error.args = ("a message that says it exited with status 9",)
             raise
         """
     )
-    assert "field: 7" in job.output
+    assert "fields: 1 7" in job.output
     assert job.status == 7, job.output
 
 

@@ -220,6 +220,18 @@ def test_the_order_of_reports_does_not_change_the_blame(survivor, culprit, words
     assert finder.root_cause().text.startswith(f"rank 1 on h2 {words}")
 
 
+def test_the_missing_rank_is_found_in_its_own_world_whatever_the_text_says():
+    finder = RootCauseFinder(dict.fromkeys(range(4), "h"))
+    for rank in range(4):
+        fields = {"world": rank // 2 * 2, "rank": rank % 2}
+        finder.on_message(Message(rank, "joined", json.dumps(fields).encode()))
+    for rank in (0, 1, 3):
+        finder.on_message(Message(rank, "left", b'{"how": "exited"}'))
+    fields = json.loads(uncaught(2, "reworded", is_echo=True).data) | {"missing_rank": 1}
+    finder.on_message(Message(2, "uncaught", json.dumps(fields).encode()))
+    assert finder.root_cause().text == "rank 3 on h exited while other ranks needed it: reworded"
+
+
 def test_notices_that_are_not_known_as_boilerplate_pass_whole():
     lines = [BANNER, b"PRTE has lost communication with a remote daemon.\n", b"\n", BANNER]
     texts = [*(Line(None, line) for line in lines), Line(0, BANNER), Line(0, b"a table\n")]

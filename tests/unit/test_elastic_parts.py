@@ -10,9 +10,8 @@ import pytest
 
 from rondel import RondelError
 from rondel._elastic.commits import files, replication, snapshot, writer
-from rondel._elastic.supervisor.exit_cause import ExitCause, classify
 from rondel._elastic.supervisor.pool import HostPool
-from rondel._elastic.supervisor.restart_budget import RestartBudget
+from rondel._elastic.supervisor.restart_policy import ExitCause, RestartBudget, classify
 from rondel._reporting.messages import Message
 from rondel.launch import hosts
 from rondel.launch.hosts import Host

@@ -26,8 +26,6 @@ from pathlib import Path
 from rondel._errors import MismatchError, RondelError, StallError
 from rondel._reporting import messages
 
-LINE = "_RONDEL_LINE"
-"""This variable holds the id of that process, its rank and the job's token."""
 RESETS = "_RONDEL_RESETS"
 """This variable counts the launches of the job that came before."""
 JOB = "_RONDEL_JOB"
@@ -46,22 +44,17 @@ has_paused = has_had_sigterm = False
 
 
 def is_on() -> bool:
-    return LINE in os.environ
+    return JOB in os.environ and messages.is_on()
 
 
 def job_name() -> str | None:
     """Return the name that all launches of a supervised job share, and no other job has."""
-    return Path(os.environ[JOB]).parent.name if is_on() and JOB in os.environ else None
+    return Path(os.environ[JOB]).parent.name if is_on() else None
 
 
 def tell(kind: str, text: object = "") -> None:
     if is_on():
-        messages.write_to_path(_path(1), _encode(kind, f"{text}".encode()))
-
-
-def path_and_line(kind: str) -> tuple[str, str]:
-    """Return the path of the line and the text of a message, for native code to write."""
-    return _path(1), _encode(kind, b"").decode()
+        messages.send(kind, text)
 
 
 def holds_commits(folder: str | Path) -> bool:
@@ -114,13 +107,4 @@ def is_asked_to_pause() -> bool:
 
 
 def open_input(flags: int = 0) -> int:
-    return os.open(_path(0), os.O_RDONLY | os.O_NOCTTY | flags)
-
-
-def _encode(kind: str, data: bytes) -> bytes:
-    _, rank, token = os.environ[LINE].split()
-    return messages.encode(token, messages.Message(int(rank), kind, data))
-
-
-def _path(descriptor: int) -> str:
-    return f"/proc/{os.environ[LINE].split()[0]}/fd/{descriptor}"
+    return os.open(messages.wrapper_path(0), os.O_RDONLY | os.O_NOCTTY | flags)

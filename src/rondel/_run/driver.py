@@ -10,7 +10,6 @@ import pickle
 import signal
 import subprocess
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -118,13 +117,12 @@ def _rebuild(remote: worker.RemoteError, where: str) -> Exception:
 @contextlib.contextmanager
 def _deferring_signals(supervisor: Supervisor) -> Iterator[None]:
     """Stop the job in good order before a signal ends this process. A program's handlers stay."""
-    heard: list[tuple[int, float]] = []
+    heard: list[int] = []
 
     def handle(number: int, _frame: object) -> None:
-        heard.append((number, time.monotonic()))
-        # One SIGTERM may come twice within a second, to this process and to its group.
-        if number == signal.SIGTERM and heard[-1][1] - heard[0][1] < 1:
-            supervisor.stop_at_commit()
+        heard.append(number)
+        if number == signal.SIGTERM:
+            supervisor.on_sigterm()
         else:
             supervisor.stop_in(0)
 
@@ -139,4 +137,4 @@ def _deferring_signals(supervisor: Supervisor) -> Iterator[None]:
         for number in taken:
             signal.signal(number, signal.SIG_DFL)
         if heard:
-            signal.raise_signal(heard[0][0])
+            signal.raise_signal(heard[0])

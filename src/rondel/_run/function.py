@@ -56,7 +56,7 @@ def run(
     """
     from rondel._elastic.supervisor.options import ElasticOptions
     from rondel._run import driver
-    from rondel.launch import arguments, console
+    from rondel.launch import arguments, output
     from rondel.launch.config import LaunchConfig
     from rondel.launch.hosts import from_list_or_file
 
@@ -84,7 +84,7 @@ def run(
     if np is not None:
         warnings.warn("np is an old name: use num_proc", DeprecationWarning, stacklevel=2)
     unused = {"use_gloo": use_gloo, "disable_cache": disable_cache}
-    console.warn_of_no_effect([name for name, value in unused.items() if value] + options.unused())
+    output.warn_of_no_effect([name for name, value in unused.items() if value] + options.unused())
     networks = network_interface or network_interfaces or ()
     config = LaunchConfig(
         command=driver.worker_command(os.fspath(executable or sys.executable)),

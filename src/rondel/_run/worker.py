@@ -17,7 +17,6 @@ from rondel._reporting import messages, supervision
 from rondel._run import pickling
 from rondel._runtime import watchdog, world
 from rondel.launch import stdin
-from rondel.launch.rank_wrapper import TOKEN
 
 
 class RemoteError(NamedTuple):
@@ -29,11 +28,11 @@ class RemoteError(NamedTuple):
 
 
 def main() -> None:
-    token, rank = os.environ[TOKEN], int(os.environ["HOROVOD_RANK"])
+    rank = int(os.environ["HOROVOD_RANK"])
     channel, pid = os.dup(1), os.getpid()  # The function may redirect its own output.
 
     def tell(kind: str, data: bytes = b"") -> None:
-        messages.send(channel, token, messages.Message(rank, kind, data))
+        messages.write(channel, messages.own_line(kind, data))
 
     def report(kind: str, data: bytes) -> None:
         for start in range(0, len(data), messages.MOST_BYTES):
@@ -65,7 +64,7 @@ def _receive(tell: Callable[[str], None]) -> bytes:
         os.dup2(line := supervision.open_input(), 0)
         os.close(line)
     try:
-        data = b"".join(stdin.receive(lambda: tell(stdin.NEXT_FRAME)))
+        data = b"".join(stdin.receive(tell))
     except EOFError:
         raise RondelError("mpirun did not pass its standard input to rank 0") from None
     with open(os.devnull) as nothing:  # input() would otherwise wait for ever.

@@ -12,7 +12,7 @@ from rondel import _core
 from rondel._bootstrap import launchers
 from rondel._bootstrap.protocol import Bootstrap
 from rondel._errors import MismatchError, PeerError, RondelError, StallError
-from rondel._reporting import reports, supervision
+from rondel._reporting import messages, supervision
 from rondel._runtime import exit_status, tracebacks, world
 from rondel._runtime.groups import Departure
 from rondel._runtime.watchdog import Watchdog
@@ -79,7 +79,7 @@ class Failures:
                 if number == 1 and (error := exit_status.uncaught_exception()):
                     tracebacks.write("".join(traceback.format_exception(error)))
                     how += f" after {_summary(error)}"
-                reports.send("exiting", how=how, status=number, ends_job=True)
+                messages.report("exiting", how=how, status=number, ends_job=True)
             tracebacks.flush()
             supervision.tell("bug")
             timer = _core.Timer(_GRACE, f"Rondel: {self._rank} {how}, so the job ends.\n", number)
@@ -110,7 +110,7 @@ def _on_lone_exception(error: BaseException, show: Callable[[], None]) -> None:
 
 def _report(error: BaseException, status: int, *, ends_job: bool) -> None:
     chain = error, error.__cause__, error.__context__  # The program may have wrapped the error.
-    reports.send(
+    messages.report(
         "uncaught",
         exception=_summary(error),
         status=status,
@@ -124,7 +124,7 @@ def _summary(error: BaseException) -> str:
     lines = traceback.format_exception_only(error)
     # A SyntaxError's first lines, which are indented, quote the source.
     text = "".join(itertools.dropwhile(lambda line: line.startswith(" "), lines))
-    return reports.shortened(text.strip())
+    return messages.shortened(text.strip())
 
 
 def _is_echo(error: BaseException | None) -> bool:
@@ -134,5 +134,5 @@ def _is_echo(error: BaseException | None) -> bool:
 
 
 # A rank may fail before it calls `init()`.
-if reports.is_on() or launchers.has_mpi_peers(os.environ):
+if messages.is_on() or launchers.has_mpi_peers(os.environ):
     tracebacks.intercept(_on_lone_exception, takes_hook=False)

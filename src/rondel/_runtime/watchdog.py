@@ -13,7 +13,7 @@ from rondel._bootstrap import launchers
 from rondel._bootstrap.protocol import Bootstrap
 from rondel._bootstrap.topology import Place
 from rondel._errors import RondelError
-from rondel._reporting import supervision
+from rondel._reporting import messages, supervision
 from rondel._settings import Settings
 
 SILENCE = 120.0
@@ -76,7 +76,7 @@ def watching_init() -> Iterator[None]:
             )
             timers.append(_core.Timer(seconds, text, int(exits)))
     if supervision.is_on():
-        _core.report_sudden_exits(*supervision.path_and_line("broken"))
+        _core.report_sudden_exits(messages.wrapper_path(1), messages.own_line("broken").decode())
     supervision.tell("meeting")
     try:
         yield

@@ -13,7 +13,7 @@ from rondel._bootstrap.control_channel import ControlChannel, Topic
 from rondel._bootstrap.protocol import Bootstrap
 from rondel._bootstrap.topology import Place
 from rondel._errors import RondelError
-from rondel._reporting import reports, supervision
+from rondel._reporting import messages, supervision
 from rondel._runtime.groups import Departure, Groups
 from rondel._runtime.watchdog import Watchdog
 from rondel._settings import Settings, require_equal
@@ -31,7 +31,7 @@ class World:
         """`launched` holds all of the launcher's ranks, and `comm` is the argument of `init()`."""
         bootstrap = self.bootstrap = launched.select(comm)
         # With `init(comm)` a job may have several worlds, which their first ranks tell apart.
-        reports.send("joined", world=bootstrap.allgather(launched.rank)[0], rank=bootstrap.rank)
+        messages.report("joined", world=bootstrap.allgather(launched.rank)[0], rank=bootstrap.rank)
         self.has_no_peers = launched.size == 1
         """A world of one that `init(comm)` has selected still has peers outside it."""
         self.number, self.rank, self.size = next(_numbers), bootstrap.rank, bootstrap.size
@@ -78,7 +78,7 @@ class World:
 
     def leave(self, departure: Departure) -> None:
         """Leave together with every other rank. Operations that all have started finish first."""
-        reports.send("left", how=departure.how)
+        messages.report("left", how=departure.how)
         if self.gpu is not None:
             self.gpu[1].finish_replays()
         self.groups.leave(departure)

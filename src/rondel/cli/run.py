@@ -5,16 +5,15 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from typing import Any
 
 from rondel._elastic.supervisor.options import ElasticOptions
 from rondel._elastic.supervisor.supervisor import Supervisor
 from rondel._errors import RondelError
 from rondel._horovod_options import FLAGS_WITHOUT_EFFECT, OPTIONS
-from rondel.cli import flag_hints, run_flags
+from rondel.cli import run_flags
 from rondel.doctor import findings, host_info
-from rondel.launch import arguments, console, plan, rank_wrapper, stdin
+from rondel.launch import arguments, output, plan, rank_wrapper, stdin
 from rondel.launch.config import LaunchConfig
 from rondel.launch.job import MpiJob, Outcome
 
@@ -68,7 +67,7 @@ def _run(flags: argparse.Namespace) -> int:
     except KeyboardInterrupt:  # The job has not begun.
         return 128 + signal.SIGINT
     if outcome.failure and not signals:
-        console.say(outcome.failure)
+        output.say(outcome.failure)
     return 128 + signals[0] if signals else outcome.status
 
 
@@ -76,7 +75,7 @@ def _config(flags: argparse.Namespace, options: ElasticOptions) -> LaunchConfig:
     given = vars(flags)
     if not flags.command or not flags.command[0]:
         raise ValueError("say what to run, as in: rondel run -np 4 python train.py")
-    if flags.hosts and (hint := flag_hints.for_hosts(flags.hosts, flags.command, flags.num_proc)):
+    if hint := run_flags.hint_for_hosts(flags.hosts, flags.command, flags.num_proc):
         raise ValueError(hint)
     unused = [name for name in FLAGS_WITHOUT_EFFECT if given[name[2:].replace("-", "_")]]
     variables = {o.variable: given[o.variable] for o in OPTIONS if given[o.variable] is not None}
@@ -87,7 +86,7 @@ def _config(flags: argparse.Namespace, options: ElasticOptions) -> LaunchConfig:
         variables = file.variables | variables
         unused += [f"{key!r} in {flags.config_file}" for key in file.unused]
     config = run_flags.host_config(flags)
-    console.warn_of_no_effect(unused + options.unused())
+    output.warn_of_no_effect(unused + options.unused())
     return config._replace(
         command=flags.command,
         num_proc=flags.num_proc,
@@ -118,17 +117,12 @@ def _run_once(planned: plan.LaunchPlan, signals: list[int]) -> Outcome:
 
 def _forward_signals(job: MpiJob | Supervisor, signals: list[int]) -> None:
     """Pass signals on to the ranks, and add those that end the job to `signals`."""
-    repeats_until = 0.0
 
     def end(number: int, _frame: object) -> None:
-        nonlocal repeats_until
-        if number == signal.SIGTERM and time.monotonic() < repeats_until:
-            return  # One signal was sent both to this process and to its group.
-        if signals:
+        if number == signal.SIGTERM and isinstance(job, Supervisor):
+            job.on_sigterm()
+        elif signals:
             job.stop_in(0)
-        elif number == signal.SIGTERM and isinstance(job, Supervisor):
-            job.stop_at_commit()
-            repeats_until = time.monotonic() + 1
         else:
             job.signal_ranks(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
             job.stop_in(_GRACE)

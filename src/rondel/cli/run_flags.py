@@ -1,15 +1,36 @@
 """The flags of `rondel run`, which are horovodrun's. `rondel doctor` shares those about hosts."""
 
 import argparse
+import re
+import shlex
+import shutil
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from rondel._horovod_options import OPTIONS
 from rondel._version import __version__
-from rondel.cli import flag_hints
 from rondel.cli.parser import at_least
 from rondel.launch import arguments, hosts
 from rondel.launch.config import LaunchConfig
+
+_RANKS = "-np {value}, which counts the ranks of all hosts together"
+_HOSTS = "-H with each host's ranks, as in -np 8 -H a:4,b:4"
+_RENDEZVOUS = "nothing: MPI connects the ranks. Name the hosts with -H, as in -H a:4,b:4"
+# These are other launchers' flags. Underscores count as dashes, and two dashes as one.
+_INSTEAD = {
+    **dict.fromkeys(["nproc-per-node", "nproc", "nprocs", "np", "ntasks"], _RANKS),
+    **dict.fromkeys(["num-processes", "num-gpus"], _RANKS),
+    **dict.fromkeys(["nnodes", "nodes", "N", "npernode", "ppn", "ntasks-per-node"], _HOSTS),
+    **dict.fromkeys(["master-addr", "master-port", "node-rank", "standalone"], _RENDEZVOUS),
+    **dict.fromkeys(["rdzv-backend", "rdzv-endpoint", "rdzv-id"], _RENDEZVOUS),
+    **dict.fromkeys(["machinefile", "f"], "--hostfile {value}"),
+    **dict.fromkeys(["bind-to", "map-by"], "--binding-args={both}"),
+    **dict.fromkeys(["allow-run-as-root", "oversubscribe"], "nothing: Rondel passes it itself"),
+    "max-restarts": "--reset-limit {value}, with --min-np for an elastic job",
+    "mca": '--mpi-args="--mca NAME VALUE"',
+    "m": "the whole command after the flags: python -m {value}",
+}
+_HOST = re.compile(r"[\w@][\w.@-]*(:\d+)?(,[\w@][\w.@-]*(:\d+)?)*,?")
 
 
 def add_all(parser: argparse.ArgumentParser) -> None:
@@ -74,7 +95,7 @@ def split(parser: argparse.ArgumentParser, words: Sequence[str]) -> tuple[list[s
     arity = {name: 1 if a.nargs is None else int(a.nargs) for name, a in actions.items()}
     own, rest = [], list(words)
     while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
-        if word.partition("=")[0] not in arity and (hint := flag_hints.for_flag(word, rest)):
+        if word.partition("=")[0] not in arity and (hint := _hint_for_flag(word, rest)):
             parser.exit(2, f"rondel run: error: {hint}\n")
         meant = [word] if word in arity else [name for name in arity if name.startswith(word)]
         count = max((arity[name] for name in meant), default=0)
@@ -82,6 +103,42 @@ def split(parser: argparse.ArgumentParser, words: Sequence[str]) -> tuple[list[s
         looks_like_flag = taken and word in ("--mpi-args", "--binding-args")
         own += [f"{word}={taken[0]}"] if looks_like_flag else [word, *taken]
     return own, rest
+
+
+def _hint_for_flag(word: str, following: Sequence[str]) -> str | None:
+    """Return a hint for a flag that `rondel run` does not have, if another launcher has it."""
+    flag, equals, value = word.partition("=")
+    value = value if equals else following[0] if following else "VALUE"
+    name = flag.lstrip("-").replace("_", "-")
+    if name in ("x", "genv", "env"):
+        assignment = value if "=" in value else f"{value}=VALUE"
+        return (
+            f"there is no {flag}, since every exported variable goes to the ranks. Write "
+            f"{shlex.quote(assignment)} before `rondel run`, or pass mpirun's own flag as "
+            f"--mpi-args={shlex.quote(f'{flag} {value}')}"
+        )
+    if name not in _INSTEAD:
+        return None
+    instead = _INSTEAD[name].format(value=value, both=shlex.quote(f"{flag} {value}"))
+    return f"there is no {flag}. In its place, write {instead}"
+
+
+def hint_for_hosts(given: str | None, command: Sequence[str], ranks: int | None) -> str | None:
+    """Return a hint if the command begins with more hosts, as after `-H a:2 b:2`."""
+    if not given:
+        return None
+    # A bare word may be a program that only other hosts have, unless the hosts lack slots anyway.
+    takes_bare = given.endswith(",") or (ranks != 1 and not set(given) & set(":,"))
+    more = []
+    for word in command[:-1]:
+        is_bare = ":" not in word and not word.endswith(",")
+        if not _HOST.fullmatch(word) or (is_bare and (not takes_bare or shutil.which(word))):
+            break
+        more.append(word)
+    if not more:
+        return None
+    joined = ",".join(word.strip(",") for word in (given, *more))
+    return f"separate hosts with commas, and no spaces: -H {joined}"
 
 
 def _add_elastic(parser: argparse.ArgumentParser) -> None:

@@ -13,11 +13,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rondel._errors import RondelError
-from rondel._reporting.messages import Message
-from rondel.launch import console
+from rondel._reporting.messages import Message, write
 from rondel.launch.hosts import abbreviate, host_of_each_rank
 from rondel.launch.mpirun_output import Demultiplexer, Line, NoticeFilter
-from rondel.launch.output import STREAMS, JobOutput
+from rondel.launch.output import STREAMS, JobOutput, say
 from rondel.launch.plan import LaunchPlan
 from rondel.launch.rank_wrapper import CARRIERS, signal_when_orphaned
 from rondel.launch.root_cause import Priority, RankFailure, RootCauseFinder, describe_exit
@@ -64,7 +63,7 @@ class MpiJob:
         self._listen_until = 0.0
         self._start_by = time.monotonic() + plan.start_timeout
         if config.verbose:
-            console.say(str(plan), prefix="")
+            say(str(plan), prefix="")
         try:
             # In a session of its own, mpirun gets Ctrl-C only once, from this process. A second one
             # would make Open MPI leave its ranks running.
@@ -107,8 +106,7 @@ class MpiJob:
         """Write to rank 0's standard input."""
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):  # The job's outcome will say why.
-            while data:
-                data = data[os.write(self._process.stdin.fileno(), data) :]
+            write(self._process.stdin.fileno(), data)
 
     def signal_ranks(self, number: int) -> None:
         if self.plan.launcher.is_open_mpi and self._token and not self.is_starting:

@@ -1,21 +1,69 @@
-"""Shows the ranks' lines as horovodrun does, and keeps them in the files of `--output-filename`.
+"""Writes the launcher's lines, and the ranks' as horovodrun does, also to `--output-filename`.
 
-No line that a file already holds is ever lost, and a file that cannot be written never ends a job.
+No line that a file already holds is ever lost. A file or a stream that cannot be written, as on a
+full disk, never ends a job.
 """
 
 import contextlib
 import errno
+import io
 import os
 import re
+import select
+import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rondel._storage.rotation import set_aside
-from rondel.launch import console
 from rondel.launch.mpirun_output import Line
 
 STREAMS = ("stdout", "stderr")
+_warned: set[str] = set()
+
+
+def say(text: str, stream: str = "stderr", *, prefix: str = "rondel run: ") -> None:
+    _write(stream, os.fsencode(f"{prefix}{text}\n"))
+
+
+def warn_of_no_effect(given: Sequence[str]) -> None:
+    if given:
+        verb = "has" if len(given) == 1 else "have"
+        say(f"{', '.join(given)} {verb} no effect.", prefix="Rondel: ")
+
+
+def _warn_of_lost_output(name: str, error: OSError, stream: str = "stderr") -> None:
+    if name not in _warned:
+        _warned.add(name)
+        remedy = "that log misses its lines until you make room or repair it"
+        say(f"cannot write to {name}: {error.strerror}. The job goes on, but {remedy}.", stream)
+
+
+def _write(stream: str, data: bytes) -> None:
+    """Write to stdout or stderr. Only a closed pipe raises: that is how `| head` ends a job."""
+    file = getattr(sys, stream)
+    if file is None or not data:
+        return
+    try:
+        file.flush()
+        if not hasattr(file, "buffer"):  # A notebook's stream takes only text.
+            file.write(data.decode(errors="replace"))
+        elif isinstance(raw := getattr(file.buffer, "raw", file.buffer), io.FileIO):
+            # Bytes that stayed in Python's buffer would fail again at exit, and change the status.
+            while data:
+                if (count := raw.write(data)) is None:  # The stream is set not to block.
+                    select.select([], [raw], [])
+                data = data[count or 0 :]
+        else:
+            file.buffer.write(data)
+        file.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        name = f"the launcher's {stream}"
+        with contextlib.suppress(OSError):
+            name += f", {os.readlink(f'/proc/self/fd/{file.fileno()}')}"
+        _warn_of_lost_output(name, error, "stdout" if stream == "stderr" else "stderr")
 
 
 class Prefixer:
@@ -65,7 +113,7 @@ class LogFile:
         except OSError as error:
             if must_work and error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            console.warn_of_lost_output(str(self._path), error)
+            _warn_of_lost_output(str(self._path), error)
 
     def write(self, lines: Iterable[Line]) -> None:
         data = self._prefixer.render(lines)
@@ -78,7 +126,7 @@ class LogFile:
             self._may_be_torn = False
         except OSError as error:
             self._may_be_torn = True
-            console.warn_of_lost_output(str(self._path), error)
+            _warn_of_lost_output(str(self._path), error)
 
     def _ends_a_line(self) -> bool:
         if not self._path.is_file() or not self._path.stat().st_size:
@@ -132,7 +180,7 @@ class JobOutput:
             self._show(stream, prefixer.end_line())
 
     def _show(self, stream: str, data: bytes) -> None:
-        console.write(stream, data)
+        _write(stream, data)
 
 
 class CapturedOutput(JobOutput):

@@ -7,7 +7,6 @@ modules that do likewise.
 
 import contextlib
 import ctypes
-import json
 import os
 import re
 import signal
@@ -16,13 +15,13 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 from rondel._bootstrap.topology import Place
-from rondel._reporting import messages, reports, supervision
+from rondel._reporting import messages, supervision
 from rondel.launch import cpu_binding, network, stdin
 
 KEPT = "_RONDEL_KEPT_"
@@ -101,61 +100,50 @@ def main(words: Sequence[str]) -> int:
     names = next(names for names in _RANK_VARIABLES if names[0] in os.environ)
     rank, size, local_rank, local_size = (int(os.environ[name]) for name in names)
     host = socket.gethostname()
-
-    def tell(kind: str, text: str) -> None:
-        if setup.token:
-            messages.send(1, setup.token, messages.Message(rank, kind, text.encode()))
-
+    if setup.token:
+        os.environ[messages.ADDRESS] = messages.address(rank, setup.token)
     signal.pthread_sigmask(signal.SIG_BLOCK, CARRIERS.values())
-    tell("started", host)
+    messages.send("started", host)
     counts = [int(count) for count in setup.counts.split(",") if count]
     try:
         added = horovod_variables(rank, size, local_rank, local_size, counts)
         added |= {"HOROVOD_HOSTNAME": host, TOKEN: setup.token}
-        if setup.token:
-            added[reports.ADDRESS] = reports.address(rank, setup.token)
         if setup.heartbeat:
-            added[supervision.LINE] = f"{os.getpid()} {rank} {setup.token}"
             added[supervision.JOB] = str(Path(tempfile.gettempdir(), os.environ[supervision.JOB]))
-        added |= _choose_network(setup.network, os.environ)
+        if setup.network == NO_BRIDGES:
+            added |= network.avoiding_bridges(network.addresses(), os.environ)
+        elif setup.network:
+            fabric = network.may_use_fabric(os.environ)
+            added |= network.using(setup.network.split(","), network.addresses(), fabric=fabric)
         added |= _bind_cpus(local_rank, local_size, bound=setup.cores == BOUND)
     except ValueError as error:
-        status, stopped = _refuse(f"on {host}, {error}", 1, tell), False
+        status, stopped = _refuse(f"on {host}, {error}", 1), False
     else:
         os.environ.update(added | {ADDED: " ".join(added)})
         for name in [name for name in os.environ if name.startswith(KEPT)]:
             os.environ[name.removeprefix(KEPT)] = os.environ.pop(name)
         _enter(setup.folder, host, warns=local_rank == 0)
         oom_kills = _oom_kills()
-        status, stopped = _run_command(command, host, setup, rank, tell)
+        status, stopped = _run_command(command, host, setup, rank)
         if status and setup.heartbeat and _oom_kills() != oom_kills:
-            tell("oom_killed", "")
+            messages.send("oom_killed")
     if status and not stopped:
-        tell("failed", str(status))
+        messages.send("failed", status)
         # MPI may have aborted this rank for want of another. Status 1 is an exception's.
         if setup.token and size > 1 and status > 1 and status != supervision.PAUSED:
             signal.sigtimedwait(_STOP_SIGNALS, _ROOT_CAUSE_WAIT)
-    tell("ended", "")
+    messages.send("ended")
     if setup.heartbeat and status == supervision.PAUSED:
         return 0  # mpirun would otherwise cut the other ranks' exits short.
     return status if status >= 0 else 128 - status
 
 
-def _refuse(problem: str, status: int, tell: Callable[[str, str], None]) -> int:
+def _refuse(problem: str, status: int) -> int:
     """Say why the command does not start, and return the status."""
     print(f"rondel run: {problem}", file=sys.stderr)
-    how = reports.shortened(f"did not start: {problem}")
-    tell("exiting", json.dumps({"how": how, "status": status, "ends_job": True}))
+    how = messages.shortened(f"did not start: {problem}")
+    messages.report("exiting", how=how, status=status, ends_job=True)
     return status
-
-
-def _choose_network(wanted: str, environment: Mapping[str, str]) -> dict[str, str]:
-    if not wanted:
-        return {}
-    if wanted == NO_BRIDGES:
-        return network.avoiding_bridges(network.addresses(), environment)
-    fabric = network.may_use_fabric(environment)
-    return network.using(wanted.split(","), network.addresses(), fabric=fabric)
 
 
 def _bind_cpus(local_rank: int, local_size: int, *, bound: bool) -> dict[str, str]:
@@ -208,9 +196,7 @@ def _input(setup: RankSetup, rank: int) -> int | None:
     return subprocess.DEVNULL if rank and setup.input != UNTOUCHED else None
 
 
-def _run_command(
-    command: list[str], host: str, setup: RankSetup, rank: int, tell: Callable[[str, str], None]
-) -> tuple[int, bool]:
+def _run_command(command: list[str], host: str, setup: RankSetup, rank: int) -> tuple[int, bool]:
     """Return the command's status, negative for a signal, and whether the job was being stopped."""
     daemon, heartbeat = os.getppid(), setup.heartbeat
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -224,15 +210,15 @@ def _run_command(
     except OSError as error:
         advice = " Put `python` before it." if command[0].endswith(".py") else ""
         problem = f"cannot run {command[0]!r} on {host}: {error.strerror}.{advice}"
-        return _refuse(problem, 127 if isinstance(error, FileNotFoundError) else 126, tell), False
+        return _refuse(problem, 127 if isinstance(error, FileNotFoundError) else 126), False
     if process.stdin:  # The thread inherits the blocked signals, so it takes none of them.
-        threading.Thread(target=_relay_input, args=(process.stdin, tell), daemon=True).start()
+        threading.Thread(target=_relay_input, args=(process.stdin,), daemon=True).start()
     target = -os.getpid() if os.getpgrp() == os.getpid() else process.pid
     stopped = False
     while True:
         was_stopped = stopped
         if heartbeat:
-            tell("alive", "")
+            messages.send("alive")
         if heard := signal.sigtimedwait({*_WATCHED, *meanings}, float(heartbeat or 1)):
             stopped |= heard.si_signo in _STOP_SIGNALS
             if heard.si_signo in meanings:
@@ -245,9 +231,9 @@ def _run_command(
             return status, stopped or bool(signal.sigpending() & _STOP_SIGNALS)
 
 
-def _relay_input(pipe: IO[bytes], tell: Callable[[str, str], None]) -> None:
+def _relay_input(pipe: IO[bytes]) -> None:
     with contextlib.suppress(BrokenPipeError, EOFError), pipe:
-        for data in stdin.receive(lambda: tell(stdin.NEXT_FRAME, "")):
+        for data in stdin.receive(messages.send):
             pipe.write(data)
             pipe.flush()
 

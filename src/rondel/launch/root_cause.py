@@ -11,8 +11,7 @@ import signal
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rondel._reporting import reports
-from rondel._reporting.messages import Message
+from rondel._reporting.messages import Message, shortened
 
 _KILLS = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP, 128 + signal.SIGKILL}
 _ABORTS = {-signal.SIGABRT, -signal.SIGPIPE}
@@ -64,7 +63,7 @@ class RootCauseFinder:
             self._left.pop(rank, None)
         elif kind == "left":
             self._left[rank] = json.loads(data)["how"]
-        elif kind in reports.KINDS:
+        elif kind in ("exiting", "uncaught"):
             self._last_reports[rank] = fields = json.loads(data)
             if fields["ends_job"]:
                 self.suspects.setdefault(rank)
@@ -104,7 +103,7 @@ class RootCauseFinder:
             elif status > 0 or status in _ABORTS:
                 priority = Priority.UNEXPLAINED
         elif status == 1 and (printed := b"".join(self._exception_lines.get(rank, ())).strip()):
-            text += f" after {reports.shortened(printed.decode(errors='replace'))}"
+            text += f" after {shortened(printed.decode(errors='replace'))}"
         shell_status = status if status > 0 else 128 - status
         return RankFailure(priority, shell_status, text, is_explained=status in _KILLS)
 

@@ -2,16 +2,16 @@
 
 mpirun cannot be left to do that. Open MPI 5 never passes on the end, and drops large chunks on
 their way to another host. MPICH fails when a rank reads more slowly than the input comes. So the
-input goes through mpirun in small frames, each of which rank 0 asks for. A frame is a length and
-that many bytes, and an empty frame is the end.
+input goes through mpirun in small frames, each of which rank 0 asks for. A frame is a
+marshalled `bytes`, and an empty one is the end.
 """
 
 import contextlib
 import errno
+import marshal
 import os
 import select
 import signal
-import struct
 import sys
 import threading
 import time
@@ -21,24 +21,23 @@ from rondel._reporting.messages import Message
 
 NEXT_FRAME = "next_frame"
 """The kind of message with which rank 0 asks for a frame."""
-_LENGTH = struct.Struct("<I")
+_HEADER_BYTES = len(marshal.dumps(b""))
 
 
 def frames(read: Callable[[int], bytes], *, is_local: bool) -> Iterator[bytes]:
     """Cut what `read` gives into frames. They are larger if rank 0 is on the launcher's host."""
-    while data := read(((32 if is_local else 4) << 10) - _LENGTH.size):
-        yield _LENGTH.pack(len(data)) + data
-    yield _LENGTH.pack(0)
+    while data := read(((32 if is_local else 4) << 10) - _HEADER_BYTES):
+        yield marshal.dumps(data)
+    yield marshal.dumps(b"")
 
 
-def receive(ask: Callable[[], None]) -> Iterator[bytes]:
+def receive(tell: Callable[[str], None]) -> Iterator[bytes]:
     """Yield the contents of the frames, on rank 0. Raise `EOFError` if they end early."""
-    while True:
-        ask()
-        (length,) = _LENGTH.unpack(_read_exactly(_LENGTH.size))
-        if not length:
-            return
-        yield _read_exactly(length)
+    with open(0, "rb", closefd=False) as source:
+        tell(NEXT_FRAME)
+        while data := marshal.load(source):
+            yield data
+            tell(NEXT_FRAME)
 
 
 def forward(
@@ -84,12 +83,3 @@ def _read_own(count: int) -> bytes:
                 with contextlib.suppress(OSError):
                     print(f"rondel run: the input ends early: {error.strerror}", file=sys.stderr)
             return b""
-
-
-def _read_exactly(count: int) -> bytes:
-    data = b""
-    while len(data) < count:
-        if not (chunk := os.read(0, count - len(data))):
-            raise EOFError
-        data += chunk
-    return data

@@ -8,7 +8,7 @@ import pytest
 from harness import shell
 from harness.shell import each_mpi
 
-from rondel._reporting import messages, reports
+from rondel._reporting import messages
 from rondel._reporting.messages import Message
 from rondel.launch.mpirun_output import BANNER, Line, NoticeFilter
 from rondel.launch.root_cause import RootCauseFinder
@@ -244,7 +244,7 @@ def test_notices_that_are_not_known_as_boilerplate_pass_whole():
 
 @pytest.mark.parametrize("letter", ["a", "\0", "\N{SNAKE}"])
 def test_a_long_exception_fits_one_message(letter):
-    text = reports.shortened("ValueError: " + letter * 100_000)
+    text = messages.shortened("ValueError: " + letter * 100_000)
     assert text.startswith("ValueError: " + letter * 100)
     assert len(uncaught(0, text).data) <= messages.MOST_BYTES
 

@@ -1,7 +1,6 @@
 """Supervises an elastic job: when a rank is lost or the hosts change, it launches the job again.
 
-    discovery, host_probe -> membership (a pool) -> supervisor -> attempt -> exit_cause
-                                                        ^-- restart_budget <----'
+    discovery, host_probe -> membership (a pool) -> supervisor -> attempt -> restart_policy
 
 An attempt is one run of mpirun. The ranks keep the commits themselves, in the `job_folder`.
 `_reporting.supervision` lists what they tell the supervisor.

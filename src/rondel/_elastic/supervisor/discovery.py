@@ -12,7 +12,7 @@ import threading
 import time
 from typing import IO
 
-from rondel.launch import arguments, console, hosts
+from rondel.launch import arguments, hosts, output
 
 _PERIOD = 1.0
 _SLOW = 5.0
@@ -57,7 +57,7 @@ class Discovery:
     def _run(self) -> bytes:
         with tempfile.TemporaryFile() as errors, _spawn(self._command, errors) as process:
             try:
-                output = self._read(process)
+                printed = self._read(process)
             finally:
                 if process.poll() is None:
                     with contextlib.suppress(ProcessLookupError):
@@ -66,26 +66,24 @@ class Discovery:
                 errors.seek(max(errors.seek(0, os.SEEK_END) - 300, 0))
                 said = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
                 raise ValueError(f"failed with status {status}" + (f": {said!r}" if said else ""))
-        return output
+        return printed
 
     def _read(self, process: subprocess.Popen[bytes]) -> bytes:
         """Read until the script ends. `communicate` would also wait for any process it leaves."""
         assert process.stdout
-        output, start, pipes = b"", time.monotonic(), [process.stdout.fileno()]
-        while len(output) <= hosts.MAX_BYTES:
+        printed, start, pipes = b"", time.monotonic(), [process.stdout.fileno()]
+        while len(printed) <= hosts.MAX_BYTES:
             has_ended, waited = process.poll() is not None, time.monotonic() - start
             if select.select(pipes, [], [], 0 if has_ended else 0.02)[0]:
-                output += (chunk := os.read(pipes[0], 1 << 16))
+                printed += (chunk := os.read(pipes[0], 1 << 16))
                 pipes = pipes if chunk else []
             elif has_ended:
-                return output
+                return printed
             if waited > self._timeout or self._closing.is_set():
                 raise ValueError(f"did not finish in {self._timeout:g} s (--host-timeout)")
             if waited > _SLOW and not self._has_warned:
                 self._has_warned = True
-                console.say(
-                    f"the discovery script has not finished in {_SLOW:g} s. Waiting for it."
-                )
+                output.say(f"the discovery script has not finished in {_SLOW:g} s. Waiting for it.")
         raise ValueError(f"printed more than the limit of {hosts.MAX_BYTES >> 10} KiB")
 
 

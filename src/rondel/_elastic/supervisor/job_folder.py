@@ -22,8 +22,8 @@ from rondel._elastic.supervisor.options import ElasticOptions
 from rondel._elastic.supervisor.pool import HostPool
 from rondel._reporting import supervision
 from rondel._storage.lock import Held, Lock
-from rondel.launch.console import say
 from rondel.launch.hosts import abbreviate
+from rondel.launch.output import say
 
 _RECORD = "job.json"
 _HAS_COMMITS = 86

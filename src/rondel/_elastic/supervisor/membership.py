@@ -16,8 +16,8 @@ from rondel._errors import RondelError
 from rondel._reporting import supervision
 from rondel.launch import hosts, mpirun_args, plan, slurm
 from rondel.launch.config import LaunchConfig
-from rondel.launch.console import say
 from rondel.launch.hosts import Host, total_slots
+from rondel.launch.output import say
 
 _ELASTIC_TIMEOUT, _HOST_TIMEOUT = 600, 30
 _BETWEEN_PROBES, _BETWEEN_WARNINGS = 3.0, 60.0

@@ -4,25 +4,24 @@ import contextlib
 import json
 import signal
 import subprocess
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rondel._elastic.supervisor.attempt import Attempt
-from rondel._elastic.supervisor.exit_cause import ExitCause, classify
 from rondel._elastic.supervisor.host_probe import HostProber
 from rondel._elastic.supervisor.job_folder import JobFolder
 from rondel._elastic.supervisor.membership import Membership
 from rondel._elastic.supervisor.options import ElasticOptions
-from rondel._elastic.supervisor.restart_budget import RestartBudget
+from rondel._elastic.supervisor.restart_policy import ExitCause, RestartBudget, classify
 from rondel._errors import RondelError
 from rondel._reporting import supervision
 from rondel._reporting.messages import Message
 from rondel.launch import plan
 from rondel.launch.config import LaunchConfig
-from rondel.launch.console import say
 from rondel.launch.hosts import Host, abbreviate, total_slots
 from rondel.launch.job import MessageHandler, MpiJob, Outcome
-from rondel.launch.output import JobOutput
+from rondel.launch.output import JobOutput, say
 
 _EXIT_WITHIN = 30
 """The seconds that ranks get to exit, once they have paused or been told to end."""
@@ -47,7 +46,7 @@ class Supervisor:
         )
         self.job: MpiJob | None = None
         """The job of the latest attempt."""
-        self._resets = 0
+        self._resets, self._sigterm_repeats_until = 0, 0.0
         self._budget = RestartBudget()
         self._crashed_hosts: set[str] = set()
         self._has_started = self._is_ending = self._ends_at_commit = self._may_hide_failure = False
@@ -84,8 +83,14 @@ class Supervisor:
         if self.job:
             self.job.stop_in(seconds)
 
-    def stop_at_commit(self) -> None:
-        self._ends_at_commit = self._is_ending = True
+    def on_sigterm(self) -> None:
+        """Stop at the next commit, or at once if the job has been told to end before."""
+        if not self._is_ending:
+            self._ends_at_commit = self._is_ending = True
+            # One signal may come twice, to this process and to its group.
+            self._sigterm_repeats_until = time.monotonic() + 1
+        elif time.monotonic() >= self._sigterm_repeats_until:
+            self.stop_in(0)
 
     def _run_attempts(self) -> Outcome:
         if self._options.resume:  # The hosts that had the last commit may have gone since.

@@ -1,7 +1,8 @@
-"""Decides why an attempt ended, from its ranks' messages in their order of arrival."""
+"""Decides why an attempt ended, and tells a job that is unlucky from one that cannot finish."""
 
 import enum
 import signal
+from collections import Counter
 from collections.abc import Sequence
 
 from rondel._reporting.messages import Message
@@ -19,7 +20,7 @@ class ExitCause(enum.Enum):
 
 
 def classify(status: int, events: Sequence[Message]) -> tuple[ExitCause, int | None]:
-    """Given mpirun's status, return the cause and, if it is known, the rank whose process died."""
+    """Return the cause and any rank known to have died. `events` are in their order of arrival."""
     kinds = {event.kind for event in events}
     if "paused" in kinds:
         return ExitCause.PAUSED, None
@@ -49,3 +50,30 @@ def _classify_one(event: Message, *, lacked_memory: bool) -> tuple[ExitCause, in
 def _signal(status: int) -> int:
     """Return the signal in a status. A shell around the program exits with 128 more than that."""
     return -status if status < 0 else status - 128
+
+
+_MAX_WITHOUT_PROGRESS = {ExitCause.CRASHED: 3, ExitCause.KILLED: 100}
+_MAX_ALIKE = {ExitCause.CRASHED: 10, ExitCause.KILLED: 100}
+"""A loop that starts its epoch again commits on its way to the same fault, as if progressing."""
+
+
+class RestartBudget:
+    def __init__(self) -> None:
+        self._without_progress: Counter[ExitCause] = Counter()
+        self._alike: Counter[ExitCause] = Counter()
+        self._commits = 0
+
+    def spend(self, cause: ExitCause, commits: int) -> str:
+        """Count an attempt that failed after so many commits. Return any reason to give up."""
+        if commits > 1:  # A program may commit once at its start, and get no further.
+            self._without_progress.clear()
+        if abs(commits - self._commits) > 1:
+            self._alike.clear()
+        self._commits = commits
+        self._without_progress[cause] += 1
+        self._alike[cause] += 1
+        if self._without_progress[cause] >= _MAX_WITHOUT_PROGRESS[cause]:
+            return f"That is {self._without_progress[cause]} failures with no progress between"
+        if self._alike[cause] >= _MAX_ALIKE[cause]:
+            return f"That is {self._alike[cause]} failures, each as soon after its launch"
+        return ""

@@ -54,9 +54,8 @@ def _try_a_job(config: LaunchConfig, own: host_info.HostInfo) -> Iterator[Findin
     try:
         results = driver.call(config, (_on_each_rank, (), {}), output=output, timeout=timeout)
     except Exception as error:
-        if not isinstance(error.__cause__, driver.RankTraceback) and not isinstance(
-            error, RondelError
-        ):
+        is_a_ranks = isinstance(error.__cause__, driver.RankTraceback)
+        if not is_a_ranks and not isinstance(error, RondelError):
             raise
         said = output.data.decode(errors="replace").strip().splitlines()[:20]
         remedy = "Fix the cause above, then run this again with --verbose to see the command."

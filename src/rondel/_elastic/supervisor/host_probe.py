@@ -14,6 +14,7 @@ from rondel.launch.job import MpiJob
 from rondel.launch.output import CapturedOutput
 
 _AT_ONCE = 16
+_PING = ("true",)
 
 
 class ProbeResult(NamedTuple):
@@ -28,12 +29,10 @@ class HostProber:
         self._threads = ThreadPoolExecutor(_AT_ONCE)
         self._closing = threading.Event()
 
-    def start(self, name: str, command: Sequence[str] = ("true",)) -> Future[ProbeResult]:
+    def start(self, name: str, command: Sequence[str] = _PING) -> Future[ProbeResult]:
         return self._threads.submit(self._run, name, command)
 
-    def run(
-        self, names: Iterable[str], command: Sequence[str] = ("true",)
-    ) -> dict[str, ProbeResult]:
+    def run(self, names: Iterable[str], command: Sequence[str] = _PING) -> dict[str, ProbeResult]:
         """Run the command on these hosts, and return the result of each where it failed."""
         probes = {name: self.start(name, command) for name in names}
         return {name: probe.result() for name, probe in probes.items() if probe.result().status}

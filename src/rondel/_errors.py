@@ -22,6 +22,8 @@ class PeerError(RondelError):
     """
 
     __module__ = "rondel"
+    missing_rank: int | None = None
+    """That rank, if it has left the job without making the call. Of several, this is the first."""
     exit_status = 0
 
 

@@ -12,7 +12,7 @@ from rondel import _core
 from rondel._bootstrap import launchers
 from rondel._bootstrap.protocol import Bootstrap
 from rondel._errors import MismatchError, PeerError, RondelError, StallError
-from rondel._reporting import reports, supervision
+from rondel._reporting import messages, supervision
 from rondel._runtime import exit_status, tracebacks, world
 from rondel._runtime.groups import Departure
 from rondel._runtime.watchdog import Watchdog
@@ -79,7 +79,7 @@ class Failures:
                 if number == 1 and (error := exit_status.uncaught_exception()):
                     tracebacks.write("".join(traceback.format_exception(error)))
                     how += f" after {_summary(error)}"
-                reports.send("exiting", how=how, status=number, ends_job=True)
+                messages.report("exiting", how=how, status=number, ends_job=True)
             tracebacks.flush()
             supervision.tell("bug")
             timer = _core.Timer(_GRACE, f"Rondel: {self._rank} {how}, so the job ends.\n", number)
@@ -109,25 +109,30 @@ def _on_lone_exception(error: BaseException, show: Callable[[], None]) -> None:
 
 
 def _report(error: BaseException, status: int, *, ends_job: bool) -> None:
-    summary, is_echo = _summary(error), _is_echo(error)
-    reports.send("uncaught", exception=summary, status=status, ends_job=ends_job, is_echo=is_echo)
+    chain = error, error.__cause__, error.__context__  # The program may have wrapped the error.
+    messages.report(
+        "uncaught",
+        exception=_summary(error),
+        status=status,
+        ends_job=ends_job,
+        is_echo=any(map(_is_echo, chain)),
+        missing_rank=next((e.missing_rank for e in chain if isinstance(e, PeerError)), None),
+    )
 
 
 def _summary(error: BaseException) -> str:
     lines = traceback.format_exception_only(error)
     # A SyntaxError's first lines, which are indented, quote the source.
     text = "".join(itertools.dropwhile(lambda line: line.startswith(" "), lines))
-    return reports.shortened(text.strip())
+    return messages.shortened(text.strip())
 
 
-def _is_echo(error: BaseException) -> bool:
-    """Return whether this rank fails only for want of another. The error may be wrapped."""
-    links = [e for e in (error, error.__cause__, error.__context__) if isinstance(e, RondelError)]
-    if world.is_broken():
-        return not all(isinstance(link, MismatchError) for link in links)
-    return any(isinstance(link, PeerError | StallError) for link in links)
+def _is_echo(error: BaseException | None) -> bool:
+    """Return whether this rank fails only for want of another."""
+    may_be_lost = isinstance(error, RondelError) and not isinstance(error, MismatchError)
+    return isinstance(error, PeerError | StallError) or (may_be_lost and world.is_broken())
 
 
 # A rank may fail before it calls `init()`.
-if reports.is_on() or launchers.has_mpi_peers(os.environ):
+if messages.is_on() or launchers.has_mpi_peers(os.environ):
     tracebacks.intercept(_on_lone_exception, takes_hook=False)

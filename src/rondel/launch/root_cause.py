@@ -11,8 +11,7 @@ import signal
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rondel._reporting import reports
-from rondel._reporting.messages import Message
+from rondel._reporting.messages import Message, shortened
 
 _KILLS = {-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP, 128 + signal.SIGKILL}
 _ABORTS = {-signal.SIGABRT, -signal.SIGPIPE}
@@ -44,8 +43,8 @@ class RankFailure(NamedTuple):
 class RootCauseFinder:
     def __init__(self, hosts: Mapping[int, str]) -> None:
         self._hosts = hosts
-        self.joined: set[int] = set()
-        """The ranks that have called `init()`."""
+        self.joined: dict[int, dict] = {}
+        """The ranks that have called `init()`, each with its `world` and its `rank` there."""
         self.statuses: dict[int, int] = {}
         """The exit status of each rank that has failed. A signal gives a negative status."""
         self.suspects: dict[int, None] = {}
@@ -60,11 +59,11 @@ class RootCauseFinder:
         if kind == "failed":
             self.on_exit(rank, int(data))
         elif kind == "joined":
-            self.joined.add(rank)
+            self.joined[rank] = json.loads(data)
             self._left.pop(rank, None)
         elif kind == "left":
             self._left[rank] = json.loads(data)["how"]
-        elif kind in reports.KINDS:
+        elif kind in ("exiting", "uncaught"):
             self._last_reports[rank] = fields = json.loads(data)
             if fields["ends_job"]:
                 self.suspects.setdefault(rank)
@@ -91,7 +90,7 @@ class RootCauseFinder:
         status = self.statuses.get(rank)
         if report and (report["ends_job"] or report["status"] == status):
             if report.get("is_echo"):
-                return RankFailure(Priority.SECONDARY, report["status"], self._missed(report))
+                return RankFailure(Priority.SECONDARY, report["status"], self._missed(rank, report))
             how = report.get("how") or f"raised {report['exception']}"
             return RankFailure(Priority.PRIMARY, report["status"], f"{who} {how}")
         assert status is not None
@@ -104,15 +103,16 @@ class RootCauseFinder:
             elif status > 0 or status in _ABORTS:
                 priority = Priority.UNEXPLAINED
         elif status == 1 and (printed := b"".join(self._exception_lines.get(rank, ())).strip()):
-            text += f" after {reports.shortened(printed.decode(errors='replace'))}"
+            text += f" after {shortened(printed.decode(errors='replace'))}"
         shell_status = status if status > 0 else 128 - status
         return RankFailure(priority, shell_status, text, is_explained=status in _KILLS)
 
-    def _missed(self, report: dict) -> str:
+    def _missed(self, witness: int, report: dict) -> str:
         """Blame the rank that left, and not the rank that raised an exception for want of it."""
         exception = report["exception"]
+        missing = self.joined.get(witness, {}) | {"rank": report.get("missing_rank")}
         for rank, how in self._left.items():
-            if how in exception:
+            if self.joined.get(rank) == missing:
                 return f"{self._name(rank)} {how} while other ranks needed it: {exception}"
         return exception
 

@@ -1,4 +1,4 @@
-"""Wraps the private names of torch that Rondel uses, so that a new torch breaks only this file."""
+"""Wraps the private functions of torch that Rondel calls, so that they are in one place."""
 
 import contextlib
 import functools
@@ -149,8 +149,10 @@ def run_first(hook: RemovableHandle) -> RemovableHandle:
     return hook
 
 
-def run_last(hook: RemovableHandle) -> None:
-    cast(Any, hook.hooks_dict_ref()).move_to_end(hook.id)
+def run_last(hook: Any) -> None:
+    """Move a hook behind the others, unless it is None or has been removed."""
+    if hook is not None and hook.id in (hooks := hook.hooks_dict_ref()):
+        hooks.move_to_end(hook.id)
 
 
 SCALER_ATTRIBUTES = "grad_scale", "found_inf"

@@ -21,6 +21,7 @@ from rondel.torch._reducer.comm import BucketComm
 from rondel.torch._reducer.hooks import remove_all
 from rondel.torch._reducer.reducer import Reducer
 from rondel.torch._sharding import eligibility
+from rondel.torch._sharding.shards import Shards
 from rondel.torch._sharding.update import ShardedUpdate
 from rondel.torch._state.stateful import Stateful, StateOwners
 from rondel.torch._state.update import Update
@@ -90,7 +91,6 @@ class Attachment(StateOwners):
     warns_as_horovod: bool
     was_synchronized: bool = False
     skips_synchronize: bool = False
-    _pre_hook: RemovableHandle | None = None
 
     @property
     def may_be_in_flight(self) -> bool:
@@ -104,17 +104,12 @@ class Attachment(StateOwners):
     def flush(self) -> None:
         self.strategy.flush()
 
-    def after_new_step_hook(self) -> None:
-        if self.strategy.hooks_step_last and self._pre_hook is not None:
-            _internals.run_last(self._pre_hook)
-        self.update.after_new_step_hook()
-
     def detach_strategy(self) -> None:
         remove_all(self.hooks)
         self.strategy.close()
         self.counter.close()
         self.strategy, self.stateful = Strategy(self.strategy.config), None
-        self.hooks, self._pre_hook, self.overlaps_forward = [], None, False
+        self.hooks, self.overlaps_forward = [], False
 
     def _before_step(self, _: Optimizer, args: tuple, kwargs: dict[str, Any]) -> StepCall:
         was_synchronized, self.was_synchronized = self.was_synchronized, False
@@ -151,16 +146,14 @@ def attach(
         before, after = map(
             torch.compiler.disable, (attachment._before_step, attachment._after_step)
         )
-        attachment._pre_hook = optimizer.register_step_pre_hook(before)
-        attachment.hooks += [attachment._pre_hook, optimizer.register_step_post_hook(after)]
+        attachment.hooks.append(pre_hook := optimizer.register_step_pre_hook(before))
+        attachment.hooks.append(optimizer.register_step_post_hook(after))
+        attachment.update.last_pre_hook = pre_hook if strategy.hooks_step_last else None
     is_sharded = options.shard and strategy.reduces_gradients
     if is_sharded or options.master_weights:
-        attachment.update = update = ShardedUpdate(
-            optimizer,
-            strategy.config,
-            is_sharded=is_sharded,
-            has_master_weights=options.master_weights,
-        )
+        masters = options.master_weights
+        shards = Shards(optimizer, strategy.config, is_sharded=is_sharded, has_masters=masters)
+        attachment.update = update = ShardedUpdate(optimizer, shards)
         if is_sharded:
             strategy.listeners.append(update.loads)
     return attachment

@@ -119,7 +119,7 @@ class WrappedOptimizer(Optimizer):
 
     def register_step_pre_hook(self, hook: Any) -> Any:
         handle = super().register_step_pre_hook(hook)
-        self._rondel.after_new_step_hook()
+        _internals.run_last(self._rondel.update.last_pre_hook)
         return handle
 
     @_internals.not_traced

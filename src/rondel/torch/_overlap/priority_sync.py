@@ -7,7 +7,6 @@ changes no result.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -27,25 +26,19 @@ _ALIGNMENT = 256
 _HEADER_BITS = 8 * HEADER_BYTES
 
 
-class ByteRange(NamedTuple):
-    tensor: int
-    start: int
-    length: int
-
-
-def chunks_of(sizes: Sequence[int], chunk_bytes: int) -> list[list[ByteRange]]:
-    """Cut tensors of these sizes into chunks of nearly equal size."""
+def chunks_of(sizes: Sequence[int], chunk_bytes: int) -> list[list[tuple[int, int, int]]]:
+    """Cut tensors into nearly equal chunks. A chunk lists a tensor's index, start and length."""
     count = max(round(sum(sizes) / chunk_bytes), 1)
     room = full = -(-sum(sizes) // (count * _ALIGNMENT)) * _ALIGNMENT + _ALIGNMENT
-    chunks: list[list[ByteRange]] = [[]]
+    chunks: list[list[tuple[int, int, int]]] = [[]]
     for index, size in enumerate(sizes):
         start = 0
         while size - start > room:
             length = room // _ALIGNMENT * _ALIGNMENT
-            chunks[-1].append(ByteRange(index, start, length))
+            chunks[-1].append((index, start, length))
             chunks.append([])
             start, room = start + length, full
-        chunks[-1].append(ByteRange(index, start, size - start))
+        chunks[-1].append((index, start, size - start))
         room -= size - start
     return chunks
 
@@ -73,10 +66,10 @@ class ChunkedWork(Work):
         operation = self._allreduce(
             bucket.spec,
             bucket.label.with_part(number, f", chunk {number + 1}") if number else bucket.label,
-            _core.Manifest([] if number else bucket.signatures, [run.length for run in chunk]),
+            _core.Manifest([] if number else bucket.signatures, [size for *_, size in chunk]),
             self._sent,
             flags=b"" if number else self._flags,
-            addresses=[self._sent[run.tensor].data_ptr() + run.start for run in chunk],
+            addresses=[self._sent[index].data_ptr() + start for index, start, _ in chunk],
         )
         self._operations.append(operation)
         self._operation = self._operations[0]

@@ -1,14 +1,6 @@
 """Averages gradients in buckets while the backward pass runs, as DDP's reducer does.
 
-One step goes through these files in this order:
-
-    parameter_tracker  finds the parameters to reduce, which may change at any step
-    layout             assigns their gradients to buckets (see also `assignment` and `bucket`)
-    hooks              hears from autograd that a gradient is ready
-    reducer            decides whether this backward pass reduces. Start reading here
-    grad_sync          sends each bucket when it is full, and puts the results into `.grad`
-    comm               carries one bucket. Compression replaces this part
-    backward           finishes the pass for all optimizers that it has reached
-
-`unbucketed`, `sum_rescale`, `broadcast_gradients` and `active_ranks` keep unusual loops right.
+Start with `reducer`. Autograd's `hooks` tell it when a gradient is ready, and it decides whether
+the pass reduces. If so, a `grad_sync` sends each bucket of the `layout` through a `comm`, which
+compression replaces. `unbucketed`, `rescale` and `broadcast_gradients` keep unusual loops right.
 """

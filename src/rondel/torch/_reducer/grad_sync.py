@@ -206,7 +206,7 @@ class GradSync:
     def _reduce_unbucketed(self, gradients: Gradients) -> list[Reduced]:
         metas = self.layout.metas
         results = reduce_unbucketed(self._config, self._comm, metas, gradients, self._step)
-        self.sparse = [result.parameter for result in results if result.is_sparse]
+        self.sparse = [parameter for parameter, _, is_sparse in results if is_sparse]
         return results
 
 

@@ -40,7 +40,6 @@ from rondel._runtime import world
 from rondel._runtime.process_sets import ranks_of
 from rondel.torch import _internals
 from rondel.torch._comm import streams
-from rondel.torch._reducer.active_ranks import ActiveRanks
 from rondel.torch._reducer.backward import BackwardPass
 from rondel.torch._reducer.broadcast_gradients import broadcast_gradients
 from rondel.torch._reducer.bucket import GradMeta
@@ -49,7 +48,7 @@ from rondel.torch._reducer.grad_sync import GradSync
 from rondel.torch._reducer.hooks import GradientHook, ParameterHooks
 from rondel.torch._reducer.layout import BucketLayout
 from rondel.torch._reducer.parameter_tracker import ParameterTracker
-from rondel.torch._reducer.sum_rescale import SumRescaler
+from rondel.torch._reducer.rescale import ActiveRanks, SumRescaler
 from rondel.torch._strategy import drift
 from rondel.torch._strategy.base import DistributedStrategy
 from rondel.torch._strategy.config import Config

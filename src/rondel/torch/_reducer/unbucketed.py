@@ -1,7 +1,6 @@
 """Reduces, one by one, the gradients that are sparse or that came after their bucket had left."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -15,13 +14,8 @@ from rondel.torch._strategy.config import Config
 from rondel.torch._strategy.listeners import Gradients
 
 _NONE, _DENSE = 0, 255  # Any other form is the number of a gradient's sparse dimensions.
-
-
-class Reduced(NamedTuple):
-    parameter: Tensor
-    gradient: Tensor | None
-    is_sparse: bool
-    """True if the gradient is sparse on every rank that has one."""
+Reduced = tuple[Tensor, Tensor | None, bool]
+"""A parameter, its reduced gradient, and whether that is sparse on every rank that has one."""
 
 
 def reduce_unbucketed(
@@ -53,7 +47,7 @@ def reduce_unbucketed(
         for meta, own, form in zip(metas, gradients, forms.tolist(), strict=True)
         if form != _NONE
     ]
-    return [Reduced(parameter, finish(), form != _DENSE) for parameter, finish, form in started]
+    return [(parameter, finish(), form != _DENSE) for parameter, finish, form in started]
 
 
 def _form(gradient: Tensor | None) -> int:

@@ -34,7 +34,8 @@ def require(optimizer: Optimizer, plain: type, *, is_sharded: bool) -> None:
 
 def require_apart(parameters: Sequence[Tensor], names: Mapping[int, str]) -> None:
     """Refuse parameters that share memory, which would have two owners or two masters."""
-    dense = [p for p in parameters if p.numel() and p.layout is torch.strided and _is_dense(p)]
+    strided = [p for p in parameters if p.numel() and p.layout is torch.strided]
+    dense = list(filter(torch.ops.aten.is_non_overlapping_and_dense, strided))
     dense.sort(key=Tensor.data_ptr)
     for one, other in itertools.pairwise(dense):
         if one.device == other.device and one.data_ptr() + one.nbytes > other.data_ptr():
@@ -45,11 +46,6 @@ def require_apart(parameters: Sequence[Tensor], names: Mapping[int, str]) -> Non
                 f"with shard=True or master_weights=True, parameters must not share memory, but "
                 f"{first} and {second} do. Use one Parameter for both, and list it once."
             )
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return reach + 1 == tensor.numel()
 
 
 def _obstacle(optimizer: Optimizer, plain: type, *, is_sharded: bool) -> str | None:

@@ -36,7 +36,7 @@ class Shards:
     def __init__(
         self, optimizer: Optimizer, config: Config, *, is_sharded: bool, has_masters: bool
     ) -> None:
-        self._config, self._is_sharded, self._has_masters = config, is_sharded, has_masters
+        self.config, self.is_sharded, self.has_masters = config, is_sharded, has_masters
         self.rank = group_rank(config.process_set) if is_sharded else 0
         self.ranks = len(ranks_of(config.process_set)) if is_sharded else 1
         self.masters: dict[Tensor, Tensor] = {}
@@ -58,7 +58,7 @@ class Shards:
         shapes = dict(zip(map(id, parameters), map(_SHAPE, parameters), strict=True))
         if shapes == self._shapes:
             return
-        eligibility.require_apart(parameters, self._config.names)
+        eligibility.require_apart(parameters, self.config.names)
         earlier, self._shapes = self._shapes, shapes
         self._shards.clear()
         self._allgather = None  # A parameter may get new owners and keep its memory.
@@ -72,8 +72,8 @@ class Shards:
             if key not in shapes and replacements and replacements[0].shape == earlier[key]:
                 self._owners[id(replacements[0])] = replacements[0], owners
             del replacements[: key not in shapes]
-        new = [p for p in self._config.ordered(parameters) if id(p) not in self._owners]
-        may_cut = eligibility.works_by_element(self._config.optimizer_class)
+        new = [p for p in self.config.ordered(parameters) if id(p) not in self._owners]
+        may_cut = eligibility.works_by_element(self.config.optimizer_class)
         for trains, elements in self._elements.items():
             tier = [p for p in new if p.requires_grad == trains]
             forms = [(p.numel(), all_rows(p).stop, may_cut and _has_rows(p)) for p in tier]
@@ -91,7 +91,7 @@ class Shards:
         self._shards.clear()
 
     def has_master(self, parameter: Tensor) -> bool:
-        return self._has_masters and parameter.dtype in HALVES
+        return self.has_masters and parameter.dtype in HALVES
 
     @torch.no_grad()
     def begin_step(self, optimizer: Optimizer) -> Optimizer:
@@ -122,7 +122,7 @@ class Shards:
             groups.append(group | own)
         vars(self._copy).clear()
         copy = _internals.shallow_copy(
-            optimizer, self._config.optimizer_class, groups, state, into=self._copy
+            optimizer, self.config.optimizer_class, groups, state, into=self._copy
         )
         if scale is not None or overflow is not None:
             left = None, overflow if self.handles_found_inf else None
@@ -148,12 +148,12 @@ class Shards:
             if shard is not parameter:
                 shard.grad = None
         vars(copy).clear()
-        if self._is_sharded:
+        if self.is_sharded:
             self._gather(self._trained(), note)
 
     def describe(self) -> str:
         own = self._elements[True][self.rank] / max(sum(self._elements[True]), 1)
-        how = " through float32 master weights" if self._has_masters else ""
+        how = " through float32 master weights" if self.has_masters else ""
         return f"this rank updates {own:.0%} of the weights{how}"
 
     def _trained(self) -> list[Tensor]:
@@ -189,7 +189,7 @@ class Shards:
         master = self.masters.get(parameter)
         if master is None:
             streams.refuse_capture(
-                f"the first step of {self._config.title}",
+                f"the first step of {self.config.title}",
                 "each replay would make the master weights anew. Take a step before the capture.",
             )
             master = self.masters[parameter] = weights.detach().float()
@@ -203,13 +203,13 @@ class Shards:
         fingerprint = [list(map(read, trained)) for read in (id, Tensor.data_ptr, _NBYTES)]
         if self._allgather is None or self._allgather[0] != fingerprint:
             by_owner: list[list[tuple[str, Tensor]]] = [[] for _ in range(self.ranks)]
-            for index, parameter in enumerate(self._config.ordered(trained)):
-                name = self._config.names.get(id(parameter), f"parameter {index}")
+            for index, parameter in enumerate(self.config.ordered(trained)):
+                name = self.config.names.get(id(parameter), f"parameter {index}")
                 owners, axis = self.owners_of(parameter), axis_of(parameter.shape)
                 for owner, rows in owners.items():
                     part = parameter if len(owners) == 1 else cut(parameter, rows, axis)
                     by_owner[owner].append((name, part))
-            config = self._config
+            config = self.config
             label = Label(f"weights of {config.title}", role="weights", optimizer=config.number)
             self._allgather = fingerprint, InPlaceAllgather(label, by_owner, config.process_set)
         self._allgather[1].run(note)

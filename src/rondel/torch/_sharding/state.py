@@ -31,7 +31,6 @@ from rondel.torch._state.state_dicts import (
     with_masters,
 )
 from rondel.torch._state.update import Update
-from rondel.torch._strategy.config import Config
 from rondel.torch._strategy.listeners import BucketFlags, Gradients, StepListener
 
 _REMEDY = (
@@ -61,16 +60,11 @@ class LoadTracker(StepListener):
 class ShardedState(Update):
     """The half of `ShardedUpdate` that saves, loads and broadcasts the state."""
 
-    def __init__(
-        self, optimizer: Optimizer, config: Config, *, is_sharded: bool, has_master_weights: bool
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, shards: Shards) -> None:
         """Cut the state that the optimizer has down to this rank's shards."""
-        super().__init__(config.optimizer_class)
-        self.is_sharded, self.has_master_weights = is_sharded, has_master_weights
-        self._config = config
-        self.shards = Shards(
-            optimizer, config, is_sharded=is_sharded, has_masters=has_master_weights
-        )
+        super().__init__(shards.config.optimizer_class)
+        self.shards, self._config = shards, shards.config
+        self.is_sharded, self.has_master_weights = shards.is_sharded, shards.has_masters
         self._loaded: dict[Any, Any] | None = None
         """The whole state that was loaded stays on the CPU until the next step, for a broadcast."""
         whole = self._plain.state_dict(optimizer)

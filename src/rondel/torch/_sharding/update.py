@@ -8,28 +8,25 @@ from torch.optim import Optimizer
 
 from rondel.torch import _internals
 from rondel.torch._comm.tensors import parameters_of
+from rondel.torch._reducer.hooks import remove_all
+from rondel.torch._sharding.shards import Shards
 from rondel.torch._sharding.state import ShardedState
 from rondel.torch._state.state_dicts import StateDict
 from rondel.torch._state.update import Update
-from rondel.torch._strategy.config import Config
 from rondel.torch._strategy.step_call import StepCall
 
 
 class ShardedUpdate(ShardedState):
     """Updates this rank's shards. Without `is_sharded`, a rank's shard is the whole parameter."""
 
-    def __init__(
-        self, optimizer: Optimizer, config: Config, *, is_sharded: bool, has_master_weights: bool
-    ) -> None:
-        super().__init__(
-            optimizer, config, is_sharded=is_sharded, has_master_weights=has_master_weights
-        )
+    def __init__(self, optimizer: Optimizer, shards: Shards) -> None:
+        super().__init__(optimizer, shards)
         self._late_load = ""
         # The program's own hooks see whole gradients before the step, and whole weights after it.
         begin, end = map(torch.compiler.disable, (self._begin_step, self._end_step))
-        self._pre_hook = self._plain.register_step_pre_hook(optimizer, begin)
+        self.last_pre_hook = optimizer.register_step_pre_hook(begin)
         self._post_hook = _internals.run_first(optimizer.register_step_post_hook(end))
-        if has_master_weights:  # Gradients in float16 must stay scaled until they are float32.
+        if shards.has_masters:  # Gradients in float16 must stay scaled until they are float32.
             _internals.take_scaled_gradients(optimizer, takes=True)
 
     def describe(self) -> str:
@@ -57,12 +54,8 @@ class ShardedUpdate(ShardedState):
                 "optimizer.clip_grad_norm_(max_norm * scaler.get_scale())."
             )
 
-    def after_new_step_hook(self) -> None:
-        _internals.run_last(self._pre_hook)
-
     def remove(self, optimizer: Optimizer) -> None:
-        self._pre_hook.remove()
-        self._post_hook.remove()
+        remove_all(filter(None, [self.last_pre_hook, self._post_hook]))
         _internals.take_scaled_gradients(optimizer, takes=self.shards.handles_found_inf)
         optimizer.state.clear()
 
@@ -75,7 +68,8 @@ class ShardedUpdate(ShardedState):
         self.remove(optimizer)
         if not self.has_master_weights:
             return Update(self._plain)
-        return ShardedUpdate(optimizer, self._config, is_sharded=False, has_master_weights=True)
+        whole = Shards(optimizer, self._config, is_sharded=False, has_masters=True)
+        return ShardedUpdate(optimizer, whole)
 
     def plain_copy(self, optimizer: Optimizer) -> Optimizer:
         plain = _internals.shallow_copy(optimizer, self._plain, optimizer.param_groups, {})

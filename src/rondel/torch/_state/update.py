@@ -23,6 +23,8 @@ class Update:
     has_master_weights = False
     is_closed = False
     """True if the state is still sharded, though the optimizer has been closed."""
+    last_pre_hook: Any = None
+    """The handle of a step pre-hook that must run after those of the program."""
 
     def __init__(self, optimizer_class: Any = None) -> None:
         """Without `optimizer_class` the optimizer is not wrapped, and its own methods serve."""
@@ -77,9 +79,6 @@ class Update:
 
     def before_unscale(self, optimizer: Optimizer) -> None:
         """Raise if `GradScaler.unscale_` would lose precision."""
-
-    def after_new_step_hook(self) -> None:
-        """Keep the update's own step pre-hook behind the one that the program has just added."""
 
     # The following methods end the update.
 

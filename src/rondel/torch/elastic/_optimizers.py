@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from rondel._runtime import world
@@ -29,14 +28,15 @@ def export(optimizer: Optimizer) -> tuple[dict[str, Any], dict[str, Any] | None]
     update = owners.update
     state_dict = (update.local_state_dict if update.is_sharded else update.state_dict)(optimizer)
     parameters = state_dicts.numbered(optimizer, state_dict)
-    keys, shards = _keys(optimizer, parameters), {}
+    key_of, shards = extra_state.keys_of(optimizer), {}
+    keys = {number: key_of[parameter] for number, parameter in parameters.items()}
     for number, parameter in parameters.items() if update.is_sharded else ():
         if (rows := update.own_rows(parameter)) and number in state_dict["state"]:
             shards[keys[number]] = tuple(rows), state_dict["state"].pop(number)
     common = {"kind": type(optimizer).__name__, "state_dict": state_dict, "keys": keys}
     if not has_own_part(optimizer):
         return common, None
-    entry, key_of = extra_state.save(optimizer), extra_state.keys_of(optimizer)
+    entry = extra_state.save(optimizer)
     local = owners.stateful.local_weights() if owners.stateful else []
     weights = {key_of[parameter]: parameter.detach() for parameter in local}
     own = {"pieces": shards, "extras": entry["own"] if entry else {}, "weights": weights}
@@ -70,12 +70,12 @@ def _restore_state_dict(
     state_dicts.require_kind(optimizer, common["kind"])
     state_dict, update = state_dicts.folded(common["state_dict"]), state_owners(optimizer).update
     parameters = state_dicts.numbered(optimizer, state_dict)
-    keys, saved_keys = _keys(optimizer, parameters), common["keys"]
+    key_of, saved_keys = extra_state.keys_of(optimizer), common["keys"]
     saved_number_of = {key: number for number, key in saved_keys.items()}
-    has_same_names = set(keys.values()) == set(saved_number_of)
+    has_same_names = set(key_of.values()) == set(saved_number_of)
 
     def saved(number: Any, _: Rows) -> list[Shard]:
-        then = saved_number_of[keys[number]] if has_same_names else number
+        then = saved_number_of[key_of[parameters[number]]] if has_same_names else number
         if then in state_dict["state"]:
             return [(all_rows(parameters[number]), state_dict["state"][then])]
         found = (shards[saved_keys[then]] for shards in by_rank if saved_keys[then] in shards)
@@ -87,8 +87,3 @@ def _restore_state_dict(
         update.load_local_state_dict(optimizer, own)
     if not (update.is_sharded or update.has_master_weights):
         transfer.restore_dtypes(optimizer, own)
-
-
-def _keys(optimizer: Optimizer, parameters: dict[Any, Tensor]) -> dict[Any, Any]:
-    names = state_owners(optimizer).names
-    return {number: names.get(id(parameter), number) for number, parameter in parameters.items()}

@@ -14,7 +14,7 @@ from rondel.torch import _internals
 
 
 def select_gpu() -> torch.device:
-    """Joins the job, makes this rank's own GPU the current one, and returns it.
+    """Call `init()`, make this rank's own GPU the current one, and return that GPU.
 
     The ranks of a host take its GPUs in turn. Where there are more ranks, they share.
     """
@@ -29,7 +29,7 @@ def ordinal_of(tensor: Tensor) -> int | None:
 
 
 def require_one_gpu(named: Iterable[tuple[str, Tensor]]) -> None:
-    """Opens the GPU that holds these tensors, and raises if they are on several GPUs."""
+    """Open the GPU that holds these tensors, and raise if they are on several GPUs."""
     first: dict[int, str] = {}
     for name, tensor in named:
         if (ordinal := ordinal_of(tensor)) is not None:
@@ -45,7 +45,7 @@ def require_one_gpu(named: Iterable[tuple[str, Tensor]]) -> None:
 
 
 def stream_for(tensors: Sequence[Tensor], like: _core.Stream | None = None) -> _core.Stream:
-    """Returns the current stream, and keeps torch from reusing the tensors' memory before it."""
+    """Return the current stream, and keep torch from reusing the tensors' memory before it."""
     ordinal = tensors[0].get_device()
     address = _internals.current_stream(ordinal)
     current = _current_stream(ordinal, address)
@@ -77,7 +77,7 @@ class LastingStreams:
 
 
 def capture() -> int | None:
-    """Returns CUDA's number for the graph that is capturing the current stream, if one is."""
+    """Return CUDA's number for the graph that is capturing the current stream, if one is."""
     world = _world.active
     # CuPy may have opened the GPU, beside a torch that is built for the CPU.
     if world is None or world.gpu is None or not _internals.has_cuda():
@@ -87,7 +87,7 @@ def capture() -> int | None:
 
 
 def refuse_capture(what: str, why: str) -> None:
-    """Raises if a CUDA graph is being captured, since its replays would leave `what` out."""
+    """Raise if a CUDA graph is being captured, since its replays would leave `what` out."""
     if capture() is not None:
         raise ValueError(f"{what} cannot be captured in a CUDA graph: {why}")
 
@@ -105,7 +105,7 @@ class BucketStreams:
             self.launch.wait_for(other)
 
     def landing(self, *tensors: Iterable[Tensor | None]) -> _core.Stream:
-        """Returns the stream that is current now, which will use these tensors."""
+        """Return the stream that is current now, which will use these tensors."""
         current = _internals.current_stream(self._ordinal)
         if self._used != {current}:
             return stream_for([t for some in tensors for t in some if t is not None])

@@ -61,7 +61,7 @@ class GradientMonitor:
 
     @property
     def noise_scale(self) -> float | None:
-        """The global batch mean_norm beyond which a larger one gains little. It may be infinite."""
+        """The global batch size beyond which a larger one gains little. It may be infinite."""
         _, noise, signal, weight = self._sums.tolist()
         return None if not weight else noise / signal if signal > 0 else float("inf")
 
@@ -101,9 +101,8 @@ class NoiseEstimator(StepListener):
         earlier = 0 if self._variance is None else self._variance
         self._mean_norm = _total(list(map(_squared_norm, buckets)))
         self._variance = _total(self._own_norms) - self._mean_norm + earlier
-        self._some_have_joined |= (
-            BucketFlags.JOINED in flags
-        )  # The zeros of such a rank are no sample.
+        # The zeros of a rank that has joined are no sample.
+        self._some_have_joined |= BucketFlags.JOINED in flags
 
     def on_discard(self) -> None:
         self._variance, self._mean_norm, self._some_have_joined = None, None, False

@@ -1,4 +1,4 @@
-"""Each collective is written once here, for the arrays of any library. Every front end calls these.
+"""Each collective is written once here, for the arrays of any library. All front ends call them.
 
 `ops` has the calls on one array, `grouped` those on several, and `objects` those on Python objects.
 A call gets its checked options from `specs`, and reaches its arrays through an adapter of
@@ -7,5 +7,6 @@ A call gets its checked options from `specs`, and reaches its arrays through an 
 
 from rondel._collectives.ops import allgather as allgather
 from rondel._collectives.ops import allreduce as allreduce
+from rondel._collectives.ops import barrier as barrier  # Version 1 pickles look for it here.
 from rondel._collectives.ops import refuse_adasum as refuse_adasum
 from rondel._collectives.ops import start_averaging_with as start_averaging_with

@@ -4,13 +4,9 @@
 class RondelError(RuntimeError):
     """Communication failed, or cannot start."""
 
-    __module__ = "rondel"
-
 
 class MismatchError(RondelError):
     """Ranks disagree. No data has been changed, and the job can go on."""
-
-    __module__ = "rondel"
 
 
 class PeerError(RondelError):
@@ -21,20 +17,17 @@ class PeerError(RondelError):
             failed or the status is unknown.
     """
 
-    __module__ = "rondel"
     missing_rank: int | None = None
-    """That rank, if it has left the job without making the call. Of several, this is the first."""
+    """If needed ranks have left the job without making the call, the first is named here."""
     exit_status = 0
 
 
 class StallError(RondelError):
     """A rank answers, but has not made a call within `RONDEL_TIMEOUT`."""
 
-    __module__ = "rondel"
-
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """The hosts of an elastic job have changed. `commit()` raises it, for `@run` to catch."""
+    """The hosts of an elastic job have changed. `commit()` raises this error for `@run`."""
 
     __module__ = "rondel.common.exceptions"
 

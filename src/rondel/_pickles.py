@@ -1,4 +1,4 @@
-"""Keeps stored pickles readable when Rondel's files move.
+"""This module keeps stored pickles readable when Rondel's files move.
 
 A pickle names each class and function by its module. `publish` gives Rondel's public ones a public
 module, so today's pickles hold no private path. Version 1 pickles do hold private paths, and the
@@ -9,6 +9,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Iterable, Sequence
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -33,7 +34,7 @@ _VERSION_1 = {
 
 
 def publish(module: str, names: Iterable[str]) -> None:
-    """Makes pickles refer to the named classes and functions of `module` by that module."""
+    """Make pickles refer to the named classes and functions of `module` by that module."""
     for name in names:
         value = getattr(sys.modules[module], name)
         is_definition = inspect.isclass(value) or inspect.isfunction(inspect.unwrap(value))
@@ -41,16 +42,13 @@ def publish(module: str, names: Iterable[str]) -> None:
             value.__module__ = module
 
 
-class _Version1Modules:
+class _Version1Modules(Loader):
     """Python asks this finder last, so it only sees modules that no longer exist."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        return ModuleSpec(name, self, is_package=True) if name in _VERSION_1 else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+        return ModuleSpec(name, self, is_package=True) if name in _VERSION_1 else None
 
     def exec_module(self, module: ModuleType) -> None:
         home = importlib.import_module(_VERSION_1[module.__name__])

@@ -1,4 +1,4 @@
-"""Adapts CuPy's arrays, and any GPU array that speaks DLPack. Calls follow CuPy's stream."""
+"""These adapters serve CuPy's arrays, and any GPU array with DLPack. Calls use CuPy's stream."""
 
 from collections.abc import Sequence
 
@@ -49,14 +49,13 @@ class CuPy:
 
 
 class DLPack(CuPy):
+    result = staticmethod(as_foreign)
+
     def dense(self, array: Array, *, writes: bool) -> Array:
         return super().dense(cupy.from_dlpack(array), writes=writes)
 
     def store(self, array: Array, dense: Array) -> None:
         super().store(cupy.from_dlpack(array), dense)
-
-    def result(self, array: Array, dense: Array) -> Array:
-        return as_foreign(array, dense)
 
 
 ADAPTER = CuPy()

@@ -62,6 +62,8 @@ class NumPy:
 
 
 class DLPack(NumPy):
+    result = staticmethod(as_foreign)
+
     def dense(self, array: Array, *, writes: bool) -> np.ndarray:
         try:
             view = np.from_dlpack(array)
@@ -74,9 +76,6 @@ class DLPack(NumPy):
 
     def store(self, array: Array, dense: np.ndarray) -> None:
         np.copyto(np.from_dlpack(array), dense)
-
-    def result(self, array: Array, dense: np.ndarray) -> Array:
-        return as_foreign(array, dense)
 
 
 ADAPTER = NumPy()

@@ -11,7 +11,7 @@ from rondel._errors import RondelError
 from rondel._runtime import world
 
 Finish = Callable[[_core.Handle], Any]
-"""A function that turns a finished operation into what the caller gets."""
+"""A `Finish` turns a finished operation into the caller's result."""
 
 CurrentStream = Callable[[], _core.Stream | None]
 
@@ -27,14 +27,6 @@ class _Call:
     stream: CurrentStream | None
     result: Any = None
 
-    @property
-    def done(self) -> bool:
-        return self.operation.done
-
-    @property
-    def over(self) -> bool:
-        return self.operation.over
-
     def complete(self) -> None:
         try:
             self.operation.wait(self.stream() if self.stream else None)
@@ -48,23 +40,11 @@ class _Call:
 
 @dataclass(slots=True)
 class _Several:
-    """Calls behind one handle."""
+    """Calls that share one handle."""
 
     calls: list[_Call]
     finish: Callable[[list[Any]], Any] | None
     result: Any = None
-
-    @property
-    def stream(self) -> CurrentStream | None:
-        return next((call.stream for call in self.calls if call.stream), None)
-
-    @property
-    def done(self) -> bool:
-        return all(call.done for call in self.calls)
-
-    @property
-    def over(self) -> bool:
-        return all(call.over for call in self.calls)
 
     def complete(self) -> None:
         errors = []
@@ -84,6 +64,10 @@ class _Several:
 _numbers = itertools.count(1)
 _calls: dict[int, _Call | _Several] = {}
 _names: dict[_Key, object] = {}
+
+
+def _parts(call: _Call | _Several) -> list[_Call]:
+    return call.calls if isinstance(call, _Several) else [call]
 
 
 def claim(group: _core.Group, kind: _core.Kind, name: str) -> Claim:
@@ -111,7 +95,8 @@ def claims(group: _core.Group) -> list[Claim]:
 def order_after_finished() -> None:
     """Make the current stream wait for the calls on a GPU that are done, but not synchronized."""
     for call in list(_calls.values()):
-        if call.stream and call.finish and call.done:
+        is_on_gpu = call.finish and any(one.stream for one in _parts(call))
+        if is_on_gpu and all(one.operation.done for one in _parts(call)):
             with contextlib.suppress(RondelError):  # `synchronize` raises the error.
                 call.complete()
 
@@ -119,9 +104,9 @@ def order_after_finished() -> None:
 def unseen_failure() -> RondelError | None:
     """Return the error of a call that the program has never synchronized, as when it only polls."""
     for call in list(_calls.values()):
-        for one in call.calls if isinstance(call, _Several) else [call]:
+        for one in _parts(call):
             try:
-                if one.done and one.finish is not None:
+                if one.operation.done and one.finish is not None:
                     one.operation.wait(one.stream() if one.stream else None)
             except RondelError as error:
                 return error
@@ -155,7 +140,7 @@ def complete(handle: int) -> None:
 def abandon(handle: int) -> None:
     """Forget a call that nobody will wait for. The engine keeps its memory while it runs."""
     call = _calls.pop(handle, None)
-    for one in call.calls if isinstance(call, _Several) else [call] if call else []:
+    for one in _parts(call) if call else []:
         release(one.claim)
 
 
@@ -164,11 +149,11 @@ def poll(handle: int) -> bool:
     call = _calls.get(handle)
     if call is None:
         raise ValueError(f"handle {handle!r} was never issued, or has been synchronized already")
-    if not call.over:
+    if not all(one.operation.over for one in _parts(call)):
         return False
     with contextlib.suppress(RondelError):  # `synchronize` raises the error.
         call.complete()
-    return call.over
+    return all(one.operation.over for one in _parts(call))
 
 
 def synchronize(handle: int) -> Any:
@@ -181,7 +166,9 @@ def synchronize(handle: int) -> Any:
     world.refuse_in_fork()
     try:
         call.complete()
-    finally:
-        if call.done:
+    except BaseException:
+        if all(one.operation.done for one in _parts(call)):
             _calls.pop(handle, None)
+        raise
+    _calls.pop(handle, None)
     return call.result

@@ -120,9 +120,6 @@ class State:
         if self._saves_by_itself():
             self.restore()
 
-    def _names(self) -> set[str]:
-        return set()
-
 
 class ObjectState(State):
     """Each keyword becomes an attribute, whose value may be anything that can be pickled."""

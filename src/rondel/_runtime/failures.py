@@ -1,4 +1,4 @@
-"""Ends the job when one rank's program fails, with one message however many ranks fail."""
+"""When a rank's program fails, the job ends with one message, however many ranks fail."""
 
 import contextlib
 import itertools
@@ -18,7 +18,7 @@ from rondel._runtime.groups import Departure
 from rondel._runtime.watchdog import Watchdog
 
 _GRACE = 2.0
-"""A rank gives the others so many seconds to fail too, or to be ended, before it speaks up."""
+"""A rank gives the others so many seconds to fail too, or to be ended, before it reports."""
 
 
 class Failures:
@@ -90,25 +90,17 @@ class Failures:
 
     def _on_exception(self, error: BaseException, show: Callable[[], None]) -> None:
         if not self.others_wait():
-            return _on_lone_exception(error, show)
+            return _report(error, show)  # No rank waits, so Python may end this process as usual.
         supervision.tell_failure(error, engine_is_broken=world.is_broken())
         # A rank that only fails for want of another passes on that one's status.
         status = (isinstance(error, PeerError) and error.exit_status) or 1
-
-        def report_and_show() -> None:
-            _report(error, status, ends_job=True)
-            show()
-
-        self.end_job(report_and_show, status)
+        self.end_job(lambda: _report(error, show, status, ends_job=True), status)
 
 
-def _on_lone_exception(error: BaseException, show: Callable[[], None]) -> None:
-    """No rank waits for this process, so Python may end it as usual."""
-    _report(error, 1, ends_job=False)
-    show()
-
-
-def _report(error: BaseException, status: int, *, ends_job: bool) -> None:
+def _report(
+    error: BaseException, show: Callable[[], None], status: int = 1, *, ends_job: bool = False
+) -> None:
+    """Tell the launcher of an uncaught exception, and then show the exception."""
     chain = error, error.__cause__, error.__context__  # The program may have wrapped the error.
     messages.report(
         "uncaught",
@@ -118,6 +110,7 @@ def _report(error: BaseException, status: int, *, ends_job: bool) -> None:
         is_echo=any(map(_is_echo, chain)),
         missing_rank=next((e.missing_rank for e in chain if isinstance(e, PeerError)), None),
     )
+    show()
 
 
 def _summary(error: BaseException) -> str:
@@ -135,4 +128,4 @@ def _is_echo(error: BaseException | None) -> bool:
 
 # A rank may fail before it calls `init()`.
 if messages.is_on() or launchers.has_mpi_peers(os.environ):
-    tracebacks.intercept(_on_lone_exception, takes_hook=False)
+    tracebacks.intercept(_report, takes_hook=False)

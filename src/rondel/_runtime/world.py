@@ -86,7 +86,7 @@ class World:
             self.watchdog.leave()
         self.timeline.send_rest()
         rest = self._channel.close()
-        self.timeline.receive_rest(rest[Topic.TRACE])
+        self.timeline.merge(rest[Topic.TRACE])
         self.groups.close(rest[Topic.HELLO])
 
     def close(self) -> None:
@@ -169,58 +169,58 @@ def is_broken() -> bool:
 
 
 def is_initialized() -> bool:
-    """Whether `init()` has been called, and `shutdown()` has not been called since."""
+    """Return whether `init()` has been called, and `shutdown()` has not been called since."""
     return (active or forked) is not None
 
 
 def rank() -> int:
-    """This process's number in the job, from 0."""
+    """Return this process's number in the job, counted from 0."""
     return known().rank
 
 
 def size() -> int:
-    """How many ranks the job has."""
+    """Return the number of ranks in the job."""
     return known().size
 
 
 def local_rank() -> int:
-    """This rank's number among those of its host."""
+    """Return this rank's number among the ranks of its host."""
     return known().local_rank
 
 
 def local_size() -> int:
-    """How many ranks this host has."""
+    """Return the number of ranks on this host."""
     return known().local_size
 
 
 def cross_rank() -> int:
-    """This rank's number among those with its local rank, of which each host has at most one."""
+    """Return this rank's number among the ranks with its local rank. A host has at most one."""
     return known().cross_rank
 
 
 def cross_size() -> int:
-    """How many ranks have this rank's local rank."""
+    """Return the number of ranks that have this rank's local rank."""
     return known().cross_size
 
 
 def is_homogeneous() -> bool:
-    """Whether every host has the same number of ranks."""
+    """Return whether every host has the same number of ranks."""
     return len(set(Counter(known().hosts).values())) == 1
 
 
 def start_timeline(file_path: str | os.PathLike, mark_cycles: bool = False) -> None:  # noqa: FBT001, FBT002
-    """Starts a trace of this rank's calls. Rank 0 writes those of all ranks into its file."""
+    """Start a trace of this rank's calls. Rank 0 writes the calls of all ranks into its file."""
     known()
     mark_cycles = _checks.flag("mark_cycles", mark_cycles)
     current().timeline.start(os.fspath(file_path), mark_cycles=mark_cycles)
 
 
 def stop_timeline() -> None:
-    """Ends this rank's trace. On rank 0 it ends every rank's, and completes the file."""
+    """End this rank's trace. On rank 0, the call ends every rank's trace and completes the file."""
     known()
     current().timeline.stop()
 
 
 def describe() -> str:
-    """One line on the job, and on the transport and kernels that this rank uses."""
+    """Return one line about the job, and about the transport and kernels that this rank uses."""
     return known().describe()

@@ -18,7 +18,7 @@ from rondel._timeline.chrome_trace import Span, TraceFile
 
 _PERIOD = 0.1
 _GRACE = 1.0
-"""The seconds for which rank 0 lets the other ranks stop by themselves."""
+"""Rank 0 gives the other ranks so many seconds to stop by themselves."""
 _PATIENCE = 10.0
 _REMEMBERED = 100_000
 
@@ -26,9 +26,9 @@ _REMEMBERED = 100_000
 class _Batch(NamedTuple):
     rank: int
     trace: int
-    """The number of traces that the rank has started."""
+    """The rank has started so many traces."""
     epoch: int
-    """The time of day at which that rank's own clock was zero."""
+    """The rank's own clock was zero at this time of day."""
     spans: list[tuple]
     is_last: bool
 
@@ -43,7 +43,7 @@ class _Merger:
     def __init__(self, path: str, places: Sequence[Place], *, mark_cycles: bool) -> None:
         self.file = TraceFile(path, [place.hostname for place in places], mark_cycles=mark_cycles)
         self.running: dict[int, int] = {}
-        """The trace number of each rank that has sent spans and has not yet stopped."""
+        """This dict holds the trace number of each rank that has sent spans and not yet stopped."""
         self.complete = {0}
         self._places = places
         self._offsets: dict[int, int] = {}
@@ -132,9 +132,6 @@ class Timeline:
             self._path = None
             self._pass_on()
 
-    def receive_rest(self, batches: list[_Batch]) -> None:
-        self._merge([], batches)
-
     def close(self) -> None:
         self._end_thread()
         self._close_file()
@@ -162,12 +159,12 @@ class Timeline:
         batches = self._channel.receive(Topic.TRACE)  # Rank 0's own spans must be newer than these.
         spans = self._engine.trace(on=not is_last)
         if self._rank == 0:
-            self._merge(spans, batches)
+            self.merge(batches, spans)
         elif spans or is_last:
             batch = _Batch(self._rank, self._traces, _epoch(), spans, is_last)
             self._channel.send(0, Topic.TRACE, batch)
 
-    def _merge(self, own: list[tuple], batches: list[_Batch]) -> None:
+    def merge(self, batches: list[_Batch], own: Sequence[tuple] = ()) -> None:
         if self._merger is None:
             return
         for batch in batches:
@@ -181,7 +178,7 @@ class Timeline:
             deadline = time.monotonic() + seconds
             while not is_over() and time.monotonic() < deadline:
                 time.sleep(0.002)
-                self._merge([], self._channel.receive(Topic.TRACE))
+                self.merge(self._channel.receive(Topic.TRACE))
 
         wait(lambda: len(merger.complete) == len(self._places), _GRACE)
         for rank, trace in merger.running.items():

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import rondel.torch as hvd
 from rondel import __version__
+from rondel._bootstrap import mpi
 from rondel.bench.device import Device
 from rondel.bench.outcome import BenchError
 
@@ -36,7 +37,6 @@ class BenchJob:
         self.comm = MPI.COMM_WORLD
         self.rank: int = self.comm.rank
         self.size: int = self.comm.size
-        self._library = "{} {}.{}.{}".format(MPI.get_vendor()[0], *MPI.get_vendor()[1])
         self._hosts: list[str] = self.comm.allgather(socket.gethostname())
         self._cores = os.sched_getaffinity(0)
         self._share_cores()
@@ -58,7 +58,7 @@ class BenchJob:
         return {
             "rondel": __version__,
             "torch": torch.__version__,
-            "mpi": self._library,
+            "mpi": mpi.library_name(),
             "ranks": self.size,
             "hosts": len(set(self._hosts)),
             "placement": [list(dict.fromkeys(self._hosts)).index(host) for host in self._hosts],

@@ -24,10 +24,12 @@ def time_in_turns(
     warmup: int,
     prepare: Callable[[], object] = lambda: None,
     host_only: bool = False,
+    clock: Callable[[Turn], float] | None = None,
 ) -> dict[str, float]:
     """Return the median seconds of each contender's turn. `prepare` runs before each, untimed.
 
-    With `host_only`, a turn ends when its work is queued on the device, not when it is done.
+    With `host_only`, a turn ends when its work is queued on the device, not when it is done. A
+    `clock` runs and times each turn in place of the host's clock.
     """
 
     def on_host(turn: Turn) -> float:
@@ -37,7 +39,19 @@ def time_in_turns(
         job.device.wait()
         return (queued if host_only else time.perf_counter()) - start
 
-    return _medians(job, turns, on_host, iters, warmup, prepare)
+    names, clock = list(turns), clock or on_host
+    seconds = np.zeros((warmup + iters, len(names)))
+    # A turn inherits its predecessor's cache and heap, so the order changes, alike on every rank.
+    shuffler = random.Random(0)
+    for row in seconds:
+        for column in shuffler.sample(range(len(names)), len(names)):
+            prepare()
+            job.device.wait()
+            job.comm.Barrier()
+            row[column] = clock(turns[names[column]])
+            job.comm.Barrier()
+    slowest = np.max(job.comm.allgather(seconds[warmup:]), axis=0)
+    return dict(zip(names, np.median(slowest, axis=0).tolist(), strict=True))
 
 
 def time_on_device(
@@ -56,33 +70,10 @@ def time_on_device(
         were_queued[turn].append(was_queued)
         return seconds
 
-    seconds = _medians(job, turns, on_device, iters, 0, lambda: None)
+    seconds = time_in_turns(job, turns, iters=iters, warmup=0, clock=on_device)
     # A long turn overflows the queue of launches. The host still stays ahead if it is the faster.
     was_busy = all(
         2 * sum(were_queued[turn]) > iters or seconds[name] > host[name]
         for name, turn in turns.items()
     )
     return seconds, all(job.comm.allgather(was_busy))
-
-
-def _medians(
-    job: BenchJob,
-    turns: Mapping[str, Turn],
-    clock: Callable[[Turn], float],
-    iters: int,
-    warmup: int,
-    prepare: Callable[[], object],
-) -> dict[str, float]:
-    names = list(turns)
-    seconds = np.zeros((warmup + iters, len(names)))
-    # A turn inherits its predecessor's cache and heap, so the order changes, alike on every rank.
-    shuffler = random.Random(0)
-    for row in seconds:
-        for column in shuffler.sample(range(len(names)), len(names)):
-            prepare()
-            job.device.wait()
-            job.comm.Barrier()
-            row[column] = clock(turns[names[column]])
-            job.comm.Barrier()
-    slowest = np.max(job.comm.allgather(seconds[warmup:]), axis=0)
-    return dict(zip(names, np.median(slowest, axis=0).tolist(), strict=True))

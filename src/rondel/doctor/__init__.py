@@ -1,1 +1,1 @@
-"""`rondel doctor`, which examines the hosts and then runs a small real job."""
+"""`rondel doctor` examines the hosts, and then runs a small real job."""

@@ -1,4 +1,4 @@
-"""Turns what the hosts have into the lines of `rondel doctor`. These are pure functions."""
+"""These pure functions turn the facts about the hosts into the lines of `rondel doctor`."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -67,13 +67,16 @@ def of_cluster(own: HostInfo, infos: Sequence[HostInfo]) -> Iterator[Finding]:
         "MPI": {host: info.mpi.version for host, info in hosts.items()},
         "NCCL": {host: info.nccl.version for host, info in hosts.items() if info.gpus},
     }
-    for name, found in versions.items():
-        yield from _differences(
-            f"Versions of {name}", found, f"Install the same {name} on every host."
-        )
+    compared = {
+        (f"Versions of {name}", f"Install the same {name} on every host."): found
+        for name, found in versions.items()
+    }
     pythons = {host: info.python_on_path for host, info in hosts.items()}
-    remedy = "Give the job's command the whole path of its Python."
-    yield from _differences("`python` on PATH", pythons, remedy)
+    compared["`python` on PATH", "Give the job's command the whole path of its Python."] = pythons
+    for (topic, remedy), by_host in compared.items():
+        if len(set(by_host.values())) > 1:
+            text = ", ".join(f"{host} has {value or 'none'}" for host, value in by_host.items())
+            yield Finding(topic, text, remedy)
 
 
 def check_build(info: HostInfo) -> str:
@@ -89,13 +92,6 @@ def check_build(info: HostInfo) -> str:
         lines += ["", f"Available {title}:"]
         lines += [f"    [{'X' if version else ' '}] {name}" for name, version in parts.items()]
     return "\n".join(lines)
-
-
-def _differences(topic: str, by_host: dict[str, str], remedy: str) -> Iterator[Finding]:
-    if len(set(by_host.values())) > 1:
-        yield Finding(
-            topic, ", ".join(f"{h} has {v or 'none'}" for h, v in by_host.items()), remedy
-        )
 
 
 def _cuda(driver: LibraryStatus, gpus: int) -> Finding:

@@ -1,4 +1,4 @@
-"""Collects what one host has: MPI, vector instructions, torch and NVIDIA's libraries."""
+"""The facts about one host: its MPI, vector instructions, torch and NVIDIA libraries."""
 
 import contextlib
 import ctypes
@@ -29,7 +29,7 @@ class HostInfo(NamedTuple):
     python: str
     torch: str
     instructions: tuple[str, ...]
-    """The vector instruction sets, with the best first."""
+    """The best vector instruction set comes first."""
     mpi: LibraryStatus
     driver: LibraryStatus
     gpus: int
@@ -42,38 +42,32 @@ def collect() -> HostInfo:
     torch, gpus = "", ctypes.c_int()
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         torch = importlib.metadata.version("torch")
-    driver = _load("cuda", lambda cuda: _driver(cuda, gpus))
+    driver = _status(lambda: _driver(gpus))
     return HostInfo(
         host=socket.gethostname(),
         rondel=__version__,
         python=platform.python_version(),
         torch=torch,
         instructions=tuple(_core.instruction_sets()),
-        mpi=_mpi(),
+        mpi=_status(lambda: LibraryStatus(mpi.library_name())),
         driver=driver,
         gpus=gpus.value,
-        nvrtc=_load("nvrtc", _nvrtc),
-        nccl=_load("nccl", _nccl),
+        nvrtc=_status(_nvrtc),
+        nccl=_status(_nccl),
         python_on_path=shutil.which("python") or "",
     )
 
 
-def _mpi() -> LibraryStatus:
+def _status(query: Callable[[], LibraryStatus]) -> LibraryStatus:
     try:
-        return LibraryStatus(mpi.library_name())
+        return query()
     except MissingLibrary as error:
         return LibraryStatus(error=str(error))
 
 
-def _load(name: str, query: Callable[[ctypes.CDLL], LibraryStatus]) -> LibraryStatus:
-    try:
-        return query(ctypes.CDLL(gpu.find(name)))
-    except MissingLibrary as error:
-        return LibraryStatus(error=str(error))
-
-
-def _driver(cuda: ctypes.CDLL, gpus: ctypes.c_int) -> LibraryStatus:
+def _driver(gpus: ctypes.c_int) -> LibraryStatus:
     """Return the driver's status, and put the number of devices in `gpus`."""
+    cuda = ctypes.CDLL(gpu.find("cuda"))
     cuda.cuDriverGetVersion(ctypes.byref(number := ctypes.c_int()))
     version = f"{number.value // 1000}.{number.value % 1000 // 10}"
     if code := cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(gpus)):
@@ -82,13 +76,14 @@ def _driver(cuda: ctypes.CDLL, gpus: ctypes.c_int) -> LibraryStatus:
     return LibraryStatus(version)
 
 
-def _nvrtc(nvrtc: ctypes.CDLL) -> LibraryStatus:
-    nvrtc.nvrtcVersion(ctypes.byref(major := ctypes.c_int()), ctypes.byref(minor := ctypes.c_int()))
+def _nvrtc() -> LibraryStatus:
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    ctypes.CDLL(gpu.find("nvrtc")).nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     return LibraryStatus(f"{major.value}.{minor.value}")
 
 
-def _nccl(nccl: ctypes.CDLL) -> LibraryStatus:
-    nccl.ncclGetVersion(ctypes.byref(code := ctypes.c_int()))
+def _nccl() -> LibraryStatus:
+    ctypes.CDLL(gpu.find("nccl")).ncclGetVersion(ctypes.byref(code := ctypes.c_int()))
     found, oldest = (
         f"{n // 10000}.{n // 100 % 100}.{n % 100}" for n in (code.value, _core.OLDEST_NCCL)
     )

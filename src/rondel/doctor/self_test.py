@@ -1,4 +1,4 @@
-"""Checks this host, and then runs a small allreduce on the job's hosts."""
+"""This module checks this host, and then runs a small allreduce on the job's hosts."""
 
 import os
 import sys
@@ -7,14 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rondel import RondelError, Sum, allreduce_, barrier, describe, init, rank, size
 from rondel._bootstrap import mpi
-from rondel._collectives.ops import barrier
-from rondel._collectives.specs import Sum
-from rondel._errors import RondelError
-from rondel._interface.collectives import allreduce_
-from rondel._interface.lifecycle import init
 from rondel._run import driver
-from rondel._runtime.world import describe, rank, size
 from rondel.doctor import findings, host_info
 from rondel.doctor.findings import Finding
 from rondel.launch import mpirun, slurm
@@ -23,7 +18,7 @@ from rondel.launch.hosts import Host, total_slots
 from rondel.launch.output import CapturedOutput
 
 _TIMEOUT = 30
-"""The seconds for the job, on top of the time that its ranks may take to start."""
+"""The job gets so many seconds, on top of the time that its ranks may take to start."""
 
 
 def run(config: LaunchConfig) -> Iterator[Finding]:

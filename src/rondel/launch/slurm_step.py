@@ -1,4 +1,4 @@
-"""Plans the Slurm step in which mpirun's `srun` starts one daemon on each node.
+"""This module plans the Slurm step in which mpirun's `srun` starts one daemon on each node.
 
 That `srun` takes its options from variables, and what they leave open from the job's request. Both
 describe the job's tasks. A daemon stands for all of a node's tasks, so it needs other options.
@@ -25,10 +25,10 @@ _GPU_REQUESTS = re.compile(r"SLURM_(GPUS|GPUS_PER_TASK|GPUS_PER_SOCKET|NTASKS_PE
 
 class DaemonStep(NamedTuple):
     nodes: Sequence[Host] = ()
-    """The nodes where `srun` starts daemons. There are none if the job does not use `srun`."""
+    """`srun` starts daemons on these nodes. There are none if the job does not use `srun`."""
     settings: Mapping[str, str] = {}
     hidden: Sequence[str] = ()
-    """The variables that mpirun must not see."""
+    """mpirun must not see these variables."""
 
 
 def plan_step(
@@ -94,16 +94,13 @@ def _all_gpus(environment: Mapping[str, str], nodes: Sequence[Host]) -> dict[str
     asked += ["SLURM_TRES_PER_TASK"] * ("gpu" in environment.get("SLURM_TRES_PER_TASK", ""))
     if not asked and not slurm.is_in_step(environment):
         return {}
-    if not (job := slurm.query_job(environment)):
-        if not asked:
-            return {}
+    if not (job := slurm.query_job(environment)) and asked:
         raise RondelError(
             f"this job has GPUs ({asked[0]}), but `scontrol -d show job $SLURM_JOB_ID` does not "
             "say how many are on each node. Make that command work on this host, or ask for the "
             "GPUs with --gpus-per-node."
         )
-    counts = [job.gpus.get(node.name, 0) for node in nodes]
-    if not any(counts):
+    if not job or not any(counts := [job.gpus.get(node.name, 0) for node in nodes]):
         return {}
     # A step that names GPUs inherits none of the job's other generic resources.
     others = {"SLURM_GRES": ",".join(job.other_resources)} if job.other_resources else {}

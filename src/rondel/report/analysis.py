@@ -1,6 +1,5 @@
 """The analysis computes all the figures of a report, in seconds."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -28,31 +27,30 @@ class Lane(NamedTuple):
     transfers: list[tuple[float, float]]
 
 
-@dataclass(frozen=True)
-class Report:
+class Report(NamedTuple):
     """The figures for the whole steps of a trace or, if there are none, for all of the trace."""
 
     hosts: dict[int, str]
     steps: list[Step]
     mean: Parts
-    """The parts of the mean step, or of the whole trace."""
+    """These parts are those of the mean step, or of the whole trace."""
     ranks: dict[int, Parts]
-    """The mean parts of each rank that made calls."""
+    """This dict holds the mean parts of each rank that made calls."""
     seconds: float
     buckets: list[Traffic]
     others: list[Traffic]
     blame: Blame
     optimizers: list[OptimizerId]
-    """The optimizers that set the steps. Any other's calls count in the step where they fall."""
+    """These optimizers set the steps. Other optimizers' calls count in the step they fall in."""
     reductions: int
-    """The number of times that most steps reduce the same gradients."""
+    """Most steps reduce the same gradients so many times."""
     typical: int | None
-    """The step of median length, which `lanes` shows by rank."""
+    """The typical step has the median length, and `lanes` shows it by rank."""
     lanes: dict[int, Lane]
     absent: list[int]
-    """The ranks that have no calls in the trace."""
+    """These ranks have no calls in the trace."""
     left_out: float
-    """The share of the calls that lie outside whole steps."""
+    """This share of the calls lies outside whole steps."""
     is_cut_short: bool
 
 

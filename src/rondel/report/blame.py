@@ -1,4 +1,4 @@
-"""Blame finds the ranks that the others wait for.
+"""This module finds the ranks that the others wait for.
 
 Each call is charged to the rank that made it last, at the mean time for which the others were
 blocked on it before then. Some rank is always last, so that alone makes no straggler. It must also
@@ -7,7 +7,6 @@ be the costliest in more steps than chance explains, and the stragglers' cost mu
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +14,10 @@ import numpy as np
 from rondel.report.trace import SECOND, Calls, Integers, Series, runs
 
 LEAST_COST = 0.02
-"""The share of the job's time that stragglers must cost."""
+"""Stragglers must cost at least this share of the job's time."""
 _OVER_FAIR_SHARE = 1.5
 _CHANCE = 0.05
-"""The greatest chance of blaming any rank of a job whose ranks are all alike."""
+"""In a job whose ranks are all alike, some rank is blamed with at most this chance."""
 
 
 class Delay(NamedTuple):
@@ -27,14 +26,13 @@ class Delay(NamedTuple):
     seconds: float
 
 
-@dataclass(frozen=True)
-class Blame:
+class Blame(NamedTuple):
     caused: dict[int, float]
-    """The seconds for which each of the other ranks waited for a rank."""
+    """Each of the other ranks waited so many seconds for a rank."""
     last: dict[int, float]
-    """The share of its calls that a rank made last."""
+    """A rank was the last to make this share of its calls."""
     stragglers: list[int]
-    """The ranks that are to blame, the worst first."""
+    """These ranks are to blame. The worst comes first."""
     longest: Delay | None
 
 

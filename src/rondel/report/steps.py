@@ -9,7 +9,6 @@ So the first step of a trace has no beginning. It is left out, wherever in it th
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -93,8 +92,7 @@ class OptimizerId(NamedTuple):
     number: int
 
 
-@dataclass(frozen=True)
-class Windows:
+class Windows(NamedTuple):
     """One rank's whole steps."""
 
     optimizer: OptimizerId
@@ -103,7 +101,7 @@ class Windows:
     backward_end: Integers
     end: Integers
     reductions: Integers
-    """The number of times that the gradients were reduced in each step."""
+    """The gradients were reduced so many times in each step."""
 
 
 class Roles:

@@ -45,20 +45,20 @@ class Series(NamedTuple):
 class Calls:
     rank: Integers
     series: Integers
-    """An index into the trace's `series`."""
+    """The value is an index into the trace's `series`."""
     group: Integers
-    """The process set, renumbered from 0. It and `sequence` match a call across ranks."""
+    """The group is the process set, renumbered from 0. With `sequence` it matches ranks' calls."""
     sequence: Integers
     bytes: Integers
     step: Integers
-    """The optimizer's step, or zero if the call does not state one."""
+    """The value is the optimizer's step, or zero if the call states no step."""
     part: Integers
-    """The call's position among those of one reduction of a bucket. It is zero for other calls."""
+    """The calls of one reduction of a bucket are numbered from zero. Other calls have zero."""
     joined: Integers
     """The value is one if the rank had joined, and only gave zeros."""
     made: Integers
     blocked: Integers
-    """The time at which a thread blocked on the call, or `finished` if none did."""
+    """A thread blocked on the call at this time, which is `finished` if no thread did."""
     finished: Integers
     agreed: Integers
 
@@ -69,10 +69,9 @@ class Calls:
         return Calls(*(getattr(self, field.name)[rows] for field in fields(self)))
 
 
-@dataclass(frozen=True)
-class Trace:
+class Trace(NamedTuple):
     hosts: dict[int, str]
-    """The host of every rank of the job, even of a rank that has no calls here."""
+    """Every rank of the job has a host here, even a rank that has no calls in the trace."""
     series: list[Series]
     calls: Calls
     is_cut_short: bool

@@ -1,4 +1,4 @@
-"""Times the kernel that adds two buffers, beside a plain copy on the same device.
+"""This module times the kernel that adds two buffers, beside a plain copy on the same device.
 
 On 16 MiB a GPU needs less time than the host takes to launch the work, and its cache holds all of
 it. So a turn is a train of launches, each on memory of its own, which is queued ahead and timed by
@@ -6,7 +6,6 @@ the device. A copy moves as many bytes as a kernel, so that a launch's fixed cos
 Both run on the current stream, between the two events that time them.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,7 +15,7 @@ from tabulate import tabulate
 from rondel import _core
 from rondel.bench.job import BenchJob
 from rondel.bench.outcome import Outcome
-from rondel.bench.timing import call_each, time_on_device
+from rondel.bench.timing import Turn, call_each, time_on_device
 from rondel.torch._comm.tensors import ADAPTER
 
 # The verbs and types have these numbers in csrc/device/kernel.hpp.
@@ -45,21 +44,15 @@ def measure(job: BenchJob, name: str, size: int, *, iters: int, warmup: int) -> 
     triples = torch.randint(100, (launches, 3, count), dtype=dtype, device=place)
     processor, code = ADAPTER.stream(triples) or _core.instruction_sets()[0], TYPES[name]
 
-    def kernel(verb: int, triple: torch.Tensor) -> Callable[[], None]:
+    def kernel(verb: int, triple: torch.Tensor) -> Turn:
         out, first, second = (buffer.data_ptr() for buffer in triple)
         return partial(
             _core.run_kernel, processor, verb, code, code, count, out, first, second, (1, 1, 2)
         )
 
-    def copy(triple: torch.Tensor) -> Callable[[], object]:
-        to, source = triple.view(2, -1)
-        return partial(to.copy_, source)
-
-    binders: dict[str, Callable] = {verb: partial(kernel, _VERBS[verb]) for verb in _VERBS}
-    turns = {
-        who: partial(call_each, [bind(triple) for triple in triples])
-        for who, bind in (binders | {"copy": copy}).items()
-    }
+    calls = {verb: [kernel(_VERBS[verb], triple) for triple in triples] for verb in _VERBS}
+    calls["copy"] = [partial(to.copy_, source) for to, source in triples.view(launches, 2, -1)]
+    turns = {who: partial(call_each, bound) for who, bound in calls.items()}
     seconds, was_busy = time_on_device(job, turns, iters=iters, warmup=warmup)
 
     wrong = []

@@ -1,4 +1,4 @@
-"""Measures the figures that have a target on a GPU, and judges each as soon as it is known."""
+"""The figures that have a target on a GPU are measured, and each is judged once it is known."""
 
 import copy
 import json
@@ -37,8 +37,6 @@ _WORKLOADS: dict[str, tuple[Callable[[], Workload], Callable[[], Workload]]] = {
     "wide": (workloads.wide, partial(workloads.wide, 2)),
     "transformer": (workloads.transformer, partial(workloads.transformer, 2, 8)),
 }
-# Rounding, even TF32's, stays far below this gap. Gradients that were never averaged give about 1.
-_LARGEST_GAP = 0.05
 
 
 @dataclass(frozen=True)
@@ -98,7 +96,7 @@ def run(
 def _plan(
     job: BenchJob, part: str, *, tiny: bool, iters: int, warmup: int
 ) -> tuple[list[tuple[Target, str]], Iterator[Figure]]:
-    """Returns the part's cases, and an iterator that measures the cases in that order."""
+    """Return the part's cases, and an iterator that measures the cases in that order."""
     if part == "kernel":
         sizes = _TINY_KERNEL_SIZES if tiny else _KERNEL_SIZES
         pairs = [(name, size) for size in sizes for name in kernel.TYPES]
@@ -111,7 +109,7 @@ def _plan(
 
 
 def _kernel(job: BenchJob, name: str, size: int, iters: int, warmup: int) -> Figure:
-    """The slower of the sum and the mean counts."""
+    """The slower of the two kernels, the sum and the mean, gives the figure."""
     speeds = kernel.measure(job, name, size, iters=iters, warmup=warmup)
     slowest = min(speeds.kernels.values())
     return Figure(slowest, speeds.copy, is_right=not speeds.wrong, was_busy=speeds.was_busy)
@@ -161,7 +159,8 @@ def _step(
     # The first step's gradients are compared, since later steps amplify differences in rounding.
     whole = turns(len(inputs))
     time_in_turns(job, whole, iters=1, warmup=0)
-    is_right = all(job.comm.allgather(_gap(pairs["rondel"][0], pairs["ddp"][0]) <= _LARGEST_GAP))
+    gap = _gap(pairs["rondel"][0], pairs["ddp"][0])
+    is_right = all(job.comm.allgather(gap <= trainers.LARGEST_GAP))
 
     # A small batch launches the same work, and keeps the host from waiting at a full queue.
     host = time_in_turns(
@@ -175,7 +174,7 @@ def _step(
 
 
 def _gap(ours: nn.Module, theirs: nn.Module) -> float:
-    """Returns the distance between two models' gradients, over the second gradient's length."""
+    """Return the distance between two models' gradients, over the second gradient's length."""
     one, other = (
         torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
         for model in (ours, theirs)

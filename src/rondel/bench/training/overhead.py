@@ -1,4 +1,4 @@
-"""Measures what Rondel costs beside moving data: for each tensor, when idle, and for a trace."""
+"""This benchmark measures Rondel's costs beside moving data: per tensor, when idle, for a trace."""
 
 import operator
 import statistics
@@ -34,8 +34,8 @@ def run(job: BenchJob, *, tensors: int, seconds: int, iters: int, warmup: int) -
     ]
     job.say(tabulate(rows, "keys", floatfmt=".1f"))
 
-    idle = _share_of_a_core(job, lambda: time.sleep(seconds))
-    waiting = _share_of_a_core(job, lambda: time.sleep(seconds * (job.rank == 0)))
+    idle = _share_of_a_core(job, seconds)
+    waiting = _share_of_a_core(job, seconds if job.rank == 0 else 0)
     job.say(f"\nAn idle rank uses {idle:.1%} of a core, and one that waits {waiting:.1%}.")
 
     traced, thread = _tracing(job, iters)
@@ -92,10 +92,10 @@ def _training(job: BenchJob, count: int, *, steps: int, name: str) -> Callable[[
     return train
 
 
-def _share_of_a_core(job: BenchJob, pause: Callable[[], object]) -> float:
-    """Return the largest share of a core that any rank uses during `pause`."""
+def _share_of_a_core(job: BenchJob, seconds: float) -> float:
+    """Sleep for `seconds`, and return the largest share of a core that any rank uses meanwhile."""
     hvd.barrier()
     used, clock = time.process_time(), time.monotonic()
-    pause()
+    time.sleep(seconds)
     hvd.barrier()
     return max(job.comm.allgather((time.process_time() - used) / (time.monotonic() - clock)))

@@ -1,4 +1,4 @@
-"""Times a training step with Rondel, beside DDP and beside no communication."""
+"""This module times a training step with Rondel, beside DDP and beside no communication."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -19,8 +19,6 @@ from rondel.bench.training import trainers, workloads
 from rondel.bench.training.trainers import SHARDED, WHOLE
 from rondel.bench.training.workloads import Workload
 
-# Rounding alone stays far below this gap; gradients that were never averaged give about 1.
-_LARGEST_GAP = 0.05
 # An option for slow links may leave work for the next step, so its turn has several steps. This
 # number is also the period of local SGD.
 _SLOW_STEPS = 4
@@ -43,7 +41,7 @@ def run(
     job.start_torch_distributed()
     rows = [_compare(job, name, iters=iters, warmup=warmup, fused=fused) for name in workloads]
     # A gap that is NaN fails this comparison too.
-    apart = [row["workload"] for row in rows if not row["gap"] <= _LARGEST_GAP]
+    apart = [row["workload"] for row in rows if not row["gap"] <= trainers.LARGEST_GAP]
 
     whole, sharded, hosts = [], [], []
     for row in rows:

@@ -19,6 +19,8 @@ LEGEND = (
 # A step costs the same at any rate. A low rate keeps training from amplifying differences in
 # rounding until the replicas cannot be compared.
 _LEARNING_RATE = 1e-6
+# Rounding, even TF32's, stays far below this gap. Gradients that were never averaged give about 1.
+LARGEST_GAP = 0.05
 
 
 def make(name: str, model: nn.Module, *, fused: bool = False) -> tuple[nn.Module, Any]:

@@ -15,14 +15,14 @@ _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 class TuningOption(NamedTuple):
     flag: str
     key: str
-    """The `section.name` in the YAML file."""
+    """The key is the option's `section.name` in the YAML file."""
     variable: str
     convert: Callable[[str], str]
-    """A function from the user's text to the variable's value. Bad text raises `ValueError`."""
+    """This function turns the user's text into the variable's value, or raises `ValueError`."""
 
     @property
     def switches(self) -> dict[str, str]:
-        """The flags of a yes-or-no option, each with the value that it gives the variable."""
+        """Return a yes-or-no option's flags, each with the value that it gives the variable."""
         if self.convert not in (_truth, _opposite):
             return {}
         on, off = self.convert("yes"), self.convert("no")

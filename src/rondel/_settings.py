@@ -38,7 +38,7 @@ class Settings:
     timeout: float = math.inf
     """After so many seconds of waiting, a late rank is reported, and the job fails."""
 
-    # Rank 0's values of the rest count for all.
+    # For the remaining settings, rank 0's values count for all ranks.
     timeline: str = ""
     mark_cycles: bool = False
     log_level: str = "warning"
@@ -128,7 +128,7 @@ def _choice(environment: Mapping[str, str], variable: str, choices: Sequence[str
 
 
 def require_equal(by_rank: Sequence[Mapping[str, object]]) -> None:
-    """Raises if some name does not have the same value on every rank."""
+    """Raise if some name does not have the same value on every rank."""
     for name in by_rank[0]:
         sides: dict[object, list[int]] = {}
         for rank, values in enumerate(by_rank):

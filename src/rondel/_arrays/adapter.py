@@ -1,4 +1,4 @@
-"""What the collectives need from an array library, and the lookup of an array's adapter."""
+"""The protocol that the collectives need of an array library, and the lookup of an adapter."""
 
 import functools
 import importlib.util

@@ -1,4 +1,4 @@
-"""Picks the way in which this process meets its peers."""
+"""This module picks the way in which this process meets its peers."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""What a process can tell of its peers before MPI starts, from launchers' variables and torch."""
+"""Before MPI starts, a process learns of its peers from launchers' variables and from torch."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ OPEN_MPI = "Open MPI's mpirun"
 _PMI = "MPICH's mpiexec, or another PMI launcher,"
 _TORCH = "torchrun, or whoever sets torch's variables,"
 
-# These hold the size of a job. Inner launchers come first, since mpirun may run under srun.
+# These variables hold a job's size. Inner launchers come first, since mpirun may run under srun.
 _MPI_SIZES = {
     "OMPI_COMM_WORLD_SIZE": OPEN_MPI,
     "PMI_SIZE": _PMI,

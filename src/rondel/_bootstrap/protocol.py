@@ -1,4 +1,4 @@
-"""The seam between Rondel and the way in which its ranks meet."""
+"""The interface between Rondel and the way in which its ranks meet."""
 
 import operator
 import os
@@ -25,7 +25,7 @@ class Bootstrap(Protocol):
     rank: int
     size: int
     library: str
-    """The name and version of the library that connects the ranks, or "" if there is none."""
+    """This field has the name and version of the library that connects the ranks, or is empty."""
 
     def __hash__(self) -> int:
         return id(self)
@@ -69,7 +69,7 @@ class Bootstrap(Protocol):
     # These methods involve only this process.
 
     def network(self) -> _core.Network | None:
-        """Return the core's way to the other ranks. The core's messages have tag 0."""
+        """Return the core's connection to the other ranks. The core's messages have tag 0."""
 
     def ranks_in(self, comm: Any) -> list[int]:
         """Return which of these ranks are in a user's mpi4py communicator."""

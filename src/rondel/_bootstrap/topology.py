@@ -1,4 +1,4 @@
-"""Where the ranks of a job are, and what follows from it."""
+"""The places of a job's ranks, and the hosts and shares of cores that follow from them."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Place:
-    """Where one rank runs. MPI's own idea of a host may be a NUMA domain, so Rondel has its own."""
+    """The place where one rank runs. Rondel finds hosts itself, as MPI's may be NUMA domains."""
 
     hostname: str
     kernel: str

@@ -14,7 +14,7 @@ from rondel._runtime.process_sets import ProcessSet, global_process_set, group_o
 
 
 class Fused:
-    """Dense arrays that travel as one operation, in place. It can be started again and again.
+    """Dense arrays that travel in place as one operation, which can be started again and again.
 
     `entries` are lines of text that the ranks must agree on. An error shows the first that differs.
     """

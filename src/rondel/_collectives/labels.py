@@ -3,7 +3,7 @@
 from typing import Literal
 
 Role = Literal["gradients", "weights", "step", "checksums"]
-"""What a call carries for an optimizer. `rondel report` groups the calls by this."""
+"""A role says what a call carries for an optimizer. `rondel report` groups calls by role."""
 
 
 class Label(str):

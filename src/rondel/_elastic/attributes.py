@@ -1,4 +1,4 @@
-"""Stores what a user's own state or handler has saved, without knowing where it keeps that.
+"""This module stores what a user's own state or handler has saved, in whichever attributes.
 
 A commit holds the attributes that `save()` has assigned, and plain data. A number or a string that
 has never changed, such as the rank, is left to each process. A new process gets the stored

@@ -60,7 +60,7 @@ def _find_default_folder() -> None:
             "Run on the hosts that the job had, or leave out --resume to start afresh."
         )
     try:
-        files.make_private(folder.parent)  # Another user may have learnt its name on another host.
+        files.make_private(folder.parent)  # Another user may know the name from another host.
     except OSError as error:
         raise RondelError(
             f"cannot keep commits in {folder.parent}: {error}. Name a --state-dir"
@@ -129,7 +129,7 @@ def _running(run: Progress) -> Iterator[None]:
         if not isinstance(error, RondelError) or isinstance(error, MismatchError):
             with contextlib.suppress(RondelError):
                 store.finish(_AFTER_FAILURE)
-        elif world.is_broken():  # After a `finally: shutdown()`, nothing would show that it was.
+        elif world.is_broken():  # A `finally: shutdown()` would hide that the world broke.
             supervision.tell_broken(error)
         raise
     else:

@@ -1,4 +1,4 @@
-"""These are Horovod's queries about its build. Rondel has one, so it answers for this machine."""
+"""Horovod's queries about its build. Rondel has only one build, so it answers for this machine."""
 
 import ctypes
 

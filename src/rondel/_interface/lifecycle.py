@@ -1,4 +1,4 @@
-"""How a rank joins the job, and leaves it by `shutdown()`, by exiting or by forking."""
+"""A rank joins the job here, and leaves it by `shutdown()`, by exiting or by forking."""
 
 import atexit
 import contextlib
@@ -34,10 +34,10 @@ _core.skip_frames_in(f"{Path(__file__).parents[1]}/")
 
 
 def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
-    """Joins the job. Every rank must call it; calling it again only adds `process_sets`.
+    """Join the job. Every rank must call this function; a second call only adds `process_sets`.
 
     A process that no launcher started is a job of one rank. With `comm`, an mpi4py communicator or
-    a list of the launcher's ranks, the job is only those.
+    a list of the launcher's ranks, the job has only those ranks.
     """
     global _latest
     wanted = _process_sets.listed(process_sets)
@@ -60,9 +60,9 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
 
 
 def shutdown() -> None:
-    """Leaves the job, once every rank has called it or exited. `init()` may be called again.
+    """Leave the job, once every rank has called `shutdown` or exited. `init()` may follow again.
 
-    Operations that every rank has started finish first. It is called at exit.
+    Operations that every rank has started finish first. Rondel calls this function at exit.
     """
     global _delayed
     with _lock:

@@ -1,4 +1,4 @@
-"""Adds and removes process sets. Every rank of the job takes part, and all must ask the same."""
+"""Every rank of the job takes part in adding or removing a process set, and must ask the same."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from rondel._runtime.process_sets import ProcessSet, attach, global_process_set
 
 
 def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
-    """Makes a set usable, and returns it. Every rank of the job calls it, members or not."""
+    """Make a set usable, and return it. Every rank of the job makes this call, member or not."""
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
     _world.known()
@@ -22,7 +22,10 @@ def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Every rank of the job calls it. Returns `False` for the global set, or one never added."""
+    """Remove a set, and return `True`. Every rank of the job makes this call, member or not.
+
+    The result is `False` for the global set, and for a set that has not been added.
+    """
     if not isinstance(process_set, ProcessSet):
         raise TypeError(f"expected a ProcessSet, but got {process_set!r}")
     if not process_set.process_set_id:
@@ -38,7 +41,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 
 
 def listed(process_sets: Iterable[ProcessSet] | str | None) -> list[ProcessSet]:
-    """`init`'s argument. Horovod's "dynamic" changes nothing, since sets can always be added."""
+    """Check `init`'s argument. Horovod's "dynamic" adds nothing: sets can always be added."""
     if process_sets is None or (
         isinstance(process_sets, str) and process_sets.lower() == "dynamic"
     ):
@@ -52,7 +55,7 @@ def listed(process_sets: Iterable[ProcessSet] | str | None) -> list[ProcessSet]:
 
 
 def add_listed(process_sets: list[ProcessSet]) -> None:
-    """One that repeats another, or the global set, becomes a second name for it."""
+    """A set that repeats another set, or the global set, becomes a second name for that set."""
     for process_set in process_sets:
         if process_set is not global_process_set:
             _add(process_set, "init(process_sets)")
@@ -60,7 +63,7 @@ def add_listed(process_sets: list[ProcessSet]) -> None:
 
 
 def _add(process_set: ProcessSet, call: str) -> bool:
-    """Whether it is new."""
+    """Add the set unless the job has one with the same ranks, and return whether it was added."""
     world = _world.current()
     if (comm := process_set.mpi_comm) is not None:
         # A rank that a split left out has the null communicator, which is false.
@@ -79,7 +82,7 @@ def _add(process_set: ProcessSet, call: str) -> bool:
 
 
 def _agree(process_set: ProcessSet, call: str) -> list[list[int]]:
-    """The sets that the ranks ask for. Only the parts of a split communicator may differ."""
+    """Return the sets that the ranks ask for. Only a split communicator's parts may differ."""
     own = tuple(process_set.ranks or ()), process_set.mpi_comm is not None
     sides: dict[tuple[tuple[int, ...], bool], list[int]] = {}
     for rank, side in enumerate(allgather_object(own, call)):

@@ -1,4 +1,4 @@
-"""The names that `rondel` and `rondel.torch.mpi_ops` have in common. Both import all of them."""
+"""The names that `rondel` and `rondel.torch.mpi_ops` have in common. Both import every name."""
 
 from rondel._collectives.handles import poll as poll
 from rondel._collectives.handles import synchronize as synchronize

@@ -1,1 +1,1 @@
-"""What a rank tells the launcher that started it."""
+"""The messages that a rank sends to the launcher that started it."""

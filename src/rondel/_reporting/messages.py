@@ -1,13 +1,13 @@
 """Messages from ranks to the launcher.
 
-They travel as marked lines of the standard output of each rank's wrapper, which mpirun brings home
+Messages are marked lines in the standard output of each rank's wrapper, which mpirun forwards
 anyway. So they need no port and no shared folder. A report is a message that holds fields in JSON,
 from which the launcher can say how the job ended. A rank's program may report:
 
-    joined     it has called `init()`
-    left       it has begun to leave the job, and says how
-    exiting    it is exiting with a status other than 0
-    uncaught   an exception is ending it
+    joined     The program has called `init()`.
+    left       The program has begun to leave the job, and says how.
+    exiting    The program is exiting with a status other than 0.
+    uncaught   An exception is ending the program.
 
 This module may import only the standard library, and modules that do likewise.
 """
@@ -21,7 +21,7 @@ from typing import NamedTuple
 ADDRESS = "_RONDEL_ADDRESS"
 """This variable holds the wrapper's process id, its output's identity, the rank and the token."""
 FIRST_BYTE = b"\x1e"
-# In base64 and with its header, this stays under PIPE_BUF, so other writers cannot tear a line.
+# In base64 and with its header, a message stays under PIPE_BUF, so other writers cannot tear it.
 MOST_BYTES = 3000
 
 

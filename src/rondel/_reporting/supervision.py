@@ -1,19 +1,19 @@
-"""A rank's line to the supervisor of an elastic job.
+"""A rank's connection to the supervisor of an elastic job.
 
-The line is the standard output and input of the process that `rondel run` puts between mpirun and
-the rank's command, so it works wherever the command sends its own. A rank may say:
+The connection is the standard output and input of the wrapper that `rondel run` puts between mpirun
+and the rank's command, so it works wherever the command sends its own output. A rank may say:
 
-    meeting    it is in init(), where only native code can end it without a word
-    met        it has left init(), in whatever way
-    folder     where its host keeps the commits
-    training   it is in a function of `@run`, and so can pause at a commit
-    counted    a commit counts: the number of its state, and its own
-    holds      its host holds all of that commit
-    paused     it has stopped at a commit, and is about to exit
-    broken     its communication has failed
-    ousted     its program has failed after SIGTERM, which may have ended its workers
-    bug        its program has failed
-    done       its program is ending with status 0
+    meeting    The rank is in init(), where only native code can end it without a message.
+    met        The rank has left init(), in whatever way.
+    folder     The rank's host keeps the commits in the given folder.
+    training   The rank is in a function of `@run`, and so can pause at a commit.
+    counted    A commit counts. The message has the state's number and the commit's number.
+    holds      The rank's host holds all of the given commit.
+    paused     The rank has stopped at a commit, and is about to exit.
+    broken     The rank's communication has failed.
+    ousted     The rank's program has failed after SIGTERM, which may have ended its workers.
+    bug        The rank's program has failed.
+    done       The rank's program is ending with status 0.
 
 This module may import only the standard library, and modules that do likewise.
 """
@@ -89,7 +89,7 @@ def tell_broken(error: RondelError) -> None:
 
 
 def tell_failure(error: BaseException | None, *, engine_is_broken: bool) -> None:
-    """The program is ending with this error. A mismatch would only come again."""
+    """Report the error that ends the program. A mismatch is a bug, since it would come again."""
     if has_had_sigterm:
         return tell("ousted")
     is_ours = isinstance(error, RondelError) and not isinstance(error, MismatchError)
@@ -98,7 +98,7 @@ def tell_failure(error: BaseException | None, *, engine_is_broken: bool) -> None
 
 
 def is_asked_to_pause() -> bool:
-    """Only rank 0 is ever asked, and it hears of it once."""
+    """Only rank 0 is ever asked to pause, and it reads each request only once."""
     if not is_on():
         return False
     with contextlib.suppress(OSError), open(open_input(os.O_NONBLOCK), "rb", 0) as line:

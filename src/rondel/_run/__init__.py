@@ -1,1 +1,1 @@
-"""`rondel.run`, which calls a function on the ranks of a new job."""
+"""`rondel.run` calls a function on the ranks of a new job."""

@@ -1,4 +1,4 @@
-"""Calls a function on the ranks of a new job. `worker` is the other end.
+"""This module calls a function on the ranks of a new job. `worker` is the other end.
 
 The call goes to rank 0's standard input, and from there to the other ranks by MPI. Each rank's
 result comes back in messages.
@@ -25,7 +25,7 @@ from rondel.launch.job import MpiJob, Outcome
 from rondel.launch.output import JobOutput
 
 _ROOT_CAUSE_WAIT = 2.0
-"""The seconds to wait after a `PeerError`, for the exception of the rank that caused it."""
+"""After a `PeerError`, the driver waits so many seconds for the exception that caused it."""
 
 
 class RankTraceback(Exception):
@@ -61,7 +61,7 @@ def call(
 
 
 class _ResultCollector:
-    """Sends the call to rank 0, and gathers what comes back from the job's latest attempt."""
+    """A collector sends the call to rank 0, and gathers the answers of the job's latest attempt."""
 
     def __init__(self, pickled: bytes) -> None:
         self._pickled = pickled

@@ -1,4 +1,4 @@
-"""Defines `rondel.run`. Importing this module imports none of the launcher."""
+"""This module defines `rondel.run`, and imports none of the launcher until that is called."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Pickles the call of `rondel.run`, with the caller's import path and the function's source lines.
+"""The call of `rondel.run` is pickled with the caller's import path and the function's source.
 
 Tracebacks need the lines: cloudpickle drops a file's name, and no rank can read a notebook's cell.
 """

@@ -24,7 +24,7 @@ class RemoteError(NamedTuple):
     summary: str
     traceback: str
     is_secondary: bool
-    """True if the rank has failed only because another rank had."""
+    """An error is secondary if the rank has failed only because another rank had."""
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Finds out with what status the program is ending, which Python tells no exit handler.
+"""This module finds out with what status the program is ending, which Python tells no exit handler.
 
 When a `SystemExit` ends the program, the interpreter reads its `code` with no Python frame running.
 Rondel puts a property in that attribute's place, which sees that one read.

@@ -1,4 +1,4 @@
-"""Finds NVIDIA's libraries and opens a rank's GPU, at the rank's first array on a GPU."""
+"""This module finds NVIDIA's libraries, and opens a rank's GPU at its first array on a GPU."""
 
 import contextlib
 import ctypes
@@ -22,7 +22,7 @@ _REQUIRED = {
 
 
 def attach(ordinal: int) -> _core.Gpu:
-    """Returns the rank's GPU. The first call decides which GPU that is."""
+    """Return the rank's GPU. The first call decides which GPU that is."""
     world = _world.current()
     if world.gpu is None:
         with _lock:
@@ -39,7 +39,7 @@ def attach(ordinal: int) -> _core.Gpu:
 
 
 def local_ordinal(count: int, library: str) -> int:
-    """Returns the number of this rank's own GPU, among the `count` GPUs that the rank can see."""
+    """Return the number of this rank's own GPU, among the `count` GPUs that the rank can see."""
     if count == 0:
         raise RondelError(
             f"{library} sees no GPU on this host. Check nvidia-smi and CUDA_VISIBLE_DEVICES, and "
@@ -49,7 +49,7 @@ def local_ordinal(count: int, library: str) -> int:
 
 
 def find(name: str) -> str:
-    """Loads one of NVIDIA's libraries, and returns its path. torch's own copy comes first."""
+    """Load one of NVIDIA's libraries, and return its path. torch's own copy comes first."""
     variable = f"RONDEL_{name.upper()}_LIBRARY"
     try:
         path = os.environ.get(variable, "").strip() or _search(name)

@@ -30,7 +30,7 @@ class ProcessSet:
 
     @property
     def ranks(self) -> list[int] | None:
-        """The set's ranks in order. A set made from a communicator has `None` until it is added."""
+        """The ranks are in order. A set made from a communicator has `None` until it is added."""
         return None if self._ranks is None else list(self._ranks)
 
     @property
@@ -47,7 +47,7 @@ class ProcessSet:
         return None if self.process_set_id is None else len(self._ranks or ())
 
     def rank(self) -> int | None:
-        """This process's group rank: its index among the set's ranks."""
+        """Return this process's group rank, which is its index among the set's ranks."""
         return None if self.process_set_id is None else group_rank(self)
 
     def included(self) -> bool | None:

@@ -1,4 +1,4 @@
-"""Prints an uncaught exception once, whatever the program has done to its hooks and streams.
+"""An uncaught exception is printed once, whatever the program has done to its hooks and streams.
 
 The traceback goes to the process's standard error before any other hook runs, since a hook may
 print nothing, fail or end the process. The hooks then run as usual, but a second copy of the
@@ -21,7 +21,7 @@ _is_handling = False
 
 
 class _Tripwire:
-    """Puts Rondel's hook in front of those that were installed after it.
+    """A tripwire puts Rondel's hook in front of the hooks that were installed after it.
 
     Python replaces `sys.last_type`, and so drops this object, just before it looks up the hook.
     """
@@ -44,7 +44,7 @@ def intercept(handler: Handler, *, takes_hook: bool) -> None:
 
 
 def write(text: str) -> None:
-    """Writes to the process's standard error, wherever `sys.stderr` points."""
+    """Write to the process's standard error, wherever `sys.stderr` points."""
     flush()
     with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stream:
         stream.write(text.encode(errors="backslashreplace"))
@@ -88,7 +88,7 @@ def _on_exception(
 
 
 class _DuplicateFilter:
-    """Passes on what is written to it, except for copies of a text, whose lines may be prefixed."""
+    """A filter that passes on all writes except copies of a text, whose lines may be prefixed."""
 
     def __init__(self, text: str, stream: Any) -> None:
         self._lines = [line.strip() for line in text.splitlines() if line.strip()]

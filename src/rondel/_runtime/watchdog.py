@@ -1,4 +1,4 @@
-"""Starts and stops the core's watchdog, which finds out why a job stands still."""
+"""This module starts and stops the core's watchdog, which finds out why a job stands still."""
 
 import contextlib
 import faulthandler
@@ -58,9 +58,9 @@ class Watchdog:
 
 @contextlib.contextmanager
 def watching_init() -> Iterator[None]:
-    """Until the ranks have met, none can ask another, so each speaks for itself."""
+    """Until the ranks have met, no rank can ask another, so each reports its own wait."""
     settings, timers = Settings(), []
-    with contextlib.suppress(RondelError):  # The ranks raise it together, once they have met.
+    with contextlib.suppress(RondelError):  # All ranks raise the error once they have met.
         settings = Settings.read(os.environ)
     # Ranks 0 and 1 cannot both be the one that is late.
     speaks = launchers.launched_rank(os.environ) in (None, 0, 1)

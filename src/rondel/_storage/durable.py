@@ -1,4 +1,4 @@
-"""Replaces files so that neither a crash nor a later job loses their contents."""
+"""This module replaces files so that neither a crash nor a later job loses their contents."""
 
 import contextlib
 import itertools

@@ -1,4 +1,4 @@
-"""Keeps a second job from writing to a folder, by a file that names the first job.
+"""This module keeps a second job from writing to a folder, by a file that names the first job.
 
 The holder has an `flock` on the file, which the kernel drops when the holder dies. Some file
 systems have no locks, and some keep a lock to one host without saying so. So the holder also
@@ -32,7 +32,7 @@ _TO_SIGN = 1.0
 _held: set["Lock"] = set()
 
 Pulse = Callable[[], object]
-"""A pulse is called several times a second during a long wait."""
+"""A pulse is a function that is called several times a second during a long wait."""
 
 
 class Holder(NamedTuple):
@@ -80,7 +80,7 @@ def in_background(target: Callable[[], None]) -> None:
 
 
 def try_flock(descriptor: int, kind: int) -> bool | None:
-    """Returns whether it got the lock, or None on a file system that has no locks."""
+    """Return whether the lock was taken, or None on a file system that has no locks."""
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -101,7 +101,7 @@ class Lock:
         """A full disk has no room for the record."""
 
     def acquire(self, pulse: Pulse = lambda: None) -> None:
-        """Raises `Held` if another job has the lock."""
+        """Raise `Held` if another job has the lock."""
         self.release()
         try:
             while not self._try(pulse):
@@ -116,7 +116,7 @@ class Lock:
             in_background(functools.partial(_beat, self._descriptor, self._released))
 
     def confirm(self) -> None:
-        """Raises `Held` if another job has taken over. A file that was removed is made again."""
+        """Raise `Held` if another job has taken over. A file that was removed is made again."""
         holder, touched = look(self._path)
         if touched is None:
             self.acquire()
@@ -131,7 +131,7 @@ class Lock:
         self._close()
 
     def _try(self, pulse: Pulse) -> bool:
-        """Returns False if the last holder has removed the file meanwhile."""
+        """Return False if the last holder has removed the file meanwhile."""
         flags, is_new = os.O_RDWR | os.O_NOFOLLOW, True
         try:
             self._descriptor = os.open(self._path, flags | os.O_CREAT | os.O_EXCL, 0o666)

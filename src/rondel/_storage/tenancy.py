@@ -1,4 +1,4 @@
-"""Keeps a checkpoint's folder for the job that has saved there, until that job ends.
+"""This module keeps a checkpoint's folder for the job that has saved there, until that job ends.
 
 Otherwise two jobs that save in turns would replace each other's checkpoints. The job leaves a
 record in its latest save, and touches it every second. It keeps no file open, because NFS would
@@ -32,7 +32,7 @@ _own: dict[Path, Path] = {}
 def refuse_if_taken(
     folder: Path, job: str | None, stale: Records | None = None, pulse: Pulse = lambda: None
 ) -> Records:
-    """Raises `Held` if another job lives. Otherwise it returns the records of dead jobs.
+    """Raise `Held` if another job lives, or else return the records of dead jobs.
 
     `stale` is what an earlier call has returned, and is not waited for again.
     """

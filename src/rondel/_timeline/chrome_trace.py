@@ -18,7 +18,7 @@ from rondel._reporting import supervision
 from rondel._storage.durable import set_aside
 
 VERSION = 2
-"""The version of the format. Version 1 did not state it, and had some fields only in names."""
+"""A file states its version, except that version 1 did not, and had some fields only in names."""
 _END = b"\n]\n"
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT
 
@@ -38,14 +38,14 @@ class Span(NamedTuple):
     group: int
     sequence: int
     accepted: int
-    """The time of the call, or zero if it was made before the trace began."""
+    """The call was made at this time, which is zero if that was before the trace began."""
     offered: int
     agreed: int
     finished: int
     awaited: int
-    """The time at which a thread blocked on the call, or zero if none did before its end."""
+    """A thread blocked on the call at this time, which is zero if none did before it ended."""
     label: tuple[str, int, int, int] | None = None
-    """The role, optimizer, bucket and part of a labelled call. A missing number is -1."""
+    """A label holds a call's role, optimizer, bucket and part. A missing number is -1."""
 
 
 class TraceFile:

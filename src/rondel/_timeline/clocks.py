@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Sequence
 
 Agreement = tuple[int, int]
-"""The times at which a rank offered a call and saw the ranks agree on it, in nanoseconds."""
+"""An agreement holds the nanoseconds at which a rank offered a call and saw the ranks agree."""
 
 _NOISE = 100_000
 

@@ -1,4 +1,4 @@
-"""Chooses the device for a benchmark's tensors, and times work on that device."""
+"""This module chooses the device for a benchmark's tensors, and times work on that device."""
 
 import os
 import time
@@ -51,11 +51,11 @@ class Device:
         return self.card + (warning if self.is_shared else "")
 
     def wait(self) -> None:
-        """Returns when the device has finished its work. Wait before reading a clock."""
+        """Wait until the device has finished its work. Call this method before reading a clock."""
         torch.get_device_module(self.place).synchronize(self.place)
 
     def time(self, work: Callable[[], object], head_start: float) -> tuple[float, bool]:
-        """Returns the device's seconds for `work`, and whether all the work was queued in time.
+        """Return the device's seconds for `work`, and whether all the work was queued in time.
 
         A GPU first pauses for `head_start` seconds, in which the host can queue the work. If the
         host needs longer, or fills the queue, the time may include gaps between launches.
@@ -76,7 +76,7 @@ class Device:
 
 
 def nccl_on_one_gpu(rank: int) -> dict[str, str]:
-    """Returns variables that put each rank on a host of its own, so NCCL lets ranks share a GPU.
+    """Return variables that put each rank on a host of its own, so NCCL lets ranks share a GPU.
 
     NCCL does not support this trick, which is slow and only serves to try the code.
     """

@@ -1,4 +1,4 @@
-"""`rondel bench`: the flags of the benchmarks in `rondel.bench`.
+"""`rondel bench` has the flags of the benchmarks in `rondel.bench`.
 
 Each benchmark is a function, which is imported only when it runs. Its keyword-only parameters get
 the flags of the same names.

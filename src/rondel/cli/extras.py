@@ -1,4 +1,4 @@
-"""Checks for the packages that only Rondel's extras bring, before a command starts its work."""
+"""A command checks here for the packages that only Rondel's extras bring, before it starts work."""
 
 import importlib.util
 import sys

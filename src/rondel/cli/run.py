@@ -18,7 +18,7 @@ from rondel.launch.config import LaunchConfig
 from rondel.launch.job import MpiJob, Outcome
 
 _GRACE = 30
-"""The seconds to save a checkpoint in, which is what Slurm and Kubernetes allow by default."""
+"""Ranks get so many seconds to save a checkpoint, as Slurm and Kubernetes allow by default."""
 
 
 def register(commands: Any) -> argparse.ArgumentParser:

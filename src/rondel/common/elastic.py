@@ -1,4 +1,4 @@
-"""Elastic state, where Horovod defines it."""
+"""The elastic state classes, under the module name that Horovod gives them."""
 
 from rondel import _pickles
 from rondel._elastic.run import run_fn

@@ -6,7 +6,7 @@ __all__ = ["HorovodInternalError", "HorovodVersionMismatchError", "HostsUpdatedI
 
 
 class HorovodVersionMismatchError(ImportError):
-    """Horovod was built for another torch. Rondel is built for none, and never raises it."""
+    """Horovod raises this error if it was built for another torch. Rondel never raises it."""
 
     def __init__(self, name: str, version: str, installed_version: str) -> None:
         super().__init__(f"built for {name} {installed_version}, but this is {version}")

@@ -1,4 +1,4 @@
-"""Process sets, where Horovod defines them."""
+"""Process sets, under the module name that Horovod gives them."""
 
 from rondel import ProcessSet, add_process_set, global_process_set, remove_process_set
 

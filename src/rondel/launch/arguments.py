@@ -1,4 +1,4 @@
-"""Reads the kinds of argument that `rondel run` and `rondel.run` share: paths, lists and files."""
+"""Readers for the arguments that `rondel run` and `rondel.run` share: paths, lists and files."""
 
 import contextlib
 import os

@@ -9,16 +9,16 @@ from rondel.launch.hosts import Host
 class LaunchConfig(NamedTuple):
     command: Sequence[str] = ()
     num_proc: int | None = None
-    """The number of ranks. `None` means one for each task of the Slurm allocation."""
+    """`None` means one rank for each task of the Slurm allocation."""
     hosts: Sequence[Host] = ()
     """An empty list means the Slurm allocation, or else this host."""
     variables: Mapping[str, str] = {}
-    """Variables to set for every rank, over those of the environment."""
+    """These variables are set for every rank, over those of the environment."""
     as_horovod: bool = False
     ssh_port: int | None = None
     ssh_identity_file: str | None = None
     interfaces: Sequence[str] = ()
-    """Network interfaces, by name or by subnet."""
+    """An interface is given by name or by subnet."""
     tcp: bool = False
     mpi_args: Sequence[str] = ()
     start_timeout: float | None = None
@@ -26,4 +26,4 @@ class LaunchConfig(NamedTuple):
     timestamps: bool = False
     verbose: bool = False
     heartbeat: float | None = None
-    """The seconds between a rank's heartbeats. Only an elastic job has heartbeats."""
+    """So many seconds pass between a rank's heartbeats. Only an elastic job has heartbeats."""

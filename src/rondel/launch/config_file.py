@@ -1,4 +1,4 @@
-"""Reads horovodrun's YAML file, which `--config-file` names."""
+"""This module reads horovodrun's YAML file, which `--config-file` names."""
 
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 class ConfigFile(NamedTuple):
     variables: dict[str, str]
     unused: list[str]
-    """The keys that have no effect. Horovod skips unknown keys, so they are no error."""
+    """These keys have no effect. Horovod skips unknown keys, so they are no error."""
 
 
 def read(path: str) -> ConfigFile:

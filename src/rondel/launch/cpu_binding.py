@@ -1,16 +1,16 @@
-"""Divides a host's cores among its ranks, and chooses their number of threads."""
+"""This module divides a host's cores among its ranks, and chooses their number of threads."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 Core = Sequence[int]
-"""The CPU numbers of one core's hardware threads."""
+"""A core is given by the CPU numbers of its hardware threads."""
 
 
 class CpuBinding(NamedTuple):
     cpus: frozenset[int] | None
-    """The CPUs to bind the rank to, or `None` to leave it unbound."""
+    """The rank is bound to these CPUs. `None` leaves the rank unbound."""
     threads: int
     is_oversubscribed: bool
 

@@ -1,4 +1,4 @@
-"""Decides which environment variables mpirun and the ranks get."""
+"""This module decides which environment variables mpirun and the ranks get."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from rondel.launch import network, rank_wrapper
 from rondel.launch.config import LaunchConfig
 
 LAST = "_RONDEL_LAST"
-"""A dummy that ends mpirun's environment, since MPICH never forwards the last variable."""
+"""This dummy ends mpirun's environment, since MPICH never forwards the last variable."""
 
 # These variables describe one host or one login, or are MPI's own, which MPI passes on itself.
 _LOCAL = re.compile(

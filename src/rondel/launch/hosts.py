@@ -1,4 +1,4 @@
-"""Parses host lists and hostfiles, and assigns ranks to the hosts' slots."""
+"""This module parses host lists and hostfiles, and assigns ranks to the hosts' slots."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Runs mpirun: shows its output, collects its ranks' messages, and sees to its end."""
+"""This module runs mpirun: shows its output, collects its ranks' messages, and sees to its end."""
 
 import contextlib
 import functools
@@ -23,11 +23,11 @@ from rondel.launch.root_cause import Priority, RankFailure, RootCauseFinder, des
 
 _FORWARDING = re.compile(rb"\w+: Forwarding signal \d+ to job\n")
 _KILL_AFTER = 4.0
-"""Seconds for mpirun to obey SIGTERM. Open MPI 4 needs two."""
+"""mpirun gets so many seconds to obey SIGTERM. Open MPI 4 needs two."""
 _STOP_AFTER = 2.0
-"""Seconds for mpirun to end a failed job by itself. MPICH does not, if the rank never began MPI."""
+"""mpirun gets so many seconds to end a failed job. MPICH does not, if the rank never began MPI."""
 _ROOT_CAUSE_WAIT = 1.0
-"""Seconds to wait for a better report, after a failure that another rank may have caused."""
+"""If another rank may have caused a failure, the job waits so many seconds for a better report."""
 
 MessageHandler = Callable[["MpiJob", Message], None]
 
@@ -35,7 +35,7 @@ MessageHandler = Callable[["MpiJob", Message], None]
 class Outcome(NamedTuple):
     status: int
     failure: str = ""
-    """The launcher's last line about a failure, if it has anything to say."""
+    """The launcher prints this text, if there is any, as its last line about a failure."""
 
 
 class MpiJob:
@@ -46,7 +46,7 @@ class MpiJob:
     ) -> None:
         self.plan, self._token = plan, plan.setup.token
         self.hosts: dict[int, str] = {}
-        """The host of each rank that has started."""
+        """This dict holds the host of each rank that has started."""
         self.was_stopped = self._has_results = False
         config = plan.config
         self._output = output or JobOutput(config.output_folder, timestamps=config.timestamps)

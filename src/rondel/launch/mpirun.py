@@ -1,4 +1,4 @@
-"""Finds the mpirun that belongs to the MPI library which the ranks will load."""
+"""This module finds the mpirun that belongs to the MPI library which the ranks will load."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Builds mpirun's arguments, for Open MPI and for MPICH's Hydra. These are pure functions."""
+"""These pure functions build mpirun's arguments, for Open MPI and for MPICH's Hydra."""
 
 import itertools
 import re

@@ -1,4 +1,4 @@
-"""Parses mpirun's output into each rank's lines, each rank's messages, and mpirun's notices.
+"""This module parses mpirun's output into each rank's lines and messages, and mpirun's notices.
 
 mpirun forwards a rank's output in chunks of any length, and puts a tag before each chunk. Chunks of
 different ranks interleave, even in the middle of a line. mpirun's own words have no tag.
@@ -12,7 +12,7 @@ from rondel._reporting import messages
 from rondel._reporting.messages import Message
 
 FLUSH_SECONDS = 0.5
-"""The time for which an unfinished line, such as a prompt, waits for its end."""
+"""An unfinished line, such as a prompt, waits so long for its end."""
 BANNER = b"-" * 74 + b"\n"
 """Open MPI puts this line before and after each of its notices."""
 
@@ -35,9 +35,9 @@ _SIGNALLED = re.compile(rb"noticed that process rank (\d+) with .{,400}? on sign
 
 class TagFormat(NamedTuple):
     pattern: bytes
-    """A regular expression whose one group is the rank."""
+    """The one group of this regular expression is the rank."""
     on_every_line: bool
-    """False if a tag stands only before each chunk, however many lines the chunk has."""
+    """This flag is false if a tag stands only before each chunk, however many lines that has."""
 
 
 class Line(NamedTuple):
@@ -48,7 +48,7 @@ class Line(NamedTuple):
 
 
 class Demultiplexer:
-    """Sorts one of mpirun's streams by rank. A line that holds the `token` is a message."""
+    """This class sorts one of mpirun's streams by rank. A line with the `token` is a message."""
 
     def __init__(self, tags: TagFormat | None, token: str = "") -> None:
         self._tag = re.compile(tags.pattern if tags else rb"(?!)()")
@@ -58,7 +58,7 @@ class Demultiplexer:
         self._at_line_start = True
         self._rank: int | None = None
         self._unfinished: dict[int | None, tuple[bytes, float]] = {}
-        """Each rank's unfinished line, with the time when it began."""
+        """This dict holds each rank's unfinished line, with the time when that line began."""
 
     def feed(self, data: bytes, now: float) -> list[Line | Message]:
         parts = self._tag.split(self._partial_tag + data)
@@ -115,7 +115,7 @@ class Demultiplexer:
 
 
 class NoticeFilter:
-    """Holds back the notices that MPI prints whenever a job fails, which would bury the cause.
+    """This filter holds back MPI's notices about a failed job, which would bury the cause.
 
     Only notices that are known to say no more than "a rank has ended" are held. The job shows them
     after all if the ranks' own reports do not explain the failure.
@@ -125,9 +125,9 @@ class NoticeFilter:
         self._holds_blanks = stream == "stdout"  # MPICH opens its notice there with a blank line.
         self._notices: list[list[Line]] = []
         self._open: dict[int | None, list[Line]] = {}
-        """Each rank's notice whose closing banner has not come."""
+        """This dict holds each rank's notice whose closing banner has not come."""
         self._banners: dict[int | None, float] = {}
-        """The time of each rank's banner whose next line has not come."""
+        """This dict holds the time of each rank's banner whose next line has not come."""
 
     def filter(self, lines: Iterable[Line], now: float, *, has_failed: bool) -> list[Line]:
         """Return the lines that belong to no known notice."""

@@ -1,4 +1,4 @@
-"""Chooses the network interfaces that MPI, NCCL and Gloo use on a host."""
+"""This module chooses the network interfaces that MPI, NCCL and Gloo use on a host."""
 
 import contextlib
 import fcntl

@@ -1,4 +1,4 @@
-"""Writes the launcher's lines, and the ranks' as horovodrun does, also to `--output-filename`.
+"""The launcher's own lines, and the ranks' in horovodrun's form, also for `--output-filename`.
 
 No line that a file already holds is ever lost. A file or a stream that cannot be written, as on a
 full disk, never ends a job.
@@ -67,7 +67,7 @@ def _write(stream: str, data: bytes) -> None:
 
 
 class Prefixer:
-    """Puts `[3]<stdout>:` before each line of one destination, so that no ranks share a line."""
+    """A prefixer puts `[3]<stdout>:` before each line of one destination. No ranks share a line."""
 
     def __init__(self, stream: str, *, timestamps: bool) -> None:
         self._stream, self._timestamps = stream, timestamps
@@ -184,7 +184,7 @@ class JobOutput:
 
 
 class CapturedOutput(JobOutput):
-    """Keeps in memory the output of a job that is of interest only if the job fails."""
+    """This output stays in memory, for a job whose output is of interest only if the job fails."""
 
     data = b""
 

@@ -1,4 +1,4 @@
-"""Looks at this machine, and turns a `LaunchConfig` into the command that starts the job."""
+"""This module turns a `LaunchConfig` into the command that starts the job on this machine."""
 
 import os
 import secrets
@@ -24,7 +24,7 @@ class LaunchPlan(NamedTuple):
     config: LaunchConfig
     launcher: mpirun.Mpirun
     placement: Sequence[Host]
-    """The hosts that get ranks, each with as many slots as it gets ranks."""
+    """These hosts get ranks, and each has as many slots as it gets ranks."""
     arguments: Sequence[str]
     inherited: Mapping[str, str]
     settings: Mapping[str, str]
@@ -43,13 +43,13 @@ class LaunchPlan(NamedTuple):
 
     @property
     def variables(self) -> dict[str, str]:
-        """mpirun's whole environment. The settings come last, in their own order."""
+        """Return mpirun's whole environment. The settings come last, in their own order."""
         left_out = {*self.step.hidden, *self.settings}
         return {k: v for k, v in self.inherited.items() if k not in left_out} | dict(self.settings)
 
     @property
     def advice(self) -> str:
-        """The things to check when ranks have not started on other hosts."""
+        """Return what to check when ranks have not started on other hosts."""
         uses_ssh = not self.launcher.is_open_mpi and mpirun_args.ssh_arguments(self.config)
         if self.step.nodes and not uses_ssh:
             reach = "`srun --overlap --ntasks-per-node=1 true` works in this allocation"

@@ -1,4 +1,4 @@
-"""Stands between mpirun and one rank's command, on the rank's host.
+"""The wrapper stands between mpirun and one rank's command, on the rank's host.
 
 The wrapper sets what only that host knows (cores, interfaces, the local rank), and tells the
 launcher when the command starts and how it ends. It may import only the standard library, and
@@ -25,10 +25,10 @@ from rondel._reporting import messages, supervision
 from rondel.launch import cpu_binding, network, stdin
 
 KEPT = "_RONDEL_KEPT_"
-"""The prefix of a variable that is for the command, and that mpirun must not see or alter."""
+"""This prefix marks a variable that is for the command, and that mpirun must not see or alter."""
 TOKEN = "_RONDEL_TOKEN"
 ADDED = "_RONDEL_ADDED"
-"""The list of variables that hold only for this rank, and that a job started from it must drop."""
+"""This variable lists the rank's own variables, which a job that the rank starts must drop."""
 BOUND, NO_BRIDGES, FRAMED, UNTOUCHED = "bound", "^bridges", "framed", "untouched"
 
 CARRIERS: Mapping[int, int] = {signal.SIGINT: signal.SIGURG, signal.SIGTERM: signal.SIGPWR}
@@ -43,25 +43,25 @@ _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 # Launchers signal a rank's whole process group, so the command gets its own copy of each.
 _WATCHED = _STOP_SIGNALS | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD}
 _ROOT_CAUSE_WAIT = 0.5
-"""Seconds for which a failed rank puts off mpirun's end of the job, so that others can report."""
+"""A failed rank puts off mpirun's end of the job for so many seconds, so that others can report."""
 
 
 class RankSetup(NamedTuple):
     """The launcher's instructions to every wrapper. An empty field leaves its matter alone."""
 
     token: str = ""
-    """The mark of the ranks' messages in their output. Without a token they send none."""
+    """The token marks the ranks' messages in their output. Without a token they send none."""
     folder: str = ""
     counts: str = ""
-    """Each host's number of ranks, in rank order."""
+    """This field lists each host's number of ranks, in rank order."""
     cores: str = ""
-    """`BOUND` if the user has told mpirun how to bind."""
+    """This field is `BOUND` if the user has told mpirun how to bind."""
     network: str = ""
-    """Interfaces by name or by subnet, or else `NO_BRIDGES`."""
+    """This field lists interfaces by name or by subnet, or else is `NO_BRIDGES`."""
     heartbeat: str = ""
-    """The seconds between heartbeats, in an elastic job."""
+    """In an elastic job, so many seconds pass between heartbeats."""
     input: str = ""
-    """`FRAMED` if rank 0's input comes in frames, or `UNTOUCHED` if the user directs the input."""
+    """The input is `FRAMED` if rank 0 gets it in frames, or `UNTOUCHED` if the user directs it."""
 
 
 def encode(setup: RankSetup, command: Sequence[str]) -> list[str]:
@@ -188,7 +188,7 @@ def _oom_kills() -> list[str]:
 
 def _input(setup: RankSetup, rank: int) -> int | None:
     """Return the command's standard input, as `subprocess` takes it."""
-    if setup.heartbeat:  # An elastic job's input is the supervisor's line.
+    if setup.heartbeat:  # An elastic job's input carries the supervisor's requests.
         return subprocess.DEVNULL
     if setup.input == FRAMED:
         return subprocess.DEVNULL if rank else subprocess.PIPE
@@ -202,7 +202,7 @@ def _run_command(command: list[str], host: str, setup: RankSetup, rank: int) -> 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
     meanings = {carrier: number for number, carrier in CARRIERS.items()}
-    for carrier in meanings:  # The command inherits this. The wrapper blocks and so hears them.
+    for carrier in meanings:  # The command ignores carriers. The wrapper blocks and awaits them.
         signal.signal(carrier, signal.SIG_IGN)
     try:
         source = _input(setup, rank)

@@ -1,4 +1,4 @@
-"""Finds the root cause of a job's failure among its ranks' reports.
+"""This module finds the root cause of a job's failure among its ranks' reports.
 
 One rank's end makes others fail, and reports from different hosts arrive in any order. So each
 failure gets a priority from what its report says, and the order only settles a tie.
@@ -37,22 +37,22 @@ class RankFailure(NamedTuple):
     status: int
     text: str
     is_explained: bool = True
-    """True if the text says why the rank ended, so that mpirun's notices would add nothing."""
+    """If the text explains why the rank ended, mpirun's notices would add nothing."""
 
 
 class RootCauseFinder:
     def __init__(self, hosts: Mapping[int, str]) -> None:
         self._hosts = hosts
         self.joined: dict[int, dict] = {}
-        """The ranks that have called `init()`, each with its `world` and its `rank` there."""
+        """These ranks have called `init()`. Each entry has the `world`, and the `rank` there."""
         self.statuses: dict[int, int] = {}
-        """The exit status of each rank that has failed. A signal gives a negative status."""
+        """This dict holds the exit status of each failed rank. A signal gives a negative status."""
         self.suspects: dict[int, None] = {}
-        """The ranks that have failed or are about to, in the order of their first reports."""
+        """These ranks have failed or are about to. They are in the order of their first reports."""
         self._left: dict[int, str] = {}
         self._last_reports: dict[int, dict] = {}
         self._exception_lines: dict[int, list[bytes]] = {}
-        """The lines that each rank has printed since the last frame of a Python traceback."""
+        """Each rank has printed these lines since the last frame of a Python traceback."""
 
     def on_message(self, message: Message) -> None:
         rank, kind, data = message

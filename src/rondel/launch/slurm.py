@@ -1,4 +1,4 @@
-"""Reads the Slurm allocation that this process is in.
+"""This module reads the Slurm allocation that this process is in.
 
 Node lists are expanded here, since `scontrol` is missing from many containers. ClusterShell would
 sort the nodes, whose order pairs them with their tasks, and python-hostlist is under the GPL.
@@ -24,11 +24,11 @@ class SlurmJob(NamedTuple):
     tasks: int
     cpus_per_task: int
     tasks_per_node: int
-    """The limit that the job has set, or 0."""
+    """The value is 0 if the job has set no limit."""
     cpus: Mapping[str, int]
     gpus: Mapping[str, int]
     other_resources: Sequence[str]
-    """The entries of `--gres` that are not GPUs."""
+    """These entries of `--gres` are not GPUs."""
 
 
 _jobs: dict[str, SlurmJob] = {}

@@ -1,4 +1,4 @@
-"""Sends a stream of bytes, and its end, from the launcher to rank 0's standard input.
+"""This module sends a stream of bytes, and its end, from the launcher to rank 0's standard input.
 
 mpirun cannot be left to do that. Open MPI 5 never passes on the end, and drops large chunks on
 their way to another host. MPICH fails when a rank reads more slowly than the input comes. So the
@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 from rondel._reporting.messages import Message
 
 NEXT_FRAME = "next_frame"
-"""The kind of message with which rank 0 asks for a frame."""
+"""Rank 0 asks for a frame with a message of this kind."""
 _HEADER_BYTES = len(marshal.dumps(b""))
 
 

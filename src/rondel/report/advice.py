@@ -8,13 +8,13 @@ from rondel.report.traffic import Traffic
 from rondel.report.words import counted, duration, listed, printable, rate, share, title
 
 _WORTH_A_LOOK = 0.1
-"""The share of the job's time from which a cost gets advice."""
+"""A cost gets advice once it reaches this share of the job's time."""
 _REMEDIES = {
     "": "Make it less often, group small calls, or use its _async form and wait later.",
     "gradients": "These gradients are sparse, or came after their bucket, so each travels alone.",
     "weights": "Let the ranks exchange their weights less often.",
 }
-"""The remedy for a slow call, by its role. A user's call has no role."""
+"""The remedy for a slow call depends on its role. A user's call has no role."""
 
 
 def headline(report: Report) -> str:

@@ -42,9 +42,9 @@ def events(file: TextIO) -> Iterator[dict[str, Any] | None]:
 
 
 class _Lines:
-    """Gives the parser a line at a time, so that an error can name its line, and applies limits.
+    """This reader gives the parser a line at a time, so that an error can name its line.
 
-    `length` and `brackets` count from the end of the latest event.
+    The reader also applies limits. `length` and `brackets` count from the end of the latest event.
     """
 
     def __init__(self, file: TextIO) -> None:

@@ -1,4 +1,4 @@
-"""The page's plots, as SVG. None grows with the job."""
+"""The page's plots, as SVG. No plot grows with the job."""
 
 import io
 from collections.abc import Callable, Sequence

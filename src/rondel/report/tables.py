@@ -1,4 +1,4 @@
-"""The tables that the terminal and the page share. None grows with the job."""
+"""The tables that the terminal and the page share. No table grows with the job."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

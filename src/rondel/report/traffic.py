@@ -15,17 +15,17 @@ class Traffic(NamedTuple):
     series: Series
     repeats: int
     bytes: int
-    """The median size of one repeat, which for a bucket includes all parts of its reduction."""
+    """The median repeat has this size, which for a bucket includes all parts of its reduction."""
     seconds: float
-    """The median time of one repeat's transfers."""
+    """One repeat's transfers take so long at the median."""
     hidden: float
-    """The share of the transfers' time that was hidden."""
+    """This share of the transfers' time was hidden."""
     blocked: float
-    """The seconds for which all repeats together blocked a rank, on average over the ranks."""
+    """All repeats together blocked a rank for so many seconds, on average over the ranks."""
 
     @property
     def bandwidth(self) -> float | None:
-        """The call's own bytes a second, whatever the algorithm put on the wire."""
+        """Return the call's own bytes a second, whatever the algorithm put on the wire."""
         return self.bytes / self.seconds if self.seconds and self.bytes >= SMALL_BYTES else None
 
 

@@ -154,7 +154,7 @@ class CommitFolder:
     """One host's parts of one state's commits. Other hosts may or may not share the folder."""
 
     def __init__(self, root: Path, series: int) -> None:
-        """`root` is Rondel's own. `series` tells the states of one program apart."""
+        """The folder `root` belongs to Rondel. `series` tells the states of one program apart."""
         self.series, self.folder = series, root / f"state-{series}"
         self._host = re.sub(r"[^\w-]", "_", socket.gethostname())
 
@@ -193,7 +193,7 @@ class CommitFolder:
         return str(self.folder / name)
 
     def prune(self, below: int, kept: Iterable[Commit]) -> None:
-        """Later numbers stay, since another host may be writing them."""
+        """Commits with later numbers stay, since another host may be writing them."""
         with contextlib.suppress(OSError):
             for commit, _, suffix, path in self._files():
                 is_cut_off = suffix not in ("", PENDING)

@@ -25,7 +25,7 @@ _locks: defaultdict[Path, dict[str, Lock]] = defaultdict(dict)
 
 
 def take(folder: Path) -> None:
-    """Every rank calls this at the same point. Every rank raises if another job has the folder."""
+    """All ranks take the lock at the same point, and all raise if another job has the folder."""
     # All launches of a job have one name, so that a rank that was cut off keeps none out.
     job = supervision.job_name() or f"{_SECRET}-{os.getpid()}"
     # Rank 0 goes first, so that hosts which share its folder find their own job's name there.

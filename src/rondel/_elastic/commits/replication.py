@@ -1,4 +1,4 @@
-"""Brings every part of a commit to every host. Training stands still meanwhile."""
+"""This module brings every part of a commit to every host. Training stands still meanwhile."""
 
 import contextlib
 import mmap

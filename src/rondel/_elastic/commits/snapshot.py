@@ -1,4 +1,4 @@
-"""Snapshots: copies of a value that later training cannot change.
+"""A snapshot is a copy of a value that later training cannot change.
 
 A snapshot is a pickle with its arrays kept beside it as raw bytes. Those bytes go to a file or to
 another host with no further copy, and the next snapshot can reuse their memory.
@@ -17,9 +17,9 @@ import numpy as np
 from rondel import _core
 
 Blob = np.ndarray
-"""A one-dimensional array of bytes."""
+"""A blob is a one-dimensional array of bytes."""
 Allocate = Callable[[int, Callable[[int], Blob]], Blob]
-"""A function that returns a spare blob of the given size, or else calls the given allocator."""
+"""An `Allocate` returns a spare blob of the given size, or else calls the given allocator."""
 
 _HUGE_BYTES = 4 << 20
 
@@ -46,7 +46,7 @@ class _NumpySerializer:
 
 
 SERIALIZERS: dict[str, ArraySerializer] = {"numpy": _NumpySerializer()}
-"""The serializers, by the names that stored commits use."""
+"""The keys are the names that stored commits use for the serializers."""
 _PLAIN = {int, float, str, bool, bytes, tuple, list, dict, type(None)}
 
 

@@ -1,4 +1,4 @@
-"""The commits of one state: it stores them one at a time, and finds the last one again."""
+"""A `CommitStore` stores one state's commits one at a time, and finds the last one again."""
 
 import functools
 import itertools
@@ -71,7 +71,7 @@ def wait_until_written() -> None:
 
 
 class CommitStore:
-    """Every rank makes one at the same point, and calls its methods at the same points."""
+    """Every rank makes a store at the same point, and calls its methods at the same points."""
 
     def __init__(self, folder: Path) -> None:
         self._disk = CommitFolder(folder, next(_series))
@@ -90,7 +90,7 @@ class CommitStore:
         self._found: list[Commit] = sorted(set().union(*founds), reverse=True)
         self._pending: set[Commit] = set().union(*pendings)
         self._spared = self._found
-        """Until a commit of this launch counts, nothing has replaced these, whole here or not."""
+        """Earlier commits, whole here or not, are spared until a commit of this launch counts."""
         self._last = Commit(self._found[0].number if self._found else 0, launch[0], 1)
 
     def resume(self) -> list[Part]:

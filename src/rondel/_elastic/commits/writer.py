@@ -1,4 +1,4 @@
-"""Stores one commit in the background, on each part's own host and on the next.
+"""This module stores one commit in the background, on each part's own host and on the next.
 
 The threads here use a bootstrap of their own and not the core, so that the program's collectives
 and the watchdog's view of them stay as they are.
@@ -30,7 +30,7 @@ class Copy(NamedTuple):
 
 
 def copies(hosts: Sequence[int], parts: int) -> list[Copy]:
-    """Plan which rank stores each part's second copy. `hosts` has each rank's, numbered from 0."""
+    """Plan which rank stores each part's second copy. `hosts` has each rank's host, from 0."""
     members: list[list[int]] = [[] for _ in range(max(hosts) + 1)]
     for rank, host in enumerate(hosts):
         members[host].append(rank)

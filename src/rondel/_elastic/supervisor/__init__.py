@@ -1,4 +1,4 @@
-"""Supervises an elastic job: when a rank is lost or the hosts change, it launches the job again.
+"""The supervisor launches an elastic job again when a rank is lost or the hosts change.
 
     discovery, host_probe -> membership (a pool) -> supervisor -> attempt -> restart_policy
 

@@ -1,4 +1,4 @@
-"""Follows one attempt of an elastic job: what its ranks report, and which hosts go silent."""
+"""This module follows one attempt of a job: what its ranks report, and which hosts go silent."""
 
 import time
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ class Attempt:
         self.events: list[Message] = []
         self.commits = 0
         self.states: set[int] = set()
-        """The states whose commits this attempt has made or read."""
+        """This set holds the states whose commits this attempt has made or read."""
         self.is_training = self.is_pausing = False
         self.may_hide_failure = False
         """A script or `| tee` can hide from mpirun that the only rank has not ended well."""

@@ -1,4 +1,4 @@
-"""Runs the user's discovery script, again and again, to learn which hosts the job may use."""
+"""The user's discovery script is run again and again, to learn which hosts the job may use."""
 
 import contextlib
 import errno
@@ -19,7 +19,7 @@ _SLOW = 5.0
 
 
 class Discovery:
-    """Once started, this puts each list of hosts in `answers`, or a `ValueError` in its place."""
+    """Once started, a thread puts each list of hosts in `answers`, or else a `ValueError`."""
 
     def __init__(self, script: str, slots: int | None, timeout: float) -> None:
         # The script is a file, or a command with arguments. No shell sees it.

@@ -1,4 +1,4 @@
-"""Runs a short command on a host, through mpirun as the host's ranks would be."""
+"""This module runs a short command on a host, through mpirun as the host's ranks would be."""
 
 import subprocess
 import threading

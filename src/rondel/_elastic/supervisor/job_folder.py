@@ -27,7 +27,7 @@ from rondel.launch.output import say
 
 _RECORD = "job.json"
 _HAS_COMMITS = 86
-"""The exit status of `_REMOVE` on a host whose folder has files that match `spared`."""
+"""`_REMOVE` exits with this status on a host whose folder has files that match `spared`."""
 _REMOVE = f"""
 import pathlib, shutil, sys, tempfile
 spared, *paths = sys.argv[1:]
@@ -48,7 +48,7 @@ class JobFolder:
         self.path = options.state_dir or str(self._default)
         self._remote_paths: set[str] = set()
         self.hosts: set[str] = set()
-        """The hosts that may have the folder."""
+        """These hosts may have the folder."""
 
     def lock(self) -> Callable[[], None]:
         """Keep other jobs out, also between two attempts. Return the function that unlocks."""
@@ -120,7 +120,7 @@ class JobFolder:
         return True
 
     def _write_record(self) -> None:
-        """A full disk may forbid this. Each host then looks at this path and in its own folder."""
+        """A full disk may forbid the record. Each host then tries this path and its own folder."""
         commits = [[state, c.number, c.holders] for state, c in self._pool.last_commits.items()]
         record = {"places": sorted(self._remote_paths), "hosts": sorted(self.hosts)}
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Keeps the pool of hosts up to date, from the discovery script, probes and failures."""
+"""This module updates the pool of hosts from the discovery script, probes and failures."""
 
 import math
 import os

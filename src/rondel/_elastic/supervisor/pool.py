@@ -1,4 +1,4 @@
-"""Decides which hosts the next attempt gets. This module looks at no clock and no machine."""
+"""The pool decides which hosts the next attempt gets. It looks at no clock and no machine."""
 
 import math
 import random
@@ -42,9 +42,9 @@ class HostPool:
     def __init__(self, max_slots: float, cooldown: Sequence[float] | None) -> None:
         self._max_slots, self._cooldown = max_slots, cooldown
         self.listed: dict[str, int] = {}
-        """Each host's slots. The hosts that have been listed longest come first."""
+        """This dict holds each host's slots. The hosts that have been listed longest come first."""
         self.unverified: set[str] = set()
-        """The hosts that must answer a probe before they get ranks."""
+        """These hosts must answer a probe before they get ranks."""
         self._blacklist: dict[str, float] = {}
         self._times_blacklisted: Counter[str] = Counter()
         self.last_commits: defaultdict[int, CommitLocation] = defaultdict(CommitLocation)

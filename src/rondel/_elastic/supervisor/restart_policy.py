@@ -1,4 +1,4 @@
-"""Decides why an attempt ended, and tells a job that is unlucky from one that cannot finish."""
+"""The policy decides why an attempt ended, and tells an unlucky job from one that cannot finish."""
 
 import enum
 import signal

@@ -1,4 +1,4 @@
-"""Launches an elastic job again and again, until it has finished or cannot finish."""
+"""This module launches an elastic job again and again, until it has finished or cannot finish."""
 
 import contextlib
 import json
@@ -24,7 +24,7 @@ from rondel.launch.job import MessageHandler, MpiJob, Outcome
 from rondel.launch.output import JobOutput, say
 
 _EXIT_WITHIN = 30
-"""The seconds that ranks get to exit, once they have paused or been told to end."""
+"""Ranks get so many seconds to exit, once they have paused or been told to end."""
 
 
 class Supervisor:
@@ -45,7 +45,7 @@ class Supervisor:
             config.output_folder, timestamps=config.timestamps, resumes=resumes
         )
         self.job: MpiJob | None = None
-        """The job of the latest attempt."""
+        """This job belongs to the latest attempt."""
         self._resets, self._sigterm_repeats_until = 0, 0.0
         self._budget = RestartBudget()
         self._crashed_hosts: set[str] = set()

@@ -1,4 +1,4 @@
-"""Finds damage in the files of a save.
+"""This module finds damage in the files of a save.
 
 Each block of a file has its own checksum, so that the ranks can share the work on one file. The
 checksum is the core's, which runs at the speed of memory, and is thereby part of format 2.

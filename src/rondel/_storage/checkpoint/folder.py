@@ -1,4 +1,4 @@
-"""Replaces the save in a folder by the next one, and keeps a save while it is being loaded.
+"""This module replaces a folder's save by the next one, and keeps a save that is being loaded.
 
 A folder gets an empty index before its first save. So a first save that was killed is told from
 a checkpoint that has lost its index.
@@ -29,7 +29,7 @@ class Replacement:
     """The first rank's part in one save, during which it holds the folder's lock."""
 
     def __init__(self, folder: Path, job: str | None = None) -> None:
-        """A `job` keeps the folder afterwards. A process that has not called `init()` has none."""
+        """A `job` keeps the folder afterwards. A process has no job until it calls `init()`."""
         self._job = job
         self.save = folder / f"save-{uuid.uuid4().hex}"
         self._folder, self._lock = folder, Lock(folder / "lock")
@@ -141,7 +141,7 @@ def _refusing() -> Iterator[None]:
 
 
 def write(path: Path, fill: Callable[[Any], object]) -> None:
-    """The file is on the disk when this returns. An error names the file and the cause."""
+    """The file is on the disk when the call returns. An error names the file and the cause."""
     errors: list[OSError] = []
 
     def watched(data: Any) -> int:

@@ -1,4 +1,4 @@
-"""`checkpoint.json`, which names the latest whole save and has the checksums of its files.
+"""`checkpoint.json` names the latest whole save, and has the checksums of that save's files.
 
 An index has one spelling, which ends with a CRC-32 of the rest. So no byte of it can change
 unseen, not even a space. An index of format 1 has only the version and the name of the save.
@@ -16,7 +16,7 @@ NAME = "checkpoint.json"
 _SAVE = re.compile("save-[0-9a-f]{32}")
 
 Sums = list[int]
-"""A file's size, and then the checksum of each of its blocks."""
+"""This list holds a file's size, and then the checksum of each of its blocks."""
 
 
 class Damaged(ValueError):

@@ -184,7 +184,7 @@ class _NcclId(ctypes.Structure):
 
 
 class NcclContender:
-    """Calls `ncclAllReduce` directly, with a blocking communicator, on the current stream."""
+    """This contender calls `ncclAllReduce` on the current stream, with a blocking communicator."""
 
     note = "nccl is ncclAllReduce through ctypes, on buffers made beforehand."
 

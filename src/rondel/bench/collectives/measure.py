@@ -1,4 +1,4 @@
-"""Times and checks a collective: Rondel's beside MPI's and Gloo's, or on a GPU beside NCCL's."""
+"""Rondel's collective is timed and checked beside MPI's and Gloo's, or on a GPU beside NCCL's."""
 
 from collections.abc import Sequence
 from functools import partial

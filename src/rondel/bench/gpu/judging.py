@@ -1,4 +1,4 @@
-"""Judges a figure against its target on a GPU, given how the figure was measured."""
+"""This module judges a figure against its target on a GPU, given how the figure was measured."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -37,7 +37,7 @@ class Conditions:
 
 
 def judge(target: Target, ratio: float, conditions: Conditions) -> tuple[str, str]:
-    """Returns "met", "missed" or "not measurable", and a reason if the verdict needs one."""
+    """Return "met", "missed" or "not measurable", and a reason if the verdict needs one."""
     flaws = {
         "the results were wrong": not conditions.is_right,
         "no real GPU took part, so the figure is meaningless for speed": not conditions.is_gpu,

@@ -1,4 +1,4 @@
-"""Draws what the benchmarks wrote with --json."""
+"""This module draws what the benchmarks wrote with --json."""
 
 from collections.abc import Sequence
 from pathlib import Path

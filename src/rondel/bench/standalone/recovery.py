@@ -1,4 +1,4 @@
-"""Times an elastic job's way back to training after SIGKILL, beside its cold start."""
+"""This module times an elastic job's way back to training after SIGKILL, beside its cold start."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Runs the real schedules through the cost model, for jobs and networks that are not at hand."""
+"""This module runs the real schedules through the cost model, for jobs and networks not at hand."""
 
 import json
 import statistics

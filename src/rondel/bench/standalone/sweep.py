@@ -1,4 +1,4 @@
-"""Launches benchmarks at several numbers of ranks, and gathers all that they give in a folder."""
+"""A sweep launches benchmarks at several numbers of ranks, and gathers their output in a folder."""
 
 import importlib.metadata
 import json

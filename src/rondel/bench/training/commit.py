@@ -1,4 +1,4 @@
-"""Times an elastic commit beside a plain copy of the same state."""
+"""This module times an elastic commit beside a plain copy of the same state."""
 
 import os
 import tempfile

@@ -1,4 +1,4 @@
-"""Trains a classifier of handwritten digits with each option for slow links, from start to end."""
+"""This benchmark fully trains a classifier of handwritten digits with each slow-link option."""
 
 import time
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Measures the peak memory of training, in bytes for each parameter."""
+"""This module measures the peak memory of training, in bytes for each parameter."""
 
 import ctypes
 import gc

@@ -1,7 +1,7 @@
-"""Makes `import horovod` give Rondel, in every Python that has this folder on its PYTHONPATH.
+"""`import horovod` gives Rondel in every Python that has this folder on its PYTHONPATH.
 
-`rondel run --as-horovod` puts it there, so nothing else is affected. This file runs at the start of
-every such process, whichever Python that is, and imports Rondel only when Horovod is asked for.
+`rondel run --as-horovod` puts the folder there, so nothing else is affected. This file runs at the
+start of every such process, in any Python, and imports Rondel only when Horovod is asked for.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # Rondel has this release's interface. Libraries compare it to decide which calls they may make.
 _VERSION = "0.28.1"
 _UNSUPPORTED = ("tensorflow", "keras", "_keras", "mxnet", "spark", "ray")
-# These two cannot be Rondel's own modules: one has another version, and one has no counterpart.
+# These two modules cannot be Rondel's own: one has another version, and one has no counterpart.
 _FRONTS = ("horovod", "horovod.runner")
 
 

@@ -7,7 +7,7 @@
 namespace rondel {
 namespace {
 
-// A rank has a channel to every other on its host, so slots shrink as the host fills up.
+// A rank has a channel to every other on its host, so cells shrink as the host fills up.
 std::size_t chunk_bytes(const Topology& topology) {
   const std::size_t share = (512 << 10) / std::bit_ceil(unsigned(topology.fullest_host_size()));
   // Over TCP, MPI sends up to 64 KiB at once. More needs a handshake, which queues behind data.
@@ -32,7 +32,7 @@ std::size_t exchange_capacity(const Topology& topology) {
 
 std::size_t HostTransport::channel_bytes(const Topology& topology) {
   const int ranks = topology.local_size();
-  return ShmLink::memory_bytes(ranks) + Slots::memory_bytes(ranks, chunk_bytes(topology));
+  return ShmLink::memory_bytes(ranks) + Cells::memory_bytes(ranks, chunk_bytes(topology));
 }
 
 HostTransport::HostTransport(const Topology& topology, Wiring wiring, Doorbell* doorbells,
@@ -52,11 +52,11 @@ Link& HostTransport::link(int peer) {
     const ShmLink::Ends ends{topology_.local_rank_of(topology_.rank()),
                              topology_.local_rank_of(peer), topology_.local_size()};
     std::byte* const memory = wiring_.channels->data() + wiring_.offset;
-    if (!slots_)
-      slots_.emplace(memory + ShmLink::memory_bytes(ends.ranks), pace_.chunk_bytes, ends.own,
+    if (!cells_)
+      cells_.emplace(memory + ShmLink::memory_bytes(ends.ranks), pace_.chunk_bytes, ends.own,
                      ends.ranks);
     link = std::make_unique<ShmLink>(
-        memory, *slots_, ends, doorbells_[wiring_.doorbells[ends.peer]], cpu_, traffic_.shm_bytes);
+        memory, *cells_, ends, doorbells_[wiring_.doorbells[ends.peer]], cpu_, traffic_.shm_bytes);
   } else {
     link = wiring_.network->link(wiring_.network_ranks[peer], cpu_, traffic_.mpi_bytes);
   }

@@ -8,10 +8,10 @@
 
 #include "algorithms/topology.hpp"
 #include "device/device.hpp"
+#include "transport/cells.hpp"
 #include "transport/doorbell.hpp"
 #include "transport/network.hpp"
 #include "transport/shared_memory.hpp"
-#include "transport/slots.hpp"
 #include "transport/transport.hpp"
 
 namespace rondel {
@@ -55,7 +55,7 @@ class HostTransport final : public Transport {
   Device& cpu_;
   Traffic& traffic_;
   Pace pace_;
-  std::optional<Slots> slots_;
+  std::optional<Cells> cells_;
   std::vector<std::unique_ptr<Link>> links_;  // made at first use
 };
 

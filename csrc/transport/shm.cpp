@@ -3,22 +3,22 @@
 namespace rondel {
 namespace {
 
-constexpr std::uint64_t kNotes = Slots::kPerLink;
-constexpr Slots::Number kNoSlot = ~Slots::Number(0);
+constexpr std::uint64_t kNotes = Cells::kPerLink;
+constexpr Cells::Number kNoCell = ~Cells::Number(0);
 
 }  // namespace
 
 // Each has two cache lines, since processors fetch them in pairs.
 struct alignas(128) ShmLink::Note {
   std::atomic<std::uint64_t> number;  // of its message, from 1
-  Slots::Number slot;
-  // A tiny message needs no slot, and so costs one miss, not two.
+  Cells::Number cell;
+  // A tiny message needs no cell, and so costs one miss, not two.
   alignas(16) std::byte tiny[48];
 };
 
 struct ShmLink::Channel {
   std::atomic<std::uint64_t> read;  // messages that the receiver is done with
-  Slots::Number returned[kNotes];   // for each of the last of those
+  Cells::Number returned[kNotes];   // for each of the last of those
   Note notes[kNotes];
 };
 
@@ -27,11 +27,11 @@ std::size_t ShmLink::memory_bytes(int ranks) {
   return (std::size_t(ranks) * ranks * sizeof(Channel) + kPage - 1) / kPage * kPage;
 }
 
-ShmLink::ShmLink(std::byte* memory, Slots& slots, Ends ends, Doorbell& peer_doorbell, Device& cpu,
+ShmLink::ShmLink(std::byte* memory, Cells& cells, Ends ends, Doorbell& peer_doorbell, Device& cpu,
                  std::uint64_t& bytes_sent)
     : out_(reinterpret_cast<Channel*>(memory)[ends.own * ends.ranks + ends.peer]),
       in_(reinterpret_cast<Channel*>(memory)[ends.peer * ends.ranks + ends.own]),
-      slots_(slots),
+      cells_(cells),
       peer_doorbell_(peer_doorbell),
       cpu_(cpu),
       bytes_sent_(bytes_sent) {}
@@ -41,8 +41,8 @@ bool ShmLink::has_room() {
   const std::uint64_t read =
       out_.read.load(std::memory_order_acquire);  // pairs with finish_receive
   for (; known_read_ < read; ++known_read_) {
-    const Slots::Number slot = out_.returned[known_read_ % kNotes];
-    if (slot != kNoSlot) slots_.put_back(slot);
+    const Cells::Number cell = out_.returned[known_read_ % kNotes];
+    if (cell != kNoCell) cells_.put_back(cell);
   }
   return sent_ - known_read_ < kNotes;
 }
@@ -50,9 +50,9 @@ bool ShmLink::has_room() {
 bool ShmLink::start_send(Range data) {
   if (!has_room()) return false;
   Note& note = out_.notes[sent_ % kNotes];
-  const Slots::Number slot = data.bytes() <= sizeof(note.tiny) ? kNoSlot : slots_.take();
-  cpu_.copy({slot == kNoSlot ? note.tiny : slots_.data(slot), data.bytes()}, data);
-  note.slot = slot;
+  const Cells::Number cell = data.bytes() <= sizeof(note.tiny) ? kNoCell : cells_.take();
+  cpu_.copy({cell == kNoCell ? note.tiny : cells_.data(cell), data.bytes()}, data);
+  note.cell = cell;
   note.number.store(++sent_, std::memory_order_release);  // pairs with arrived
   peer_doorbell_.ring();
   bytes_sent_ += data.bytes();
@@ -63,12 +63,12 @@ std::byte* ShmLink::arrived() {
   Note& note = in_.notes[received_ % kNotes];
   // Pairs with start_send.
   if (note.number.load(std::memory_order_acquire) != received_ + 1) return nullptr;
-  return note.slot == kNoSlot ? note.tiny : slots_.data(note.slot);
+  return note.cell == kNoCell ? note.tiny : cells_.data(note.cell);
 }
 
 void ShmLink::finish_receive() {
-  const Slots::Number slot = in_.notes[received_ % kNotes].slot;
-  in_.returned[received_ % kNotes] = slot == kNoSlot ? kNoSlot : slots_.trade(slot);
+  const Cells::Number cell = in_.notes[received_ % kNotes].cell;
+  in_.returned[received_ % kNotes] = cell == kNoCell ? kNoCell : cells_.trade(cell);
   in_.read.store(++received_, std::memory_order_release);  // pairs with has_room
   peer_doorbell_.ring();
 }

@@ -1,12 +1,12 @@
-// Links within a host. The sender copies a chunk into a slot, which is small enough to stay in
-// cache, and the receiver adds straight out of it. Each direction has a channel of notes on slots.
+// Links within a host. The sender copies a chunk into a cell, which is small enough to stay in
+// cache, and the receiver adds straight out of it. Each direction has a channel of notes on cells.
 #pragma once
 
 #include <atomic>
 
 #include "device/device.hpp"
+#include "transport/cells.hpp"
 #include "transport/doorbell.hpp"
-#include "transport/slots.hpp"
 #include "transport/transport.hpp"
 
 namespace rondel {
@@ -19,11 +19,11 @@ class ShmLink final : public Link {
   struct Ends {
     int own, peer, ranks;  // local ranks, and their number
   };
-  ShmLink(std::byte* memory, Slots& slots, Ends ends, Doorbell& peer_doorbell, Device& cpu,
+  ShmLink(std::byte* memory, Cells& cells, Ends ends, Doorbell& peer_doorbell, Device& cpu,
           std::uint64_t& bytes_sent);
 
   bool start_send(Range data) override;
-  bool finish_send() override { return true; }  // the slot holds a copy
+  bool finish_send() override { return true; }  // the cell holds a copy
   bool start_receive(std::size_t, std::byte*) override { return true; }
   std::byte* arrived() override;
   void finish_receive() override;
@@ -35,7 +35,7 @@ class ShmLink final : public Link {
 
   Channel& out_;
   Channel& in_;
-  Slots& slots_;
+  Cells& cells_;
   Doorbell& peer_doorbell_;
   Device& cpu_;
   std::uint64_t& bytes_sent_;

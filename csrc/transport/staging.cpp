@@ -5,32 +5,32 @@
 
 namespace rondel {
 
-// Slots grow to the largest chunk so far, so a link that carries little pins little.
-StagedLink::Slot* StagedLink::open(Lane& lane, std::size_t bytes) {
-  if (lane.opened - lane.retired == kSlots) return nullptr;
+// Cells grow to the largest chunk so far, so a link that carries little pins little.
+StagedLink::Cell* StagedLink::open(Lane& lane, std::size_t bytes) {
+  if (lane.opened - lane.retired == kCells) return nullptr;
   if (bytes > lane.largest) {
     lane.largest = std::bit_ceil(bytes);
-    for (auto chunk = lane.opened; chunk < lane.retired + kSlots; ++chunk) grow(lane, chunk);
+    for (auto chunk = lane.opened; chunk < lane.retired + kCells; ++chunk) grow(lane, chunk);
   }
-  Slot& slot = grow(lane, lane.opened++);
-  slot.bytes = bytes;
-  slot.started = slot.finished = 0;
-  return &slot;
+  Cell& cell = grow(lane, lane.opened++);
+  cell.bytes = bytes;
+  cell.started = cell.finished = 0;
+  return &cell;
 }
 
-StagedLink::Slot& StagedLink::grow(Lane& lane, std::uint64_t chunk) {
-  Slot& slot = lane.slot(chunk);
-  if (slot.capacity == lane.largest) return slot;
-  slot.memory = gpu_.allocate_pinned(slot.capacity = lane.largest);
-  slot.released = gpu_.mark(gpu_.stream());  // queued work may still be using the memory
-  return slot;
+StagedLink::Cell& StagedLink::grow(Lane& lane, std::uint64_t chunk) {
+  Cell& cell = lane.cell(chunk);
+  if (cell.capacity == lane.largest) return cell;
+  cell.memory = gpu_.allocate_pinned(cell.capacity = lane.largest);
+  cell.released = gpu_.mark(gpu_.stream());  // queued work may still be using the memory
+  return cell;
 }
 
 bool StagedLink::start_send(Range data) {
-  Slot* const slot = open(out_, data.bytes());
-  if (!slot) return false;
-  gpu_.copy({slot->memory.get(), slot->bytes}, data);
-  slot->released = gpu_.mark(gpu_.stream());
+  Cell* const cell = open(out_, data.bytes());
+  if (!cell) return false;
+  gpu_.copy({cell->memory.get(), cell->bytes}, data);
+  cell->released = gpu_.mark(gpu_.stream());
   return true;
 }
 
@@ -43,33 +43,33 @@ bool StagedLink::finish_send() {
 bool StagedLink::start_receive(std::size_t bytes, std::byte*) { return open(in_, bytes); }
 
 std::byte* StagedLink::arrived() {
-  return in_.retired < in_.finished ? in_.slot(in_.retired).memory.get() : nullptr;
+  return in_.retired < in_.finished ? in_.cell(in_.retired).memory.get() : nullptr;
 }
 
-void StagedLink::finish_receive() { in_.slot(in_.retired++).released = gpu_.mark(gpu_.stream()); }
+void StagedLink::finish_receive() { in_.cell(in_.retired++).released = gpu_.mark(gpu_.stream()); }
 
 template <class Start, class Finish>
 bool StagedLink::move_parts(Lane& lane, Start start, Finish finish) {
   bool moved = false;
-  // Tries the slot's parts from `done` up to `end`, and returns whether all of its parts are done.
-  const auto each_part = [&](Slot& slot, std::size_t& done, std::size_t end, auto attempt) {
+  // Tries the cell's parts from `done` up to `end`, and returns whether all of its parts are done.
+  const auto each_part = [&](Cell& cell, std::size_t& done, std::size_t end, auto attempt) {
     while (done < end) {
-      const Piece part(slot.memory.get() + done, std::min(part_bytes_, end - done));
+      const Piece part(cell.memory.get() + done, std::min(part_bytes_, end - done));
       if (!attempt(part)) break;
       done += part.size();
       moved = true;
     }
-    return done == slot.bytes;
+    return done == cell.bytes;
   };
   for (; lane.started < lane.opened; ++lane.started) {
-    Slot& slot = lane.slot(lane.started);
-    if (slot.released && !gpu_.has_reached(slot.released)) break;
-    slot.released = nullptr;
-    if (!each_part(slot, slot.started, slot.bytes, start)) break;
+    Cell& cell = lane.cell(lane.started);
+    if (cell.released && !gpu_.has_reached(cell.released)) break;
+    cell.released = nullptr;
+    if (!each_part(cell, cell.started, cell.bytes, start)) break;
   }
   for (; lane.finished < lane.opened; ++lane.finished) {
-    Slot& slot = lane.slot(lane.finished);
-    if (!each_part(slot, slot.finished, slot.started, finish)) break;
+    Cell& cell = lane.cell(lane.finished);
+    if (!each_part(cell, cell.finished, cell.started, finish)) break;
   }
   return moved;
 }

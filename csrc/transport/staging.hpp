@@ -1,10 +1,10 @@
 // GPU to GPU through the host's transport, for sites without NCCL and for ranks that share a GPU.
 //
-//   tensor --kernel--> pinned slot --MPI or shared memory--> pinned slot --kernel--> tensor
+//   tensor --kernel--> pinned cell --MPI or shared memory--> pinned cell --kernel--> tensor
 //
 // Kernels reach pinned memory directly, so packing and adding are the only trips over the bus. A
-// link has a few slots each way, and the three legs of different chunks overlap. An event says when
-// the GPU is done with a slot.
+// link has a few cells each way, and the three legs of different chunks overlap. An event says when
+// the GPU is done with a cell.
 //
 // The host's messages are small, to stay in cache. A kernel for each would take longer to launch
 // than to run, so a chunk is large, and crosses the host's link in many parts.
@@ -19,7 +19,7 @@ namespace rondel {
 
 class StagedLink final : public Link {
  public:
-  static constexpr int kSlots = 4;
+  static constexpr int kCells = 4;
 
   // `part_bytes` is the largest message of the host's link.
   StagedLink(Link& host, std::size_t part_bytes, Gpu& gpu)
@@ -34,7 +34,7 @@ class StagedLink final : public Link {
   bool move_parts();
 
  private:
-  struct Slot {
+  struct Cell {
     Memory memory;
     std::size_t capacity = 0, bytes = 0;
     std::size_t started = 0, finished = 0;  // bytes, on the host's link
@@ -43,15 +43,15 @@ class StagedLink final : public Link {
   // One direction. It counts the chunks that have been opened, whose parts have all started and
   // have all finished, and that have been retired.
   struct Lane {
-    Slot& slot(std::uint64_t chunk) { return slots[chunk % kSlots]; }
+    Cell& cell(std::uint64_t chunk) { return cells[chunk % kCells]; }
 
-    std::array<Slot, kSlots> slots;
+    std::array<Cell, kCells> cells;
     std::uint64_t opened = 0, started = 0, finished = 0, retired = 0;
     std::size_t largest = 0;
   };
 
-  Slot* open(Lane& lane, std::size_t bytes);
-  Slot& grow(Lane& lane, std::uint64_t chunk);
+  Cell* open(Lane& lane, std::size_t bytes);
+  Cell& grow(Lane& lane, std::uint64_t chunk);
   template <class Start, class Finish>
   bool move_parts(Lane& lane, Start start, Finish finish);
 
@@ -67,7 +67,7 @@ class Staging final : public Transport, public Vendor {
 
   Link& link(int peer) override;
   // At PCIe's 25 to 50 GB/s, a chunk takes ten to twenty times as long as the launch of a kernel.
-  Pace pace() const override { return {4 << 20, StagedLink::kSlots}; }
+  Pace pace() const override { return {4 << 20, StagedLink::kCells}; }
   bool flush() override;
 
   bool has(Kind kind, DType dtype, KernelOp kernel_op) const override {

@@ -1,8 +1,8 @@
 // All that the executor knows about moving data. No call blocks: each returns whether it made
 // progress, and is tried again later if it did not. One thread uses a transport at a time.
 //
-// There are three transports. `HostTransport` (host.hpp) moves host memory, and `GpuRoute` picks
-// NCCL (nccl.hpp) or staging through the host (staging.hpp) for a GPU's memory.
+// Three classes implement `Transport`. `HostTransport` (host.hpp) moves host memory, and `GpuRoute`
+// picks NCCL (nccl.hpp) or staging through the host (staging.hpp) for a GPU's memory.
 //
 // A new way between hosts, such as TCP, is one new folder beside mpi/. That folder implements
 // `Network` (network.hpp) and the `Link` below. A function in bindings/network.cpp shows it to

@@ -48,11 +48,15 @@ def folded(state_dict: StateDict) -> StateDict:
     return rest | {"state": states}
 
 
+def has_master(state: object) -> bool:
+    return isinstance(state, dict) and MASTER in state
+
+
 def unfolded(state_dict: StateDict) -> StateDict:
     """Undo `folded`, and drop the states that are empty."""
     states, masters = {}, {}
     for number, state in state_dict["state"].items():
-        if isinstance(state, dict) and MASTER in state:
+        if has_master(state):
             masters[number] = (state := dict(state)).pop(MASTER)
         if not isinstance(state, dict) or state:
             states[number] = state

@@ -85,5 +85,7 @@ def _restore_state_dict(
     own = copy.deepcopy(reshard(state_dict, parameters, wanted=update.own_rows, saved=saved))
     with transfer.same_containers(optimizer):
         update.load_local_state_dict(optimizer, own)
-    if not (update.is_sharded or update.has_master_weights):
+    # State that went with master weights is float32, which an optimizer without them cannot use.
+    had_masters = any(state_dicts.has_master(state) for state in own["state"].values())
+    if not (update.is_sharded or update.has_master_weights or had_masters):
         transfer.restore_dtypes(optimizer, own)

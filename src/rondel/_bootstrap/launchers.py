@@ -49,7 +49,7 @@ _OF_RONDEL_RUN = "_RONDEL_TOKEN"
 _RESERVATION = "_RONDEL_RANK"
 
 
-class Sign(NamedTuple):
+class LauncherSign(NamedTuple):
     launcher: str
     variable: str
     value: int
@@ -78,7 +78,7 @@ def is_launched(environment: Mapping[str, str]) -> bool:
     return bool(_signs(_MPI_SIZES | MPI_RANKS, environment) or signs_of_peers(environment))
 
 
-def signs_of_peers(environment: Mapping[str, str]) -> list[Sign]:
+def signs_of_peers(environment: Mapping[str, str]) -> list[LauncherSign]:
     sizes = [sign for sign in _signs(_SIZES, environment) if sign.value > 1]
     return sizes + [sign for sign in _signs(_RANKS, environment) if sign.value > 0]
 
@@ -133,10 +133,10 @@ def _alone(signs: list[str], why: str) -> RondelError:
     )
 
 
-def _signs(launchers: Mapping[str, str], environment: Mapping[str, str]) -> list[Sign]:
+def _signs(launchers: Mapping[str, str], environment: Mapping[str, str]) -> list[LauncherSign]:
     texts = {variable: environment.get(variable, "").strip() for variable in launchers}
     return [
-        Sign(launchers[variable], variable, int(text))
+        LauncherSign(launchers[variable], variable, int(text))
         for variable, text in texts.items()
         if text.isascii() and text.isdecimal() and len(text) < 19
         if not _is_no_sign(variable, environment)

@@ -37,16 +37,9 @@ def allreduce(
     Every rank gets the same bits. The arguments are those of `rondel.torch.allreduce`, except that
     there is no `compression`.
     """
-    return ops.allreduce(
-        adapter_of(tensor),
-        tensor,
-        name,
-        op_of(average, op),
-        prescale_factor,
-        postscale_factor,
-        process_set,
-        algorithm=algorithm,
-    )
+    adapter, op = adapter_of(tensor), op_of(average, op)
+    pre, post = prescale_factor, postscale_factor
+    return ops.allreduce(adapter, tensor, name, op, pre, post, process_set, algorithm=algorithm)
 
 
 def allreduce_(
@@ -61,16 +54,10 @@ def allreduce_(
     algorithm: str | None = None,
 ) -> Given:
     """Run an `allreduce` in place, and return `tensor`."""
+    adapter, op = adapter_of(tensor), op_of(average, op)
+    pre, post = prescale_factor, postscale_factor
     return ops.allreduce(
-        adapter_of(tensor),
-        tensor,
-        name,
-        op_of(average, op),
-        prescale_factor,
-        postscale_factor,
-        process_set,
-        algorithm=algorithm,
-        in_place=True,
+        adapter, tensor, name, op, pre, post, process_set, algorithm=algorithm, in_place=True
     )
 
 
@@ -86,16 +73,10 @@ def allreduce_async(
     algorithm: str | None = None,
 ) -> int:
     """Start an `allreduce`. Leave `tensor` unchanged until the handle is synchronized."""
+    adapter, op = adapter_of(tensor), op_of(average, op)
+    pre, post = prescale_factor, postscale_factor
     return ops.allreduce(
-        adapter_of(tensor),
-        tensor,
-        name,
-        op_of(average, op),
-        prescale_factor,
-        postscale_factor,
-        process_set,
-        algorithm=algorithm,
-        wait=False,
+        adapter, tensor, name, op, pre, post, process_set, algorithm=algorithm, wait=False
     )
 
 
@@ -111,13 +92,15 @@ def allreduce_async_(
     algorithm: str | None = None,
 ) -> int:
     """Start an `allreduce` in place. Leave `tensor` alone until the handle is synchronized."""
+    adapter, op = adapter_of(tensor), op_of(average, op)
+    pre, post = prescale_factor, postscale_factor
     return ops.allreduce(
-        adapter_of(tensor),
+        adapter,
         tensor,
         name,
-        op_of(average, op),
-        prescale_factor,
-        postscale_factor,
+        op,
+        pre,
+        post,
         process_set,
         algorithm=algorithm,
         in_place=True,
@@ -193,9 +176,8 @@ def reducescatter(
 
     If the rows do not divide evenly, the first ranks get one more.
     """
-    return ops.reducescatter(
-        adapter_of(tensor), tensor, name, op, prescale_factor, postscale_factor, process_set
-    )
+    adapter, pre, post = adapter_of(tensor), prescale_factor, postscale_factor
+    return ops.reducescatter(adapter, tensor, name, op, pre, post, process_set)
 
 
 def reducescatter_async(
@@ -207,16 +189,8 @@ def reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     """Start a `reducescatter`. Leave `tensor` unchanged until the handle is synchronized."""
-    return ops.reducescatter(
-        adapter_of(tensor),
-        tensor,
-        name,
-        op,
-        prescale_factor,
-        postscale_factor,
-        process_set,
-        wait=False,
-    )
+    adapter, pre, post = adapter_of(tensor), prescale_factor, postscale_factor
+    return ops.reducescatter(adapter, tensor, name, op, pre, post, process_set, wait=False)
 
 
 def alltoall(

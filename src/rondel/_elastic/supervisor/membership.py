@@ -23,7 +23,7 @@ _ELASTIC_TIMEOUT, _HOST_TIMEOUT = 600, 30
 _BETWEEN_PROBES, _BETWEEN_WARNINGS = 3.0, 60.0
 
 
-class Membership:
+class HostMembership:
     def __init__(self, config: LaunchConfig, options: ElasticOptions) -> None:
         self._options, self._here = options, socket.gethostname()
         self.host_timeout = options.host_timeout or _HOST_TIMEOUT

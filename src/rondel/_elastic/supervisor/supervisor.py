@@ -11,7 +11,7 @@ from pathlib import Path
 from rondel._elastic.supervisor.attempt import Attempt
 from rondel._elastic.supervisor.host_probe import HostProber
 from rondel._elastic.supervisor.job_folder import JobFolder
-from rondel._elastic.supervisor.membership import Membership
+from rondel._elastic.supervisor.membership import HostMembership
 from rondel._elastic.supervisor.options import ElasticOptions
 from rondel._elastic.supervisor.restart_policy import ExitCause, RestartBudget, classify
 from rondel._errors import RondelError
@@ -37,7 +37,7 @@ class Supervisor:
         on_message: MessageHandler = lambda *_: None,
     ) -> None:
         self._config, self._options, self._listener = config, options, on_message
-        self._members = Membership(config, options)
+        self._members = HostMembership(config, options)
         self._folder = JobFolder(options, self._members.pool)
         # Only the ranks can tell whether a state directory has commits, as each host has its own.
         resumes = bool(options.state_dir or options.resume)

@@ -23,7 +23,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from rondel import _core
 from rondel._collectives.labels import EVERY_RANK_MUST_CALL, Label
 from rondel._collectives.objects import allgather_object
 from rondel._errors import RondelError
@@ -33,14 +32,13 @@ from rondel._storage.checkpoint import checksums, index
 from rondel._storage.checkpoint import folder as folders
 from rondel._storage.checkpoint.folder import COMMON
 from rondel._storage.lock import in_step
-from rondel.torch._comm.tensors import in_order_of
+from rondel.torch._comm.broadcast import is_plain
+from rondel.torch._comm.tensors import ADAPTER, in_order_of
 from rondel.torch._state import extra_state
 from rondel.torch._state.reshard import Rows, Shard, reshard
 from rondel.torch._state.state_dicts import StateDict, numbered, require_kind
 from rondel.torch._state.stateful import state_owners
 from rondel.torch._state.update import Update
-
-_WORTH_HUGE_PAGES = 4 << 20
 
 
 def save_checkpoint(
@@ -291,9 +289,6 @@ def _read(path: Path) -> Any:
 
 def _copy(value: Any) -> Any:
     """Copy into huge pages, since most of a load's time goes on page faults in new memory."""
-    is_dense = type(value) is torch.Tensor and value.layout == torch.strided
-    if not is_dense or value.is_quantized or value.nbytes < _WORTH_HUGE_PAGES:
+    if type(value) is not torch.Tensor or not is_plain(value):
         return copy.deepcopy(value)
-    new = torch.empty_like(value)
-    _core.prefer_huge_pages(new.data_ptr(), new.nbytes)
-    return new.copy_(value.detach()).requires_grad_(value.requires_grad)
+    return ADAPTER.empty(value, None).copy_(value.detach()).requires_grad_(value.requires_grad)

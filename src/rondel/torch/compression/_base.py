@@ -90,22 +90,22 @@ class GradientCompressor:
 class Codec(GradientCompressor):
     """The base class for a gradient compressor of your own, which defines `encode` and `decode`.
 
-    Every rank receives and decodes every rank's parts. Rondel adds error feedback, unless the
+    Every rank receives and decodes every rank's payload. Rondel adds error feedback, unless the
     attribute `error_feedback` is false.
     """
 
     gathers = True
 
     def encode(self, values: Tensor) -> Payload:
-        """Return the parts, a tuple of tensors, that travel for these flat values.
+        """Return the payload, a tuple of tensors, that travels for these flat values.
 
-        Do not change the values. The parts' shapes and dtypes may depend only on their number.
+        Do not change the values. The tensors' shapes and dtypes may depend only on their count.
         """
         raise NotImplementedError(f"{type(self).__name__} must define encode(values)")
 
-    def decode(self, parts: Payload, count: int) -> Tensor:
-        """Return the `count` values that one rank's parts stand for."""
-        raise NotImplementedError(f"{type(self).__name__} must define decode(parts, count)")
+    def decode(self, payload: Payload, count: int) -> Tensor:
+        """Return the `count` values that one rank's payload stands for."""
+        raise NotImplementedError(f"{type(self).__name__} must define decode(payload, count)")
 
     def reduce(self, context: CompressionContext) -> Phases:
         values = context.values.view(-1)

@@ -46,7 +46,7 @@ class CompressedComm(BucketComm):
             warnings.warn(
                 f"Rondel: on {self.feedback.ranks} ranks, {type(self.compressor).__name__} sends "
                 "more than no compression would, since every rank gets every other's part. Use "
-                "bf16, power_sgd or random_k, whose parts are summed on the way.",
+                "bf16, power_sgd or random_k, whose payloads are summed on the way.",
                 RuntimeWarning,
                 stacklevel=1,
             )

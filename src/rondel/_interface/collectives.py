@@ -255,9 +255,8 @@ def grouped_allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> list[Array]:
     """Return the `allreduce` of each tensor. Tensors of one dtype travel as one operation."""
-    handle = grouped_allreduce_async(
-        tensors, None, name, op_of(average, op), prescale_factor, postscale_factor, process_set
-    )
+    op, pre, post = op_of(average, op), prescale_factor, postscale_factor
+    handle = grouped_allreduce_async(tensors, None, name, op, pre, post, process_set)
     return list(synchronize(handle))
 
 
@@ -271,9 +270,8 @@ def grouped_allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> tuple[Array, ...]:
     """Run a `grouped_allreduce` in place, and return the tensors."""
-    handle = grouped_allreduce_async_(
-        tensors, None, name, op_of(average, op), prescale_factor, postscale_factor, process_set
-    )
+    op, pre, post = op_of(average, op), prescale_factor, postscale_factor
+    handle = grouped_allreduce_async_(tensors, None, name, op, pre, post, process_set)
     return synchronize(handle)
 
 
@@ -287,10 +285,8 @@ def grouped_allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start a `grouped_allreduce`, whose result is a tuple."""
-    op = op_of(average, op)
-    return grouped.start_allreduce(
-        tensors, name, op, prescale_factor, postscale_factor, process_set
-    )
+    op, pre, post = op_of(average, op), prescale_factor, postscale_factor
+    return grouped.start_allreduce(tensors, name, op, pre, post, process_set)
 
 
 def grouped_allreduce_async_(
@@ -303,10 +299,8 @@ def grouped_allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start a `grouped_allreduce` in place. Leave the tensors alone until it is synchronized."""
-    op = op_of(average, op)
-    return grouped.start_allreduce(
-        tensors, name, op, prescale_factor, postscale_factor, process_set, in_place=True
-    )
+    op, pre, post = op_of(average, op), prescale_factor, postscale_factor
+    return grouped.start_allreduce(tensors, name, op, pre, post, process_set, in_place=True)
 
 
 def grouped_allgather(
@@ -332,10 +326,8 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[Array]:
     """Return the `reducescatter` of each tensor."""
-    handle = grouped_reducescatter_async(
-        tensors, name, op, process_set, prescale_factor, postscale_factor
-    )
-    return list(synchronize(handle))
+    pre, post = prescale_factor, postscale_factor
+    return list(synchronize(grouped_reducescatter_async(tensors, name, op, process_set, pre, post)))
 
 
 def grouped_reducescatter_async(
@@ -347,9 +339,8 @@ def grouped_reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     """Start a `grouped_reducescatter`. Leave the tensors unchanged until it is synchronized."""
-    return grouped.start_reducescatter(
-        tensors, name, op, prescale_factor, postscale_factor, process_set
-    )
+    pre, post = prescale_factor, postscale_factor
+    return grouped.start_reducescatter(tensors, name, op, pre, post, process_set)
 
 
 def join(device: int = -1, *, process_set: ProcessSet = global_process_set) -> int:

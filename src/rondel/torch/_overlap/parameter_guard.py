@@ -14,9 +14,8 @@ from torch import Tensor
 from rondel.torch._internals import map_tensors, never_compiled, plain_tensors
 
 _GUARD = "_rondel_guard"
-_METADATA: tuple[str, ...]
-_METADATA = "shape", "dtype", "device", "layout", "ndim", "requires_grad", "is_leaf", "grad_fn"
-_METADATA += "is_cuda", "is_cpu", "is_sparse", "_version"
+_METADATA = ["shape", "dtype", "device", "layout", "ndim", "requires_grad", "is_leaf", "grad_fn"]
+_METADATA += ["is_cuda", "is_cpu", "is_sparse", "_version"]
 _HARMLESS = {getattr(Tensor, name).__get__ for name in _METADATA}
 _HARMLESS |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.is_complex}
 

@@ -1,8 +1,7 @@
 """`join()`, after which a rank that ran out of data has the training state of one that did not."""
 
 import warnings
-
-from torch.optim import Optimizer
+from typing import Any
 
 from rondel._collectives.objects import allgather_object
 from rondel._errors import RondelError
@@ -11,7 +10,6 @@ from rondel._runtime import world
 from rondel._runtime.process_sets import ProcessSet, global_process_set, ranks_of
 from rondel.torch._comm.broadcast import broadcast_tensors
 from rondel.torch._strategy.base import DistributedStrategy, strategies_of
-from rondel.torch._training.weighted_loss import counter_of
 from rondel.torch.functions import broadcast_optimizer_state
 from rondel.torch.sync_batch_norm import _statistics_beside
 
@@ -51,10 +49,10 @@ def join(device: int = -1, *, process_set: ProcessSet = global_process_set) -> i
 
 
 def _catch_up(
-    optimizer: Optimizer, strategy: DistributedStrategy, source: int, *, has_stepped: bool
+    optimizer: Any, strategy: DistributedStrategy, source: int, *, has_stepped: bool
 ) -> None:
     """Give every rank the state of `source`, the rank that has trained furthest."""
-    config, counter = strategy.config, counter_of(optimizer)
+    config, counter = strategy.config, optimizer._rondel.counter
     parameters = config.ordered(config.parameters())
     tensors = [*(parameters if has_stepped else ()), *_statistics_beside(parameters)]
     named = [(f"tensor {index}", tensor) for index, tensor in enumerate(tensors)]

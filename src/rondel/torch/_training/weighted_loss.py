@@ -133,10 +133,6 @@ class SampleCounter:
         return [*own, *self.model] if own else []
 
 
-def counter_of(optimizer: Optimizer) -> SampleCounter:
-    return next(counter for counter in _counters if counter._optimizer() is optimizer)
-
-
 @_internals.not_traced
 def weighted_loss(
     loss_sum: Tensor, count: float | Tensor, process_set: ProcessSet = global_process_set

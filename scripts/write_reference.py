@@ -28,7 +28,7 @@ MISSING = "**This name has no docstring.**"
 
 # A name goes under the first topic that has a matching pattern, in the order of the patterns.
 TOPICS = {
-    "Wrapping an optimizer": "distribute DistributedOptimizer",
+    "Wrapping an optimizer": "distribute DistributedOptimizer mark_local",
     "Methods of a wrapped optimizer": "optimizer.*",
     "Data, losses and layers": "ShardSampler weighted_loss join SyncBatchNorm GradientMonitor",
     "State and checkpoints": "broadcast_parameters *_optimizer_state sync_buffers *_checkpoint",

@@ -29,14 +29,14 @@ void bind_descriptions(nb::module_& module) {
           "__init__",
           [](CollectiveSpec* self, Kind kind, std::string_view dtype, std::uint64_t item_bytes,
              int op, double prescale, double postscale, std::string_view algorithm,
-             std::string_view wire, int root, bool despite_join) {
+             std::string_view wire, int root, bool despite_join, bool gives_zeros) {
             new (self) CollectiveSpec(
                 CollectiveSpec::make(kind, {dtype, item_bytes, Reduction(op), prescale, postscale,
-                                            algorithm, wire, root, despite_join}));
+                                            algorithm, wire, root, despite_join, gives_zeros}));
           },
           "kind"_a, "dtype"_a = "", "item_bytes"_a = 1, "op"_a = int(Reduction::Sum),
           "prescale"_a = 1.0, "postscale"_a = 1.0, "algorithm"_a = "auto", "wire"_a = "",
-          "root"_a = 0, "despite_join"_a = false);
+          "root"_a = 0, "despite_join"_a = false, "gives_zeros"_a = false);
 
   nb::class_<Shared<Manifest>>(module, "Manifest")
       .def("__init__", [](Shared<Manifest>* self, std::vector<std::string> entries, Numbers bytes) {
@@ -130,6 +130,7 @@ void bind_engine(nb::module_& module) {
       .def_prop_ro("done", [](const Handle& self) { return self.operation().is_done(); })
       .def_prop_ro("rows", [](const Handle& self) { return self.operation().rows; })
       .def_prop_ro("last_to_join", [](const Handle& self) { return self.operation().last_to_join; })
+      .def_prop_ro("absent", [](const Handle& self) { return self.operation().absent; })
       .def_prop_ro("flags",
                    [](const Handle& self) {
                      const Numbers& flags = self.operation().flags;

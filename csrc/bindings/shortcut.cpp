@@ -97,7 +97,7 @@ class Shortcut {
     bool is_known = false;
     for (const nb::handle type : types_) is_known |= tensor.type().is(type);
     if (!is_known) return false;
-    if (!in_place_ && tensor.attr(requires_grad_).is(Py_True)) return false;
+    if (tensor.attr(requires_grad_).is(Py_True)) return false;
     if (tensor.attr(is_neg_)().is(Py_True)) return false;
     return reader_.read(tensor, view) && (view.is_on_cpu() || view.is_on_gpu()) &&
            view.is_contiguous();

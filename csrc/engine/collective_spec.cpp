@@ -103,10 +103,11 @@ CollectiveSpec CollectiveSpec::make(Kind kind, const Options& options) {
   spec.postscale = options.postscale;
   spec.item_bytes = options.item_bytes;
   spec.despite_join = options.despite_join || kind == Kind::Allreduce || kind == Kind::Barrier;
+  spec.gives_zeros = options.gives_zeros;
   options.dtype.copy(spec.dtype, sizeof(spec.dtype) - 1);
   if (spec.reduces()) plan_reduction(spec, options);
   spec.hash = Hash(kind, spec.reduction, spec.algorithm, spec.root, spec.prescale, spec.postscale,
-                   spec.item_bytes, options.dtype, spec.wire, spec.despite_join)
+                   spec.item_bytes, options.dtype, spec.wire, spec.despite_join, spec.gives_zeros)
                   .value();
   return spec;
 }

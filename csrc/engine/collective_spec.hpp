@@ -39,6 +39,7 @@ struct CollectiveSpec {  // plain data, since ranks send it to each other
     std::string_view wire = "";  // a float type to travel in, if the dtype is a wider one
     int root = 0;
     bool despite_join = false;
+    bool gives_zeros = false;
   };
   // Throws std::invalid_argument for a combination that has no meaning.
   static CollectiveSpec make(Kind kind, const Options& options);
@@ -55,7 +56,8 @@ struct CollectiveSpec {  // plain data, since ranks send it to each other
   double prescale, postscale;
   std::uint64_t item_bytes;
   char dtype[32];
-  bool despite_join;  // it runs while ranks have joined, which give zeros or no rows
+  bool despite_join;  // it runs while ranks have joined, which give nothing
+  bool gives_zeros;   // for a join: the rank still counts, with zeros, as it does in Horovod
 
   // How a reduction is carried out: an item is one scalar or, if complex, two.
   DType scalar, wire;

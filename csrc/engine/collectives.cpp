@@ -56,7 +56,7 @@ Routine allreduce(Operation& operation, const Context& context, const Path& path
     const bool is_gradient = operation.call.step >= 0;
     co_await vendor_allreduce(path, input, work, combination, is_gradient);
   }
-  path.device.run(from_wire(spec, combination.ranks), operation.output.all(), work.all());
+  path.device.run(from_wire(operation, combination.ranks), operation.output.all(), work.all());
 }
 
 // Data on a GPU comes to the host for it.
@@ -74,7 +74,7 @@ Routine run_adasum(Operation& operation, const Context& context, const Path& pat
   }
   const Topology& topology = context.topology;
   co_await adasum(operation.call, work.head(), context.host, topology.rank(), topology.size());
-  path.device.run(from_wire(spec, topology.size()), operation.output.all(), work);
+  path.device.run(from_wire(operation, topology.size()), operation.output.all(), work);
 }
 
 Routine run_reduce_scatter(Operation& operation, const Context& context, const Path& path) {
@@ -100,7 +100,7 @@ Routine run_reduce_scatter(Operation& operation, const Context& context, const P
     path.executor.start(reduce_scatter(context.topology, counts), input, result, combination);
     co_await path.executor;
   }
-  path.device.run(from_wire(spec, combination.ranks), operation.output.all(), result.all());
+  path.device.run(from_wire(operation, combination.ranks), operation.output.all(), result.all());
 }
 
 std::vector<std::uint64_t> in_bytes(std::vector<std::uint64_t> rows, const Call& call) {
@@ -207,7 +207,7 @@ Routine move_data(Operation& operation, const Context& context, const Path& path
 }  // namespace
 
 Routine perform(Operation& operation, const Context& context) {
-  if (operation.is_proxy && !operation.call.on_gpu) fill_with_zeros(operation, context.host.device);
+  if (operation.is_proxy && !operation.call.on_gpu) fill_on_host(operation, context.host.device);
   if (context.is_traced) operation.offered = Clock::now();
   const bool is_whole = rides(operation, context) || !operation.call.shares_count();
   if (!std::exchange(operation.is_offered, false)) open_exchange(operation, context);

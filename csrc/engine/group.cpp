@@ -219,11 +219,12 @@ void Group::settle(std::span<const Report> reports) {
     join->calls_missed += verdict.calls_missed;
     join->wanted_since.reset();  // the others are getting on
   }
-  for (const auto& ready : verdict.ready) {
+  for (const auto& [ready, absent] : verdict.ready) {
     const std::size_t* entry = std::get_if<std::size_t>(&ready);
     kept.push_back(entry ? std::move(pending_[*entry])
                          : proxy_for(*std::get<const Call*>(ready), *join));
     kept.back()->deferred = false;
+    kept.back()->absent = absent;
   }
   for (auto& [entry, error] : verdict.failed) {
     pending_[entry]->error = std::move(error);

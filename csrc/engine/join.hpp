@@ -12,8 +12,9 @@ constexpr std::uint64_t kJoinedFlag = 128;
 // This rank's part in a call that it has not made.
 std::shared_ptr<Operation> proxy_for(Call call, const Operation& join);
 
-// Gives a proxy its data, in pieces like those of the other ranks.
-void fill_with_zeros(Operation& proxy, Device& device);
+// These give a proxy its data: the identity of its reduction, in pieces like the other ranks'.
+void fill_on_host(Operation& proxy, Device& cpu);
+Routine fill_on_gpu(Operation& proxy, Gpu& gpu);
 
 // Once all have joined: the last is the one that missed the fewest calls, and then waited least.
 Routine find_last(Operation& join, Exchange& exchange, const Topology& topology);

@@ -87,7 +87,7 @@ Verdict resolve(std::span<const Report> reports, int own) {
 
   Verdict verdict;
   bool anything_settled = false;
-  std::vector<std::size_t> last;
+  std::vector<Verdict::Ready> last;
   const auto count_of = [&](const auto& calls) {
     return reports.size() - std::ranges::count(calls, nullptr);
   };
@@ -125,15 +125,16 @@ Verdict resolve(std::span<const Report> reports, int own) {
     }
 
     std::optional<Error> error = obstacle(present, joined, gone, call);
+    const int absent = joined.empty() || joined[0].call->spec.gives_zeros ? 0 : int(joined.size());
     if (mine == kAbsent) {
       ++verdict.calls_missed;
-      if (!error) verdict.ready.emplace_back(&call);
+      if (!error) verdict.ready.push_back({&call, absent});
     } else if (error) {
       verdict.failed.emplace_back(mine, std::move(*error));
     } else if (call.spec.comes_last()) {
-      last.push_back(mine);
+      last.push_back({mine});
     } else {
-      verdict.ready.emplace_back(mine);
+      verdict.ready.push_back({mine, absent});
     }
   }
   verdict.ready.insert(verdict.ready.end(), last.begin(), last.end());

@@ -9,9 +9,12 @@
 namespace rondel {
 
 struct Verdict {  // for one rank; the numbers are indices of its report's entries
-  // In the order in which all ranks run them. A rank that has joined lacks some: those are the
-  // calls of other ranks, within the reports.
-  std::vector<std::variant<std::size_t, const Call*>> ready;
+  struct Ready {
+    // A rank that has joined lacks some calls: those are the calls of other ranks, in the reports.
+    std::variant<std::size_t, const Call*> call;
+    int absent = 0;  // see `Operation`
+  };
+  std::vector<Ready> ready;        // in the order in which all ranks run them
   std::uint64_t calls_missed = 0;  // since it has joined
   std::vector<std::pair<std::size_t, Error>> failed;
   // After a deadlock, ranks have made different numbers of unnamed calls. All go on from these.

@@ -53,7 +53,7 @@ Routine launch(Operation& operation, const Context& context, Mover move_data) {
   const GpuWatch::Ticket ticket = watch.open(operation.call, context.group, operation.input_ready);
   operation.reached_gpu = true;
   gpu.hold(gpu.stream(), operation.input_ready);
-  if (operation.is_proxy) fill_with_zeros(operation, gpu);
+  if (operation.is_proxy) co_await fill_on_gpu(operation, gpu);
   co_await move_data(operation, context, context.gpus.path());
   operation.result = watch.close(ticket, gpu.mark(gpu.stream()));
 }

@@ -57,7 +57,8 @@ void read_exchange(Operation& operation, const Context& context, bool is_whole) 
     std::ranges::copy(exchange.words(), operation.flags.begin());
     if (!is_whole) return;
     ++context.counters.allreduces[kDoubling.name];
-    cpu.run(from_wire(spec, context.topology.size()), operation.output.all(), exchange.payload());
+    cpu.run(from_wire(operation, context.topology.size()), operation.output.all(),
+            exchange.payload());
   } else if (spec.spreads() && is_whole) {
     const bool is_root = context.topology.rank() == spec.root;  // what it sends may be read-only
     cpu.copy(operation.output.all(),

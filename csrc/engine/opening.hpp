@@ -17,11 +17,15 @@ inline Kernel to_wire(const CollectiveSpec& spec) {
   return {.from = spec.scalar, .to = spec.wire, .factor = spec.prescale};
 }
 
-inline Kernel from_wire(const CollectiveSpec& spec, int ranks) {
+// An average has been taken over all `ranks`, of which those that are absent gave zeros.
+inline Kernel from_wire(const Operation& operation, int ranks) {
+  const CollectiveSpec& spec = operation.call.spec;
+  const int present = ranks - operation.absent;
+  const bool corrects = operation.absent > 0 && spec.kernel_op == KernelOp::Mean;
   return {.from = spec.wire,
           .to = spec.scalar,
-          .divisor = spec.divides ? ranks : 1,
-          .factor = spec.postscale};
+          .divisor = spec.divides ? present : 1,
+          .factor = corrects ? spec.postscale * ranks / present : spec.postscale};
 }
 
 inline Combination combination_of(const CollectiveSpec& spec, const Context& context) {

@@ -24,9 +24,10 @@ struct Operation {
   std::vector<std::uint64_t> rows;    // that came, by rank
   Memory spill;
 
-  // A rank that has joined makes a proxy for each call of the others, with zeros for its data.
+  // A rank that has joined makes a proxy for each call of the others, whose data changes no result.
   bool is_proxy = false;
-  Memory zeros;
+  Memory filler;
+  int absent = 0;  // the ranks that have joined, and that an average therefore leaves out
   std::uint64_t calls_missed = 0;  // by a join, while it waited
   int last_to_join = 0;
 

@@ -41,7 +41,8 @@ Call Reader::call() {
   require(unsigned(spec.kind) <= unsigned(Kind::Leave) &&
           unsigned(spec.reduction) <= unsigned(Reduction::Product) &&
           spec.algorithm >= CollectiveSpec::kVendor && spec.algorithm < std::ssize(allreduces()) &&
-          std::end(spec.dtype)[-1] == 0 && is_bool(spec.despite_join) && is_bool(spec.divides));
+          std::end(spec.dtype)[-1] == 0 && is_bool(spec.despite_join) &&
+          is_bool(spec.gives_zeros) && is_bool(spec.divides));
   if (get<bool>()) call.name = get<std::string>();
   call.number = get<std::uint64_t>();
   call.exit_status = get<int>();

@@ -34,6 +34,7 @@ class CollectiveSpec:
         *,
         root: int = 0,
         despite_join: bool = False,
+        gives_zeros: bool = False,
     ) -> None: ...
 
 class Manifest:
@@ -93,6 +94,9 @@ class Handle:
         """The number of rows that each rank gave to an allgather or an alltoall."""
     @property
     def last_to_join(self) -> int: ...
+    @property
+    def absent(self) -> int:
+        """The number of ranks that had joined, and that an average has left out."""
     @property
     def flags(self) -> bytes:
         """The OR of the flags that all ranks passed to `start_many`, padded with zeros."""

@@ -18,7 +18,7 @@ _NO, _YES = ("0", "false", "no", "off"), ("1", "true", "yes", "on")
 VARIABLES = tuple(
     f"RONDEL_{name}"
     for name in (
-        *("ALGORITHM", "TRANSPORT", "WAIT", "STALL_WARNING", "TIMEOUT", "TIMELINE"),
+        *("ALGORITHM", "TRANSPORT", "WAIT", "CONVENTIONS", "STALL_WARNING", "TIMEOUT", "TIMELINE"),
         *("STATE_DIR", "MPIRUN", "CUDA_LIBRARY", "NVRTC_LIBRARY", "NCCL_LIBRARY"),
     )
 )
@@ -32,6 +32,8 @@ class Settings:
     """`auto` is shared memory within a host, MPI between hosts, and NCCL between GPUs."""
     wait: str = "backward"
     """An optimizer waits for its gradients in `backward` or in `step`."""
+    conventions: str = "rondel"
+    """With `horovod`, collectives have Horovod's gradients, and a joined rank counts as zeros."""
     bucket_bytes: int | None = None
     """An optimizer that names no bucket size uses this one."""
     stall_warning: float = 60.0
@@ -62,6 +64,7 @@ class Settings:
             algorithm=_choice(horovods | given, "RONDEL_ALGORITHM", ALGORITHMS),
             transport=_choice(environment, "RONDEL_TRANSPORT", TRANSPORTS),
             wait=_choice(environment, "RONDEL_WAIT", ("backward", "step")),
+            conventions=_choice(environment, "RONDEL_CONVENTIONS", ("rondel", "horovod")),
             bucket_bytes=_bytes(environment, "HOROVOD_FUSION_THRESHOLD"),
             timeline="" if timeline.upper() == "DYNAMIC" else timeline,
             mark_cycles=_choice(environment, "HOROVOD_TIMELINE_MARK_CYCLES", _NO + _YES) in _YES,
@@ -75,6 +78,7 @@ class Settings:
             "RONDEL_ALGORITHM": self.algorithm,
             "RONDEL_TRANSPORT": self.transport,
             "RONDEL_WAIT": self.wait,
+            "RONDEL_CONVENTIONS": self.conventions,
             "RONDEL_STALL_WARNING": self.stall_warning,
             "RONDEL_TIMEOUT": self.timeout,
             "HOROVOD_FUSION_THRESHOLD": self.bucket_bytes,

@@ -36,6 +36,8 @@ class Rank:
         self._exit_after(self.case_seconds)
         result = yield
         self._write(item, self.outcome, self.text)
+        if (world := rondel._runtime.world.active) is not None:
+            world.replicas.clear()  # Each case answers for its own replicas.
         if self.outcome == "failed":
             self._exit_after(GRACE_SECONDS)
         # With a tag of its own, this cannot pair with a gather in a case that a rank is still in.

@@ -137,6 +137,12 @@ def complete(handle: int) -> None:
     _calls[handle].complete()
 
 
+def absent_from(handle: int) -> Callable[[], int]:
+    """Return a function that tells, after the call, how many joined ranks it has left out."""
+    operation = _parts(_calls[handle])[0].operation
+    return lambda: operation.absent
+
+
 def abandon(handle: int) -> None:
     """Forget a call that nobody will wait for. The engine keeps its memory while it runs."""
     call = _calls.pop(handle, None)

@@ -58,6 +58,15 @@ def allgather_object(
     return [pickle.loads(part[1:].data) for part in parts]
 
 
+def allgather_among_active(obj: Any, name: str) -> dict[int, Any]:
+    """Return by rank the plain data of all ranks that have not joined."""
+    lengths: list[int] = []
+    own = np.frombuffer(pickle.dumps(obj), np.uint8)
+    joined = ops.allgather(ADAPTER, own, name, rows=lengths, despite_join=True)
+    parts = np.split(joined, np.cumsum(lengths[:-1], dtype=np.int64))
+    return {rank: pickle.loads(part.data) for rank, part in enumerate(parts) if len(part)}
+
+
 def _pickled(obj: Any) -> tuple[bytes, Exception | None]:
     """Pickle the object, or else the reason why that failed, which the waiting ranks must hear."""
     try:

@@ -26,7 +26,6 @@ from rondel._runtime.process_sets import (
 
 _ALLREDUCE = Kind.ALLREDUCE
 _BARRIER = _core.CollectiveSpec(Kind.BARRIER)
-_JOIN = _core.CollectiveSpec(Kind.JOIN)
 
 
 def allreduce(
@@ -264,11 +263,12 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 
 
 def join(process_set: ProcessSet) -> int:
-    """Give zeros to the other ranks' allreduces until all have joined, and return the last."""
+    """Sit out the other ranks' allreduces until all have joined, and return the last."""
     group, gpu = group_of(process_set), world.current().gpu
-    # The zeros that a rank gives are made on Rondel's own stream, so any stream will do here.
+    spec = _core.CollectiveSpec(Kind.JOIN, gives_zeros=world.follows_horovod())
+    # The data that stands in for this rank's is made on Rondel's own stream, so any will do here.
     stream = None if gpu is None else gpu[1].stream(0, guards_memory=True)
-    return ranks_of(process_set)[_meet(group, _JOIN, stream).last_to_join]
+    return ranks_of(process_set)[_meet(group, spec, stream).last_to_join]
 
 
 def _meet(

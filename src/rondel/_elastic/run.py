@@ -40,7 +40,7 @@ def _resume(state: State, run: Progress) -> None:
     run.commits = store.CommitStore(folder)
     if parts := run.commits.resume():
         try:
-            state._import(parts[0], parts[1:])
+            state._import(state._generators.of_this_rank(parts[0]), parts[1:])
         except Exception as error:
             raise ValueError(
                 f"the commit in {folder} does not fit this program's state: {error}\nBuild the "

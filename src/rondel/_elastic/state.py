@@ -5,16 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from rondel._collectives import objects
+from rondel._collectives.labels import EVERY_RANK_MUST_CALL, Label
 from rondel._elastic.attributes import Attributes
 from rondel._elastic.commits import store
 from rondel._elastic.commits.files import Part
 from rondel._elastic.commits.snapshot import Snapshot
+from rondel._elastic.generators import Generators, is_generator
 from rondel._errors import HostsUpdatedInterrupt
-from rondel._runtime import world
+from rondel._runtime import replicas, world
 
 _ATTRIBUTES = "__attributes__"
 _PRIVATE = {"_bcast_object", "_rank", "_reset_callbacks", "_run", "_attributes"}
-_PRIVATE |= {"_saved", "_handlers", "_stored"}
+_PRIVATE |= {"_saved", "_handlers", "_stored", "_generators"}
 
 
 @dataclass
@@ -45,6 +47,7 @@ class State:
         self._reset_callbacks: list[Callable[[], object]] = []
         self._attributes = Attributes(_PRIVATE)
         self._run = Progress()
+        self._generators = Generators()
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
         """Add functions to call after each relaunch, once the last commit has been restored."""
@@ -64,15 +67,18 @@ class State:
         """Copy the state, and store the copy in the background. Every rank calls this method.
 
         If the hosts have changed, the call raises `HostsUpdatedInterrupt`, which `@run` must get.
+        If the ranks' weights have drifted apart, it raises `MismatchError`, and stores nothing.
         """
         run = self._run
         run.retries = 0
+        _require_equal_replicas()
         if run.commits is None:
             return self._attributes.watch(self, self.save)
         has_part = self._has_own_part()
         pauses, has_parts = run.commits.agree("commit()", has_own_part=has_part, waits=True)
         self._attributes.watch(self, self.save)
         common, own = self._export()
+        common |= self._generators.of_all_ranks(common)
         run.commits.write(common, own, has_parts=has_parts)
         if not run.is_running:
             store.wait_until_written()
@@ -121,6 +127,14 @@ class State:
             self.restore()
 
 
+def _require_equal_replicas() -> None:
+    if (active := world.active) is not None and active.size > 1:
+        own = replicas.collect(active.replicas, at_end=False)
+        name = Label("commit(), which every rank must call", remedy=EVERY_RANK_MUST_CALL)
+        everyone = objects.allgather_among_active(own, name)
+        replicas.require_equal(active.replicas, everyone, "so nothing has been committed")
+
+
 class ObjectState(State):
     """Each keyword becomes an attribute, whose value may be anything that can be pickled."""
 
@@ -135,6 +149,8 @@ class ObjectState(State):
         self._take_on(kwargs)
         self._attributes = Attributes(_PRIVATE | self._names() | set(kwargs))
         self._save_objects(kwargs)
+        for name in (name for name, value in kwargs.items() if is_generator(value)):
+            self._generators.add(name, self._saved[name])
 
     def save(self) -> None:
         self._save_objects(self._saved)
@@ -146,9 +162,10 @@ class ObjectState(State):
         if not self._saved:
             return
         self._save_objects(self._saved)
-        self._saved = dict(self._bcast_object(self._saved))
+        own = {name: one for name, one in self._saved.items() if is_generator(getattr(self, name))}
+        self._saved = dict(self._bcast_object(self._saved)) | own
         if self._rank() != 0:
-            ObjectState.restore(self)
+            vars(self).update({n: one.load() for n, one in self._saved.items() if n not in own})
 
     def _take_on(self, values: Mapping[str, Any]) -> None:
         for name in values:
@@ -168,6 +185,8 @@ class ObjectState(State):
         self._saved = saved
 
     def _export(self) -> tuple[dict[str, Snapshot], dict[str, Snapshot]]:
+        for name in (name for name in self._saved if is_generator(getattr(self, name))):
+            self._generators.add(name, self._saved[name])
         for name in [] if self._saves_by_itself() else self._attributes.added(self):
             store.say(f"state.{name} is not committed, since the state was not made with it.")
         common, own = super()._export()

@@ -346,8 +346,8 @@ def grouped_reducescatter_async(
 def join(device: int = -1, *, process_set: ProcessSet = global_process_set) -> int:
     """Wait until every rank has called `join`, and return the last rank that did.
 
-    Meanwhile this rank gives zeros to the other ranks' allreduces. `device` is the number of this
-    rank's GPU, which is needed only if the rank has not used the GPU yet.
+    Meanwhile the other ranks' allreduces leave this rank out. `device` is the number of this rank's
+    GPU, which is needed only if the rank has not used the GPU yet.
     """
     group_of(process_set)
     if operator.index(device) >= 0 and world.current().gpu is None and build_info.cuda_built():

@@ -62,7 +62,8 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
 def shutdown() -> None:
     """Leave the job, once every rank has called `shutdown` or exited. `init()` may follow again.
 
-    Operations that every rank has started finish first. Rondel calls this function at exit.
+    Operations that every rank has started finish first. If the ranks' weights have drifted apart,
+    the call raises `MismatchError`. Rondel calls this function at exit.
     """
     global _delayed
     with _lock:
@@ -72,7 +73,10 @@ def shutdown() -> None:
         handles.forget_names()
         error = sys.exc_info()[1]
         if error is None or world.size == 1:
-            return _leave(world, _SHUTDOWN)
+            _leave(world, _SHUTDOWN)
+            if world.drift is not None:
+                raise world.drift
+            return
         # In a `finally`, the exception may be about to end the job. It must get there, and be
         # printed, before this rank waits for the others and they fail for want of it.
         how = f"called shutdown() while handling {error!r:.200}"
@@ -129,6 +133,8 @@ def _install_handlers(launched: Bootstrap) -> None:
                 world, _world.active = _world.active, None
                 if world is not None:
                     _leave(world, departure)
+            if world is not None and world.drift is not None:
+                raise world.drift
         except BaseException:
             if failures.others_wait():
                 failures.end_job(traceback.print_exc)

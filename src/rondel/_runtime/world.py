@@ -5,6 +5,7 @@ import os
 import secrets
 import sys
 from collections import Counter
+from collections.abc import Hashable
 from typing import Any
 
 from rondel import _checks, _core
@@ -12,8 +13,9 @@ from rondel._bootstrap import topology
 from rondel._bootstrap.control_channel import ControlChannel, Topic
 from rondel._bootstrap.protocol import Bootstrap
 from rondel._bootstrap.topology import Place
-from rondel._errors import RondelError
+from rondel._errors import MismatchError, RondelError
 from rondel._reporting import messages, supervision
+from rondel._runtime import replicas
 from rondel._runtime.groups import Departure, Groups
 from rondel._runtime.watchdog import Watchdog
 from rondel._settings import Settings, require_equal
@@ -52,6 +54,9 @@ class World:
         self.engine, self.group = self.groups.engine, self.groups.world
         self.gpu: tuple[int, _core.Gpu] | None = None
         """The rank's GPU and its ordinal are known once an array on a GPU has been seen."""
+        self.replicas: dict[Hashable, replicas.Replica] = {}
+        self.drift: MismatchError | None = None
+        """A difference between the replicas, which the ranks have found as they left."""
         self.timeline = Timeline(self.engine, self._channel, self.places, self.rank)
         self.watchdog = None
         if self.size > 1:
@@ -81,13 +86,28 @@ class World:
         messages.report("left", how=departure.how)
         if self.gpu is not None:
             self.gpu[1].finish_replays()
+        own = None if departure.exit_status else replicas.collect(self.replicas, at_end=True)
         self.groups.leave(departure)
+        self._compare_replicas(self.bootstrap.allgather(own))
         if self.watchdog is not None:
             self.watchdog.leave()
         self.timeline.send_rest()
         rest = self._channel.close()
         self.timeline.merge(rest[Topic.TRACE])
         self.groups.close(rest[Topic.HELLO])
+
+    def _compare_replicas(self, everyone: list[replicas.Fingerprints | None]) -> None:
+        """Compare the replicas a last time, unless the job is failing for another reason."""
+        by_rank = {rank: found for rank, found in enumerate(everyone) if found is not None}
+        when = (
+            "at the end of the job. To change weights on some ranks after training, call the "
+            "optimizer's close() on all ranks first"
+        )
+        try:
+            if len(by_rank) == self.size:
+                replicas.require_equal(self.replicas, by_rank, when)
+        except MismatchError as error:
+            self.drift = error
 
     def close(self) -> None:
         """End the world's threads, whether this rank has left the job or not."""
@@ -166,6 +186,11 @@ def known() -> World:
 def is_broken() -> bool:
     """Return whether every further call would fail."""
     return active is not None and active.engine.is_broken()
+
+
+def follows_horovod() -> bool:
+    """Return whether the job keeps Horovod's conventions, where they differ from one process's."""
+    return known().settings.conventions == "horovod"
 
 
 def is_initialized() -> bool:

@@ -56,7 +56,7 @@ def settings(config: LaunchConfig, environment: Mapping[str, str]) -> dict[str, 
     defaults = {"PYTHONUNBUFFERED": "1"}
     chosen = dict(config.variables) | (network.ONLY_TCP if config.tcp else {})
     if config.as_horovod:
-        defaults["RONDEL_WAIT"] = "step"
+        defaults |= {"RONDEL_WAIT": "step", "RONDEL_CONVENTIONS": "horovod"}
         folders = [str(Path(__file__).with_name("alias")), environment.get("PYTHONPATH")]
         chosen["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     if config.heartbeat:  # A crash in an elastic job then shows where it was.

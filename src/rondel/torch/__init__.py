@@ -35,6 +35,7 @@ from rondel.torch.functions import sync_buffers as sync_buffers
 from rondel.torch.mpi_ops import *  # noqa: F403
 from rondel.torch.optimizer import DistributedOptimizer as DistributedOptimizer
 from rondel.torch.optimizer import distribute as distribute
+from rondel.torch.optimizer import mark_local as mark_local
 from rondel.torch.sync_batch_norm import SyncBatchNorm as SyncBatchNorm
 
 _interface.export(__name__, "elastic")

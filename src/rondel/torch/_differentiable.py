@@ -1,8 +1,8 @@
-"""The blocking collectives on tensors, with Horovod's signatures and gradients.
+"""The blocking collectives on tensors, with Horovod's signatures and with derivatives.
 
-Each function defines `run`, which is the collective, and `gradient`, which is its adjoint. The
-gradients call these same functions, so they can be differentiated again. The in-place and
-asynchronous forms have no gradient, and are those of the package `rondel`, which take any array.
+Each function defines `run`, which is the collective, and its adjoint: see `_derivatives`. The
+adjoints call these same functions, so they can be differentiated again. The results of the
+asynchronous forms are detached. Those forms are the package `rondel`'s, which take any array.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -15,17 +15,14 @@ from rondel._collectives import grouped, ops
 from rondel._collectives.handles import synchronize
 from rondel._collectives.specs import Average, Sum, op_of
 from rondel._core import Kind
-from rondel._interface import collectives
 from rondel._runtime.process_sets import ProcessSet, global_process_set, group_rank, ranks_of
-from rondel.torch import _internals
+from rondel.torch import _derivatives
 from rondel.torch._comm.async_alltoall import padded
 from rondel.torch._comm.fast_path import shortcut
 from rondel.torch._comm.tensors import ADAPTER
 from rondel.torch._comm.wire import wire_dtype
+from rondel.torch._derivatives import Adjoint, fan_in, scatter_factor
 from rondel.torch.compression import Compression, Compressor
-
-allreduce_ = shortcut(Kind.ALLREDUCE, in_place=True)(collectives.allreduce_)
-broadcast_ = shortcut(Kind.BROADCAST, in_place=True)(collectives.broadcast_)
 
 
 @shortcut(Kind.ALLREDUCE)
@@ -43,7 +40,7 @@ def allreduce(
 ) -> Tensor:
     """Return the element-wise reduction of every rank's tensor: by default, the average.
 
-    Every rank gets the same bits. The gradient is the same reduction of the incoming gradients.
+    Every rank gets the same bits.
 
     Args:
         average: This is Horovod's deprecated way to choose between `op=Average` and `op=Sum`.
@@ -63,17 +60,18 @@ def allreduce(
             ADAPTER, own, name, op, pre, post, process_set, algorithm=algorithm, wire=wire
         )
 
-    return _reduce(tensor, name, compression, run, None)
+    if not _derivatives.needs_graph(tensor) and (wire := wire_dtype(compression)) is not None:
+        return run(tensor, name, wire)
+    adjoint = allreduce_adjoint(op, pre, post, process_set, compression, algorithm)
+    keeps = not _derivatives.is_linear(op)
+    return _reduce([tensor], name, compression, _on_each(run), adjoint, keeps=keeps)[0]
 
 
 @shortcut(Kind.ALLGATHER)
 def allgather(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
-    """Return all ranks' tensors joined along the first dimension, whose length may differ.
-
-    The gradient is this rank's rows of the average of the incoming gradients.
-    """
+    """Return all ranks' tensors joined along the first dimension, whose length may differ."""
     rows: list[int] = []
     shape = getattr(tensor, "shape", ())
 
@@ -81,8 +79,8 @@ def allgather(
         return ops.allgather(ADAPTER, own, name, process_set, rows=rows)
 
     def gradient(incoming: Tensor) -> Tensor:
-        mean = allreduce(incoming, process_set=process_set)
-        return mean.split(rows)[group_rank(process_set)].view(shape)
+        total = allreduce(incoming, op=fan_in(), process_set=process_set)
+        return total.split(rows)[group_rank(process_set)].view(shape)
 
     return _apply(tensor, run, gradient)
 
@@ -96,20 +94,13 @@ def broadcast(
 ) -> Tensor:
     """Return the tensor of `root_rank`, which is a rank of the job even in a process set.
 
-    Every rank must pass the same shape and dtype. The gradient is the average of the incoming
-    gradients on the root, and zero elsewhere.
+    Every rank must pass the same shape and dtype.
     """
 
     def run(own: Tensor) -> Tensor:
         return ops.broadcast(ADAPTER, own, root_rank, name, process_set)
 
-    def gradient(incoming: Tensor) -> Tensor:
-        mean = allreduce(incoming, process_set=process_set)
-        is_root = ranks_of(process_set)[group_rank(process_set)] == root_rank
-        # Unlike new zeros, these stay in the graph, so that every rank can differentiate again.
-        return mean if is_root else mean.masked_fill(mean.new_ones((), dtype=torch.bool), 0)
-
-    return _apply(tensor, run, gradient)
+    return _derivatives.apply(_on_each(run), broadcast_adjoint(root_rank, process_set), [tensor])[0]
 
 
 @shortcut(Kind.REDUCESCATTER)
@@ -124,18 +115,19 @@ def reducescatter(
 ) -> Tensor:
     """Return this rank's rows of the sum or average of every rank's tensor.
 
-    If the rows do not divide evenly, the first ranks get one more. The gradient is a scaled
-    `allgather`, and the arguments are those of `allreduce`.
+    If the rows do not divide evenly, the first ranks get one more. The arguments are those of
+    `allreduce`.
     """
     pre, post = prescale_factor, postscale_factor
 
     def run(own: Tensor, name: str | None, wire: str) -> Tensor:
         return ops.reducescatter(ADAPTER, own, name, op, pre, post, process_set, wire=wire)
 
-    def gradient(incoming: Tensor) -> Tensor:
-        return allgather(incoming * _scatter_factor(op, pre, post, process_set), None, process_set)
+    def adjoint(incoming: Sequence[Tensor], _: object) -> list[Tensor]:
+        factor = scatter_factor(op, pre, post, process_set)
+        return [allgather(incoming[0] * factor, None, process_set)]
 
-    return _reduce(tensor, name, compression, run, gradient)
+    return _reduce([tensor], name, compression, _on_each(run), adjoint)[0]
 
 
 @shortcut(Kind.ALLTOALL)
@@ -147,8 +139,7 @@ def alltoall(
 ) -> Any:
     """Send `splits[r]` rows to each rank r, by default equally many, and return the rows that came.
 
-    If `splits` is given, the result is a pair: the rows, and how many came from each rank. The
-    gradient sends the rows back.
+    If `splits` is given, the result is a pair: the rows, and how many came from each rank.
     """
     rows: list[int] = []
     shape: Sequence[int] = getattr(tensor, "shape", ())
@@ -180,7 +171,9 @@ def grouped_allreduce(
         handle = grouped.start_allreduce(own, name, op, pre, post, process_set, wire=wire)
         return synchronize(handle)
 
-    return _reduce_all(tensors, name, compression, run, None)
+    adjoint = allreduce_adjoint(op, pre, post, process_set, compression)
+    keeps = not _derivatives.is_linear(op)
+    return _reduce(grouped.listed(tensors), name, compression, run, adjoint, keeps=keeps)
 
 
 def grouped_allgather(
@@ -196,14 +189,16 @@ def grouped_allgather(
     def run(own: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return synchronize(grouped.start_allgather(own, name, process_set, rows=rows))
 
-    def gradient(incoming: Sequence[Tensor]) -> list[Tensor]:
-        means = grouped_allreduce(incoming, process_set=process_set)
+    def adjoint(incoming: Sequence[Tensor], _: object) -> list[Tensor]:
+        totals = grouped_allreduce(incoming, op=fan_in(), process_set=process_set)
         return [
-            mean.split(counts)[group_rank(process_set)].view(shape)
-            for mean, counts, shape in zip(means, rows, shapes, strict=True)
+            total.split(counts)[group_rank(process_set)].view(shape)
+            for total, counts, shape in zip(totals, rows, shapes, strict=True)
         ]
 
-    return _apply_to_all(tensors, run, gradient)
+    for tensor in tensors:
+        ADAPTER.check(tensor)
+    return _derivatives.apply(run, adjoint, tensors)
 
 
 def grouped_reducescatter(
@@ -222,69 +217,78 @@ def grouped_reducescatter(
         handle = grouped.start_reducescatter(own, name, op, pre, post, process_set, wire=wire)
         return synchronize(handle)
 
-    def gradient(incoming: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        factor = _scatter_factor(op, pre, post, process_set)
+    def adjoint(incoming: Sequence[Tensor], _: object) -> tuple[Tensor, ...]:
+        factor = scatter_factor(op, pre, post, process_set)
         return grouped_allgather([part * factor for part in incoming], None, process_set)
 
-    return _reduce_all(tensors, name, compression, run, gradient)
+    return _reduce(grouped.listed(tensors), name, compression, run, adjoint)
 
 
-def _scatter_factor(op: int, prescale: float, postscale: float, process_set: ProcessSet) -> float:
-    """Return the factor by which a reducescatter scales its gradient."""
-    return prescale * postscale * (len(ranks_of(process_set)) if op == Sum else 1)
+def allreduce_adjoint(
+    op: int,
+    pre: float,
+    post: float,
+    process_set: ProcessSet,
+    compression: Any = Compression.none,
+    algorithm: str | None = None,
+) -> Adjoint:
+    """Return the adjoint of an allreduce. That of a sum or an average is the same allreduce."""
+    # A compressor that the core does not apply has nodes of its own in the graph.
+    travel = Compression.none if wire_dtype(compression) is None else compression
+
+    def reduce(tensors: Sequence[Tensor], op: int, pre: float) -> list[Tensor]:
+        if len(tensors) > 1:
+            return grouped_allreduce(tensors, None, None, travel, op, pre, post, process_set)
+        return [
+            allreduce(
+                tensors[0], None, None, travel, op, pre, post, process_set, algorithm=algorithm
+            )
+        ]
+
+    def adjoint(incoming: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+        if _derivatives.is_linear(op):
+            return reduce(incoming, op, pre)
+        _derivatives.refuse_adasum(op)
+        stacks = grouped_allgather([own[None] for own in inputs], None, process_set)
+        slopes = (_derivatives.slope(op, stack, pre, process_set) for stack in stacks)
+        return [a * b for a, b in zip(reduce(incoming, Sum, 1.0), slopes, strict=True)]
+
+    return adjoint
+
+
+def broadcast_adjoint(root_rank: int, process_set: ProcessSet) -> Adjoint:
+    def adjoint(incoming: Sequence[Tensor], _: object) -> list[Tensor]:
+        total = allreduce(incoming[0], op=fan_in(), process_set=process_set)
+        is_root = ranks_of(process_set)[group_rank(process_set)] == root_rank
+        # Unlike new zeros, these stay in the graph, so that every rank can differentiate again.
+        return [total if is_root else total.masked_fill(total.new_ones((), dtype=torch.bool), 0)]
+
+    return adjoint
+
+
+def _on_each(function: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
+    return lambda tensors, *options: [function(tensor, *options) for tensor in tensors]
 
 
 def _reduce(
-    tensor: Tensor, name: str | None, compression: Any, run: Callable, gradient: Callable | None
-) -> Tensor:
-    """Run a reduction. Without a `gradient`, the reduction is its own adjoint.
-
-    The core applies fp16 and bf16 itself, and other compressors run here.
-    """
-    if (wire := wire_dtype(compression)) is None:
-        smaller, context = compression.compress(tensor)
-        reduced = _reduce(smaller, name, Compression.none, run, gradient)
-        return compression.decompress(reduced, context)
-    if not getattr(tensor, "requires_grad", False):
-        return run(tensor, name, wire)
-    gradient = gradient or (lambda incoming: _reduce(incoming, None, compression, run, None))
-    return _apply(tensor, lambda own: run(own, name, wire), gradient)
-
-
-def _reduce_all(
-    tensors: Iterable, name: str | None, compression: Any, run: Callable, gradient: Callable | None
+    tensors: Sequence[Tensor],
+    name: str | None,
+    compression: Any,
+    run: Callable,
+    adjoint: Adjoint,
+    *,
+    keeps: bool = False,
 ) -> list[Tensor]:
-    """Run a grouped reduction, as `_reduce` runs a single one."""
-    tensors = grouped.listed(tensors)
+    """Run a reduction. The core applies fp16 and bf16 itself, and other compressors run here."""
     if (wire := wire_dtype(compression)) is None:
         pairs = list(map(compression.compress, tensors))
-        reduced = _reduce_all([pair[0] for pair in pairs], name, Compression.none, run, gradient)
+        smaller = [pair[0] for pair in pairs]
+        reduced = _reduce(smaller, name, Compression.none, run, adjoint, keeps=keeps)
         return list(map(compression.decompress, reduced, [context for _, context in pairs]))
-    gradient = gradient or (lambda incoming: _reduce_all(incoming, None, compression, run, None))
-    return list(_apply_to_all(tensors, lambda own: run(own, name, wire), gradient))
+    for tensor in tensors:
+        ADAPTER.check(tensor)
+    return list(_derivatives.apply(lambda own: run(own, name, wire), adjoint, tensors, keeps=keeps))
 
 
 def _apply(tensor: Tensor, run: Callable[[Tensor], Tensor], gradient: Callable) -> Tensor:
-    if getattr(tensor, "requires_grad", False) and torch.is_grad_enabled():
-        return _Collective.apply(lambda x: (run(x[0]),), lambda x: (gradient(x[0]),), tensor)[0]
-    return run(tensor)
-
-
-def _apply_to_all(tensors: Sequence[Tensor], run: Callable, gradient: Callable) -> tuple:
-    for tensor in tensors:
-        ADAPTER.check(tensor)
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return _Collective.apply(run, gradient, *tensors)
-    return run(tensors)
-
-
-class _Collective(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, run: Callable, gradient: Callable, *tensors: Tensor) -> tuple:
-        ctx.gradient = gradient
-        return run(tensors)
-
-    @staticmethod
-    @_internals.not_traced
-    def backward(ctx: Any, *incoming: Tensor) -> tuple:
-        return None, None, *ctx.gradient(incoming)
+    return _derivatives.apply(_on_each(run), lambda x, _: [gradient(x[0])], [tensor])[0]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import operator
 import traceback
 import weakref
 from collections import OrderedDict
@@ -34,56 +35,12 @@ def not_traced(function: Function) -> Function:
     return function
 
 
-class EndOfBackward:
-    """Calls `at_end` when the running backward pass is over. Make it inside a gradient hook.
-
-    If the pass raises, autograd drops its callbacks without calling them, and `on_abort` is called.
-    """
-
-    def __init__(self, at_end: Callable[[], None], *, on_abort: Callable | None = None) -> None:
-        callback = _AtEnd(at_end)
-        self._callback = weakref.ref(callback, on_abort)
-        callback.queue()
-
-    def is_pending(self) -> bool:
-        callback = self._callback()
-        return callback is not None and not callback.called
-
-
-class _AtEnd:
-    def __init__(self, function: Callable[[], None]) -> None:
-        self._function = function
-        self._hook: Any = None
-        self.called = False
-
-    @not_traced
-    def queue(self, *_: object) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-        torch.autograd.Variable._execution_engine.queue_callback(self)
-
-    @not_traced
-    def __call__(self) -> None:
-        # A reentrant checkpoint runs a pass of its own inside a node of the outer pass.
-        outer_node = torch._C._current_autograd_node()
-        if outer_node is not None:
-            self._hook = outer_node.register_hook(self.queue)
-        else:
-            self.called = True
-            self._function()
-
-
-def accumulates_into(parameters: Sequence[torch.Tensor]) -> bool:
-    """Test whether the running pass may write these gradients, as `autograd.grad` never does."""
-    if torch.autograd._is_checkpoint_valid():  # The pass was given no list of inputs.
-        return True
-    edge = torch.autograd.graph.get_gradient_edge
-    with torch.enable_grad():
-        nodes = [edge(parameter).node for parameter in parameters if parameter.requires_grad]
-    try:
-        return any(map(torch._C._will_engine_execute_node, nodes))
-    except RuntimeError:  # torch raises for an input of torch.autograd.grad.
-        return False
+def only_inner_frames_traced(function: Function) -> Function:
+    """Keep `torch.compile` out of the function itself, but not out of the code that it calls."""
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
 
 
 def is_prefetching() -> bool:
@@ -111,6 +68,48 @@ def share_storage(tensors: Sequence[torch.Tensor]) -> bool:
 def version(tensor: torch.Tensor) -> int:
     """Return a counter that grows whenever torch changes the tensor in place."""
     return tensor._version
+
+
+versions = functools.partial(map, operator.attrgetter("_version"))
+"""Yields the `version` of many tensors, and runs no Python for each."""
+
+data_of: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.data.__get__  # type: ignore[attr-defined]
+"""Returns `tensor.data`, without the property that `gradient_watch` puts in its place."""
+set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+def base_of(view: torch.Tensor) -> torch.Tensor:
+    return view if view._base is None else view._base
+
+
+def flattened(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def copy_from_flat(tensors: list[torch.Tensor], flat: torch.Tensor) -> None:
+    torch._foreach_copy_(tensors, torch._utils._unflatten_dense_tensors(flat, tensors))
+
+
+def hook_tables(parameter: Any) -> tuple[dict[int, Callable], dict[int, Callable]]:
+    """Return the hooks that run before a parameter's gradient is accumulated, and after."""
+    return parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
+
+
+def replace_inner(decorated: Callable, wrap: Callable[[Callable], Callable]) -> None:
+    """Wrap the function inside a decorator's closure. Earlier imports of it see the change too."""
+    (cell,) = cast(Any, decorated).__closure__
+    cell.cell_contents = wrap(cell.cell_contents)
+
+
+def is_transformed() -> bool:
+    """Test whether the caller runs under a transform of `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_norm(layer: torch.nn.Module) -> bool:
+    if isinstance(layer, torch.jit.ScriptModule):  # A scripted layer has lost its class.
+        return hasattr(layer, "running_mean") and hasattr(layer, "running_var")
+    return isinstance(layer, torch.nn.modules.batchnorm._NormBase)
 
 
 class VersionedRef:
@@ -205,6 +204,10 @@ plain_tensors = torch._C.DisableTorchFunctionSubclass
 def map_tensors(function: Callable[[torch.Tensor], Any], values: Any) -> Any:
     """Apply the function to every tensor in nested lists, tuples and dicts."""
     return _pytree.tree_map_only(torch.Tensor, function, values)
+
+
+def tensors_in(*values: object) -> list[torch.Tensor]:
+    return [leaf for leaf in _pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
 def _is_hook_table(name: str) -> bool:

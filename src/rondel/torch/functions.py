@@ -15,8 +15,10 @@ from rondel._runtime.process_sets import (
     ranks_of,
     to_group_rank,
 )
-from rondel.torch._comm.broadcast import broadcast_tensors, is_plain, without_repeats
-from rondel.torch._state import extra_state, transfer
+from rondel.torch._comm.broadcast import broadcast_tensors, without_repeats
+from rondel.torch._comm.parts import has_own_memory
+from rondel.torch._comm.tensors import parameters_of
+from rondel.torch._state import extra_state, local, transfer
 from rondel.torch._state.stateful import state_owners
 
 __all__ = [
@@ -36,7 +38,7 @@ def broadcast_parameters(
     """Overwrite the tensors in place with those of the root.
 
     `params` is a `state_dict()`, or holds tensors or `(name, tensor)` pairs. Named tensors are
-    matched by name.
+    matched by name. Those that were given to `mark_local` stay as they are.
     """
     if isinstance(params, torch.Tensor | str) or not isinstance(params, Iterable):
         raise ValueError(
@@ -56,6 +58,9 @@ def broadcast_parameters(
                 f"{name} is a {type(tensor).__name__}, and only tensors can be overwritten in "
                 "place. Leave it out, and send it with broadcast_object."
             )
+    local.mark_aliases(tensor for _, tensor in named)
+    replicated = set(map(id, local.replicated([tensor for _, tensor in named], process_set)))
+    named = [(name, tensor) for name, tensor in named if id(tensor) in replicated]
     broadcast_tensors("parameters", named, root_rank, process_set)
 
 
@@ -71,7 +76,13 @@ def broadcast_optimizer_state(
     """
     is_root = to_group_rank(process_set, root_rank, "root_rank") == group_rank(process_set)
     entry = extra_state.save(optimizer)
-    state_owners(optimizer).update.broadcast(optimizer, root_rank, process_set, is_root=is_root)
+    update, parameters = state_owners(optimizer).update, parameters_of(optimizer)
+    own = set(parameters).difference(local.replicated(parameters, process_set))
+    kept = {p: optimizer.state.pop(p) for p in own if p in optimizer.state}
+    try:
+        update.broadcast(optimizer, root_rank, process_set, is_root=is_root)
+    finally:
+        optimizer.state.update(kept)
     if entry is not None:  # A rank's residuals stay its own.
         sent = extra_state.without_own(entry) if is_root else None
         shared = transfer.broadcast(sent, optimizer, root_rank, process_set)
@@ -80,16 +91,19 @@ def broadcast_optimizer_state(
 
 
 def sync_buffers(model: torch.nn.Module, process_set: ProcessSet = global_process_set) -> None:
-    """Average the model's float buffers, such as batch norm's running statistics, over the ranks.
+    """Average the model's float buffers over the ranks. Each step does so for batch norm's.
 
-    Other buffers, such as counts, become the first rank's.
+    Other buffers, such as counts and float8 values, become the first rank's.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"expected a model, but got {type(model).__name__}")
     floats: dict[bool, list[torch.Tensor]] = {False: [], True: []}
     others = []
+    replicated = set(map(id, local.replicated(list(model.buffers()), process_set)))
     for name, buffer in model.named_buffers():
-        if buffer.is_floating_point() and is_plain(buffer):
+        if id(buffer) not in replicated or buffer.is_meta:
+            continue
+        if buffer.is_floating_point() and buffer.element_size() > 1 and has_own_memory(buffer):
             floats[buffer.is_cuda].append(without_repeats(buffer.detach()))
         else:
             others.append((name, buffer))
@@ -102,5 +116,6 @@ def sync_buffers(model: torch.nn.Module, process_set: ProcessSet = global_proces
         )
         for index, buffer in enumerate(buffers):
             # The mean of equal values may round, and a constant must stay as it is.
-            buffer.copy_(torch.where(least[index] == most[index], least[index], mean[index]))
+            with torch.inference_mode():
+                buffer.copy_(torch.where(least[index] == most[index], least[index], mean[index]))
     broadcast_tensors("buffers", others, ranks_of(process_set)[0], process_set)

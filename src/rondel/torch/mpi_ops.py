@@ -5,14 +5,18 @@ from rondel._interface.shared import *  # noqa: F403
 from rondel.torch._comm.sparse import sparse_allreduce_async as sparse_allreduce_async
 from rondel.torch._differentiable import allgather as allgather
 from rondel.torch._differentiable import allreduce as allreduce
-from rondel.torch._differentiable import allreduce_ as allreduce_
 from rondel.torch._differentiable import alltoall as alltoall
 from rondel.torch._differentiable import broadcast as broadcast
-from rondel.torch._differentiable import broadcast_ as broadcast_
 from rondel.torch._differentiable import grouped_allgather as grouped_allgather
 from rondel.torch._differentiable import grouped_allreduce as grouped_allreduce
 from rondel.torch._differentiable import grouped_reducescatter as grouped_reducescatter
 from rondel.torch._differentiable import reducescatter as reducescatter
+from rondel.torch._in_place import allreduce_ as allreduce_
+from rondel.torch._in_place import allreduce_async_ as allreduce_async_
+from rondel.torch._in_place import broadcast_ as broadcast_
+from rondel.torch._in_place import broadcast_async_ as broadcast_async_
+from rondel.torch._in_place import grouped_allreduce_ as grouped_allreduce_
+from rondel.torch._in_place import grouped_allreduce_async_ as grouped_allreduce_async_
 from rondel.torch._training.join import join as join
 
 _interface.export(__name__)

@@ -16,13 +16,22 @@ from rondel._runtime import world
 from rondel._runtime.process_sets import ProcessSet, global_process_set, registered
 from rondel.torch import _internals
 from rondel.torch._comm.broadcast import broadcast_tensors
+from rondel.torch._comm.tensors import parameters_of
 from rondel.torch._comm.wire import wire_dtype
-from rondel.torch._optimizer import attachment, cores
+from rondel.torch._optimizer import (
+    attachment,
+    clipping,
+    cores,
+    ddp,
+    plain_optimizers,
+    torch_batch_norm,
+)
 from rondel.torch._optimizer import options as checked
 from rondel.torch._optimizer.grad_scaler import wrap_grad_scaler
 from rondel.torch._optimizer.wrapper import WrappedOptimizer, wrapped_class
 from rondel.torch._overlap.deferred_step import _before_forward
-from rondel.torch._state import extra_state, transfer
+from rondel.torch._reducer.hooks import owner_of
+from rondel.torch._state import extra_state, local, transfer
 from rondel.torch._state.stateful import state_owners
 from rondel.torch._strategy.base import DistributedStrategy
 from rondel.torch._training.noise_monitor import GradientMonitor
@@ -30,7 +39,7 @@ from rondel.torch.averaging import Averaging
 from rondel.torch.compression import Compression
 from rondel.torch.functions import broadcast_optimizer_state
 
-__all__ = ["DistributedOptimizer", "distribute"]
+__all__ = ["DistributedOptimizer", "distribute", "mark_local"]
 
 
 def DistributedOptimizer(
@@ -78,6 +87,7 @@ def DistributedOptimizer(
             f"{type(optimizer).__name__} does not call Optimizer.__init__, so Rondel cannot see "
             "its steps. If it wraps another optimizer, pass that one to Rondel first."
         )
+    local.learn_marks(parameters_of(optimizer))
     compression = checked.compression(compression)
     chosen = checked.algorithm(algorithm, op)
     settings = world.known().settings
@@ -138,6 +148,9 @@ def _wrap(optimizer: Any, options: checked.Options) -> WrappedOptimizer:
         attached.hooks.append(optimizer.register_step_pre_hook(check))
     if is_distributed := isinstance(strategy, DistributedStrategy):
         cores.advise()
+        for patch in (clipping, ddp, plain_optimizers, torch_batch_norm):
+            patch.install()
+        plain_optimizers.note_new_optimizer()
     if is_distributed or options.master_weights or options.overlap_forward:
         wrap_grad_scaler()
 
@@ -165,6 +178,7 @@ def distribute(model: torch.nn.Module, optimizer: Optimizer, **options: Any) -> 
             "that uses a weight"
         )
     init()
+    local.learn_ignored(model)
     tensors = {id(t): (name, t) for name, t in [*model.named_parameters(), *model.named_buffers()]}
     # The optimizer may also train tensors outside the model, such as a loss's temperature.
     for group in getattr(optimizer, "param_groups", ()):
@@ -172,20 +186,39 @@ def distribute(model: torch.nn.Module, optimizer: Optimizer, **options: Any) -> 
             tensors.setdefault(id(parameter), (f"parameter {len(tensors)}", parameter))
     options.setdefault("named_parameters", list(tensors.values()))
     wrapped = DistributedOptimizer(optimizer, **options)
-    wrapped._rondel.warns_as_horovod = False
-    wrapped._rondel.counter.model = list(model.parameters())
-    wrapped._rondel.strategy.attach_model(model)
     process_set = wrapped.process_set
-    if not process_set.included():
-        return optimizer
-    first = process_set.ranks[0]
     try:
-        broadcast_tensors("model", list(tensors.values()), first, process_set)
-        broadcast_optimizer_state(optimizer, first, process_set=process_set)
+        wrapped._rondel.attach_model(model)
+        if process_set.included():
+            first = process_set.ranks[0]
+            replicated = local.replicated([tensor for _, tensor in tensors.values()], process_set)
+            broadcast_tensors("model", [tensors[id(t)] for t in replicated], first, process_set)
+            broadcast_optimizer_state(optimizer, first, process_set=process_set)
     except BaseException:
         wrapped.close()
         raise
     return optimizer
+
+
+def mark_local(*parts: torch.nn.Module | Tensor) -> None:
+    """Say that these tensors, or these modules' parameters and buffers, differ by rank on purpose.
+
+    Rondel then does not broadcast, average or compare them, and `save_checkpoint` stores each
+    rank's own. Call this before you wrap the optimizer.
+    """
+    tensors: list[Tensor] = []
+    for part in parts:
+        if not isinstance(part, torch.nn.Module | Tensor):
+            raise TypeError(f"expected modules and tensors, but got {type(part).__name__}")
+        tensors += [part] if isinstance(part, Tensor) else [*part.parameters(), *part.buffers()]
+    if any(owner_of(id(tensor)) and not local.is_local(tensor) for tensor in tensors):
+        raise ValueError(
+            "a distributed optimizer averages one of these parameters already, and may have "
+            "overwritten it with the first rank's. Call mark_local() before you wrap the optimizer."
+        )
+    local.mark(tensors)
+    for module in (part for part in parts if isinstance(part, torch.nn.Module)):
+        local.ignore_in(module)
 
 
 # A pickle of a model that trains with `overlap_forward` holds this hook.

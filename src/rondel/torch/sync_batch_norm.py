@@ -1,22 +1,17 @@
 """Batch norm over the batches of all ranks, on the CPU and on GPUs."""
 
-import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rondel import _collectives
-from rondel._collectives.specs import Sum
 from rondel._runtime.process_sets import ProcessSet, global_process_set
-from rondel.torch._comm.tensors import ADAPTER
-from rondel.torch._internals import BatchNorm, not_traced
+from rondel.torch._comm.total import Total, number_of, total_
+from rondel.torch._internals import BatchNorm, is_transformed
 
 __all__ = ["SyncBatchNorm"]
 
 _TORCH_LAYERS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
-_layers: "weakref.WeakSet[SyncBatchNorm]" = weakref.WeakSet()
 
 
 class SyncBatchNorm(BatchNorm):
@@ -43,11 +38,6 @@ class SyncBatchNorm(BatchNorm):
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         self.process_set = process_set
-        _layers.add(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _layers.add(self)
 
     @classmethod
     def convert_sync_batchnorm(
@@ -91,48 +81,62 @@ class SyncBatchNorm(BatchNorm):
             setattr(new, name, getattr(layer, name))
         return new.train(layer.training)
 
+    def __prepare_scriptable__(self) -> "SyncBatchNorm":
+        self._set_number = number_of(self.process_set)
+        return self
+
     def _check_input_dim(self, input: Tensor) -> None:
-        if input.dim() < 2 or input.shape[1] != self.num_features:
-            raise ValueError(
-                f"expected an input of shape [N, {self.num_features}, ...], but got "
-                f"{list(input.shape)}"
-            )
+        _check_shape(input, self.num_features)
 
     def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            _check_shape(input, self.num_features)
+            mean, variance = self.running_mean, self.running_var
+            if not self.training:
+                is_own = mean is None
+                return nn.functional.batch_norm(
+                    input, mean, variance, self.weight, self.bias, is_own, 0.0, self.eps
+                )
+            sums = torch.ops.rondel.total(_sums(input), "batch norm statistics", self._set_number)
+            _track(sums, mean, variance, self.num_batches_tracked, self.momentum)
+            return _apply_statistics(input, sums, self.weight, self.bias, self.eps)
+        return self._eager(input)
+
+    @torch.jit.unused
+    def _eager(self, input: Tensor) -> Tensor:
         if not self.training or self.process_set.size() == 1:
             return super().forward(input)
-        self._check_input_dim(input)
-        count, mean, variance = _statistics(input.detach(), self.process_set)
-        if self.track_running_stats:
-            self._track(count, mean, variance)
-        return _Normalize.apply(
-            input, self.weight, self.bias, count, mean, variance, self.eps, self.process_set
+        return normalize(self, input, self.process_set)
+
+
+def normalize(layer: Any, input: Tensor, process_set: ProcessSet) -> Tensor:
+    """Run a batch norm's training pass on the statistics of all ranks. The host reads none."""
+    _check_shape(input, layer.num_features)
+    # The name differs, so that an evaluation on one rank cannot pair with the others' training.
+    how = "" if torch.is_grad_enabled() else " under no_grad, but without model.eval()"
+    name, operands = f"batch norm statistics{how}", (layer.weight, layer.bias, layer.eps)
+    if torch.jit.is_tracing() or is_transformed():
+        total = Total.apply if is_transformed() else torch.ops.rondel.total
+        sums = total(_sums(input), "batch norm statistics", number_of(process_set))
+        output = _apply_statistics(input, sums, *operands)
+    else:
+        sums = total_(_sums(input.detach()), name, process_set)
+        output = _Normalize.apply(input, layer.weight, layer.bias, layer.eps, sums, process_set)
+    if layer.track_running_stats:
+        _track(
+            sums, layer.running_mean, layer.running_var, layer.num_batches_tracked, layer.momentum
         )
-
-    @torch.no_grad()
-    def _track(self, count: Tensor, mean: Tensor, variance: Tensor) -> None:
-        batches = self.num_batches_tracked
-        running_mean, running_var = self.running_mean, self.running_var
-        assert batches is not None and running_mean is not None and running_var is not None
-        batches.add_(1)
-        factor = 1 / batches.double() if self.momentum is None else self.momentum
-        weight = (count > 1).double() * factor  # One value has no variance.
-        unbiased = variance * count / (count - 1).clamp(min=1)
-        for running, value in ((running_mean, mean), (running_var, unbiased)):
-            running.copy_(running.double().lerp(value, weight))
+    return output
 
 
-def _statistics_beside(parameters: Sequence[Tensor]) -> list[Tensor]:
-    """Return the buffers of the layers whose weights are among `parameters`, in that order."""
-    layers = {id(layer.weight): layer for layer in _layers}
-    return [b for p in parameters if id(p) in layers for b in layers[id(p)].buffers()]
+# TorchScript compiles the following functions too.
 
 
-@not_traced
-def _total(tensor: Tensor, name: str, process_set: ProcessSet) -> Tensor:
-    return _collectives.allreduce(
-        ADAPTER, tensor, name=name, op=Sum, process_set=process_set, in_place=True
-    )
+def _check_shape(input: Tensor, channels: int) -> None:
+    if input.dim() < 2 or input.shape[1] != channels:
+        raise ValueError(
+            f"expected an input of shape [N, {channels}, ...], but got {list(input.shape)}"
+        )
 
 
 def _math_type(input: Tensor) -> torch.dtype:
@@ -140,69 +144,104 @@ def _math_type(input: Tensor) -> torch.dtype:
 
 
 def _other_axes(input: Tensor) -> list[int]:
-    return [0, *range(2, input.dim())]
+    return [0] + list(range(2, input.dim()))  # noqa: RUF005
 
 
-def _statistics(input: Tensor, process_set: ProcessSet) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each channel's count, mean and variance over all ranks. The host reads none of them.
+def _by_channel(values: Tensor, input: Tensor) -> Tensor:
+    return values.to(_math_type(input)).view([-1] + [1] * (input.dim() - 2))
+
+
+def _sums(input: Tensor) -> Tensor:
+    """Return the count of a channel's values, then each channel's sum, then each sum of squares.
 
     Sums travel, so that a rank which has joined counts as an empty batch. In float64, the sum of
     squares keeps more of the variance than a float32 input has.
     """
     channels = input.shape[1]
-    sums = input.new_zeros(2 * channels + 1, dtype=torch.float64)
-    if input.numel():
-        own = torch.var_mean(input.to(_math_type(input)), _other_axes(input), correction=0)
-        variance, mean = (part.double() for part in own)
-        moments = torch.cat([mean.new_ones(1), mean, variance + mean * mean])
-        sums = moments * (input.numel() // channels)
-    # The name differs, so that an evaluation on one rank cannot pair with the others' training.
-    how = "" if torch.is_grad_enabled() else " under no_grad, but without model.eval()"
-    _total(sums, f"batch norm statistics{how}", process_set)
-    mean, square = (sums[1:] / sums[0].clamp(min=1)).view(2, channels)
-    return sums[0], mean, (square - mean * mean).clamp(min=0)
+    if input.numel() == 0:  # The empty sum keeps this rank in the backward pass.
+        return input.sum().double().expand(2 * channels + 1)
+    variance, mean = torch.var_mean(input.to(_math_type(input)), _other_axes(input), correction=0)
+    variance, mean = variance.double(), mean.double()
+    moments = torch.cat([torch.ones_like(mean[:1]), mean, variance + mean * mean])
+    return moments * (input.numel() // channels)
+
+
+def _moments(sums: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each channel's mean and variance."""
+    mean, square = (sums[1:] / sums[0].clamp(min=1)).view(2, -1).unbind()
+    return mean, (square - mean * mean).clamp(min=0)
+
+
+def _apply_statistics(
+    input: Tensor, sums: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    """Normalize with plain operations, which can be differentiated any number of times."""
+    mean, variance = _moments(sums)
+    output = (input - _by_channel(mean, input)) * _by_channel((variance + eps).rsqrt(), input)
+    if weight is not None:
+        output = output * _by_channel(weight, input)
+    if bias is not None:
+        output = output + _by_channel(bias, input)
+    return output.to(input.dtype)
+
+
+def _track(
+    sums: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    batches: Tensor | None,
+    momentum: float | None,
+) -> None:
+    if running_mean is not None and running_var is not None and batches is not None:
+        count, (mean, variance) = sums[0].detach(), _moments(sums.detach())
+        batches.add_(1)
+        weight = (count > 1).double()  # One value has no variance.
+        weight = weight / batches.double() if momentum is None else weight * momentum
+        unbiased = variance * count / (count - 1).clamp(min=1)
+        running_mean.copy_(running_mean.double().lerp(mean, weight))
+        running_var.copy_(running_var.double().lerp(unbiased, weight))
 
 
 class _Normalize(torch.autograd.Function):
+    """The usual path, which keeps only the input for its backward pass."""
+
     @staticmethod
     def forward(
         ctx: Any,
         input: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
-        count: Tensor,
-        mean: Tensor,
-        variance: Tensor,
         eps: float,
+        sums: Tensor,
         process_set: ProcessSet,
     ) -> Tensor:
-        ctx.save_for_backward(input, weight, count, mean, variance)
+        ctx.save_for_backward(input, weight, sums)
         ctx.eps, ctx.process_set = eps, process_set
         dtype = _math_type(input)
-        operands = (None if t is None else t.to(dtype) for t in (mean, variance, weight, bias))
-        mean_, variance_, weight_, bias_ = operands
-        return nn.functional.batch_norm(input, mean_, variance_, weight_, bias_, eps=eps)
+        operands = (None if t is None else t.to(dtype) for t in (*_moments(sums), weight, bias))
+        mean, variance, weight_, bias_ = operands
+        return nn.functional.batch_norm(input, mean, variance, weight_, bias_, eps=eps)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight, count, mean, variance = ctx.saved_tensors
-        dtype, axes = _math_type(input), _other_axes(input)
-
-        def by_channel(values: Tensor) -> Tensor:
-            return values.to(dtype).view(-1, *[1] * (input.dim() - 2))
-
+        input, weight, sums = ctx.saved_tensors
+        number, builds_graph = number_of(ctx.process_set), torch.is_grad_enabled()
+        if builds_graph:  # For a second derivative, the statistics must be a part of the graph.
+            sums = Total.apply(_sums(input), "batch norm statistics, again", number)
+        (mean, variance), axes = _moments(sums), _other_axes(input)
         inverse = (variance + ctx.eps).rsqrt()
-        centred, incoming = input - by_channel(mean), incoming.to(dtype)
+        centred, incoming = input - _by_channel(mean, input), incoming.to(_math_type(input))
         grad_bias = incoming.sum(axes)
         grad_weight = (incoming * centred).sum(axes) * inverse
         grad_input = None
         if ctx.needs_input_grad[0]:
-            sums = torch.stack([grad_bias.double(), grad_weight])
-            sums = _total(sums, "batch norm gradients", ctx.process_set)
-            shift, slope = sums / count.clamp(min=1)
-            scale = inverse if weight is None else inverse * weight
-            grad_input = centred.mul_(by_channel(-slope * inverse)).sub_(by_channel(shift))
-            grad_input.add_(incoming).mul_(by_channel(scale))
+            own = torch.stack([grad_bias.double(), grad_weight])
+            shift, slope = Total.apply(own, "batch norm gradients", number) / sums[0].clamp(min=1)
+            scale = _by_channel(inverse if weight is None else inverse * weight, input)
+            slope, shift = _by_channel(-slope * inverse, input), _by_channel(shift, input)
+            if builds_graph:
+                grad_input = (centred * slope - shift + incoming) * scale
+            else:
+                grad_input = centred.mul_(slope).sub_(shift).add_(incoming).mul_(scale)
         wanted = zip((grad_input, grad_weight, grad_bias), ctx.needs_input_grad, strict=False)
-        return *(gradient if is_needed else None for gradient, is_needed in wanted), *[None] * 5
+        return *(gradient if is_needed else None for gradient, is_needed in wanted), *[None] * 3

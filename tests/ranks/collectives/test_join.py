@@ -20,23 +20,42 @@ def like_one_process(like_one_process):
     return functools.partial(like_one_process, shards=[False])
 
 
-def test_ranks_that_have_joined_add_zeros(api, rank, size):
+@pytest.mark.parametrize("conventions", ["rondel", "horovod"])
+def test_ranks_that_have_joined_do_not_count(api, restart, conventions, rank, size):
+    restart(RONDEL_CONVENTIONS=conventions)
     api.allreduce(api.array(torch.ones(1)))
     for call in range(rank):  # rank r has r batches
         for length, algorithm in ((3, "auto"), (50_001, "auto"), (50_001, "tree"), (9, "vendor")):
-            inputs = [
-                own * (r > call) for r, own in enumerate(data.samples(size, length, seed=call))
-            ]
+            inputs = data.samples(size, length, seed=call)
+            zeros = [0 * own for own in inputs[: call + 1] if conventions == "horovod"]
             result = api.allreduce(api.array(inputs[rank]), algorithm=algorithm)
-            data.assert_reduced(result, inputs, hvd.Average)
+            data.assert_reduced(result, zeros + inputs[call + 1 :], hvd.Average)
         results = api.grouped_allreduce([api.array(inputs[rank])] * 2, op=hvd.Sum, name="both")
-        data.assert_reduced(results[1], inputs, hvd.Sum)
+        data.assert_reduced(results[1], inputs[call + 1 :], hvd.Sum)
         api.barrier()
     assert api.join() == size - 1
     # Ranks have made different numbers of unnamed calls.
     data.assert_equal(
         api.allreduce(api.array(torch.ones(1)), op=hvd.Sum), torch.full([1], 1.0 * size)
     )
+
+
+@pytest.mark.parametrize("length", [3, 50_001])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.int32, torch.uint8], ids=str)
+def test_every_op_leaves_out_a_rank_that_has_joined(dtype, length, rank, size):
+    hvd.allreduce(torch.ones(1))
+    stack = torch.stack([(torch.arange(length) + r) % 2 + 1 for r in range(1, size)]).double()
+    references = {hvd.Min: torch.amin, hvd.Max: torch.amax, hvd.Product: torch.prod}
+    for op, reduce in (references | {hvd.Average: torch.mean}).items() if rank else ():
+        for factor in (1, -2) if dtype.is_signed else (1,):
+            result = hvd.allreduce(stack[rank - 1].to(dtype), op=op, prescale_factor=factor)
+            torch.testing.assert_close(result, reduce(stack * factor, 0).to(dtype))
+    if rank:
+        assert hvd.allreduce(torch.tensor([True, False]), op=hvd.Min).tolist() == [True, False]
+        own = torch.full([2], float(rank)).to_sparse()
+        mean = hvd.sparse_allreduce_async(own, "sparse", hvd.Average)()
+        assert mean.to_dense().tolist() == [size / 2] * 2
+    hvd.join()
 
 
 def test_all_ranks_name_the_same_last_one(size):
@@ -64,7 +83,7 @@ def test_other_collectives_fail_while_a_rank_has_joined(rank, size):
 def test_join_within_a_process_set(added, rank, size):
     members = added([size - 2, size - 1])
     if rank == size - 2:
-        assert hvd.allreduce(torch.ones(1, device="cpu")[0], process_set=members) == 0.5
+        assert hvd.allreduce(torch.ones(1, device="cpu")[0], process_set=members) == 1
     if members.included():
         assert hvd.join(process_set=members) == size - 2
 
@@ -73,38 +92,95 @@ def batches_of(rank):
     return [3, 0, 5][rank % 3]
 
 
-def epochs(run, model, optimizer, passes):
-    """Ranks have different numbers of batches, and one has none."""
-    for epoch in range(2):
-        longest = max(map(batches_of, run.ranks))
-        for batch in range(longest):
-            absent = [rank for rank in run.ranks if batch >= batches_of(rank)]
-            run.backward(run.losses(model, 10 * epoch + batch, absent))
-            if batch % passes == passes - 1:
-                optimizer.step()
-                optimizer.zero_grad()
-        if run.distributed:
-            hvd.join()
+def uneven(run, model, optimizer, epochs, *, passes, conventions="rondel", weighted=False):
+    """Each epoch has every rank's number of batches, and says whether a step follows its join().
+
+    One process gives each micro-batch of a step the same weight, or with `weighted` each sample.
+    """
+    pending = []
+
+    def loss_of(rank, index):
+        inputs, targets = run.batch(index, ranks=[rank])
+        rows = 1 + (rank + index) % 3 if weighted else len(inputs)
+        return (model(inputs[:rows]) - targets[:rows]).square().mean(1).sum(), rows
+
+    def step():
+        if batches := [batch for ranks in pending for batch in ranks if not run.distributed]:
+            sums, rows = zip(*(loss_of(*batch) for batch in batches), strict=True)
+            mean = sum(sums) / sum(rows)
+            share = len(batches) / hvd.size() if conventions == "horovod" else len(pending)
+            (mean if weighted else mean * share).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.7)
         optimizer.step()
         optimizer.zero_grad()
+        pending.clear()
+
+    for epoch, (count_of, ends_with_step) in enumerate(epochs):
+        for batch in range(max(map(count_of, run.ranks))):
+            pending.append([(r, 10 * epoch + batch) for r in run.ranks if batch < count_of(r)])
+            if run.distributed:
+                total, rows = loss_of(*pending[-1][0])
+                (hvd.weighted_loss(total, rows) if weighted else total / rows).backward()
+            if batch % passes == passes - 1:
+                step()
+        if run.distributed:
+            hvd.join()
+        if ends_with_step:
+            step()
     return model
 
 
 @pytest.mark.layouts(*LOOPS)
+@pytest.mark.parametrize("conventions", ["rondel", "horovod"])
 @pytest.mark.parametrize("wait", ["backward", "step"])
-@pytest.mark.parametrize("passes", [1, 2])
-@pytest.mark.parametrize("kind", [sgd, torch.optim.AdamW], ids=["sgd", "adamw"])
+@pytest.mark.parametrize("passes", [1, 2, 4])
 def test_uneven_batches_give_the_weights_of_one_process(
-    like_one_process, restart, kind, passes, wait
+    like_one_process, restart, passes, wait, conventions
 ):
-    restart(RONDEL_WAIT=wait)
+    restart(RONDEL_WAIT=wait, RONDEL_CONVENTIONS=conventions)
 
     def train(run):
         model = network(40)
         options = {"backward_passes_per_step": passes, "bucket_bytes": 1000}
-        return epochs(run, model, run.wrap(model, kind(model.parameters()), **options), passes)
+        optimizer = run.wrap(model, sgd(model.parameters()), **options)
+        epochs = [(batches_of, True), (lambda rank: 3 + 2 * (rank % 2), True)]
+        return uneven(run, model, optimizer, epochs, passes=passes, conventions=conventions)
 
     like_one_process(train)
+
+
+@pytest.mark.layouts(*LOOPS)
+@pytest.mark.parametrize(
+    ("wait", "declared", "weighted"),
+    [("backward", 3, True), ("backward", 1, True), ("step", 1, True), ("step", 1, False)],
+)
+def test_a_rank_joins_in_the_middle_of_a_step(like_one_process, restart, wait, declared, weighted):
+    restart(RONDEL_WAIT=wait)
+
+    def train(run):
+        model = network()
+        options = {"backward_passes_per_step": declared, "bucket_bytes": 1000}
+        optimizer = run.wrap(model, sgd(model.parameters()), **options)
+        epochs = [(lambda rank: [4, 6, 5][rank % 3], True), (lambda rank: 1 + rank % 2, True)]
+        return uneven(run, model, optimizer, epochs, passes=3, weighted=weighted)
+
+    like_one_process(train)
+
+
+@pytest.mark.layouts(*LOOPS)
+def test_schedulers_and_plain_statistics_catch_up(run, rank):
+    model = nn.Sequential(nn.Linear(FEATURES, FEATURES), nn.BatchNorm1d(FEATURES, affine=False))
+    optimizer = run.wrap(model.double(), sgd(model.parameters()))
+    schedules = torch.optim.lr_scheduler
+    parts = [schedules.LinearLR(optimizer, total_iters=3), schedules.ExponentialLR(optimizer, 0.5)]
+    scheduler = schedules.SequentialLR(optimizer, parts, [3])
+    for _ in range(2):
+        for step in range(1 + 2 * (rank == 1)):
+            run.steps(model, optimizer, [step])
+            scheduler.step()
+        hvd.join()
+    assert (scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (6, pytest.approx(0.1 / 8))
+    peers.assert_same_bits(*model.state_dict().values())
 
 
 @pytest.mark.layouts(*LOOPS)
@@ -132,37 +208,34 @@ def test_several_reductions_in_a_step_while_a_rank_has_joined(run, op, rank, siz
             (value * model.weight).sum().backward()
         optimizer.step()
     hvd.join()
-    assert model.weight.item() == pytest.approx(-111 * (size - 1) / (1 if op == hvd.Sum else size))
+    assert model.weight.item() == pytest.approx(-111 * (size - 1 if op == hvd.Sum else 1))
 
     optimizer.zero_grad()
-    model.weight.sum().backward()
+    ((rank + 1) * model.weight).sum().backward()
+    refusal = pytest.raises(hvd.MismatchError, match="between two reductions")
     if rank > 0:
-        with pytest.raises(hvd.MismatchError, match="between two reductions"):
-            model.weight.sum().backward()
+        with refusal if op == hvd.Sum else contextlib.nullcontext():
+            (10 * model.weight).sum().backward()
     hvd.join()
+    if op == hvd.Average:
+        assert model.weight.grad.item() == pytest.approx((size + 1) / 2 + 10)
 
 
 @pytest.mark.layouts(*LOOPS)
-def test_passes_that_are_left_over_carry_into_the_next_epoch(like_one_process):
+@pytest.mark.parametrize("weighted", [False, True])
+def test_passes_that_are_left_over_carry_into_the_next_epoch(like_one_process, weighted):
     def train(run):
         model = network()
-        optimizer = run.wrap(model, sgd(model.parameters()), backward_passes_per_step=3)
-        for epoch, counts in enumerate([(1, 2), (0, 1), (1, 2)]):
-            for batch in range(max(counts[rank > 0] for rank in run.ranks)):
-                absent = [rank for rank in run.ranks if batch >= counts[rank > 0]]
-                run.backward(run.losses(model, 10 * epoch + batch, absent))
-            if run.distributed:
-                hvd.join()
-            if epoch > 0:
-                optimizer.step()
-                optimizer.zero_grad()
-        return model
+        optimizer = run.wrap(model, sgd(model.parameters()), backward_passes_per_step=9)
+        counts = enumerate([(1, 2), (0, 1), (1, 2), (0, 1), (2, 1)])
+        epochs = [(lambda rank, c=c: c[rank > 0], epoch in (1, 2, 4)) for epoch, c in counts]
+        return uneven(run, model, optimizer, epochs, passes=9, weighted=weighted)
 
     like_one_process(train)
 
 
 @pytest.mark.layouts(*LOOPS)
-def test_accumulated_sparse_gradients_are_kept_or_their_loss_is_told(run, rank, size):
+def test_accumulated_sparse_gradients_are_kept_or_refused(run, rank, size):
     model = nn.Embedding(size, 1, sparse=True)
     optimizer = run.wrap(model, torch.optim.SGD(model.parameters()), backward_passes_per_step=2)
     model(torch.tensor([rank])).sum().backward()
@@ -173,7 +246,7 @@ def test_accumulated_sparse_gradients_are_kept_or_their_loss_is_told(run, rank, 
     optimizer.zero_grad()
     for _ in range(1 + (rank > 0)):
         model(torch.tensor([rank])).sum().backward()
-    with pytest.warns(match="are lost") if rank == 0 else contextlib.nullcontext():
+    with pytest.raises(hvd.RondelError, match=r"rank 0 called join.* missed its sparse gradients"):
         hvd.join()
 
 

@@ -52,6 +52,7 @@ SAMPLES = {
     "algorithm=": Sample("algorithm", "tree"),
     "gradient_predivide_factor=": Sample("gradient_predivide_factor", 4.0),
     "RONDEL_WAIT=step": Sample("RONDEL_WAIT", "step"),
+    "mark_local()": Sample("local", True),
 }
 # These options have no conflicts, and so are no features in the table.
 BUCKETS = {"bucket_bytes": Sample("bucket_bytes", 256), "groups": Sample("groups", 2)}
@@ -68,8 +69,12 @@ def trained(run, samples):
     options = {s.keyword: s.value for s in samples if not s.keyword.startswith("RONDEL_")}
     torch.manual_seed(0)
     model = network()
+    parameters = list(model.parameters())
+    if options.pop("local", False):
+        parameters.append(torch.nn.Parameter(torch.full([2], float(hvd.rank()))))
+        hvd.mark_local(parameters[-1])
     rate = 0.1 / hvd.size() if options.get("op") == hvd.Sum else 0.1
-    optimizer = run.wrap(model, sgd(model.parameters(), lr=rate, weight_decay=0), **options)
+    optimizer = run.wrap(model, sgd(parameters, lr=rate, weight_decay=0), **options)
     run.steps(model, optimizer, range(5))
     if run.distributed:
         optimizer.average_weights()
@@ -103,7 +108,7 @@ def test_a_new_way_of_averaging_is_refused_as_the_others_are(run):
         trained(run, [Sample("averaging", new), Sample("shard", True)])
 
 
-@pytest.mark.parametrize("feature", compatibility.FEATURES[:-1], ids=lambda f: f.name[:24])
+@pytest.mark.parametrize("feature", compatibility.FEATURES[:-2], ids=lambda f: f.name[:24])
 def test_join_is_refused_or_works(run, rank, feature):
     sample, model = SAMPLES[feature.name], network()
     optimizer = run.wrap(model, sgd(model.parameters()), **{sample.keyword: sample.value})

@@ -9,6 +9,7 @@ from rondel._collectives.grouped import Fused
 from rondel._collectives.objects import broadcast_object
 from rondel._runtime.process_sets import ProcessSet, group_of, group_rank, to_group_rank
 from rondel.torch._comm import streams
+from rondel.torch._comm.parts import parts_of
 from rondel.torch._comm.tensors import ADAPTER, describe
 
 Named = tuple[str, torch.Tensor]
@@ -32,6 +33,7 @@ def broadcast_tensors(
     """
     group = group_of(process_set)
     root = to_group_rank(process_set, root_rank, "root_rank")
+    named = [part for label, tensor in named for part in parts_of(label, tensor)]
     plain = [without_repeats(tensor.detach()) for _, tensor in named if is_plain(tensor)]
     others = [tensor for _, tensor in named if not is_plain(tensor)]
     dense = [ADAPTER.dense(tensor, writes=True) for tensor in plain]
@@ -49,9 +51,10 @@ def broadcast_tensors(
     received = broadcast_object(others, root_rank, name, process_set) if others else []
     if root == group_rank(process_set):
         return
-    with torch.no_grad():
-        for tensor, value in zip([*plain, *others], [*dense, *received], strict=True):
-            if value is not tensor:
+    for tensor, value in zip([*plain, *others], [*dense, *received], strict=True):
+        if value is not tensor:
+            # A tensor that was made in inference mode can change only in that mode.
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.copy_(value)
 
 

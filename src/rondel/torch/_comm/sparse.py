@@ -26,14 +26,14 @@ def sparse_allreduce_async(
     if tensor.is_cuda:
         streams.refuse_capture("a sparse allreduce", "its size changes. Make the tensor dense.")
     own, ranks = tensor.detach().coalesce(), len(ranks_of(process_set))
-    # A rank that has joined gives no entries, which stand for its zeros.
+    # A rank that has joined gives no entries.
     gather = functools.partial(
         _collectives.allgather, ADAPTER, process_set=process_set, wait=False, despite_join=True
     )
 
     def finish(gathered: list[Tensor]) -> Tensor:
         indices, values = gathered
-        values = values / ranks if op == Average else values
+        values = values / (ranks - absent()) if op == Average else values
         # Ranks with different shapes would otherwise leave indices that point outside.
         total = torch.sparse_coo_tensor(
             indices.T, values, own.shape, device=own.device, check_invariants=True
@@ -42,14 +42,15 @@ def sparse_allreduce_async(
 
     indices = gather(own.indices().T, name=labels.name_of_part(name, 0, ".indices"))
     values = gather(own.values(), name=labels.name_of_part(name, 1, ".values"))
+    absent = handles.absent_from(values)
     handle = handles.combine([indices, values], finish)
     return functools.cache(lambda: handles.synchronize(handle))
 
 
 def nothing_like(parameter: Tensor, dtype: torch.dtype, sparse_dim: int) -> Tensor:
     """Return a sparse gradient for `parameter` that has no entries."""
-    indices = parameter.new_empty((sparse_dim, 0), dtype=torch.int64)
-    values = parameter.new_empty((0, *parameter.shape[sparse_dim:]), dtype=dtype)
+    indices = torch.empty((sparse_dim, 0), dtype=torch.int64, device=parameter.device)
+    values = indices.new_empty((0, *parameter.shape[sparse_dim:]), dtype=dtype)
     return torch.sparse_coo_tensor(
         indices, values, parameter.shape, device=parameter.device, check_invariants=True
     )

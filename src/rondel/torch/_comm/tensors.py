@@ -74,7 +74,8 @@ class TorchAdapter:
         return torch.tensor(values, dtype=torch.int32, device=device)
 
     def store(self, array: torch.Tensor, dense: torch.Tensor) -> None:
-        array.data.copy_(dense)  # Autograd does not see this, as with a dense tensor.
+        with torch.inference_mode(array.is_inference()):
+            _internals.data_of(array).copy_(dense)  # As with a dense tensor, autograd misses this.
 
     def result(self, array: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
         return dense

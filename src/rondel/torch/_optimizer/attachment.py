@@ -6,15 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from rondel._collectives.specs import Adasum, Sum
+from rondel._runtime import world
 from rondel._runtime.process_sets import registered
 from rondel.torch import _internals
 from rondel.torch._comm.tensors import parameters_of
 from rondel.torch._comm.wire import wire_dtype
-from rondel.torch._optimizer import compatibility
+from rondel.torch._optimizer import compatibility, ddp
 from rondel.torch._optimizer.options import Options
 from rondel.torch._overlap import deferred_step
 from rondel.torch._reducer.comm import BucketComm
@@ -42,11 +44,15 @@ def check(optimizer: Optimizer, options: Options) -> None:
     updates_copies = options.shard or options.master_weights
     if isinstance(options.compression, GradientCompressor):
         options.compression.check(optimizer, updates_copies=updates_copies)
+    if len(registered(options.process_set).ranks) > 1 and options.averaging is None:
+        ddp.refuse_wrapped(parameters_of(optimizer))
     if options.overlap_forward:
         deferred_step.require_optimizer(options.optimizer_class)
     if updates_copies:
         eligibility.require(optimizer, options.optimizer_class, is_sharded=options.shard)
         eligibility.require_apart(parameters_of(optimizer), options.names)
+    if options.shard:
+        eligibility.require_dense(parameters_of(optimizer), options.names)
 
 
 def choose_strategy(options: Options) -> tuple[Strategy, Stateful | None]:
@@ -88,7 +94,6 @@ class Attachment(StateOwners):
     counter: SampleCounter
     overlaps_forward: bool
     hooks: list[RemovableHandle] = field(default_factory=list)
-    warns_as_horovod: bool
     was_synchronized: bool = False
     skips_synchronize: bool = False
 
@@ -104,6 +109,13 @@ class Attachment(StateOwners):
     def flush(self) -> None:
         self.strategy.flush()
 
+    def attach_model(self, model: nn.Module) -> None:
+        self.strategy.attach_model(model)
+        self.counter.model = self.strategy.model_parameters
+
+    def reconcile_model(self) -> None:
+        self.strategy.reconcile_model()
+
     def detach_strategy(self) -> None:
         remove_all(self.hooks)
         self.strategy.close()
@@ -113,12 +125,12 @@ class Attachment(StateOwners):
 
     def _before_step(self, _: Optimizer, args: tuple, kwargs: dict[str, Any]) -> StepCall:
         was_synchronized, self.was_synchronized = self.was_synchronized, False
-        warns = self.warns_as_horovod and self.strategy.reduces_gradients
-        if was_synchronized and warns and not self.skips_synchronize:
+        is_unskipped = was_synchronized and not self.skips_synchronize
+        if is_unskipped and self.strategy.reduces_gradients and world.follows_horovod():
             warnings.warn(
                 "optimizer.step() called without optimizer.skip_synchronize() after "
                 "optimizer.synchronize(). Horovod would reduce the gradients again; Rondel does "
-                "not, so what was written into them since must be the same on every rank.",
+                "so only if they differ between ranks.",
                 stacklevel=4,
             )
         return self.strategy.before_step(StepCall(args, kwargs))
@@ -131,7 +143,6 @@ def attach(
     optimizer: Any, options: Options, strategy: Strategy, stateful: Stateful | None
 ) -> Attachment:
     """Hook the strategy and the update into the optimizer's step."""
-    earlier = getattr(optimizer, "_rondel", None)
     optimizer._rondel = attachment = Attachment(
         names=options.names,
         update=Update(options.optimizer_class),
@@ -139,10 +150,10 @@ def attach(
         strategy=strategy,
         counter=SampleCounter(optimizer, strategy.listeners, sums=options.op == Sum),
         overlaps_forward=options.overlap_forward,
-        warns_as_horovod=earlier is None or earlier.warns_as_horovod,
     )
     attachment.hooks.append(optimizer.register_step_post_hook(attachment.counter.reset))
     if isinstance(strategy, DistributedStrategy):
+        strategy.listeners.append(attachment.counter)
         before, after = map(
             torch.compiler.disable, (attachment._before_step, attachment._after_step)
         )

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from rondel._collectives.specs import Adasum, Average, Sum
 from rondel.torch._comm.wire import wire_dtype
 from rondel.torch._optimizer.options import Options
+from rondel.torch._state import local
 from rondel.torch.averaging import DiLoCo, Pairs
 from rondel.torch.compression._base import GradientCompressor
 
@@ -26,7 +27,8 @@ class Need(enum.Enum):
     FULL_PRECISION = "the weights to travel in full (only diloco sends changes, as fp16 or bf16)"
     ALLREDUCE = "an allreduce"
     WHOLE_STEP = "each rank to take a whole step on the model's own weights"
-    JOIN = "a rank to be able to give zeros"
+    REPLICAS = "all of the optimizer's parameters to be the same on every rank"
+    JOIN = "a rank to be able to sit out steps"
     CAPTURE = "a step in which the host decides nothing"
 
 
@@ -62,14 +64,14 @@ _LOCAL_STEPS = {
 }
 _AVERAGED = {
     **_LOCAL_STEPS,
-    Need.JOIN: "it averages its weights, and the zeros of a rank that has joined would count",
+    Need.JOIN: "the steps that a rank has taken since the last average would be lost",
 }
 
 FEATURES = (
     Feature(
         "shard=True",
         lambda options: options.shard,
-        needs=[Need.ALL_GRADIENTS],
+        needs=[Need.ALL_GRADIENTS, Need.REPLICAS],
         lacks={
             Need.WHOLE_STEP: "each rank updates only its shard",
             Need.JOIN: "a rank that has joined would no longer update its part of the weights",
@@ -84,7 +86,13 @@ FEATURES = (
     Feature(
         "overlap_forward=True",
         lambda options: options.overlap_forward,
-        needs=[Need.GRADIENTS, Need.MEAN, Need.PLAIN_VALUES, Need.GRADIENTS_IN_PLACE],
+        needs=[
+            Need.GRADIENTS,
+            Need.MEAN,
+            Need.PLAIN_VALUES,
+            Need.GRADIENTS_IN_PLACE,
+            Need.REPLICAS,
+        ],
         lacks={
             Need.ALL_GRADIENTS: "some layers are updated before the others' gradients arrive",
             Need.JOIN: "a rank that has joined could not follow the order of the chunks",
@@ -163,6 +171,13 @@ FEATURES = (
         lacks={
             Need.GRADIENTS_IN_PLACE: "copies travel. Set RONDEL_WAIT=backward, also if the job has "
             "--as-horovod"
+        },
+    ),
+    Feature(
+        "mark_local()",
+        lambda options: local.any_in(options.optimizer(), options.process_set),
+        lacks={
+            Need.REPLICAS: "some are each rank's own. Give those a plain optimizer of their own"
         },
     ),
 )

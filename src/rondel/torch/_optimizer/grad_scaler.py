@@ -12,6 +12,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from rondel.torch import _internals
+from rondel.torch._optimizer import plain_optimizers
 from rondel.torch._optimizer.attachment import Attachment
 from rondel.torch._optimizer.wrapper import WrappedOptimizer
 
@@ -23,7 +24,10 @@ def wrap_grad_scaler() -> None:
     def unscale_(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if attachment := _reduce_first(scaler, optimizer):
             attachment.update.before_unscale(optimizer)
-        return plain_unscale(scaler, optimizer, *args, **kwargs)
+        result = plain_unscale(scaler, optimizer, *args, **kwargs)
+        if attachment:
+            attachment.strategy.trust_gradients()
+        return result
 
     @functools.wraps(plain_step := GradScaler.step)
     @_internals.not_traced
@@ -38,7 +42,10 @@ def wrap_grad_scaler() -> None:
 
 
 def _reduce_first(scaler: GradScaler, optimizer: Optimizer) -> Attachment | None:
-    if not isinstance(optimizer, WrappedOptimizer) or not scaler.is_enabled():
+    if not scaler.is_enabled():
+        return None
+    if not isinstance(optimizer, WrappedOptimizer):
+        plain_optimizers.before_use(optimizer)
         return None
     attachment = optimizer._rondel
     if attachment.may_be_in_flight:

@@ -12,9 +12,11 @@ from torch.optim import Optimizer
 from rondel import _checks
 from rondel._runtime.process_sets import ProcessSet
 from rondel.torch import _internals
+from rondel.torch._optimizer import compatibility
 from rondel.torch._optimizer.attachment import Attachment
 from rondel.torch._overlap.deferred_step import REFUSAL
-from rondel.torch._state import extra_state, transfer
+from rondel.torch._sharding.other_methods import overrides_for
+from rondel.torch._state import extra_state, local, transfer
 
 
 class WrappedOptimizer(Optimizer):
@@ -44,13 +46,13 @@ class WrappedOptimizer(Optimizer):
 
     @_internals.not_traced
     def synchronize(self) -> None:
-        """Reduce the gradients now, unless `backward()` has done so already."""
+        """Reduce the gradients now, unless they are the same on all ranks. Every rank calls this."""
         self._rondel.synchronize()
         self._rondel.was_synchronized = True
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """Silence Horovod's warning. With this block or without, `step()` never reduces twice."""
+        """Silence Horovod's warning. With this block or without, `step()` averages only once."""
         if self._rondel.strategy.communicates_in_step:
             raise AssertionError(
                 "with op=Adasum or averaging the step itself communicates, and cannot skip that"
@@ -80,8 +82,11 @@ class WrappedOptimizer(Optimizer):
         """Reduce the gradients if need be, clip them by their total norm, and return that norm."""
         if self._rondel.may_be_in_flight:
             raise RuntimeError(REFUSAL.format(what="clipping by the global norm"))
-        self._rondel.synchronize()
-        return self._rondel.update.clip_grad_norm_(self, max_norm, norm_type)
+        self._rondel.strategy.before_clipping()
+        norm = self._rondel.update.clip_grad_norm_(self, max_norm, norm_type)
+        if not local.any_in(self, self.process_set):
+            self._rondel.strategy.trust_gradients()
+        return norm
 
     def average_weights(self) -> None:
         """Set the replicas that `averaging=` has let differ to their mean. Every rank calls this.
@@ -131,6 +136,12 @@ class WrappedOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._rondel.flush()
         super().add_param_group(param_group)
+        local.learn_marks(self.param_groups[-1]["params"])
+        try:
+            compatibility.require(self._rondel.strategy.config)  # type: ignore[arg-type]
+        except ValueError:
+            self.param_groups.pop()
+            raise
         self._rondel.strategy.refresh()
         self._rondel.update.refresh(self)
 
@@ -169,5 +180,6 @@ class DeferredOptimizer(WrappedOptimizer):
 @functools.cache
 def wrapped_class(plain: type, *, defers: bool) -> type:
     # The class keeps its name, since programs and profilers go by that.
+    methods = {n: m for n, m in overrides_for(plain).items() if not hasattr(WrappedOptimizer, n)}
     mixin = DeferredOptimizer if defers else WrappedOptimizer
-    return type(plain.__name__, (mixin, plain), {"_plain_class": plain})
+    return type(plain.__name__, (mixin, plain), methods | {"_plain_class": plain})

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from rondel.torch import _internals
+from rondel.torch._comm.parts import has_own_memory
+from rondel.torch._comm.tensors import parameters_of
 from rondel.torch._overlap import parameter_guard
 from rondel.torch._overlap.priority_sync import ChunkedWork, PrioritySync
 from rondel.torch._reducer.comm import BucketComm
 from rondel.torch._reducer.grad_sync import GradSync, add
 from rondel.torch._reducer.hooks import remove_all
-from rondel.torch._reducer.reducer import Reducer
+from rondel.torch._reducer.reducer import Reducer, ReducerState
 from rondel.torch._strategy.config import Config
 from rondel.torch._strategy.listeners import BucketFlags
 from rondel.torch._strategy.step_call import StepCall
@@ -60,7 +62,7 @@ class PendingStep:
         for parameter in sync.layout.parameters:
             parameter_guard.guard(parameter, self)
 
-    def before_use(self, parameter: Tensor) -> None:
+    def before_weight_is_used(self, parameter: Tensor) -> None:
         needed = self._work_of[id(parameter)]
         # Time that would go on waiting is spent on the updates of other buckets.
         while not needed.has_arrived and (
@@ -70,13 +72,13 @@ class PendingStep:
         if needed in self._pending:
             self._apply(needed)
 
-    before_gradient_is_used = before_use
+    before_gradient_is_used = before_weight_is_used
 
     def before_gradient_is_set(self, parameter: Tensor, *, clears: bool) -> None:
         if clears:
             self._cleared[id(parameter)] = True
         else:
-            self.before_use(parameter)
+            self.before_weight_is_used(parameter)
 
     def has_gradient(self, parameter: Tensor) -> bool:
         return id(parameter) not in self._unused and not self._cleared.get(id(parameter))
@@ -165,10 +167,16 @@ class DeferredStep(Reducer):
         for parameter in self._sync.layout.parameters:
             parameter_guard.guard(parameter, self)
 
-    def synchronize(self, when: BucketFlags = BucketFlags.BEFORE_STEP) -> None:
-        self.flush()
-        self._release()
-        super().synchronize(when)
+    def before_use(self, parameters: Sequence[Tensor]) -> None:
+        if self._is_guarding:
+            what = "clipping them, or stepping another optimizer on them,"
+            raise RuntimeError(REFUSAL.format(what=what))
+        super().before_use(parameters)
+
+    def reconcile_model(self) -> None:
+        """Do nothing in a step, whose sync has done this before its last chunks left."""
+        if self.state is ReducerState.IDLE:
+            super().reconcile_model()
 
     def before_step(self, call: StepCall) -> StepCall:
         """If the step is put off, let `step` run on an optimizer that has no parameters."""
@@ -182,6 +190,11 @@ class DeferredStep(Reducer):
     def after_step(self) -> None:
         self._is_deferred = False
         super().after_step()
+
+    def _reduce(self, when: BucketFlags) -> bool:
+        self.flush()
+        self._release()
+        return super()._reduce(when)
 
     def zero_grad(self, plain: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if self._is_guarding:
@@ -202,7 +215,7 @@ class DeferredStep(Reducer):
 
     # The guard calls the following methods between the end of the pass and the step.
 
-    def before_use(self, parameter: Tensor) -> None:
+    def before_weight_is_used(self, parameter: Tensor) -> None:
         """Do nothing, since the weights are up to date until the step."""
 
     def before_gradient_is_used(self, parameter: Tensor) -> None:
@@ -228,13 +241,23 @@ class DeferredStep(Reducer):
         is_first = self.layout.ready_order is None
         if flags != BucketFlags.BEFORE_STEP or is_first or self._hooks.other_owners:
             return super()._prepare_step()
-        self._sync, self._results = None, []
+        self._sync, self._results = None, None
         self._count_sync(sync)
-        self.check_for_drift(self._model)
+        self.check_for_drift()
+        # No guard sees a read through a view, or through `data`, that the program has kept.
+        has_aliases = _internals.share_storage(list(filter(has_own_memory, sync.layout.parameters)))
         self._pending, self._is_deferred = PendingStep(self.config, sync), True
+        if has_aliases:
+            self.flush()
 
     def _new_sync(self, *, on_copies: bool) -> GradSync:
-        return PrioritySync(self.config, self.layout, step=self.steps, credit=self._credit)
+        return PrioritySync(
+            self.config,
+            self.layout,
+            step=self.steps,
+            credit=self._credit,
+            before_rest=self.model.reconcile,
+        )
 
     def _finish_sync(self, when: BucketFlags = BucketFlags.BEFORE_STEP) -> BucketFlags:
         sync = self._sync
@@ -245,7 +268,7 @@ class DeferredStep(Reducer):
             self._credit = sync.credit
 
     def _clear_gradients(self, set_to_none: bool = True) -> None:  # noqa: FBT001, FBT002
-        parameters = self.config.parameters()
+        parameters = parameters_of(self.config.optimizer())
         if self._pending is not None:
             parameters = self._pending.clear_later(parameters, to_none=set_to_none)
         for parameter in parameters:

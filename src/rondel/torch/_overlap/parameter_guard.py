@@ -11,7 +11,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from rondel.torch._internals import map_tensors, never_compiled, plain_tensors
+from rondel.torch._internals import (
+    map_tensors,
+    never_compiled,
+    not_traced,
+    plain_tensors,
+    tensors_in,
+)
 
 _GUARD = "_rondel_guard"
 _METADATA = ["shape", "dtype", "device", "layout", "ndim", "requires_grad", "is_leaf", "grad_fn"]
@@ -21,7 +27,7 @@ _HARMLESS |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, T
 
 
 class Guard(Protocol):
-    def before_use(self, parameter: Tensor) -> None:
+    def before_weight_is_used(self, parameter: Tensor) -> None:
         """torch is about to read the parameter. Apply any pending update, and release it."""
 
     def before_gradient_is_used(self, parameter: Tensor) -> None:
@@ -35,18 +41,44 @@ class Guard(Protocol):
 def guard(parameter: Tensor, by: Guard) -> None:
     if _GUARD not in vars(parameter):
         parameter.__class__ = _guarded(type(parameter))
+        _count_guarded(1)
     vars(parameter)[_GUARD] = by
 
 
 def release(parameter: Tensor) -> None:
     if vars(parameter).pop(_GUARD, None) is not None:
         parameter.__class__ = type(parameter).__bases__[0]
+        _count_guarded(-1)
+
+
+def _count_guarded(change: int) -> None:
+    """Wrap torch's constructors while any parameter is guarded, since they ask no subclass."""
+    global _guarded_count
+    before, _guarded_count = _guarded_count, _guarded_count + change
+    for name, (plain, wrapped) in _CONSTRUCTORS.items() if not (before and _guarded_count) else ():
+        setattr(torch, name, wrapped if _guarded_count else plain)
+
+
+def _using_first(plain: Callable) -> tuple[Callable, Callable]:
+    @functools.wraps(plain)
+    @not_traced
+    def construct(*args: Any, **kwargs: Any) -> Tensor:
+        args = tuple(_ready(value) if isinstance(value, Tensor) else value for value in args)
+        return plain(*args, **kwargs)
+
+    return plain, construct
+
+
+_guarded_count = 0
+_CONSTRUCTORS = {
+    name: _using_first(getattr(torch, name)) for name in ("tensor", "as_tensor", "asarray")
+}
 
 
 @never_compiled
 def use(parameter: Tensor) -> None:
     if (by := vars(parameter).get(_GUARD)) is not None:
-        by.before_use(parameter)
+        by.before_weight_is_used(parameter)
 
 
 def wait_for_gradient(parameter: Tensor) -> None:
@@ -121,16 +153,10 @@ def _call(function: Callable, _: object, args: tuple = (), kwargs: dict | None =
         return args[0]  # The zero_grad() of a model makes this call first.
     if function not in _HARMLESS:
         args, kwargs = map_tensors(_ready, (args, kwargs))
-    if not any(_GUARD in vars(a) or isinstance(a, _Gradient) for a in _tensors_in(args, kwargs)):
+    if not any(_GUARD in vars(a) or isinstance(a, _Gradient) for a in tensors_in(args, kwargs)):
         return function(*args, **kwargs or {})
     with plain_tensors():
         return function(*args, **kwargs or {})
-
-
-def _tensors_in(*values: object) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, values)
-    return found
 
 
 def _without_guard(parameter: Tensor, action: Callable[[], Any]) -> Any:

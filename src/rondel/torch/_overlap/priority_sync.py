@@ -6,7 +6,7 @@ reorders calls, so the ranks learn that number from step to step, and agree on i
 changes no result.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -91,10 +91,20 @@ class PrioritySync(GradSync):
 
     works: list[ChunkedWork]  # type: ignore[assignment]
 
-    def __init__(self, config: Config, layout: BucketLayout, *, step: int, credit: int) -> None:
+    def __init__(
+        self,
+        config: Config,
+        layout: BucketLayout,
+        *,
+        step: int,
+        credit: int,
+        before_rest: Callable[[], None],
+    ) -> None:
         super().__init__(config, BucketComm(), StepListeners(), layout, step=step)
         self.credit = credit
         """The number of chunks that may leave during the pass. `flags` sets the next step's."""
+        self._before_rest = before_rest
+        """Makes the step's other calls, which would otherwise wait behind all chunks."""
         self._early: list[_core.Handle] = []
         self._summary: int | None = None
         self._flags: BucketFlags | None = None
@@ -111,6 +121,7 @@ class PrioritySync(GradSync):
             return
         self._pass_is_over = True
         super().launch_rest(flags, lr_checksum)
+        self._before_rest()
         self._send_summary()
         for work in reversed(self.works):
             while work.unsent:

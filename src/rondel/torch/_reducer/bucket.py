@@ -99,7 +99,7 @@ class Bucket:
         self.manifest = _core.Manifest(signatures, self._sizes)
         self.spec = self.spec_for(metas[0].dtype)
         # The adapter raises here, and not in the middle of a pass, for a device out of reach.
-        ADAPTER.dense(self.parameters[0].new_empty(0), writes=False)
+        ADAPTER.dense(torch.empty(0, device=self.device), writes=False)
         self._is_row_major = [not meta.strides for meta in metas]
         self._has_strides = [bool(meta.strides) for meta in metas]
         self._strides = [meta.strides for meta in metas if meta.strides]
@@ -133,7 +133,8 @@ class Bucket:
 def _are_plain(gradients: Sequence[Any], dtype: torch.dtype, sizes: list[int]) -> bool:
     # With `map`, a model of many small tensors spends no time in the interpreter here.
     return (
-        list(map(_NBYTES, gradients)) == sizes
+        set(map(type, gradients)) == {Tensor}
+        and list(map(_NBYTES, gradients)) == sizes
         and set(map(_DTYPE, gradients)) == {dtype}
         and not any(map(Tensor.is_neg, gradients))
         and not (dtype.is_complex and any(map(Tensor.is_conj, gradients)))

@@ -2,13 +2,63 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from rondel.torch import _internals
+from rondel.torch._strategy.config import Config
 
 _owners: "weakref.WeakValueDictionary[int, ParameterHooks]" = weakref.WeakValueDictionary()
+_taken: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+"""The parameters that have been given hooks. Their optimizer may have been dropped since."""
+
+
+class Owner(Protocol):
+    """What hooks and backward passes need of the reducer that owns a parameter."""
+
+    config: Config
+    hook: "GradientHook"
+    no_sync_depth: int
+    hooked: set[int]
+
+    @property
+    def co_reducers(self) -> Iterable["Owner"]: ...
+    @property
+    def is_in_pass(self) -> bool: ...
+    def before_pass(self) -> None: ...
+    def count_pass(self) -> None: ...
+    def launch_after_pass(self) -> None: ...
+    def end_pass(self) -> None: ...
+    def after_pass(self) -> None: ...
+    def before_use(self, parameters: Sequence[Tensor]) -> None: ...
+    def trust_gradients(self) -> None: ...
+    def before_other_update(self) -> None: ...
+
+
+def owner_of(key: int) -> Owner | None:
+    """Return the reducer that averages the gradient of the parameter with this id."""
+    return None if (hooks := _owners.get(key)) is None else hooks.owner()
+
+
+def owners_of(parameters: Iterable[Tensor]) -> tuple[dict[Owner, list[Tensor]], list[Tensor]]:
+    """Sort the parameters by their reducers, and return those that have none apart."""
+    found: dict[Owner | None, list[Tensor]] = {}
+    for parameter in parameters:
+        found.setdefault(owner_of(id(parameter)), []).append(parameter)
+    owners = sorted(filter(None, found), key=order_of)
+    return {owner: found[owner] for owner in owners}, found.get(None, [])
+
+
+def order_of(owner: Owner) -> tuple[int, int]:
+    """Return a key that sorts reducers in the same way on all ranks."""
+    return owner.config.process_set.process_set_id or 0, owner.config.number or 0
+
+
+def any_was_taken(parameters: Iterable[Tensor]) -> bool:
+    """Test whether a reducer has had one of the parameters, and has not been closed."""
+    return not _taken.data.keys().isdisjoint(map(id, parameters))  # type: ignore[attr-defined]
 
 
 class GradientHook:
@@ -50,16 +100,13 @@ class ParameterHooks:
     Parameters keep their hooks alive, so the callbacks must not hold the optimizer or the model.
     """
 
-    def __init__(
-        self, on_gradient: Callable[[Tensor], None], reduce_local: Callable[[], None]
-    ) -> None:
-        self.reduce_local = reduce_local
-        """Reduces this owner's local gradients, for another optimizer that is about to use them."""
+    def __init__(self, owner: Owner, on_take: Callable[[Tensor], None]) -> None:
+        self.owner = weakref.ref(owner)
         self.other_owners: list[weakref.ref[ParameterHooks]] = []
         """The owners of those parameters that this optimizer shares with newer ones."""
         self.changes = 0
         """Counts the hooks that were added or removed."""
-        self._on_gradient = on_gradient
+        self._on_gradient, self._on_take = owner.hook.on_gradient, on_take
         self._handles: dict[int, RemovableHandle] = {}
         self._known: dict[int, Tensor] = {}
         self._model_only: set[int] = set()
@@ -84,7 +131,7 @@ class ParameterHooks:
                     self._take(parameter)
             elif owner is not None and owner is not self and key in known:
                 others[id(owner)] = weakref.ref(owner)
-            elif owner is not self and (parameter.is_floating_point() or parameter.is_complex()):
+            elif owner is not self and _can_train(parameter):
                 if owner is not None:
                     owner._release(key)
                 self._take(parameter)
@@ -102,13 +149,20 @@ class ParameterHooks:
         handle = parameter.register_post_accumulate_grad_hook(self._on_gradient)
         parameter.requires_grad_(requires_grad)
         self._handles[id(parameter)] = handle
-        _owners[id(parameter)] = self
+        _owners[id(parameter)], _taken[id(parameter)] = self, parameter
+        self._on_take(parameter)
         self.changes += 1
 
     def _release(self, key: int) -> None:
         self._handles.pop(key).remove()
         del _owners[key]
+        _taken.pop(key, None)
         self.changes += 1
+
+
+def _can_train(parameter: Tensor) -> bool:
+    has_gradients = parameter.is_floating_point() or parameter.is_complex()
+    return has_gradients and not parameter.is_inference()
 
 
 def remove_all(handles: Iterable[RemovableHandle]) -> None:

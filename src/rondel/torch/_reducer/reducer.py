@@ -11,7 +11,7 @@ before the last of `backward_passes_per_step`. Any other backward pass is a *red
            v                               | synchronize(),      | local pass
        IN_FLIGHT <-------------------------+ step()              |
          |   ^                                                   |
-         |   | reducing pass, or new tensors in `.grad`          |
+         |   | reducing pass, or edits that differ by rank       |
          v   |                                                   |
         REDUCED -------------------------------------------------+
 
@@ -25,7 +25,6 @@ import gc
 import itertools
 import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -35,24 +34,30 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rondel._collectives.specs import Average, Sum
+from rondel._collectives.specs import Average, Max, Sum
 from rondel._runtime import world
 from rondel._runtime.process_sets import ranks_of
 from rondel.torch import _internals
 from rondel.torch._comm import streams
+from rondel.torch._reducer import backward, gradient_watch, second_order, user_hooks
 from rondel.torch._reducer.backward import BackwardPass
 from rondel.torch._reducer.broadcast_gradients import broadcast_gradients
 from rondel.torch._reducer.bucket import GradMeta
 from rondel.torch._reducer.comm import BucketComm
+from rondel.torch._reducer.edits import Edits
 from rondel.torch._reducer.grad_sync import GradSync
+from rondel.torch._reducer.gradient_watch import GradientWatch
 from rondel.torch._reducer.hooks import GradientHook, ParameterHooks
+from rondel.torch._reducer.joining import PassWeights
 from rondel.torch._reducer.layout import BucketLayout
+from rondel.torch._reducer.local_guard import LocalGradients
 from rondel.torch._reducer.parameter_tracker import ParameterTracker
 from rondel.torch._reducer.rescale import ActiveRanks, SumRescaler
+from rondel.torch._state import local
 from rondel.torch._strategy import drift
 from rondel.torch._strategy.base import DistributedStrategy
 from rondel.torch._strategy.config import Config
-from rondel.torch._strategy.listeners import BucketFlags
+from rondel.torch._strategy.listeners import BucketFlags, StepListeners
 from rondel.torch._strategy.step_call import ReducingClosure, StepCall
 
 # Autograd runs the hooks of the CPU's parameters and of the GPU's on different threads.
@@ -81,28 +86,44 @@ class Reducer(DistributedStrategy):
         """The reducers of the same model. A pass that reaches one counts for all."""
         self._comm = comm
         self._is_repeatable = comm.is_repeatable and config.op in (Average, Sum)
-        self._hooks = ParameterHooks(
-            self.hook.on_gradient, partial(_reduce_local, weakref.ref(self))
-        )
+        self.hooked: set[int] = set()
+        """The ids of the parameters whose own hooks wait for the end of the pass."""
+        gradient_watch.install()
+        user_hooks.install()
+        self._hooks = ParameterHooks(self, on_take=user_hooks.adopt)
+        self._edits = Edits(config)
         self._tracker = ParameterTracker(self._hooks, config)
         self._active_ranks = ActiveRanks(config)
         self._rescaler: SumRescaler | None = None
-        self._model: list[Tensor] = []
 
         self._pass: BackwardPass | None = None
         self._sync: GradSync | None = None
         self._syncs = self._overlapped_buckets = 0
         self._is_reduced = False
-        self._local: list[_internals.VersionedRef] | None = None
-        """The gradients that a local pass has left, until they are reduced."""
-        self._results: list[weakref.ref[Tensor] | None] = []
-        """The gradients that were last reduced, in the order of `layout.parameters`."""
+        self._local: LocalGradients | None = None
+        self._results: GradientWatch | None = None
+        """The gradients as they were last reduced."""
+        self._may_be_edited = False
+        """True if some rank had the reduced gradients before its step."""
+        self._sees_all_writes = True
+        self._is_local_pass = self._builds_graph = self._was_captured = self._is_checked = False
+        self._other_updates = 0
+        """The updates that hooks or plain optimizers have made since this optimizer's last step."""
+        self._due_hooks: list[Tensor] = []
+        self._parting: list[GradSync] = []
+        """The syncs that `join()` has started, and that only its end can finish."""
+        self._pass_weights = PassWeights(config, self.listeners)
         self._ready_order: tuple[BucketLayout, list[int]] | None = None
         """The order of the first pass, by which the next step rebuilds the buckets."""
-        self._must_broadcast = self._shares_model = False
+        self._must_broadcast = self._has_skipped = self._shares_model = False
         if isinstance(config.optimizer(), torch.optim.SparseAdam):
             self._tracker.expect_sparse(config.parameters())
         self.refresh()
+        backward.follow(self)
+
+    @property
+    def is_in_pass(self) -> bool:
+        return self._pass is not None and self._pass.is_running()
 
     @property
     def state(self) -> ReducerState:
@@ -123,23 +144,26 @@ class Reducer(DistributedStrategy):
 
     def attach_model(self, model: nn.Module) -> None:
         """Also reduce the model's gradients that no optimizer has, since clipping reads them."""
-        self._model = list(model.parameters())
-        if self._model:
+        super().attach_model(model)
+        if self.model.parameters:
             # Each member holds this parameter, so its id stays taken while the set lives.
-            self.co_reducers = _by_model.setdefault(id(self._model[0]), self.co_reducers)
+            self.co_reducers = _by_model.setdefault(id(self.model.parameters[0]), self.co_reducers)
             self.co_reducers.add(self)
             self._shares_model = len(self.co_reducers) > 1
-        tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-        self._tracker.expect_sparse(table.weight for table in tables if table.sparse)
         self.refresh()
 
     def refresh(self) -> None:
+        self.model.refresh()
+        self._tracker.expect_sparse(self.model.sparse)
         # A parameter that was frozen after a local pass still has that gradient to reduce.
         kept = self.layout.index_of if self._local is not None else {}
-        metas = self._tracker.scan(self._model, kept)
+        metas = self._tracker.scan(self.model.parameters, kept)
         if metas is None or _identity(metas) == _identity(self.layout.metas):
             return
-        self._results, self.layout = [], BucketLayout(self.config, metas)
+        if not _shapes(metas) <= _shapes(self.layout.metas):
+            self._drift.request()  # New parameters may have other values on each rank.
+            self.model.search_again()
+        self._results, self.layout = None, BucketLayout(self.config, metas)
         if self.config.op == Sum:
             if self._rescaler is not None:
                 self._rescaler.divide_all()
@@ -148,11 +172,21 @@ class Reducer(DistributedStrategy):
 
     def close(self) -> None:
         super().close()
+        self._become_idle()
         self._hooks.watch([])
+        backward.unfollow(self)
         self.co_reducers.discard(self)
         self._rescaler = None
 
     # Autograd calls the following methods, through `GradientHook` and `BackwardPass`.
+
+    def before_pass(self) -> None:
+        """Prepare for any model's pass, before it has written a gradient."""
+        self.hooked.clear()
+        self._require_linear_use()
+        is_stale = self.model.is_stale or _internals.hooks_may_be_lost()
+        if is_stale or self._tracker.lacks_hooks(self.model.parameters):
+            self.refresh()
 
     def on_gradient(self, parameter: Tensor) -> None:
         if self._pass is None or not self._pass.is_running():
@@ -165,6 +199,11 @@ class Reducer(DistributedStrategy):
                 )
             self._pass = BackwardPass.enter(self)
             self.count_pass()
+        elif not self._pass.is_this_threads():
+            raise RuntimeError(
+                f"two threads run backward() through the parameters of {self.config.title} at "
+                "once, inside reentrant checkpoints. Pass use_reentrant=False, or take a lock."
+            )
         if (sync := self._sync) is None:
             self.hook.take_fast_path(sys.maxsize)
         else:
@@ -178,15 +217,20 @@ class Reducer(DistributedStrategy):
             self._active_ranks.note_further_pass()
         elif self._is_reduced:
             self.listeners.on_discard()
-        if self._local and all(reference.is_gone() for reference in self._local):
-            self.passes = 0  # The model's zero_grad() has cleared those passes.
-            self.listeners.on_discard()
+        if self._local is not None:
+            self._local.release()
+            if self._local.watch.are_gone():
+                # The model's zero_grad() has cleared those passes.
+                self.passes = self._pass_weights.missing = 0
+                self.listeners.on_discard()
         self.passes += 1
-        self._is_reduced = False
+        self._is_reduced, self._results = False, None
+        self._builds_graph |= torch.is_grad_enabled()
         if self._rescaler is not None:  # Even a local pass rescales on the host.
             self.refuse_capture("a backward pass")
-        is_local = self.no_sync_depth or self.passes < self.passes_per_step
-        if is_local or self.state is ReducerState.IN_FLIGHT:
+        self._is_local_pass = bool(self.no_sync_depth) or self.passes < self.passes_per_step
+        if self._is_local_pass or self.state is ReducerState.IN_FLIGHT:
+            self._was_captured |= streams.capture() is not None
             self.refresh()
         else:
             self._begin_sync(on_copies=self.config.waits_in_step)
@@ -202,29 +246,65 @@ class Reducer(DistributedStrategy):
         if self._sync is not None and not self._sync.on_copies:
             self._finish_sync()
         elif not self._is_reduced:
-            self._local = [_internals.VersionedRef(g) for g in self._gradients() if g is not None]
+            self._local = LocalGradients(self.layout.parameters, with_checksums=self._checks_values)
 
-    # The wrapped optimizer calls the following methods.
+    def after_pass(self) -> None:
+        """Run the program's hooks, now that every reducer has given its gradients back."""
+        if self.hooked and self._is_local_pass:
+            self._run_hooks_locally()
+        elif self.hooked:
+            self._reduce(BucketFlags.BEFORE_STEP)
+        self._run_due_hooks()
 
-    def synchronize(self, when: BucketFlags = BucketFlags.BEFORE_STEP) -> None:
-        """Reach the state REDUCED from any other."""
-        if self._sync is not None:
-            if self._sync.on_copies:
-                self._warn_if_changed()
-                self.refresh()
-        elif self.state is not ReducerState.REDUCED or self._gradients_were_replaced():
-            self._warn_if_changed()
-            if self._rescaler is not None and not self.passes:
-                self._rescaler.forget_rewritten()
-            self._begin_sync(on_copies=self.config.waits_in_step)
-        while (sync := self._sync) is not None:
-            is_stale = sync.on_copies and sync.layout is not self.layout
-            self._launch_rest(sync, when | BucketFlags.STALE if is_stale else when)
-            if BucketFlags.STALE in self._finish_sync(when):
-                self._begin_sync(on_copies=False)
-        for reference in self._hooks.other_owners:
-            if (owner := reference()) is not None:
-                owner.reduce_local()
+    # The wrapped optimizer calls the following methods, and so do torch's clipping and optimizers.
+
+    def synchronize(self) -> None:
+        if not self._reduce(BucketFlags.BEFORE_STEP):
+            self._average_edits(in_step=False)
+
+    def before_use(self, parameters: Sequence[Tensor]) -> None:
+        """Only some ranks may call this, as to log a norm, unless there is something to reduce."""
+        if self.is_in_pass:
+            raise RuntimeError(
+                f"the gradients of {self.config.title} are used inside backward(), where they have "
+                "not been averaged yet. Use register_post_accumulate_grad_hook, whose hooks wait "
+                "for the average, or wait until backward() has returned."
+            )
+        is_idle, results = self.state is ReducerState.IDLE, self._results
+        if results is not None and (is_idle or self.state is ReducerState.REDUCED):
+            index_of = self.layout.index_of
+            used = [p for p in parameters if id(p) in index_of and p.grad is not None]
+            is_new = any(results.writes(index_of[id(p)] for p in used))
+            if not is_new and not (is_idle and self._was_captured):
+                return
+        elif is_idle and all(parameter.grad is None for parameter in parameters):
+            return
+        self.synchronize()
+
+    def before_clipping(self) -> None:
+        if self.state is ReducerState.IDLE:
+            self.synchronize()
+        else:
+            self.before_use(self.layout.parameters)
+
+    def before_unscale(self) -> None:
+        self.before_clipping()
+        if local.any_in(self.config.optimizer(), self.config.process_set):
+            self.share_overflow()
+            self.trust_gradients()
+
+    def trust_gradients(self) -> None:
+        if self._results is not None:
+            self._watch_results()
+
+    def before_other_update(self) -> None:
+        """Check the replicas before an update that is not this optimizer's, which may never step."""
+        if not self._is_checked:
+            self._is_checked = True
+            self.reconcile_model()
+            if self._other_updates and streams.capture() is None:
+                self._drift.run(self.steps + self._other_updates, self._other_updates - 1)
+            self._other_updates += 1
 
     def before_step(self, call: StepCall) -> StepCall:
         if (closure := call.closure) is None:
@@ -236,7 +316,7 @@ class Reducer(DistributedStrategy):
 
     def after_step(self) -> None:
         self.listeners.on_step(self.config)
-        self.steps += 1
+        self.steps, self._other_updates, self._is_checked = self.steps + 1, 0, False
         self._become_idle()
         self._collect_replaced_optimizers()
         if self._rescaler is not None:
@@ -246,33 +326,42 @@ class Reducer(DistributedStrategy):
         self._become_idle()
 
     def zero_grad(self, plain: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if not (self._pass and self._pass.is_running()):
+        if not self.is_in_pass:
             self._discard_aborted_sync()
         self._become_idle()
         self._collect_replaced_optimizers()
-        if _internals.hooks_may_be_lost():
-            self.refresh()
         plain(*args, **kwargs)
 
     # `join()` calls the following methods.
 
     def before_join(self) -> None:
         """Add what this rank has accumulated to the next reduction of the other ranks."""
-        if self.state is ReducerState.ACCUMULATING:
+        has_gradients = self._local is not None and not self._local.watch.were_cleared()
+        if has_gradients:
+            self._require_linear_use()
+        self._release_local()
+        if self._sync is not None:  # The other ranks' copies may be stale, and so these must be.
+            self._sync.launch_rest(BucketFlags.JOINED | BucketFlags.STALE)
+            self._parting, self._sync = [self._sync], None
+        if has_gradients:
             self._begin_sync(on_copies=self.config.waits_in_step)
         if self._sync is not None:
             self._sync.launch_rest(BucketFlags.JOINED)
+            self._pass_weights.start_counting(self.passes, has_joined=True)
 
     def after_join(self) -> None:
         self._active_ranks.reset(after_join=True)
         sync, self._sync, self.has_unsent_gradients = self._sync, None, False
+        self._other_updates, self._is_checked = 0, False
+        while self._parting:
+            self._parting.pop().finish(has_joined=True)
         if sync is None:
             return
-        if BucketFlags.STALE in sync.finish(has_joined=True):
-            self.has_unsent_gradients = self._local is not None
-            return
+        is_stale = BucketFlags.STALE in sync.finish(has_joined=True)
+        self._pass_weights.after_join(() if is_stale else sync.layout.parameters)
         self._syncs += 1
-        self._local, self.has_unsent_gradients = None, sync.has_unsent
+        self.has_unsent_gradients = is_stale or sync.has_unsent
+        self._local = LocalGradients(self.layout.parameters, with_checksums=False)
         if self._rescaler is not None:
             self._rescaler.note_summed(dense_only=sync.has_unsent)
 
@@ -283,9 +372,11 @@ class Reducer(DistributedStrategy):
         """Also take over the source's state, its buckets and its gradients."""
         super().catch_up(source)
         from_source = partial(self._from_rank, source)
-        parameters = self.config.ordered([*self.config.parameters(), *self._model])
+        parameters = self.config.ordered([*self.config.parameters(), *self.model.parameters])
         is_sparse = [id(parameter) in self._tracker.sparse for parameter in parameters]
-        is_sparse, progress = from_source((is_sparse, self.progress()))
+        own = is_sparse, self.progress(), self._pass_weights.missing
+        is_sparse, progress, self._pass_weights.missing = from_source(own)
+        self._release_local()
         _, self._syncs, self._is_reduced, self.passes = progress
         self._tracker.expect_sparse(itertools.compress(parameters, is_sparse))
         self.refresh()
@@ -297,10 +388,62 @@ class Reducer(DistributedStrategy):
             listener.catch_up(from_source)
         name = f"gradients of {self.config.title} after join"
         self._broadcast_gradients(name, is_source=world.rank() == source)
-        self._local = None
+        self._local, self._may_be_edited = None, True
         self._note_reduced()
+        if self.state is ReducerState.ACCUMULATING:
+            self._local = LocalGradients(self.layout.parameters, with_checksums=False)
 
     # The following methods make the transitions.
+
+    def _reduce(self, when: BucketFlags) -> bool:
+        """Reach the state REDUCED from any other, and return whether that took a reduction."""
+        if self.state is ReducerState.REDUCED and self._must_reduce_again():
+            self._is_reduced = False
+            self.listeners.on_discard()
+        was_reduced, is_edited = self.state is ReducerState.REDUCED, False
+        if self._local is not None:
+            self._require_linear_use()
+            is_edited = self._local.watch.is_changed()
+            self._sees_all_writes &= not self._local.watch.has_hidden_writes
+            self._local.release()
+        if self._sync is not None:
+            if self._sync.on_copies:
+                self.refresh()
+        elif not was_reduced:
+            if self._rescaler is not None and not self.passes:
+                self._rescaler.forget_rewritten()
+            self._begin_sync(on_copies=self.config.waits_in_step)
+            is_edited = False
+        while (sync := self._sync) is not None:
+            is_stale = sync.on_copies and (is_edited or sync.layout is not self.layout)
+            self._launch_rest(sync, when | BucketFlags.STALE if is_stale else when)
+            if BucketFlags.STALE in self._finish_sync(when):
+                self._begin_sync(on_copies=False)
+        for reference in self._hooks.other_owners:
+            if (hooks := reference()) and (owner := hooks.owner()):
+                owner.before_use(self.config.parameters())
+        self._run_due_hooks()
+        return not was_reduced
+
+    def _average_edits(self, *, in_step: bool) -> None:
+        """Average the gradients again if ranks have written different things into them."""
+        if not self._may_be_edited or streams.capture() is not None:
+            return
+        watch, has_skips = self._results, self._must_broadcast
+        differ = self._edits.need_averaging(
+            self.layout, watch, in_step=in_step, has_skips=has_skips
+        )
+        self._sees_all_writes &= watch is None or not watch.has_hidden_writes
+        if differ:
+            self._results = watch = None
+            self._active_ranks.before_reducing()
+            sync = GradSync(
+                self.config, BucketComm(), StepListeners(), self.layout, step=self.steps
+            )
+            sync.launch_rest(BucketFlags.IN_STEP)
+            sync.finish()
+        if differ or not in_step:
+            self._watch_results()
 
     def _begin_sync(self, *, on_copies: bool) -> None:
         if self._rescaler is not None:
@@ -324,6 +467,8 @@ class Reducer(DistributedStrategy):
         )
 
     def _launch_rest(self, sync: GradSync, flags: int) -> None:
+        if self.hooked:
+            flags |= BucketFlags.HOOKED
         for listener in self.listeners:
             flags |= listener.flags()
         sync.launch_rest(flags, drift.lr_checksum(self.config.optimizer()))
@@ -335,21 +480,26 @@ class Reducer(DistributedStrategy):
         if BucketFlags.STALE in flags:
             return flags
         self._count_sync(sync)
-        self._is_reduced, self._local = True, None
-        some_have_joined = BucketFlags.JOINED in flags
+        self._is_reduced, self._local, self._is_checked = True, None, False
+        self._may_be_edited = BucketFlags.BEFORE_STEP in flags
+        if (some_have_joined := BucketFlags.JOINED in flags) or self._pass_weights.missing:
+            self._pass_weights.after_reducing(sync.layout.parameters, self.passes)
         self._active_ranks.after_reducing(sync.layout.parameters, some_have_joined=some_have_joined)
         self._tracker.expect_sparse(sync.sparse)
         if BucketFlags.BEFORE_STEP in flags and BucketFlags.IN_STEP in flags:
             # Some ranks skipped backward(). The others may yet clip, so in the step all ranks take
             # the gradients of a rank that reduced before it.
-            self._must_broadcast = True
-            if when is BucketFlags.IN_STEP:
-                self._broadcast_in_step(is_source=False)
+            self._must_broadcast, self._has_skipped = True, when is BucketFlags.IN_STEP
         elif self.layout.ready_order is None and (
             BucketFlags.BEFORE_STEP in flags or sync.on_copies
         ):
             self._ready_order = self.layout, list(sync.ready)
+        if self._builds_graph:
+            self._builds_graph = False
+            second_order.attach(self.config, sync.layout.parameters)
         self._note_reduced()
+        if BucketFlags.HOOKED in flags:
+            self._agree_on_hooks(sync.layout.parameters)
         return flags
 
     def _count_sync(self, sync: GradSync) -> None:
@@ -366,16 +516,25 @@ class Reducer(DistributedStrategy):
             self._tracker.expect_sparse(sync.sparse)
 
     def _prepare_step(self) -> None:
-        self.synchronize(BucketFlags.IN_STEP)
+        self._reduce(BucketFlags.IN_STEP)
+        self._average_edits(in_step=True)
         if self._must_broadcast:
-            self._broadcast_in_step(is_source=True)
+            name = f"step of {self.config.title}"
+            self._broadcast_gradients(name, is_source=not self._has_skipped)
+            self._watch_results()
         noted, self._ready_order = self._ready_order, None
         if noted is not None and noted[0] is self.layout:
             self._rebuild_buckets(noted[1])
-        self.check_for_drift(self._model)
+        if not self._is_checked:
+            self._is_checked = True
+            self.reconcile_model()
+        self.check_for_drift()
 
     def _become_idle(self) -> None:
+        self._release_local()
         self.passes, self._is_reduced, self._local = 0, False, None
+        self._must_broadcast = self._builds_graph = False
+        self._pass_weights.missing = 0
         self._active_ranks.reset()
         self.listeners.on_discard()
 
@@ -395,10 +554,6 @@ class Reducer(DistributedStrategy):
         order = totals.argsort(kind="stable").tolist()
         self.layout = BucketLayout(self.config, self.layout.metas, order)
 
-    def _broadcast_in_step(self, *, is_source: bool) -> None:
-        self._broadcast_gradients(f"step of {self.config.title}", is_source=is_source)
-        self._results = []
-
     def _broadcast_gradients(self, name: str, *, is_source: bool) -> None:
         self._must_broadcast = False
         broadcast_gradients(name, self.layout.metas, self.config.process_set, is_source=is_source)
@@ -417,44 +572,76 @@ class Reducer(DistributedStrategy):
     # The program may clear, replace or change gradients without telling the optimizer. The
     # following methods find that out from the tensors.
 
-    def _gradients(self) -> list[Tensor | None]:
-        return [parameter.grad for parameter in self.layout.parameters]
+    @property
+    def _checks_values(self) -> bool:
+        """Checksums are taken at the steps of the drift check, and always once they find a write."""
+        return not self._sees_all_writes or drift.is_due(self.steps + self._other_updates)
 
     def _note_reduced(self) -> None:
         if self._rescaler is not None:
             self._rescaler.note_summed()
-        self._results = [None if g is None else weakref.ref(g) for g in self._gradients()]
-        self.listeners.watch(self._gradients())
+        self._watch_results()
+        self.listeners.watch(parameter.grad for parameter in self.layout.parameters)
 
-    def _kept_results(self) -> list[bool]:
-        """Say for each gradient that exists whether it is the tensor that was last reduced."""
-        return [
-            result is not None and result() is gradient
-            for gradient, result in zip(self._gradients(), self._results, strict=False)
-            if gradient is not None
-        ]
+    def _watch_results(self) -> None:
+        self._sees_all_writes &= self._results is None or not self._results.has_hidden_writes
+        with_checksums = self._may_be_edited and self._checks_values
+        self._results = GradientWatch(self.layout.parameters, with_checksums=with_checksums)
 
     def _holds_earlier_result(self) -> bool:
         """Test whether the pass that begins now adds to gradients that have been reduced."""
         if self.listeners.were_zeroed():
-            self._results = []
-        return self._is_reduced and any(self._kept_results())
+            self._results = None
+        return self._is_reduced and self._results is not None and any(self._results.kept())
 
-    def _gradients_were_replaced(self) -> bool:
-        """New tensors may be this rank's own. If they are not, averaging again does no harm."""
-        kept = self._kept_results()
-        if not kept:
-            return any(self._results)  # The model's zero_grad() has cleared the gradients.
-        averages = self._rescaler is None and self._is_repeatable
-        return averages and not self._must_broadcast and not all(kept)
+    def _must_reduce_again(self) -> bool:
+        """Test for gradients that were cleared for a new step, in which this rank has run no pass.
 
-    def _warn_if_changed(self) -> None:
-        if any(reference.is_changed() for reference in self._local or ()):
-            warnings.warn(
-                "Rondel: gradients were changed, perhaps by clipping, before they were averaged, "
-                "so the result differs from one process's. Call optimizer.synchronize() first.",
-                RuntimeWarning,
-                stacklevel=1,
+        A graph cannot agree on edits at each replay, so it averages edited gradients in any case.
+        """
+        if self._results is None or not self._results.is_changed():
+            return False
+        return streams.capture() is not None or self._results.were_cleared()
+
+    def _release_local(self) -> None:
+        if self._local is not None:
+            self._local.release()
+
+    def _require_linear_use(self) -> None:
+        if self._local is not None and (parameter := self._local.first_misused()) is not None:
+            raise RuntimeError(
+                f"the gradient of {self.config.names.get(id(parameter), 'a parameter')} was changed "
+                "by the gradients' own values, as clipping does, before the ranks had averaged "
+                "them. Call optimizer.synchronize() first."
+            )
+
+    # The program's hooks on a parameter wait for the reduction: see `user_hooks`.
+
+    def _agree_on_hooks(self, parameters: Sequence[Tensor]) -> None:
+        """A hook is due on every rank if the pass has reached its parameter on any."""
+        own = np.array([id(parameter) in self.hooked for parameter in parameters], np.uint8)
+        self.hooked.clear()
+        reached = self.config.allreduce_(own, f"hooks of {self.config.title}", Max)
+        self._due_hooks = list(itertools.compress(parameters, reached))
+        self.before_other_update()
+
+    def _run_due_hooks(self) -> None:
+        due, self._due_hooks = self._due_hooks, []
+        with torch.no_grad():
+            for parameter in reversed(due):
+                user_hooks.run_deferred(parameter)
+
+    def _run_hooks_locally(self) -> None:
+        parameters = self.layout.parameters
+        self._due_hooks = due = [p for p in parameters if id(p) in self.hooked]
+        self.hooked.clear()
+        watch = GradientWatch(due)
+        self._run_due_hooks()
+        if watch.were_cleared():
+            raise RuntimeError(
+                f"hooks have used up the gradients of {self.config.title} in a pass that only "
+                "accumulates, so those were this rank's own. If the hooks update the weights, leave "
+                "out no_sync() and backward_passes_per_step."
             )
 
 
@@ -464,9 +651,8 @@ def _on_gradient(reference: weakref.ref[Reducer], parameter: Tensor) -> None:
             reducer.on_gradient(parameter)
 
 
-def _reduce_local(reference: weakref.ref[Reducer]) -> None:
-    if (reducer := reference()) is not None and reducer._local is not None:
-        reducer.synchronize()
+def _shapes(metas: Sequence[GradMeta]) -> set[tuple[int, torch.Size]]:
+    return {(id(meta.parameter), meta.shape) for meta in metas}
 
 
 def _identity(metas: Sequence[GradMeta]) -> list[tuple[int, str, torch.device]]:

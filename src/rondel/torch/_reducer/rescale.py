@@ -2,7 +2,8 @@
 
 With `op=Sum`, a gradient that holds the sum S and then gains b on each of n ranks would reduce to
 n S + sum(b). So before anything is added to that gradient, each rank divides it by n. Likewise, a
-rank that has joined sends zeros in place of the earlier result, so the others scale theirs up.
+rank that has joined lacks the earlier result. In a sum, and in an average under Horovod's
+conventions, the other ranks make up for that by scaling theirs up.
 """
 
 import weakref
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from rondel._collectives.specs import Sum
 from rondel._errors import MismatchError
+from rondel._runtime import world
 from rondel._runtime.process_sets import ranks_of
 from rondel.torch import _internals
 from rondel.torch._reducer.hooks import remove_all
@@ -82,7 +84,7 @@ class ActiveRanks:
     def after_reducing(self, parameters: Iterable[Tensor], *, some_have_joined: bool) -> None:
         title = self._config.title
         self._rescaler, self._active = None, self._ranks
-        if some_have_joined:
+        if some_have_joined and (self._config.op == Sum or world.follows_horovod()):
             self._active = int(self._config.allreduce_(np.array(1), f"ranks of {title}", Sum))
             self._rescaler = SumRescaler(parameters, self._active / self._ranks)
             self._rescaler.note_summed()

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import itertools
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from rondel.torch import _internals
+from rondel.torch._comm.parts import has_own_memory
 from rondel.torch._comm.tensors import parameters_of
 
 _BY_ELEMENT = {
@@ -34,7 +34,7 @@ def require(optimizer: Optimizer, plain: type, *, is_sharded: bool) -> None:
 
 def require_apart(parameters: Sequence[Tensor], names: Mapping[int, str]) -> None:
     """Refuse parameters that share memory, which would have two owners or two masters."""
-    strided = [p for p in parameters if p.numel() and p.layout is torch.strided]
+    strided = [p for p in parameters if p.numel() and has_own_memory(p) and not p.is_meta]
     dense = list(filter(torch.ops.aten.is_non_overlapping_and_dense, strided))
     dense.sort(key=Tensor.data_ptr)
     for one, other in itertools.pairwise(dense):
@@ -48,10 +48,21 @@ def require_apart(parameters: Sequence[Tensor], names: Mapping[int, str]) -> Non
             )
 
 
+def require_dense(parameters: Sequence[Tensor], names: Mapping[int, str]) -> None:
+    for parameter in (p for p in parameters if p.requires_grad and p.layout is not torch.strided):
+        raise ValueError(
+            f"with shard=True, {names.get(id(parameter), 'a parameter')} cannot be sparse, since a "
+            "step may change its size. Give it a second optimizer, without shard=True."
+        )
+
+
 def _obstacle(optimizer: Optimizer, plain: type, *, is_sharded: bool) -> str | None:
     if isinstance(optimizer, optim.LBFGS):
         return "it treats all parameters as one vector, and moves them between calls of the closure"
-    if plain.__module__.startswith("torch.optim."):
+    if (
+        plain.__module__.startswith("torch.optim.")
+        or getattr(optimizer, "shardable", False) is True
+    ):
         return None
     template = _internals.shallow_copy(optimizer, plain, [], {})
     ids = set(map(id, parameters_of(optimizer)))
@@ -67,37 +78,43 @@ def _obstacle(optimizer: Optimizer, plain: type, *, is_sharded: bool) -> str | N
             if isinstance(value, list) and len(value) == len(group["params"]) > 2:
                 return f"its groups have an entry for each parameter, in {key!r}"
         try:
-            with torch.random.fork_rng([]):
-                if reason := _probe(_Trial(template, plain, options), is_sharded=is_sharded):
+            device = group["params"][0].device if group["params"] else torch.device("cpu")
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                trial = _Trial(template, plain, options, device)
+                if reason := _probe(trial, is_sharded=is_sharded):
                     return reason
         except Exception as error:
-            warnings.warn(
-                f"Rondel: {plain.__name__} fails on two small matrices ({error!r}), so it is not "
-                "known whether it updates each parameter on its own. If it does not, shard=True "
-                "and master_weights=True give other weights.",
-                RuntimeWarning,
-                stacklevel=6,
+            return (
+                f"it fails on two small matrices ({error!r}), so Rondel cannot tell whether it "
+                "updates each parameter from its own gradient alone. One that needs "
+                "create_graph=True does not. If this one does, set optimizer.shardable = True"
             )
-            break
     return None
 
 
 class _Trial:
     """A trial steps copies of an optimizer on small matrices, to see how it behaves."""
 
-    def __init__(self, template: Optimizer, plain: type, options: dict[str, Any]) -> None:
+    def __init__(
+        self, template: Optimizer, plain: type, options: dict[str, Any], device: torch.device
+    ) -> None:
         self._template, self._plain, self._options = template, plain, options
+        self.device = device
         self.closure_was_enough = self.kept_gradients = True
 
     def run(self, scales: list[float], *, with_closure: bool) -> Tensor:
         """Train one matrix for each scale of gradients, and return the last matrix."""
-        weights = [torch.arange(1.0, 17, device="cpu").view(4, 4).sqrt() for _ in scales]
+        weights = [torch.arange(1.0, 17, device=self.device).view(4, 4).sqrt() for _ in scales]
         group = copy.deepcopy(self._options) | {"lr": 0.1}  # A schedule may have set it to 0.
         group["params"] = [tensor.requires_grad_() for tensor in weights]
         probe = _internals.shallow_copy(self._template, self._plain, [group], defaultdict(dict))
         for name, value in vars(self._template).items():
             if name not in ("param_groups", "state") and isinstance(value, list | dict | Tensor):
                 setattr(probe, name, copy.deepcopy(value))
+        if callable(
+            train := getattr(probe, "train", None)
+        ):  # A schedule-free optimizer needs this.
+            train()
         loss = torch.ones((), device="cpu", requires_grad=True)
         for _ in range(10):
             for tensor, scale in zip(weights, scales, strict=True):
@@ -128,6 +145,8 @@ def _probe(trial: _Trial, *, is_sharded: bool) -> str | None:
 
     def run(*scales: float, seed: int = 0, with_closure: bool = closure == "needed") -> Tensor:
         torch.default_generator.manual_seed(seed)
+        if trial.device.type == "cuda":
+            torch.cuda.default_generators[trial.device.index].manual_seed(seed)
         return trial.run(list(scales), with_closure=with_closure)
 
     run(1, 1, with_closure=closure != "unknown")

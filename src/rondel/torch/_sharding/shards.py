@@ -20,6 +20,7 @@ from rondel._runtime.process_sets import group_rank, ranks_of
 from rondel.torch import _internals
 from rondel.torch._comm import streams
 from rondel.torch._comm.allgather import InPlaceAllgather
+from rondel.torch._comm.parts import has_own_memory, parts_of
 from rondel.torch._comm.tensors import parameters_of
 from rondel.torch._sharding import eligibility, placement
 from rondel.torch._state.reshard import Rows, all_rows, axis_of, cut
@@ -43,6 +44,7 @@ class Shards:
         self.handles_found_inf = _internals.takes_scaled_gradients(optimizer)
         self._owners: dict[int, tuple[Tensor, placement.Owners]] = {}
         self._shapes: dict[int, torch.Size] = {}
+        self._are_plain = True
         # Frozen parameters are shared out on their own, since they may never have any state.
         self._elements = {trains: [0] * self.ranks for trains in (True, False)}
         # torch.compile knows the copy and its tensors by identity, and would compile new ones anew.
@@ -59,7 +61,10 @@ class Shards:
         if shapes == self._shapes:
             return
         eligibility.require_apart(parameters, self.config.names)
+        if self.is_sharded:
+            eligibility.require_dense(parameters, self.config.names)
         earlier, self._shapes = self._shapes, shapes
+        self._are_plain = all(map(has_own_memory, parameters))
         self._shards.clear()
         self._allgather = None  # A parameter may get new owners and keep its memory.
         # A parameter that takes another's place may have been given its state.
@@ -71,6 +76,8 @@ class Shards:
             self.masters.pop(parameter, None)
             if key not in shapes and replacements and replacements[0].shape == earlier[key]:
                 self._owners[id(replacements[0])] = replacements[0], owners
+            elif successor := replacements[:1] if key not in shapes else [parameter]:
+                self._pass_on(optimizer, owners, successor[0])
             del replacements[: key not in shapes]
         new = [p for p in self.config.ordered(parameters) if id(p) not in self._owners]
         may_cut = eligibility.works_by_element(self.config.optimizer_class)
@@ -79,6 +86,18 @@ class Shards:
             forms = [(p.numel(), all_rows(p).stop, may_cut and _has_rows(p)) for p in tier]
             for parameter, owners in zip(tier, placement.place(forms, elements), strict=True):
                 self._owners[id(parameter)] = parameter, owners
+
+    def _pass_on(self, optimizer: Optimizer, owners: placement.Owners, successor: Tensor) -> None:
+        """Keep a parameter that has changed its shape with its owner, who may have resized its state."""
+        if len(owners) == 1:
+            self._owners[id(successor)] = successor, dict.fromkeys(owners, all_rows(successor))
+        elif optimizer.state.get(successor):
+            raise ValueError(
+                f"a parameter of sharded {self.config.title} now has the shape "
+                f"{list(successor.shape)}, and was given state, but each rank has the state of only "
+                "some of its rows. Resize the state in the result of state_dict() and load that, "
+                "start the parameter with no state, or leave shard=True out."
+            )
 
     def owners_of(self, parameter: Tensor) -> placement.Owners:
         return self._owners[id(parameter)][1]
@@ -149,7 +168,7 @@ class Shards:
                 shard.grad = None
         vars(copy).clear()
         if self.is_sharded:
-            self._gather(self._trained(), note)
+            self.gather(self._trained(), note)
 
     def describe(self) -> str:
         own = self._elements[True][self.rank] / max(sum(self._elements[True]), 1)
@@ -199,8 +218,10 @@ class Shards:
             torch.where(master.to(weights.dtype) == weights, master, weights, out=master)
         return master.detach()
 
-    def _gather(self, trained: list[Tensor], note: str) -> None:
-        fingerprint = [list(map(read, trained)) for read in (id, Tensor.data_ptr, _NBYTES)]
+    def gather(self, trained: list[Tensor], note: str) -> None:
+        """Give every rank the owners' values of these parameters."""
+        memory = trained if self._are_plain else [t for p in trained for _, t in parts_of("", p)]
+        fingerprint = [list(map(read, memory)) for read in (id, Tensor.data_ptr, _NBYTES)]
         if self._allgather is None or self._allgather[0] != fingerprint:
             by_owner: list[list[tuple[str, Tensor]]] = [[] for _ in range(self.ranks)]
             for index, parameter in enumerate(self.config.ordered(trained)):
@@ -208,7 +229,7 @@ class Shards:
                 owners, axis = self.owners_of(parameter), axis_of(parameter.shape)
                 for owner, rows in owners.items():
                     part = parameter if len(owners) == 1 else cut(parameter, rows, axis)
-                    by_owner[owner].append((name, part))
+                    by_owner[owner] += parts_of(name, part)
             config = self.config
             label = Label(f"weights of {config.title}", role="weights", optimizer=config.number)
             self._allgather = fingerprint, InPlaceAllgather(label, by_owner, config.process_set)
@@ -223,7 +244,7 @@ def _is_same_memory(one: Tensor, other: Tensor) -> bool:
 
 def _has_rows(parameter: Tensor) -> bool:
     """Test whether a run of its rows is one run of memory."""
-    if parameter.layout is not torch.strided or parameter.numel() < 2:
+    if not has_own_memory(parameter) or parameter.numel() < 2:
         return False
     axis = axis_of(parameter.shape)
     return parameter.stride(axis) * parameter.shape[axis] == parameter.numel()

@@ -1,7 +1,5 @@
 """Hooks the work on shards and master weights into an optimizer's step, and out again."""
 
-import warnings
-
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -72,16 +70,24 @@ class ShardedUpdate(ShardedState):
         return ShardedUpdate(optimizer, whole)
 
     def plain_copy(self, optimizer: Optimizer) -> Optimizer:
-        plain = _internals.shallow_copy(optimizer, self._plain, optimizer.param_groups, {})
-        plain.load_state_dict(whole := self.state_dict(optimizer))
-        if "master_weights" in whole:
-            warnings.warn(
-                "Rondel: a copy of this optimizer has no master weights, and 16-bit state. "
-                "Use state_dict() to keep them.",
-                RuntimeWarning,
-                stacklevel=3,
+        if "master_weights" in (whole := self.state_dict(optimizer)):
+            raise TypeError(
+                "a copy or a pickle of this optimizer is a plain one, which would lose the master "
+                "weights and round the state to 16 bits. Save its state_dict() instead."
             )
+        plain = _internals.shallow_copy(optimizer, self._plain, optimizer.param_groups, {})
+        plain.load_state_dict(whole)
         return plain
+
+    def gather_weights(self, optimizer: Optimizer, call: str) -> None:
+        """Give every rank the weights that their owners have moved outside a step."""
+        if self.is_closed:
+            raise RuntimeError(
+                f"sharded {self._config.title} was closed: call {call} before close()"
+            )
+        self.refresh(optimizer)
+        with torch.no_grad():
+            self.shards.gather([p for p in parameters_of(optimizer) if p.requires_grad], call)
 
     def _begin_step(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> StepCall:
         if self.is_closed:

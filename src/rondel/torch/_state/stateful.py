@@ -46,6 +46,9 @@ class StateOwners:
     def flush(self) -> None:
         """Finish any update that has been put off."""
 
+    def reconcile_model(self) -> None:
+        """Give every rank what the forward passes of all ranks have written into the model."""
+
 
 def state_owners(optimizer: Optimizer) -> StateOwners:
     """Return the owners of an optimizer's state, which is up to date. It need not be wrapped."""

@@ -11,16 +11,21 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rondel._collectives.objects import broadcast_object
+from rondel._collectives.specs import Max
 from rondel._runtime import world
 from rondel._runtime.process_sets import ProcessSet, global_process_set, registered
 from rondel.torch._comm import streams
+from rondel.torch._comm.tensors import parameters_of
 from rondel.torch._strategy.config import Config
 from rondel.torch._strategy.drift import DriftCheck
+from rondel.torch._strategy.last_replica import LastReplica
 from rondel.torch._strategy.listeners import StepListeners
+from rondel.torch._strategy.model import Model
 from rondel.torch._strategy.step_call import StepCall
 
 
@@ -39,22 +44,38 @@ class Strategy:
         self.listeners = StepListeners()
         self.passes_per_step = config.passes_per_step
         self.no_sync_depth = 0
+        self._parameters: Sequence[Tensor] = ()
 
     def describe(self) -> str:
         return "gradients are not reduced: this rank trains alone"
 
     def attach_model(self, model: nn.Module) -> None:
         """Learn the whole model, which only `distribute` knows."""
+        self._parameters = list(model.parameters())
+
+    def model_parameters(self) -> Sequence[Tensor]:
+        return self._parameters
 
     def refresh(self) -> None:
         """Follow parameters that were added, frozen, unfrozen, cast or moved."""
 
     def synchronize(self) -> None:
-        """Make the gradients final, so that the program can clip them."""
+        """Make the gradients final, so that the program can clip them. Every rank calls this."""
+
+    def before_use(self, parameters: Sequence[Tensor]) -> None:
+        """Make the gradients final, unless those of these parameters are final already."""
+
+    def trust_gradients(self) -> None:
+        """Note that the latest change to the final gradients was the same on every rank."""
+
+    def before_clipping(self) -> None:
+        """Make all gradients final. Unlike `synchronize`, this asks no rank if they are already."""
 
     def before_unscale(self) -> None:
         """Make sure that a `GradScaler` finds an overflow on all ranks or on none."""
-        self.synchronize()
+
+    def reconcile_model(self) -> None:
+        """Give every rank what the forward passes of all ranks have written into the model."""
 
     def before_step(self, call: StepCall) -> StepCall:
         return call
@@ -90,15 +111,43 @@ class DistributedStrategy(Strategy):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.steps = 0
-        self._drift = DriftCheck(config)
+        self.model = Model(config)
+        self._replica = LastReplica(config, self)
+        self._drift = DriftCheck(config, self.model, self._replica)
         self._registry = strategies_of(config.process_set)
         self._key = world.current().number, config.number
         self._registry[self._key] = self
 
-    def check_for_drift(self, others: Sequence[Tensor] = (), count: int | None = None) -> None:
-        """Compare the optimizer's parameters and `others` across the ranks, if a check is due."""
+    def attach_model(self, model: nn.Module) -> None:
+        self.model.attach(model)
+
+    def model_parameters(self) -> Sequence[Tensor]:
+        return self.model.parameters
+
+    def reconcile_model(self) -> None:
+        self.model.reconcile()
+
+    def check_for_drift(self, *, count: int | None = None) -> None:
+        """Compare the replicas across the ranks, if a check is due."""
         if streams.capture() is None:  # The host could not read the result of a replayed check.
-            self._drift.run(self.steps, others, self.steps if count is None else count)
+            self._drift.run(self.steps, self.steps if count is None else count)
+
+    def share_overflow(self) -> None:
+        """Write NaN into a gradient on every rank, if any rank's gradients have overflowed."""
+        parameters = parameters_of(self.config.optimizer())
+        # The flag stays on the GPU, so that the host does not wait for it.
+        device = next((p.device for p in parameters if p.is_cuda), torch.device("cpu"))
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        values = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+        finite = [value.isfinite().all().to(device) for value in values]
+        finite.append(torch.ones((), dtype=torch.bool, device=device))
+        overflows = ~torch.stack(finite).all(0, keepdim=True)
+        self.config.allreduce_(overflows, f"overflow in {self.config.title}", Max)
+        # One gradient that is not finite is enough for the scaler, so the smallest gets the NaN.
+        sized = [(v.numel(), g) for v, g in zip(values, gradients, strict=True) if v.numel()]
+        if sized:
+            smallest = min(sized, key=lambda pair: pair[0])[1]
+            smallest.mul_(torch.where(overflows[0], torch.nan, 1.0).to(smallest.device))
 
     def refuse_capture(self, what: str) -> None:
         """Raise in the capture of a CUDA graph if an option needs the host at every step."""
@@ -107,6 +156,7 @@ class DistributedStrategy(Strategy):
 
     def close(self) -> None:
         self._registry.pop(self._key, None)
+        self._replica.close()
 
     def before_join(self) -> None:
         """Start the operations that other ranks still expect of this one, but wait for none."""

@@ -12,6 +12,7 @@ from rondel import _collectives
 from rondel._arrays.adapter import Array, adapter_of
 from rondel._runtime.process_sets import ProcessSet
 from rondel.torch._comm.tensors import in_order_of, parameters_of
+from rondel.torch._state import local
 from rondel.torch._strategy.loss_scale import LossScale
 
 Groups = Mapping[int, int] | int | None
@@ -26,7 +27,7 @@ class Config:
     """The reference is weak, so that an optimizer which the program drops stops reducing."""
     optimizer_class: type
     """The class that the optimizer had before it was wrapped."""
-    names: Mapping[int, str]
+    names: dict[int, str]
     """The name of each parameter by its id, in an order that all ranks share."""
     process_set: ProcessSet
     op: int
@@ -52,7 +53,8 @@ class Config:
         return "optimizer" if self.number is None else f"optimizer {self.number}"
 
     def parameters(self) -> list[Tensor]:
-        return parameters_of(self.optimizer())
+        """Return the optimizer's parameters, without those that differ on purpose."""
+        return local.replicated(parameters_of(self.optimizer()), self.process_set)
 
     def ordered(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         """Return each parameter once, in the order that all ranks share."""

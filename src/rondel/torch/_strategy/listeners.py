@@ -27,6 +27,8 @@ class BucketFlags(enum.IntFlag):
     """Some gradient has changed since a copy of it was sent."""
     STATE_LOADED = 16
     """Some rank has loaded state into its sharded optimizer since the last step."""
+    HOOKED = 32
+    """The program has hooks on some rank that wait for the reduced gradients."""
     JOINED = 128
     """Some rank has joined, and will not hold the result. The core sets this bit."""
 
@@ -49,6 +51,10 @@ class StepListener:
 
     def on_rescale(self, factor: Tensor) -> None:
         """Follow `weighted_loss`, which has multiplied the reduced gradients by `factor`."""
+
+    def factor_after_join(self) -> Tensor | float | None:
+        """Return the factor for gradients to which a joined rank has added, if the listener knows."""
+        return None
 
     def on_discard(self) -> None:
         """Forget the step, since its gradients were cleared or it was skipped."""
@@ -87,6 +93,9 @@ class StepListeners(list[StepListener]):
             return False
         gradients = (reference.tensor() for reference in references)
         return sum(bool(g.any()) for g in gradients if g is not None) <= 1
+
+    def factor_after_join(self) -> Tensor | float | None:
+        return next((f for each in self if (f := each.factor_after_join()) is not None), None)
 
     def on_discard(self) -> None:
         self._reduced = ()

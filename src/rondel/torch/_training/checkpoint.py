@@ -5,6 +5,7 @@
     folder/save-ID/common.pt      the model, the optimizer's groups, `extra`, and who has which rows
     folder/save-ID/rank-N.pt      the optimizer's state of that rank's shards
     folder/save-ID/own-N.pt       with compression, that rank's residuals
+    folder/save-ID/local-N.pt     with `mark_local`, that rank's own tensors and their state
 
 A save counts from the moment at which checkpoint.json is replaced.
 """
@@ -20,25 +21,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rondel._collectives.labels import EVERY_RANK_MUST_CALL, Label
 from rondel._collectives.objects import allgather_object
-from rondel._errors import RondelError
-from rondel._runtime import world
+from rondel._errors import MismatchError, RondelError
+from rondel._runtime import replicas, world
 from rondel._runtime.process_sets import global_process_set, group_rank, ranks_of
 from rondel._storage.checkpoint import checksums, index
 from rondel._storage.checkpoint import folder as folders
 from rondel._storage.checkpoint.folder import COMMON
 from rondel._storage.lock import in_step
 from rondel.torch._comm.broadcast import is_plain
-from rondel.torch._comm.tensors import ADAPTER, in_order_of
-from rondel.torch._state import extra_state
+from rondel.torch._comm.tensors import ADAPTER, in_order_of, parameters_of
+from rondel.torch._state import extra_state, local
 from rondel.torch._state.reshard import Rows, Shard, reshard
 from rondel.torch._state.state_dicts import StateDict, numbered, require_kind
 from rondel.torch._state.stateful import state_owners
 from rondel.torch._state.update import Update
+from rondel.torch._strategy.checksums import fingerprint
 
 
 def save_checkpoint(
@@ -47,11 +49,14 @@ def save_checkpoint(
     """Replace the checkpoint in `folder`. Every rank calls this, with a folder that all can reach.
 
     The model and `extra`, such as the step and a scheduler's state, are those of the first rank.
-    Replicas that `averaging=` has let differ are first averaged.
+    Replicas that `averaging=` has let differ are first averaged. Any other difference between the
+    ranks' parameters raises `MismatchError`, unless they were given to `mark_local`.
     """
     ranks, owners = _Participants(optimizer, "save_checkpoint()"), state_owners(optimizer)
     if hasattr(optimizer, "average_weights"):
         optimizer.average_weights()
+    local.learn_ignored(model)
+    has_local = _require_equal_replicas(model, optimizer, ranks)
     job = world.current().job if world.is_initialized() else None
     replacement = folders.Replacement(Path(folder), job)
     save = Path(folder) / ranks.gather(replacement.save.name)[0]
@@ -68,10 +73,14 @@ def save_checkpoint(
     def write() -> None:
         if entry is not None:
             store(f"own-{ranks.rank}.pt", entry["own"])
+        if not (owners.update.is_sharded or ranks.is_first or has_local):
+            return
+        own, weights = owners.update.local_state_dict(optimizer), model.state_dict()
+        parameters = numbered(optimizer, own)
+        if has_local:
+            store(f"local-{ranks.rank}.pt", _take_local(model, weights, own, parameters, ranks))
         if not (owners.update.is_sharded or ranks.is_first):
             return
-        own = owners.update.local_state_dict(optimizer)
-        parameters = numbered(optimizer, own)
         # Ranks may list their parameters in different orders, so files go by that of the names.
         ordered = in_order_of(owners.names, parameters.values())
         number_of = {id(parameter): number for number, parameter in parameters.items()}
@@ -83,7 +92,8 @@ def save_checkpoint(
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         shared = {key: value for key, value in own["state"].items() if key not in parameters}
         common = {
-            "model": model.state_dict(),
+            "model": weights,
+            "local_ranks": ranks.count if has_local else 0,
             "optimizer": own | {"state": shared},
             "kind": type(optimizer).__name__,
             "numbers": numbers,
@@ -134,6 +144,8 @@ def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: Opti
         # The files are mapped, and a later save removes them.
         for key in found.keys() & {"optimizer", "extra", extra_state.KEY}:
             found[key] = copy.deepcopy(found[key])
+        own = _read_local(save, found.get("local_ranks", 0), ranks)
+        found["model"].update(own["model"])
         _require_fit(model.state_dict(), found["model"])
         require_kind(optimizer, found["kind"])
         entry, saved_ranks = found.get(extra_state.KEY, (None, 0))
@@ -146,6 +158,7 @@ def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: Opti
             ranks=ranks.count,
         )
         found["optimizer"] = _read_shards(save, found, model, optimizer, update)
+        found["optimizer"]["state"].update(copy.deepcopy(own["state"]))
 
     with contextlib.ExitStack() as pins:
         if problem := _read_latest(Path(folder), ranks, pins, read):
@@ -155,6 +168,60 @@ def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: Opti
     update.load_local_state_dict(optimizer, found["optimizer"])
     extra_state.load(optimizer, found[extra_state.KEY])
     return found["extra"]
+
+
+def _require_equal_replicas(model: nn.Module, optimizer: Optimizer, ranks: "_Participants") -> bool:
+    """Raise if the ranks' parameters differ, and return whether any rank has local tensors."""
+    if ranks.count == 1:
+        return False
+    owners = state_owners(optimizer)
+    owners.reconcile_model()
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    parameters = in_order_of(
+        names | dict(owners.names), [*model.parameters(), *parameters_of(optimizer)]
+    )
+    replicated = local.replicated(parameters, ranks.process_set)
+    own = fingerprint([p for p in replicated if not nn.parameter.is_lazy(p)])
+    everyone = ranks.gather((own, local.any_of([*parameters, *model.buffers()], ranks.process_set)))
+    by_rank = dict(zip(ranks.ranks, (its for its, _ in everyone), strict=True))
+    if found := replicas.first_difference(by_rank, is_strict=True):
+        name = names.get(id(replicated[min(found[0], len(replicated) - 1)]), "a parameter")
+        raise MismatchError(
+            f"{name} differs between {found[1]}, so nothing has been saved. {replicas.REMEDY}"
+        )
+    return any(has_local for _, has_local in everyone)
+
+
+def _take_local(
+    model: nn.Module,
+    weights: dict[str, Any],
+    state_dict: StateDict,
+    parameters: dict[Any, Tensor],
+    ranks: "_Participants",
+) -> dict[str, Any]:
+    """Remove the local tensors and their state from the other arguments, and return them."""
+    named = model.state_dict(keep_vars=True)
+    names = [name for name, value in named.items() if local.is_local(value)]
+    replicated = set(local.replicated(list(parameters.values()), ranks.process_set))
+    numbers = [number for number in list(parameters) if parameters[number] not in replicated]
+    states = state_dict["state"]
+    for number in numbers:
+        del parameters[number]
+    return {
+        "model": {name: weights.pop(name) for name in names},
+        "state": {number: states.pop(number) for number in numbers if number in states},
+    }
+
+
+def _read_local(save: Path, saved_ranks: int, ranks: "_Participants") -> dict[str, Any]:
+    if not saved_ranks:
+        return {"model": {}, "state": {}}
+    if saved_ranks != ranks.count:
+        raise ValueError(
+            f"it holds the local tensors of {saved_ranks} ranks, so it needs that many ranks, not "
+            f"{ranks.count}"
+        )
+    return _read(save / f"local-{ranks.rank}.pt")
 
 
 def _read_shards(
@@ -227,16 +294,16 @@ class _Participants:
 
     def __init__(self, optimizer: Optimizer, call: str) -> None:
         self._name = Label(f"{call}, which every rank must call", remedy=EVERY_RANK_MUST_CALL)
-        self._process_set = getattr(optimizer, "process_set", global_process_set)
-        is_alone = not (world.is_initialized() and self._process_set.included())
-        self._ranks = [] if is_alone else ranks_of(self._process_set)
-        self.rank = 0 if is_alone else group_rank(self._process_set)
-        self.count, self.is_first = max(len(self._ranks), 1), self.rank == 0
+        self.process_set = getattr(optimizer, "process_set", global_process_set)
+        is_alone = not (world.is_initialized() and self.process_set.included())
+        self.ranks = [] if is_alone else ranks_of(self.process_set)
+        self.rank = 0 if is_alone else group_rank(self.process_set)
+        self.count, self.is_first = max(len(self.ranks), 1), self.rank == 0
 
     def gather(self, value: Any) -> list[Any]:
         if self.count == 1:
             return [value]
-        return allgather_object(value, self._name, self._process_set)
+        return allgather_object(value, self._name, self.process_set)
 
     def attempt(self, action: Callable[[], object]) -> str | None:
         """Run the action on every rank, and return the problem of the first rank that has one."""
@@ -247,7 +314,7 @@ class _Participants:
             problem = f"{type(error).__name__}: {error}"
         for member, text in enumerate(self.gather(problem)):
             if text:
-                return f"on rank {self._ranks[member]}, {text}" if self.count > 1 else text
+                return f"on rank {self.ranks[member]}, {text}" if self.count > 1 else text
         return None
 
     def attempt_on_first(self, action: Callable[[], object]) -> str | None:

@@ -1,25 +1,29 @@
 """`join()`, after which a rank that ran out of data has the training state of one that did not."""
 
-import warnings
+import gc
 from typing import Any
 
-from rondel._collectives.objects import allgather_object
+from torch.optim.lr_scheduler import LRScheduler
+
+from rondel import _core
+from rondel._collectives.objects import allgather_object, broadcast_object
 from rondel._errors import RondelError
 from rondel._interface import collectives
 from rondel._runtime import world
 from rondel._runtime.process_sets import ProcessSet, global_process_set, ranks_of
 from rondel.torch._comm.broadcast import broadcast_tensors
 from rondel.torch._strategy.base import DistributedStrategy, strategies_of
+from rondel.torch._strategy.config import Config
+from rondel.torch._strategy.model import instances_of
 from rondel.torch.functions import broadcast_optimizer_state
-from rondel.torch.sync_batch_norm import _statistics_beside
 
 
 def join(device: int = -1, *, process_set: ProcessSet = global_process_set) -> int:
     """Wait until every rank has called `join`, and return the last rank that did.
 
-    Meanwhile this rank gives zeros to the others' allreduces. Afterwards it gets the parameters and
-    the state of every distributed optimizer whose steps it has missed. `device` is the number of
-    the rank's GPU, in case the rank has not used that yet.
+    Meanwhile the other ranks' allreduces leave this rank out. Afterwards it gets the parameters, the
+    state and the schedulers of every distributed optimizer whose steps it has missed. `device` is
+    the number of the rank's GPU, in case the rank has not used that yet.
     """
     ranks, strategies = ranks_of(process_set), dict(strategies_of(process_set))
     optimizers = {key: strategy.config.optimizer() for key, strategy in strategies.items()}
@@ -52,21 +56,44 @@ def _catch_up(
     optimizer: Any, strategy: DistributedStrategy, source: int, *, has_stepped: bool
 ) -> None:
     """Give every rank the state of `source`, the rank that has trained furthest."""
-    config, counter = strategy.config, optimizer._rondel.counter
-    parameters = config.ordered(config.parameters())
-    tensors = [*(parameters if has_stepped else ()), *_statistics_beside(parameters)]
+    config = strategy.config
+    name = f"lost gradients of {config.title}"
+    unsent = allgather_object(strategy.has_unsent_gradients, name, config.process_set)
+    if lost := [
+        r
+        for r, has in zip(ranks_of(config.process_set), unsent, strict=True)
+        if has and r != source
+    ]:
+        raise RondelError(
+            f"{_core.rank_list(lost)} called join() in the middle of a step of {config.title}, and the "
+            "step has missed its sparse gradients. Let each rank end on a whole step, or leave out "
+            "no_sync() and backward_passes_per_step, so that each pass is reduced."
+        )
+    tensors = [
+        *(config.ordered(config.parameters()) if has_stepped else ()),
+        *strategy.model.statistics(),
+    ]
     named = [(f"tensor {index}", tensor) for index, tensor in enumerate(tensors)]
     broadcast_tensors(f"{config.title} after join", named, source, config.process_set)
-    has_wrong_weight = counter.samples is not None and strategy.passes > 0
     if has_stepped:
+        _catch_up_schedulers(optimizer, config, source)
         broadcast_optimizer_state(optimizer, source, process_set=config.process_set)
-        counter.reset()
-    if (strategy.has_unsent_gradients or has_wrong_weight) and world.rank() != source:
-        warnings.warn(
-            f"Rondel: rank {world.rank()} called join() in the middle of a step of "
-            f"{config.title}, and some of its gradients are lost or, with weighted_loss, "
-            "have the wrong weight. Let each rank end on a whole step.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+        optimizer._rondel.counter.reset()
     strategy.catch_up(source)
+
+
+def _catch_up_schedulers(optimizer: Any, config: Config, source: int) -> None:
+    """Give the optimizer's schedulers the source's counts. An optimizer does not know its own."""
+    schedulers: list[LRScheduler] = []
+    if any("initial_lr" in group for group in optimizer.param_groups):
+        gc.collect()
+        found = instances_of(LRScheduler)
+        schedulers = [one for one in found if getattr(one, "optimizer", None) is optimizer]
+        inner = {id(part) for one in schedulers for part in getattr(one, "_schedulers", ())}
+        schedulers = [one for one in schedulers if id(one) not in inner]
+        schedulers.sort(key=lambda one: (type(one).__name__, getattr(one, "last_epoch", 0)))
+    own = [(type(one).__name__, one.state_dict()) for one in schedulers]
+    sent = broadcast_object(own, source, f"schedulers of {config.title}", config.process_set)
+    if world.rank() != source and [kind for kind, _ in sent] == [kind for kind, _ in own]:
+        for scheduler, (_, state) in zip(schedulers, sent, strict=True):
+            scheduler.load_state_dict(state)

@@ -2,13 +2,16 @@
 
 The gradients always hold the mean over the samples so far. So a pass that adds n samples to N
 first shrinks them by N / (N + n). All counts stay tensors, so that a GPU's host never waits.
+
+A rank that joins with local gradients can shrink them no more. So the other ranks stop shrinking
+theirs too, and the reduced gradients are shrunk instead.
 """
 
 import functools
 import itertools
 import numbers
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,30 +19,36 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rondel import _collectives
+from rondel._collectives import handles
 from rondel._collectives.specs import Sum
 from rondel._runtime.process_sets import ProcessSet, global_process_set, ranks_of
-from rondel.torch import _internals
+from rondel.torch import _engine, _internals
 from rondel.torch._comm import streams
 from rondel.torch._comm.tensors import ADAPTER, parameters_of
 from rondel.torch._overlap import parameter_guard
 from rondel.torch._reducer.hooks import remove_all
-from rondel.torch._strategy.listeners import StepListeners
+from rondel.torch._strategy.listeners import BucketFlags, Gradients, StepListener, StepListeners
 
 _counters: "weakref.WeakSet[SampleCounter]" = weakref.WeakSet()
 _numbers = itertools.count()
 
 
-class SampleCounter:
+class SampleCounter(StepListener):
     """Counts the samples of which an optimizer's gradients are the mean."""
 
     def __init__(self, optimizer: Optimizer, listeners: StepListeners, *, sums: bool) -> None:
         self.sums = sums
         """True if the optimizer's reduction does not divide by the number of ranks."""
-        self.model: Sequence[Tensor] = ()
+        self.model: Callable[[], Sequence[Tensor]] = tuple
+        """Returns the parameters of the model, if `distribute` has named one."""
         self.listeners = listeners
         self.samples: Tensor | None = None
+        self.senders = 0
+        """The number of ranks that hold local gradients of this step, or 0 if these are reduced."""
+        self.frozen: Tensor | None = None
+        """The samples at the time when a rank joined with local gradients."""
         self.number = next(_numbers)
-        self._pass: _internals.EndOfBackward | None = None
+        self._pass: _engine.EndOfBackward | None = None
         self._earlier: Tensor | None = None
         """The samples that the running pass adds to."""
         self._may_be_zeroed = False
@@ -67,9 +76,10 @@ class SampleCounter:
         is_changed = self.samples is not None and self._versions != self._current_versions()
         self._may_be_zeroed = is_changed and bool(self._versions)
         if self._may_be_zeroed:
-            self._forget_if_zeroed()
+            with _internals.plain_tensors():  # Local gradients are guarded against the program.
+                self._forget_if_zeroed()
         self._earlier = self.samples
-        self._pass = _internals.EndOfBackward(self._after_reduction)
+        self._pass = _engine.EndOfBackward(self._after_reduction)
         return True
 
     def _forget_if_zeroed(self) -> None:
@@ -108,7 +118,7 @@ class SampleCounter:
 
     def _after_reduction(self) -> None:
         """Queue up once more, since the reduction also runs at the end of the pass."""
-        _internals.EndOfBackward(self._note_gradients)
+        _engine.EndOfBackward(self._note_gradients)
 
     def _note_gradients(self) -> None:
         self._versions = self._current_versions()
@@ -119,18 +129,36 @@ class SampleCounter:
         return [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
 
     def _current_versions(self) -> list[tuple[int, int]]:
-        return [(id(gradient), _internals.version(gradient)) for gradient in self._gradients()]
+        gradients = self._gradients()
+        with _internals.plain_tensors():
+            return list(zip(map(id, gradients), _internals.versions(gradients), strict=True))
 
     @_internals.not_traced
     def reset(self, *_: object) -> None:
         self.samples, self._capture = None, streams.capture()
+        self.senders, self.frozen = 0, None
+
+    def on_reduced(self, flags: BucketFlags, buckets: Sequence[Gradients]) -> None:
+        self.senders = 0
+
+    def factor_after_join(self) -> Tensor | float | None:
+        frozen, self.frozen = self.frozen, None
+        if self.samples is None:
+            return None
+        return 1.0 if frozen is None else _ratio(frozen, self.samples)
+
+    def catch_up(self, from_source: Callable[[Any], Any]) -> None:
+        samples = from_source(None if self.samples is None else self.samples.cpu())
+        self.reset()
+        if samples is not None and self.parameters():
+            self.samples, self._versions = samples.to(self.parameters()[0].device), []
 
     def close(self) -> None:
         _counters.discard(self)
 
     def parameters(self) -> list[Tensor]:
         own = parameters_of(self._optimizer())
-        return [*own, *self.model] if own else []
+        return [*own, *self.model()] if own else []
 
 
 @_internals.not_traced
@@ -158,16 +186,18 @@ def weighted_loss(
     counters = _reached_by(loss_sum) if trains else []
     counts = torch.zeros(1, dtype=torch.float64, device=loss_sum.device)
     counts[0].add_(count.detach().reshape(()) if isinstance(count, Tensor) else count)
-    _collectives.allreduce(
-        ADAPTER, counts, name="weighted_loss", op=Sum, process_set=process_set, in_place=True
+    handle = _collectives.allreduce(
+        ADAPTER, counts, "weighted_loss", Sum, process_set=process_set, in_place=True, wait=False
     )
+    absent = handles.absent_from(handle)
+    handles.synchronize(handle)
 
-    new, ranks = counts[0], len(ranks_of(process_set))
+    new, ranks = counts[0], len(ranks_of(process_set)) - absent()
     share = 1 if counters and all(counter.sums for counter in counters) else ranks
     # In float16, the factor for a large batch would be subnormal.
     dtype = torch.promote_types(loss_sum.dtype, torch.float32)
     loss = loss_sum.to(dtype) * _ratio(share, new).to(dtype)
-    return _Accumulate.apply(loss, counters, new) if counters else loss
+    return _Accumulate.apply(loss, counters, new, ranks) if counters else loss
 
 
 def _ratio(part: Tensor | int, whole: Tensor) -> Tensor:
@@ -176,17 +206,20 @@ def _ratio(part: Tensor | int, whole: Tensor) -> Tensor:
 
 class _Accumulate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, counters: list[SampleCounter], new: Tensor) -> Tensor:
-        ctx.counters, ctx.new = counters, new
+    def forward(
+        ctx: Any, loss: Tensor, counters: list[SampleCounter], new: Tensor, ranks: int
+    ) -> Tensor:
+        ctx.counters, ctx.new, ctx.ranks = counters, new, ranks
         return loss.clone()
 
     @staticmethod
     @_internals.not_traced
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None]:
-        reached = [
-            counter for counter in ctx.counters if _internals.accumulates_into(counter.parameters())
-        ]
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None, None]:
+        reached = [c for c in ctx.counters if _engine.accumulates_into(c.parameters())]
         counters = [counter for counter in reached if counter.begins_pass()]
+        if any(c.samples is not None and c.senders > ctx.ranks for c in counters):
+            factor = _add_after_join(counters, ctx.new, ctx.ranks)
+            return incoming * factor.to(incoming.dtype), None, None, None
         # Each distinct earlier count gets its own new total. When a loss reaches two optimizers,
         # one may be accumulating while the other has just stepped.
         totals = {
@@ -202,28 +235,43 @@ class _Accumulate(torch.autograd.Function):
                 counter.listeners.on_rescale(_ratio(before, total))
                 if len(totals) > 1:
                     _shrink_new(parameters.values(), _ratio(ctx.new, total))
-            counter.samples = total
+            counter.samples, counter.senders = total, ctx.ranks
         if len(totals) == 1:
             incoming = incoming * _ratio(ctx.new, *totals.values()).to(incoming.dtype)
-        return incoming, None, None
+        return incoming, None, None, None
+
+
+def _add_after_join(counters: Sequence[SampleCounter], new: Tensor, ranks: int) -> Tensor:
+    """Count the new samples, and return the factor that gives them the earlier ones' weight."""
+    first = counters[0]
+    if first.samples is None or any(counter.samples is not first.samples for counter in counters):
+        raise RuntimeError(
+            "a rank called join() in the middle of a step, while optimizers that share a "
+            "weighted_loss are at different points of their steps. Let each rank end on a whole step."
+        )
+    frozen, total = first.samples if first.frozen is None else first.frozen, first.samples + new
+    frozen = frozen.where(frozen > 0, 1)  # Gradients of no samples are zeros, at any scale.
+    for counter in counters:
+        counter.frozen, counter.samples = frozen, total
+    return new / frozen * (1 if first.sums else first.senders / ranks)
 
 
 @torch.no_grad()
 def _shrink_old(parameters: Iterable[Tensor], factor: Tensor) -> None:
     on = functools.cache(factor.to)
-    for parameter in parameters:
-        if parameter.grad is not None:
-            parameter.grad.mul_(on(parameter.device))
+    gradients = [parameter.grad for parameter in parameters]
+    for gradient in (gradient for gradient in gradients if gradient is not None):
+        gradient.mul_(on(gradient.device))
 
 
 def _shrink_new(parameters: Iterable[Tensor], factor: Tensor) -> None:
     on = functools.cache(factor.to)
-    this_pass = _internals.EndOfBackward(lambda: remove_all(handles))
+    this_pass = _engine.EndOfBackward(lambda: remove_all(added))
 
     def shrunk(gradient: Tensor) -> Tensor:
         return gradient * on(gradient.device) if this_pass.is_pending() else gradient
 
-    handles = [p.register_hook(shrunk) for p in parameters if p.requires_grad]
+    added = [p.register_hook(shrunk) for p in parameters if p.requires_grad]
 
 
 def _reached_by(loss: Tensor) -> list[SampleCounter]:
@@ -231,11 +279,5 @@ def _reached_by(loss: Tensor) -> list[SampleCounter]:
     counters = sorted((t for t in _counters if t.parameters()), key=lambda counter: -counter.number)
     if len(counters) < 2:
         return counters
-    leaves, seen = set(), set()
-    nodes: list[Any] = [loss.grad_fn]
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            leaves.add(id(getattr(node, "variable", None)))
-            nodes += (following for following, _ in node.next_functions)
+    leaves = set(map(id, _engine.leaves_behind([loss])))
     return [counter for counter in counters if not leaves.isdisjoint(map(id, counter.parameters()))]

@@ -20,6 +20,7 @@ class AdasumSteps(LocalSteps):
         self._before: dict[Tensor, Tensor] = {}
 
     def _begin_step(self) -> None:
+        self.reconcile_model()
         self.check_for_drift()
         self._before.clear()
         parameters = self.config.ordered(self.config.parameters())

@@ -1,7 +1,7 @@
 """The base of all weight averaging: the replicas differ on purpose, and can be made equal again."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rondel.torch._state.stateful import ExtraState, Stateful
 from rondel.torch._strategy.config import Config
@@ -16,15 +16,19 @@ class WeightAveraging(LocalSteps, Stateful):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self._model: nn.Module | None = None
         self._replicas_differ = self._is_stepping = False
         self._periods = 0
         """The number of steps that have begun with equal replicas."""
         self._trained: set[Tensor] = set()
         """The parameters trained since the replicas were equal. Some may be frozen by now."""
 
-    def attach_model(self, model: nn.Module) -> None:
-        self._model = model
+    @property
+    def _replicas_differ(self) -> bool:
+        return self._replica.may_differ
+
+    @_replicas_differ.setter
+    def _replicas_differ(self, differ: bool) -> None:
+        self._replica.may_differ = differ
 
     def after_step(self) -> None:
         if self._is_stepping:
@@ -36,8 +40,8 @@ class WeightAveraging(LocalSteps, Stateful):
     def average_weights(self) -> None:
         if self._replicas_differ:
             self._make_replicas_equal()
-        if self._model is not None and self.ranks > 1:
-            sync_buffers(self._model, self.config.process_set)
+        if (model := self.model.module) is not None and self.ranks > 1:
+            sync_buffers(model, self.config.process_set)
 
     def save(self) -> ExtraState:
         return ExtraState({"steps": self.steps, "is_apart": self._replicas_differ}, {}, {})
@@ -59,6 +63,7 @@ class WeightAveraging(LocalSteps, Stateful):
         if self._is_stepping:  # The hook runs again for `super().step()`, or after an exception.
             return
         if self.ranks > 1 and not self._replicas_differ:
+            self.reconcile_model()
             self.check_for_drift(count=self._periods)
             self._periods += 1
         self._trained.update(p for p in self.config.parameters() if p.requires_grad)

@@ -3,12 +3,10 @@
 import sys
 from collections.abc import Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from rondel._collectives import grouped, handles
 from rondel._collectives.labels import Label
-from rondel._collectives.specs import Min
 from rondel._runtime.process_sets import ranks_of
 from rondel.torch._reducer import assignment
 from rondel.torch._strategy.base import DistributedStrategy
@@ -30,21 +28,7 @@ class LocalSteps(DistributedStrategy):
         return call
 
     def before_unscale(self) -> None:
-        """Write NaN into a gradient on every rank, if any rank's gradients have overflowed."""
-        parameters = self.config.parameters()
-        # The flag stays on the GPU, so that the host does not wait for it.
-        device = next((p.device for p in parameters if p.is_cuda), torch.device("cpu"))
-        gradients = [p.grad for p in parameters if p.grad is not None]
-        values = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-        finite = [value.isfinite().all().to(device) for value in values]
-        finite.append(torch.ones((), dtype=torch.bool, device=device))
-        all_finite = torch.stack(finite).all(0, keepdim=True)
-        self.config.allreduce_(all_finite, f"overflow in {self.config.title}", Min)
-        # One gradient that is not finite is enough for the scaler, so the smallest gets the NaN.
-        sized = [(v.numel(), g) for v, g in zip(values, gradients, strict=True) if v.numel()]
-        if sized:
-            smallest = min(sized, key=lambda pair: pair[0])[1]
-            smallest.mul_(torch.where(all_finite[0], 1.0, torch.nan).to(smallest.device))
+        self.share_overflow()
 
     def describe(self) -> str:
         return f"gradients are not reduced: {self.summary}"

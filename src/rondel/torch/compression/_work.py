@@ -153,6 +153,8 @@ class CompressedWork(Work):
                 target = result.detach()
                 fits = target.dtype == context.values.dtype and target.is_contiguous()
                 fits = fits and not target.is_neg()
+                if by_rank and self._operation.absent and context.share != 1:
+                    context.share = 1 / len(by_rank)  # Ranks that have joined do not count.
                 context.result = output = target if fits else torch.empty_like(context.values)
                 if sat_out:
                     output.zero_()

@@ -14,6 +14,8 @@ from rondel._runtime import world
 from rondel._runtime.process_sets import global_process_set, ranks_of
 from rondel.torch import functions
 from rondel.torch._comm import broadcast
+from rondel.torch._comm.tensors import parameters_of
+from rondel.torch._state import local
 from rondel.torch.elastic import _codec, _optimizers
 
 _codec.register()
@@ -122,7 +124,20 @@ class StateDictHandler(_SnapshotHandler):
     """Handles anything with `state_dict` and `load_state_dict`, such as a scheduler or a scaler."""
 
 
+def _refuse_local(tensors: list[torch.Tensor]) -> None:
+    if any(map(local.is_local, tensors)):
+        raise ValueError(
+            "tensors that were given to mark_local(), or that DDP is told to ignore, cannot be "
+            "elastic state, since they would have no owner once the number of ranks changes"
+        )
+
+
 class ModelStateHandler(_SnapshotHandler):
+    def __init__(self, value: Any) -> None:
+        local.learn_ignored(value)
+        _refuse_local([*value.parameters(), *value.buffers()])
+        super().__init__(value)
+
     def sync(self) -> None:
         state = self.value.state_dict()
         tensors = {name: value for name, value in state.items() if torch.is_tensor(value)}
@@ -143,6 +158,7 @@ class ModelStateHandler(_SnapshotHandler):
 
 class OptimizerStateHandler(_SnapshotHandler):
     def __init__(self, value: Any) -> None:
+        _refuse_local(parameters_of(value))
         if _optimizers.has_own_part(value) and len(ranks_of(value.process_set)) != world.size():
             raise ValueError(
                 "an optimizer that shards, compresses or averages within a process set cannot be "
@@ -193,6 +209,9 @@ class ParameterHandler(_SnapshotHandler):
 
 
 class GeneratorHandler(_SnapshotHandler):
+    def sync(self) -> None:
+        """Do nothing, since a generator is each rank's own."""
+
     def _export(self) -> tuple[Any, Any]:
         return self.value.get_state(), None
 

@@ -82,6 +82,7 @@ class TorchState(ObjectState):
             self._handle(name, value)
         self._take_on({name: values.pop(name) for name in self._handlers})
         super().__init__(**values)
+        self._note_generators()
 
     def save(self) -> None:
         super().save()  # This goes first: a value that cannot be pickled must change no copy.
@@ -116,6 +117,11 @@ class TorchState(ObjectState):
                 return True
         return False
 
+    def _note_generators(self) -> None:
+        for name, handler in self._handlers.items():
+            if isinstance(handler, GeneratorHandler):
+                self._generators.add(name, handler._copy)
+
     def _in_order(self) -> list[str]:
         """Weights come before the optimizers that keep master copies of them."""
         handlers = self._handlers
@@ -125,6 +131,7 @@ class TorchState(ObjectState):
         return any(adapter.has_own_part() for adapter in self._stored.values())
 
     def _export(self) -> tuple[dict[str, Snapshot], dict[str, Snapshot]]:
+        self._note_generators()
         common, own = super()._export()
         for name, adapter in self._stored.items():
             its_common, its_own = adapter.export(name)

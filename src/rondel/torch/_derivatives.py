@@ -1,0 +1,114 @@
+"""The derivatives of the collectives, and the graph nodes that carry them.
+
+Each rank back-propagates a loss of its own, and the optimizer averages the gradients. So that this
+gives the gradient of the mean loss, a collective's backward pass is the exact adjoint of its
+forward pass: whatever went to several ranks gets the sum of their gradients. Horovod averages in
+those places, and differentiates every reduction as if it were linear.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rondel._collectives.specs import Adasum, Average, Min, Product, Sum
+from rondel._runtime import world
+from rondel._runtime.process_sets import ProcessSet, group_rank, ranks_of
+from rondel.torch import _internals
+
+Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+Adjoint = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
+"""An adjoint takes the incoming gradients, and the inputs if it has asked to keep them."""
+
+
+def fan_in() -> int:
+    """Return the reduction for the gradients of a value that went to all ranks."""
+    return Average if world.follows_horovod() else Sum
+
+
+def scatter_factor(op: int, prescale: float, postscale: float, process_set: ProcessSet) -> float:
+    """Return the factor by which a reducescatter scales its gradient."""
+    ranks = len(ranks_of(process_set))
+    factor = prescale * postscale / (1 if op == Sum else ranks)
+    return factor * ranks if world.follows_horovod() else factor
+
+
+def is_linear(op: int) -> bool:
+    return op in (Average, Sum) or world.follows_horovod()
+
+
+def slope(op: int, everyone: Tensor, prescale: float, process_set: ProcessSet) -> Tensor:
+    """Return the derivative of a reduction by this rank's values. `everyone` stacks all ranks'.
+
+    Ranks that tie for a minimum or a maximum share its gradient, as they do in `torch.amax`.
+    """
+    own, scaled = group_rank(process_set), everyone * prescale
+    if op == Product:
+        return torch.cat([scaled[:own], scaled[own + 1 :]]).prod(0) * prescale
+    wins = scaled == (scaled.amin(0) if op == Min else scaled.amax(0))
+    return wins[own].to(scaled.dtype) / wins.sum(0) * prescale
+
+
+def refuse_adasum(op: int) -> None:
+    if op == Adasum:
+        raise RuntimeError(
+            "an allreduce with op=Adasum has no derivative. Pass it a detached tensor, or set "
+            "RONDEL_CONVENTIONS=horovod for Horovod's gradient, which is another Adasum."
+        )
+
+
+def needs_graph(tensor: Any) -> bool:
+    """Under `torch.func`, only a node gets at the values of a tensor, whatever it requires."""
+    trains = getattr(tensor, "requires_grad", False) and torch.is_grad_enabled()
+    return trains or _internals.is_transformed()
+
+
+def apply(run: Run, adjoint: Adjoint, tensors: Sequence[Tensor], *, keeps: bool = False) -> tuple:
+    """Run a collective, as a node of the graph if a tensor needs one."""
+    if any(map(needs_graph, tensors)):
+        return _Collective.apply(run, adjoint, keeps, *tensors)
+    return tuple(run(tensors))
+
+
+def is_in_graph(tensor: Any) -> bool:
+    """Test whether an operation in place on the tensor must become part of its graph."""
+    if not (getattr(tensor, "requires_grad", False) and torch.is_grad_enabled()):
+        return False
+    return not _internals.base_of(tensor).is_leaf and not world.follows_horovod()
+
+
+def record_in_place(adjoint: Adjoint, tensor: Tensor, *, keeps: bool = False) -> None:
+    """Put a collective into the tensor's graph, before it overwrites the tensor."""
+    _InPlace.apply(tensor, adjoint, *([tensor.clone()] if keeps else []))
+
+
+class _Collective(torch.autograd.Function):
+    @staticmethod
+    def forward(run: Run, adjoint: Adjoint, keeps: bool, *tensors: Tensor) -> tuple:  # noqa: FBT001
+        return tuple(run(tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
+        _, ctx.adjoint, keeps, *tensors = inputs
+        ctx.save_for_backward(*tensors if keeps else ())
+
+    @staticmethod
+    @_internals.not_traced
+    def backward(ctx: Any, *incoming: Tensor) -> tuple:
+        return None, None, None, *ctx.adjoint(incoming, ctx.saved_tensors)
+
+
+class _InPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, adjoint: Adjoint, *kept: Tensor) -> Tensor:
+        ctx.adjoint = adjoint
+        ctx.save_for_backward(*kept)
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    @_internals.not_traced
+    def backward(ctx: Any, incoming: Tensor) -> tuple:
+        kept = ctx.saved_tensors
+        return *ctx.adjoint([incoming], kept), None, *[None] * len(kept)

@@ -1,0 +1,58 @@
+"""Refuses a model that `DistributedDataParallel` reduces too, since both would write its gradients."""
+
+import functools
+import gc
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from rondel.torch import _internals
+from rondel.torch._reducer import hooks
+from rondel.torch._state.local import is_local
+from rondel.torch._strategy.model import instances_of
+
+_REFUSAL = (
+    "DistributedDataParallel and Rondel would both reduce this model's gradients, in the same "
+    "memory. Remove the DistributedDataParallel wrapper: Rondel's optimizer takes its place."
+)
+
+
+def refuse_wrapped(parameters: Iterable[Tensor]) -> None:
+    """Raise if a wrapper has one of the parameters already."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return
+    wanted = {id(parameter) for parameter in parameters if not is_local(parameter)}
+
+    def is_wrapped() -> bool:
+        wrappers = (w for w in instances_of(DistributedDataParallel) if hasattr(w, "reducer"))
+        return any(not wanted.isdisjoint(map(id, wrapper.parameters())) for wrapper in wrappers)
+
+    if is_wrapped():
+        gc.collect()  # The program may have dropped the wrapper.
+        if is_wrapped():
+            raise ValueError(_REFUSAL)
+
+
+@functools.cache
+def install() -> None:
+    """Refuse a wrapper that is made later, as it takes its module."""
+
+    @_internals.not_traced
+    def on_registration(parent: nn.Module, _: str, module: nn.Module | None) -> None:
+        if (
+            isinstance(parent, DistributedDataParallel)
+            and module is not None
+            and _is_distributed(module)
+        ):
+            gc.collect()  # The program may have dropped the optimizer.
+            if _is_distributed(module):
+                raise ValueError(_REFUSAL)
+
+    register_module_module_registration_hook(on_registration)
+
+
+def _is_distributed(module: nn.Module) -> bool:
+    return any(hooks.owner_of(id(p)) for p in module.parameters() if not is_local(p))

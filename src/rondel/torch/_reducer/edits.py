@@ -1,0 +1,96 @@
+"""Handles what the program writes into gradients between their reduction and the step.
+
+A write that is the same on every rank, such as clipping, needs nothing more. If the gradients
+differ afterwards, each rank has added or assigned something of its own, and they are averaged again.
+A second write into such a gradient may have clipped it by this rank's own norm, which is refused.
+"""
+
+import numpy as np
+import torch
+
+from rondel._collectives.labels import Label
+from rondel._collectives.specs import Average, Max
+from rondel._errors import MismatchError
+from rondel.torch._reducer.gradient_watch import GradientWatch
+from rondel.torch._reducer.layout import BucketLayout
+from rondel.torch._strategy import checksums
+from rondel.torch._strategy.config import Config
+
+_REMEDY = (
+    "Every rank must call step() after a backward pass, and must call synchronize() or clear its "
+    "gradients in between only if all do. If a rank has run out of data, let every rank call join()."
+)
+
+
+class Edits:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        text = f"step of {config.title}, after its gradients were averaged"
+        self._label = Label(text, role="step", optimizer=config.number, remedy=_REMEDY)
+
+    def need_averaging(
+        self, layout: BucketLayout, watch: GradientWatch | None, *, in_step: bool, has_skips: bool
+    ) -> bool:
+        """Agree with the other ranks on whether the gradients differ now.
+
+        `has_skips` says that some rank has skipped `backward()`, and has no gradients until its step.
+        """
+        is_changed = watch is not None and watch.is_changed()
+        some_are_early = True
+        # A rank that is in its step answers those that ask before theirs, until all are there.
+        while some_are_early:
+            own = np.array([is_changed, in_step, not in_step], np.uint8)
+            are_changed, some_step, some_are_early = map(bool, self._most(own))
+            if are_changed and has_skips:
+                raise self._refusal(
+                    "some ranks changed gradients by hand, while others skipped backward()",
+                    "Call optimizer.synchronize() on every rank, before the change.",
+                )
+            if are_changed and (found := self._first_difference(layout, watch)) is not None:
+                self._require_linear(*found, is_split=some_step and some_are_early)
+                return True
+            some_are_early = some_are_early and in_step
+        return False
+
+    def _most(self, values: np.ndarray) -> list[int]:
+        return self._config.allreduce_(values, self._label, Max).tolist()
+
+    def _first_difference(
+        self, layout: BucketLayout, watch: GradientWatch | None
+    ) -> tuple[str, int] | None:
+        """Return the name of the gradient with most writes among those that differ, and the count."""
+        counts = self._most(
+            np.array(watch.writes() if watch else [0] * len(layout.metas), np.int32)
+        )
+        written = [index for index, count in enumerate(counts) if count]
+        gradients = [layout.parameters[index].grad for index in written]
+        sums = iter(checksums.on_host([g for g in gradients if g is not None]))
+        own = torch.tensor([-1 if g is None else next(sums) >> 1 for g in gradients], device="cpu")
+        reduced = self._most(checksums.with_complements(own).numpy())
+        differing = [written[i] for i in checksums.differ(torch.tensor(reduced, device="cpu"))]
+        index = max(differing, key=counts.__getitem__, default=None)
+        return None if index is None else (layout.metas[index].name, counts[index])
+
+    def _require_linear(self, name: str, writes: int, *, is_split: bool) -> None:
+        differs = f"the gradient of {name} differs between ranks"
+        if self._config.op != Average:
+            raise self._refusal(
+                f"{differs}, since it was changed after its reduction",
+                "Only op=Average can reduce it again. Make the change a part of the loss.",
+            )
+        if is_split:
+            raise self._refusal(
+                f"{differs}, since only some of them changed it before they clipped or unscaled it",
+                "Call optimizer.synchronize() on every rank, after the change.",
+            )
+        if writes > 1:
+            raise self._refusal(
+                f"{differs}, and was changed more than once, so it may have been clipped by one "
+                "rank's own values",
+                "Call optimizer.synchronize() after each change that depends on this rank's data. "
+                "If the norm covers parameters that the optimizer lacks, use distribute(), or pass "
+                "them to mark_local().",
+            )
+
+    def _refusal(self, cause: str, remedy: str) -> MismatchError:
+        return MismatchError(f"in a step of {self._config.title}, {cause}. {remedy}")

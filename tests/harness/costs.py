@@ -14,9 +14,11 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rondel
-from rondel.torch._reducer import reducer
+from rondel.torch import _engine
+from rondel.torch._reducer import backward, reducer
 
 LARGE = 1 << 20
+_AROUND_BACKWARD = _engine.__file__, backward.__file__
 """From this many bytes, a tensor is large."""
 
 _RONDEL = str(Path(rondel.__file__).parent)
@@ -45,7 +47,7 @@ class _Observer(TorchDispatchMode):
         has_work = not function.is_view and function is not torch.ops.aten.is_set_to.default
         if has_work and any(t.nbytes >= LARGE for t in tensors):
             frame = sys._getframe(1)
-            while frame.f_code.co_filename.startswith(_TORCH):
+            while frame.f_code.co_filename.startswith((_TORCH, *_AROUND_BACKWARD)):
                 frame = frame.f_back
             self.counts["passes by torch"] += _is_rondels(frame.f_code.co_filename)
         result = function(*args, **kwargs or {})

@@ -7,7 +7,7 @@ and `torch.autograd.grad` both enter the engine.
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +29,7 @@ class _Thread(threading.local):
     outer_task: int | None = None
     """The pass inside which this thread runs a reentrant one, as for a checkpoint."""
     after_run: list[Callable[[], None]] | None = None
-    """The callbacks of a compiled pass, for which the engine keeps none."""
+    """The running pass's callbacks. Compiled autograd drops those that the engine was given."""
 
 
 _thread = _Thread()
@@ -105,9 +105,9 @@ class _AtEnd:
     def queue(self, *_: object) -> None:
         if self._hook is not None:
             self._hook.remove()
-        if _thread.after_run is not None and torch._C._current_graph_task_id() < 0:
+        if _thread.after_run is not None:
             _thread.after_run.append(self)
-        else:
+        if _thread.after_run is None or torch._C._current_graph_task_id() >= 0:
             torch.autograd.Variable._execution_engine.queue_callback(self)
 
     @not_traced
@@ -116,7 +116,7 @@ class _AtEnd:
         outer_node = torch._C._current_autograd_node()
         if outer_node is not None:
             self._hook = outer_node.register_hook(self.queue)
-        else:
+        elif not self.called:
             self.called = True
             self._function()
 
@@ -134,13 +134,17 @@ def accumulates_into(parameters: Sequence[Tensor]) -> bool:
         return False
 
 
-def leaves_behind(outputs: Iterable[Any]) -> list[Tensor]:
-    """Return the leaves of the graph that made these tensors, or these edges."""
+def edges_to_leaves(outputs: Iterable[Any]) -> Iterator[tuple[Any, Tensor]]:
+    """Yield each leaf of the graph behind these tensors or edges, with a node that has used it."""
     nodes = [output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs]
-    leaves, seen = [], set()
+    seen = set()
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)
-            leaves += [node.variable] if hasattr(node, "variable") else []
-            nodes += (following for following, _ in node.next_functions)
-    return leaves
+            following = [one for one, _ in node.next_functions]
+            yield from ((node, one.variable) for one in following if hasattr(one, "variable"))
+            nodes += following
+
+
+def leaves_behind(outputs: Iterable[Any]) -> list[Tensor]:
+    return [leaf for _, leaf in edges_to_leaves(outputs)]

@@ -23,6 +23,7 @@ class SyncBatchNorm(BatchNorm):
 
     # A layer that Horovod pickled has no process set of its own.
     process_set: ProcessSet = global_process_set
+    __jit_ignored_attributes__ = ("process_set",)
 
     def __init__(
         self,
@@ -159,7 +160,7 @@ def _sums(input: Tensor) -> Tensor:
     """
     channels = input.shape[1]
     if input.numel() == 0:  # The empty sum keeps this rank in the backward pass.
-        return input.sum().double().expand(2 * channels + 1)
+        return input.sum().double().repeat(2 * channels + 1)
     variance, mean = torch.var_mean(input.to(_math_type(input)), _other_axes(input), correction=0)
     variance, mean = variance.double(), mean.double()
     moments = torch.cat([torch.ones_like(mean[:1]), mean, variance + mean * mean])

@@ -27,11 +27,12 @@ def test_ranks_that_have_joined_do_not_count(api, restart, conventions, rank, si
     for call in range(rank):  # rank r has r batches
         for length, algorithm in ((3, "auto"), (50_001, "auto"), (50_001, "tree"), (9, "vendor")):
             inputs = data.samples(size, length, seed=call)
-            zeros = [0 * own for own in inputs[: call + 1] if conventions == "horovod"]
+            padded = [own * (r > call) for r, own in enumerate(inputs)]
+            factor = 1 if conventions == "horovod" else size / (size - call - 1)
             result = api.allreduce(api.array(inputs[rank]), algorithm=algorithm)
-            data.assert_reduced(result, zeros + inputs[call + 1 :], hvd.Average)
+            data.assert_reduced(result, padded, hvd.Average, factor=factor)
         results = api.grouped_allreduce([api.array(inputs[rank])] * 2, op=hvd.Sum, name="both")
-        data.assert_reduced(results[1], inputs[call + 1 :], hvd.Sum)
+        data.assert_reduced(results[1], padded, hvd.Sum)
         api.barrier()
     assert api.join() == size - 1
     # Ranks have made different numbers of unnamed calls.
@@ -266,3 +267,13 @@ def test_the_scaler_and_synced_statistics_catch_up_even_after_a_new_init(
     hvd.join()
     peers.assert_same_bits(*model.state_dict().values())
     assert (scaler.get_scale(), scaler.state_dict()["_growth_tracker"]) == (8, 1)
+
+
+@pytest.mark.layouts(*LOOPS)
+def test_a_compressor_averages_over_the_ranks_that_send(like_one_process):
+    def train(run):
+        model = network()
+        optimizer = run.wrap(model, sgd(model.parameters()), compression=hvd.Compression.top_k(1.0))
+        return uneven(run, model, optimizer, [(batches_of, False)], passes=1)
+
+    like_one_process(train)

@@ -35,10 +35,11 @@ def operations():
 @pytest.mark.parametrize("earlier_steps", [0, 3])
 def test_a_bucket_is_averaged_in_place_before_backward_ends(run, device, layout, earlier_steps):
     model = network(WIDTH)
-    # Hooks run in the order of their making, so this one sees the tensor that autograd made.
+    # A hook on the node is not put off, so it sees the tensor that autograd made.
     # A second tensor on its memory, as from detach(), would make Rondel reduce a copy.
     gradients = []
-    model[4].weight.register_post_accumulate_grad_hook(lambda p: gradients.append(p.grad))
+    node = torch.autograd.graph.get_gradient_edge(model[4].weight).node
+    node.register_hook(lambda *_: gradients.append(model[4].weight.grad))
     optimizer = run.wrap(model, sgd(model.parameters(), lr=0.01), bucket_bytes=1000)
     run.steps(model, optimizer, range(earlier_steps))
     optimizer.zero_grad()

@@ -32,6 +32,8 @@ EACH_WORKLOAD = pytest.mark.parametrize(
 PLAIN_AND_SHARDED = pytest.mark.parametrize("shard", [False, True], ids=["plain", "sharded"])
 # The first step lays the buckets out, and the second has a check for drift. The third is steady.
 WARM_UP = 2
+# In the step, the hosts agree on whether the program has changed any gradient.
+AGREEMENT = 1
 
 
 @pytest.fixture(autouse=True)
@@ -105,7 +107,8 @@ def test_the_host_never_waits(name, shard):
 @PLAIN_AND_SHARDED
 def test_each_launch_follows_one_exchange(name, shard):
     step = steady_step(name, shard)
-    assert step.counts["exchanges"] == step.counts["over_nccl"] == step.buckets + shard
+    assert step.counts["over_nccl"] == step.buckets + shard + (name == "resnet50")  # batch norm
+    assert step.counts["exchanges"] == step.counts["over_nccl"] + AGREEMENT
 
 
 @EACH_WORKLOAD
@@ -152,7 +155,7 @@ def test_weighting_clipping_and_scaling_make_no_wait(name, shard):
     with training as step, costs.counting_on_standin() as counts:
         step()
     assert (counts["host waits"], counts["allocations"]) == (0, 0)
-    assert counts["exchanges"] == counts["over_nccl"] > 2
+    assert counts["exchanges"] - AGREEMENT == counts["over_nccl"] > 2
 
 
 @pytest.mark.gpu("cuda")
@@ -166,7 +169,7 @@ def test_torch_sees_no_wait_on_a_real_gpu(name, shard, counted):
                 step()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert counts["exchanges"] == counts["over_nccl"] > 2
+    assert counts["exchanges"] - AGREEMENT == counts["over_nccl"] > 2
 
 
 def small_work(dtype=torch.float32):
@@ -245,7 +248,7 @@ def test_other_process_sets_cost_the_gradients_no_exchange(run, added, counted, 
     run.steps(model, optimizer, range(WARM_UP))
     with counted() as counts:
         run.steps(model, optimizer, [WARM_UP])
-    assert counts["exchanges"] == counts["over_nccl"] > 1
+    assert counts["exchanges"] - AGREEMENT == counts["over_nccl"] > 1
 
 
 def test_a_small_call_runs_little_python_and_starts_no_thread(rank, size):

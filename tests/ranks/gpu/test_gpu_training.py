@@ -54,8 +54,10 @@ def test_a_bucket_waits_for_every_stream_that_wrote_to_it(run, device):
     model, gpu, usual = network(width=40), standin.calls(), posing.state.stream
     streams = [gpu.new_stream(False) for _ in range(3)]
 
-    def write_late(index, parameter):
+    def switch(index):
         posing.state.stream = streams[index % 3]
+
+    def write_late(index, parameter):
         values = parameter.grad.clone()
         parameter.grad.fill_(torch.nan)
         gpu.upload(parameter.grad.data_ptr(), values.data_ptr(), values.nbytes, streams[index % 3])
@@ -72,8 +74,10 @@ def test_a_bucket_waits_for_every_stream_that_wrote_to_it(run, device):
     def back_to_the_usual_stream():
         posing.state.stream = usual
 
-    for index, parameter in enumerate(model.parameters()):
-        parameter.register_post_accumulate_grad_hook(lambda p, index=index: write_late(index, p))
+    nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in model.parameters()]
+    for index, node in enumerate(nodes):
+        node.register_prehook(lambda _, index=index: switch(index))
+        node.register_hook(lambda *_, index=index, p=node.variable: write_late(index, p))
     run.wrap(model, sgd(model.parameters()), bucket_bytes=2000)
     expected = gradients_of_one_process(model, device)
     posing.state.recorded = recorded = []

@@ -270,6 +270,7 @@ def test_a_full_disk_is_named_with_the_file(run, folder, rank, monkeypatch):
 
 
 def test_large_state_loads_as_a_copy_in_its_memory_format(folder):
+    torch.manual_seed(0)
     model = nn.Conv2d(512, 256, 3).to(memory_format=torch.channels_last)
     saved, loaded = (optim.SGD(model.parameters(), momentum=0.9) for _ in range(2))
     expected = torch.arange(float(model.weight.numel())).view_as(model.weight)

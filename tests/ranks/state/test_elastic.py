@@ -18,6 +18,8 @@ from torch import nn
 
 import rondel.torch as hvd
 from rondel._elastic.commits import files, store
+from rondel._elastic.commits.snapshot import Snapshot
+from rondel._elastic.generators import Generators
 from rondel.common.exceptions import HostsUpdatedInterrupt
 from rondel.torch.elastic import ElasticSampler, State, TorchState
 from rondel.torch.elastic import state as handlers
@@ -302,7 +304,7 @@ def test_every_kind_of_value_is_synced_and_stored(disk, rank):
         expected, _ = make(0)
         assert state.temperature is given["temperature"] and state.phase is Phase.WARM
         assert state.tensors[0] is state.tensors[1] and state.model[0].calls == 0
-        assert state.scaler.get_scale() == 2 and state.generator.initial_seed() == 0
+        assert state.scaler.get_scale() == 2 and state.generator.initial_seed() == rank
         for name in "temperature", "tensors", "more", "recent":
             torch.testing.assert_close(getattr(state, name), getattr(expected, name))
         torch.testing.assert_close(state.model[0].weight, expected.model[0].weight)
@@ -485,3 +487,44 @@ def test_the_options_for_slow_links_go_on_as_if_undisturbed(run, disk, options):
     launch(resumed := make(), until(run, 6))
     weights = (state.model.state_dict() for state in (resumed, undisturbed))
     torch.testing.assert_close(*weights, rtol=0, atol=1e-12)
+
+
+GENERATORS = {
+    "torch": (
+        lambda seed: torch.Generator().manual_seed(seed),
+        lambda g: torch.rand(1, generator=g, device="cpu").item(),
+    ),
+    "numpy": (np.random.default_rng, lambda g: g.random()),
+    "random": (random.Random, lambda g: g.random()),
+}
+
+
+@pytest.mark.parametrize("kind", GENERATORS)
+def test_each_rank_keeps_its_own_generator(disk, rank, kind):
+    make, draw = GENERATORS[kind]
+    expected = make(rank)
+
+    def work(state):
+        for _ in range(1 + rank):
+            assert draw(state.noise) == draw(expected)
+        state.sync()
+        state.commit()
+        draw(state.noise)
+        state.restore()
+
+    for _ in range(3):
+        launch(TorchState(noise=make(rank)), work)
+
+
+@pytest.mark.several_ranks
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_new_rank_follows_the_first_only_if_they_began_alike(rank, is_shared):
+    generators, first = Generators(), random.Random(0)
+    digest = Generators()
+    digest.add("noise", Snapshot.of(first))
+    generators.add("noise", Snapshot.of(random.Random(0 if is_shared else rank)))
+    first.random()
+    stored = Snapshot.of((digest._first["noise"][1], [tuple(Snapshot.of(first))]))
+    chosen = generators.of_this_rank({"noise": Snapshot.of(first), "noise.ranks": stored})
+    expected = first if is_shared or rank == 0 else random.Random(rank)
+    assert chosen["noise"].load().random() == expected.random()

@@ -105,7 +105,10 @@ def test_every_public_class_and_function_is_found():
     assert len(names) > 100
     for path, value in names.items():
         module, _, name = path.rpartition(".")
-        assert value is getattr(importlib.import_module(module), name), path
+        found = getattr(importlib.import_module(module), name)
+        # Both packages had the same function, to which torch's now adds a derivative.
+        was_shared = name in ("grouped_allreduce_", "grouped_allreduce_async_")
+        assert value is (getattr(found, "__wrapped__", found) if was_shared else found), path
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.iterdir()), ids=lambda path: path.stem)

@@ -239,9 +239,9 @@ def test_the_drift_check_looks_when_replicas_should_be_equal(run, rank):
     model, optimizer = fresh(run.device)
     run.steps(model, run.wrap(model, optimizer, averaging=A.local_sgd(2)), range(2))
     model[0].bias.data += rank
-    with pytest.warns(RuntimeWarning, match=r"0\.bias differs between ranks, at step 3"):
+    with pytest.raises(hvd.MismatchError, match=r"0\.bias differs between ranks, at step 3"):
         run.steps(model, optimizer, [2])
-    with pytest.raises(hvd.RondelError, match="averages its weights"):
+    with pytest.raises(hvd.RondelError, match="since the last average would be lost"):
         hvd.join()
 
 

@@ -78,7 +78,7 @@ def test_gradients_are_sent_once(run, counted):
         optimizer.clip_grad_norm_(MAX_NORM)
         optimizer.step()
     sent = [counts["sent"] for counts in (backward, rest)]
-    assert sent[1] < sent[0] / 100
+    assert sent[1] < max(sent[0] / 100, 200)  # Ranks only tell each other that nothing has changed.
 
 
 @pytest.mark.parametrize("unscale", [False, True], ids=["plain", "clipped"])

@@ -351,7 +351,8 @@ def test_residuals_move_to_another_number_of_ranks(run, added, tmp_path, rank, o
 
 
 @each
-def test_a_rank_may_join(run, method, rank):
+def test_a_rank_may_join(run, restart, method, rank):
+    restart(RONDEL_CONVENTIONS="horovod")  # Each rank keeps its weight, so that sums are conserved.
     model, optimizer = make(run, method)
     for number in range(2 + rank):
         step(model, optimizer, number)

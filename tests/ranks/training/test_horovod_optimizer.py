@@ -48,7 +48,11 @@ def test_bad_groups_are_refused():
             hvd.DistributedOptimizer(sgd(model.parameters()), groups=groups)
 
 
-def test_a_step_after_synchronize_warns_unless_it_skips_and_never_reduces_again(run, counted):
+def test_a_step_after_synchronize_warns_unless_it_skips_and_never_reduces_again(
+    run, restart, counted
+):
+    restart(RONDEL_CONVENTIONS="horovod")
+    torch.manual_seed(0)
     model = network()
     with contextlib.closing(hvd.DistributedOptimizer(sgd(model.parameters()))) as optimizer:
         run.steps(model, optimizer)
@@ -60,7 +64,7 @@ def test_a_step_after_synchronize_warns_unless_it_skips_and_never_reduces_again(
                 optimizer.synchronize()
                 with block():
                     optimizer.step()
-            assert counts["operations"] == 1
+            assert counts["operations"] == 1 + 2  # Twice, the ranks agree that nothing has changed.
             assert [(w.filename, str(w.message)[:60]) for w in caught] == expected * [
                 (__file__, "optimizer.step() called without optimizer.skip_synchronize()")
             ]

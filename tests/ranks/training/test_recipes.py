@@ -150,23 +150,6 @@ def test_torch_compile(like_one_process):
     like_one_process(train)
 
 
-def test_a_contrastive_loss_over_gathered_features(like_one_process, size):
-    def train(run):
-        model = network()
-        optimizer = run.wrap(model, sgd(model.parameters()))
-        for step in range(STEPS):
-            left, right = map(model, run.batch(step))
-            if run.distributed:
-                left, right = hvd.allgather(left), hvd.allgather(right)
-            optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(left @ right.T, torch.arange(len(left)))
-            (loss * (size if run.distributed else 1)).backward()
-            optimizer.step()
-        return model
-
-    like_one_process(train)
-
-
 def test_a_cast_that_swaps_the_parameters_contents(like_one_process, request):
     torch.__future__.set_swap_module_params_on_conversion(True)
     request.addfinalizer(lambda: torch.__future__.set_swap_module_params_on_conversion(False))

@@ -79,7 +79,7 @@ def test_many_tensors_are_gathered_in_place_by_one_operation(run, counted, size)
     run.loss(model, 0).backward()
     with counted() as counts:
         optimizer.step()
-    assert counts["operations"] == 1
+    assert counts["operations"] == 1 + 1  # The other one says that no gradient has changed.
     assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
     kept = sum(state["exp_avg"].numel() for state in optimizer.state.values())
     assert kept == pytest.approx(30 * 42 / size, abs=36)

@@ -108,7 +108,7 @@ def test_horovods_clipping_recipe(like_one_process):
     like_one_process(train)
 
 
-def test_gradients_stay_local_until_the_step_and_changing_them_warns(run):
+def test_gradients_stay_local_until_the_step_and_may_be_scaled(run):
     model = network(40)
     optimizer = run.wrap(model, sgd(model.parameters()), **SMALL)
     loss = run.loss(model, 0)
@@ -117,6 +117,5 @@ def test_gradients_stay_local_until_the_step_and_changing_them_warns(run):
     torch.testing.assert_close([p.grad for p in model.parameters()], list(own), rtol=0, atol=0)
     for parameter in model.parameters():
         parameter.grad.mul_(0)
-    with pytest.warns(RuntimeWarning, match="before they were averaged"):
-        optimizer.step()
+    optimizer.step()
     assert not any(parameter.grad.any() for parameter in model.parameters())

@@ -169,7 +169,7 @@ class DeferredStep(Reducer):
 
     def before_use(self, parameters: Sequence[Tensor]) -> None:
         if self._is_guarding:
-            what = "clipping them, or stepping another optimizer on them,"
+            what = "clipping by the global norm, or a step of another optimizer,"
             raise RuntimeError(REFUSAL.format(what=what))
         super().before_use(parameters)
 
@@ -198,7 +198,7 @@ class DeferredStep(Reducer):
 
     def zero_grad(self, plain: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if self._is_guarding:
-            self.synchronize()
+            self._reduce(BucketFlags.BEFORE_STEP)
         super().zero_grad(self._clear_gradients, *args, **kwargs)
 
     def flush(self) -> None:
@@ -209,7 +209,7 @@ class DeferredStep(Reducer):
     def close(self) -> None:
         self.flush()
         if self._is_guarding:
-            self.synchronize()
+            self._reduce(BucketFlags.BEFORE_STEP)
         remove_all(self._module_hooks)
         super().close()
 
@@ -223,7 +223,7 @@ class DeferredStep(Reducer):
         raise RuntimeError(REFUSAL.format(what=what))
 
     def before_gradient_is_set(self, parameter: Tensor, *, clears: bool) -> None:
-        self.synchronize()
+        self._reduce(BucketFlags.BEFORE_STEP)
 
     def has_gradient(self, parameter: Tensor) -> bool:
         assert isinstance(self._sync, PrioritySync)

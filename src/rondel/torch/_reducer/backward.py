@@ -7,7 +7,7 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -84,7 +84,7 @@ def _end(references: list[weakref.ref[Owner]]) -> None:
 
 
 class _Turn:
-    def __init__(self, outputs: Iterable[Any]) -> None:
+    def __init__(self, outputs: Sequence[Any]) -> None:
         self._outputs = outputs
 
     @cached_property
@@ -102,7 +102,7 @@ class _Turn:
             _turns.append(self)
             for reducer in _reducers:
                 if reducer not in busy:
-                    reducer.before_pass()
+                    reducer.before_pass(self._outputs)
 
     @_internals.not_traced
     def end(self) -> None:

@@ -84,9 +84,8 @@ def _call(function: Callable, _: object, args: tuple = (), kwargs: dict | None =
     if name not in _NO_VALUES and not _is_linear(name, args, kwargs):
         for guard in guards:
             guard.note_read()
-    for tensor in guarded:
-        if not vars(tensor)[_GUARD].is_open:
-            _release(tensor)
+    for tensor in [tensor for tensor in guarded if not vars(tensor)[_GUARD].is_open]:
+        _release(tensor)
     with plain_tensors():
         result = function(*args, **kwargs or {})
     for guard in () if name in _NO_VALUES else (guard for guard in guards if guard.is_open):

@@ -54,7 +54,7 @@ from rondel.torch._reducer.local_guard import LocalGradients
 from rondel.torch._reducer.parameter_tracker import ParameterTracker
 from rondel.torch._reducer.rescale import ActiveRanks, SumRescaler
 from rondel.torch._state import local
-from rondel.torch._strategy import drift
+from rondel.torch._strategy import drift, forward_effects
 from rondel.torch._strategy.base import DistributedStrategy
 from rondel.torch._strategy.config import Config
 from rondel.torch._strategy.listeners import BucketFlags, StepListeners
@@ -133,6 +133,10 @@ class Reducer(DistributedStrategy):
             return ReducerState.REDUCED
         return ReducerState.ACCUMULATING if self.passes else ReducerState.IDLE
 
+    @property
+    def is_accumulating(self) -> bool:
+        return self.state is ReducerState.ACCUMULATING
+
     def describe(self) -> str:
         metas, buckets = self.layout.metas, self.layout.buckets
         megabytes = sum(meta.nbytes for meta in metas) / 1e6
@@ -180,13 +184,15 @@ class Reducer(DistributedStrategy):
 
     # Autograd calls the following methods, through `GradientHook` and `BackwardPass`.
 
-    def before_pass(self) -> None:
+    def before_pass(self, outputs: Sequence[Any]) -> None:
         """Prepare for any model's pass, before it has written a gradient."""
         self.hooked.clear()
         self._require_linear_use()
         is_stale = self.model.is_stale or _internals.hooks_may_be_lost()
         if is_stale or self._tracker.lacks_hooks(self.model.parameters):
             self.refresh()
+        if drift.is_due(self.steps + self._other_updates) and (tables := self.model.tables()):
+            forward_effects.require_only_lookups(tables, outputs, self.config)
 
     def on_gradient(self, parameter: Tensor) -> None:
         if self._pass is None or not self._pass.is_running():
@@ -259,8 +265,8 @@ class Reducer(DistributedStrategy):
     # The wrapped optimizer calls the following methods, and so do torch's clipping and optimizers.
 
     def synchronize(self) -> None:
-        if not self._reduce(BucketFlags.BEFORE_STEP):
-            self._average_edits(in_step=False)
+        self._reduce(BucketFlags.BEFORE_STEP)
+        self._average_edits(in_step=False)
 
     def before_use(self, parameters: Sequence[Tensor]) -> None:
         """Only some ranks may call this, as to log a norm, unless there is something to reduce."""
@@ -270,20 +276,22 @@ class Reducer(DistributedStrategy):
                 "not been averaged yet. Use register_post_accumulate_grad_hook, whose hooks wait "
                 "for the average, or wait until backward() has returned."
             )
-        is_idle, results = self.state is ReducerState.IDLE, self._results
-        if results is not None and (is_idle or self.state is ReducerState.REDUCED):
-            index_of = self.layout.index_of
-            used = [p for p in parameters if id(p) in index_of and p.grad is not None]
-            is_new = any(results.writes(index_of[id(p)] for p in used))
-            if not is_new and not (is_idle and self._was_captured):
+        state, results, index_of = self.state, self._results, self.layout.index_of
+        is_idle = state is ReducerState.IDLE
+        if results is not None and (is_idle or state is ReducerState.REDUCED):
+            if used := [p for p in parameters if id(p) in index_of and p.grad is not None]:
+                is_final = not any(results.writes(index_of[id(p)] for p in used))
+            else:  # This rank may have skipped backward(), and then gets the others' gradients.
+                trains = any(id(p) in index_of for p in parameters)
+                is_final = not (trains and (is_idle or results.were_cleared()))
+            if is_final and not (is_idle and self._was_captured):
                 return
-        elif is_idle and all(parameter.grad is None for parameter in parameters):
-            return
-        self.synchronize()
+        if not self._reduce(BucketFlags.BEFORE_STEP):
+            self._average_edits(in_step=False)
 
     def before_clipping(self) -> None:
         if self.state is ReducerState.IDLE:
-            self.synchronize()
+            self._reduce(BucketFlags.BEFORE_STEP)
         else:
             self.before_use(self.layout.parameters)
 
@@ -497,6 +505,7 @@ class Reducer(DistributedStrategy):
         if self._builds_graph:
             self._builds_graph = False
             second_order.attach(self.config, sync.layout.parameters)
+        self.model.reconcile_tables()  # The program may read the weights, as for a decay.
         self._note_reduced()
         if BucketFlags.HOOKED in flags:
             self._agree_on_hooks(sync.layout.parameters)

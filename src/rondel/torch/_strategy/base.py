@@ -118,6 +118,11 @@ class DistributedStrategy(Strategy):
         self._key = world.current().number, config.number
         self._registry[self._key] = self
 
+    @property
+    def is_accumulating(self) -> bool:
+        """True if a step has begun whose gradients are still to be reduced."""
+        return False
+
     def attach_model(self, model: nn.Module) -> None:
         self.model.attach(model)
 

@@ -13,13 +13,19 @@ from torch import Tensor, nn
 
 from rondel._collectives.labels import Label
 from rondel._collectives.specs import Max, Sum
-from rondel.torch import _internals
+from rondel.torch import _engine, _internals
 from rondel.torch._comm import streams
 from rondel.torch._state.local import is_local
 from rondel.torch._strategy.config import Config
 from rondel.torch.sync_batch_norm import SyncBatchNorm
 
 _STATISTICS = "running_mean", "running_var", "num_batches_tracked"
+_LOOKUPS = "Embedding", "Compiled", "Checkpoint"
+"""Words in the names of autograd's nodes that look rows up, or that may do so inside."""
+_OTHER_USE = (
+    "{table} has max_norm, and {user} its weight, but would miss the rows that other ranks shrink in "
+    "the same pass. Leave max_norm out, and call weight.data.renorm_(2, 0, max_norm) after each step."
+)
 _LARGEST = torch.iinfo(torch.int64).max
 
 
@@ -65,12 +71,17 @@ def bounded_tables(layers: Sequence[nn.Module]) -> list[nn.Module]:
         users = Counter(id(p) for layer in layers for p in layer.parameters(recurse=False))
         users.subtract(id(table.weight) for table in tables)
         for table in (table for table in tables if users[id(table.weight)] > 0):
-            raise ValueError(
-                f"{table} has max_norm, and another layer shares its weight. That layer would miss "
-                "the rows that other ranks shrink in the same pass. Untie the weight, or leave "
-                "max_norm out and call weight.data.renorm_(2, 0, max_norm) after each step."
-            )
+            raise ValueError(_OTHER_USE.format(table=table, user="another layer shares"))
     return list({id(table.weight): table for table in tables}.values())
+
+
+def require_only_lookups(tables: Sequence[Tensor], outputs: Sequence[Any], config: Config) -> None:
+    """Raise if the graph behind `outputs` uses one of these weights as a whole."""
+    keys = set(map(id, tables))
+    for node, leaf in _engine.edges_to_leaves(outputs):
+        if id(leaf) in keys and not any(word in node.name() for word in _LOOKUPS):
+            table = f"the embedding of {config.names.get(id(leaf), 'a parameter')}"
+            raise ValueError(_OTHER_USE.format(table=table, user=f"{node.name()} uses"))
 
 
 def share_renormed_rows(weight: Tensor, config: Config) -> None:

@@ -86,8 +86,11 @@ class Model:
         self._locate()
         if self._norms:
             forward_effects.average_statistics(_alive(self._norms), self._config)
-        for table in _alive(self._tables):
-            forward_effects.share_renormed_rows(table.weight, self._config)
+        self.reconcile_tables()
+
+    def reconcile_tables(self) -> None:
+        for table in self.tables():
+            forward_effects.share_renormed_rows(table, self._config)
 
     def _locate(self) -> None:
         if self._roots is None:

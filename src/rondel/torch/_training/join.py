@@ -46,9 +46,12 @@ def join(device: int = -1, *, process_set: ProcessSet = global_process_set) -> i
     everyone = allgather_object(own, "progress after join", process_set)
     for key, strategy in strategies.items():
         counts = [progress.get(key) for progress in everyone]
-        if (optimizer := optimizers[key]) and None not in counts and min(counts) != max(counts):
+        optimizer: Any = optimizers[key]
+        if None not in counts and min(counts) != max(counts):
             source = ranks[counts.index(max(counts))]
             _catch_up(optimizer, strategy, source, has_stepped=min(counts)[0] != max(counts)[0])
+        if strategy.is_accumulating:  # Every rank now holds the step's gradients.
+            optimizer._rondel.counter.senders = len(ranks)
     return last
 
 

@@ -141,7 +141,7 @@ def edges_to_leaves(outputs: Iterable[Any]) -> Iterator[tuple[Any, Tensor]]:
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)
-            following = [one for one, _ in node.next_functions]
+            following: list[Any] = [one for one, _ in node.next_functions]
             yield from ((node, one.variable) for one in following if hasattr(one, "variable"))
             nodes += following
 

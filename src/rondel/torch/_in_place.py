@@ -1,4 +1,4 @@
-"""The collectives in place on tensors. One on the result of a computation becomes part of its graph.
+"""The collectives in place. One on the result of a computation becomes part of its graph.
 
 Otherwise the tensor would keep the derivative of values that it no longer holds.
 """

@@ -65,7 +65,7 @@ def test_another_option_that_differs(run, rank):
     model = network()
     optimizer = run.wrap(model, torch.optim.Adam(model.parameters()), shard=True)
     optimizer.param_groups[0]["betas"] = 0.9, 0.99 + rank / 1000
-    with pytest.raises(hvd.MismatchError, match=r"betas of group 0 .* at step 1 "):
+    with an_error(r"betas of group 0 .* at step 1 ", run, model, optimizer):
         run.steps(model, optimizer, [0])
 
 

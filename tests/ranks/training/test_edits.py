@@ -317,9 +317,9 @@ def test_a_step_inside_the_pass_is_refused(run):
     model = network()
     run.wrap(model, sgd(model.parameters()))
     plain, node = sgd([model[4].bias]), torch.autograd.graph.get_gradient_edge(model[0].bias).node
-    with node.register_hook(lambda *_: plain.step()):
-        with pytest.raises(RuntimeError, match=r"inside backward\(\).*register_post_accumulate"):
-            run.loss(model, 0).backward()
+    node.register_hook(lambda *_: plain.step())
+    with pytest.raises(RuntimeError, match=r"inside backward\(\).*register_post_accumulate"):
+        run.loss(model, 0).backward()
 
 
 def test_a_tensor_hook_may_read_or_mask_the_gradient(like_one_process):

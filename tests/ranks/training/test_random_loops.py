@@ -52,6 +52,7 @@ class Loop:
         self.build_optimizer()
 
     def build_optimizer(self):
+        getattr(self.run, "optimizers", []).clear()  # The program drops the earlier one.
         kind = self.draw.choice([sgd, sgd, lambda p: torch.optim.AdamW(p, lr=0.01, eps=1e-3)])
         self.optimizer = self.run.wrap(self.model, kind(self.model.parameters()), **self.options)
 

@@ -229,11 +229,13 @@ def test_a_checkpoint_holds_every_ranks_expert(run, tmp_path, added, rank, size)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
     alone, before = added([0]), copy.deepcopy(loaded.state_dict())
-    with contextlib.closing(
-        hvd.DistributedOptimizer(sgd(loaded.parameters()), process_set=alone)
-    ) as one:
-        with pytest.raises(hvd.RondelError, match=f"local tensors of {size} ranks"):
-            hvd.load_checkpoint(folder, loaded, one)
+    with (
+        contextlib.closing(
+            hvd.DistributedOptimizer(sgd(loaded.parameters()), process_set=alone)
+        ) as one,
+        pytest.raises(hvd.RondelError, match=f"local tensors of {size} ranks"),
+    ):
+        hvd.load_checkpoint(folder, loaded, one)
     torch.testing.assert_close(loaded.state_dict(), before, rtol=0, atol=0)
 
 

@@ -1,4 +1,4 @@
-"""Refuses a model that `DistributedDataParallel` reduces too, since both would write its gradients."""
+"""Refuses a model that `DistributedDataParallel` reduces too, in the same gradients."""
 
 import functools
 import gc

@@ -56,9 +56,9 @@ def _check(optimizer: Optimizer) -> None:
     by_owner, others = hooks.owners_of(parameters)
     if hooks.any_was_taken(p for p in others if p.grad is not None):
         raise RondelError(
-            f"this {type(optimizer).__name__} trains parameters whose distributed optimizer has been "
-            "dropped, so each rank would go on alone. Pass it to distribute(model, optimizer) too. "
-            "To train alone on purpose, close() the earlier optimizer before you drop it."
+            f"this {type(optimizer).__name__} trains parameters whose distributed optimizer has "
+            "been dropped, so each rank would go on alone. Pass it to distribute(model, optimizer) "
+            "too. To train alone on purpose, close() the earlier optimizer before you drop it."
         )
     _owners[optimizer] = list(by_owner)
     for owner, owned in by_owner.items():

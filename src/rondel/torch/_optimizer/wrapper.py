@@ -46,7 +46,7 @@ class WrappedOptimizer(Optimizer):
 
     @_internals.not_traced
     def synchronize(self) -> None:
-        """Reduce the gradients now, unless they are the same on all ranks. Every rank calls this."""
+        """Reduce the gradients now, unless all ranks have the same. Every rank calls this."""
         self._rondel.synchronize()
         self._rondel.was_synchronized = True
 

@@ -241,7 +241,7 @@ class DeferredStep(Reducer):
         is_first = self.layout.ready_order is None
         if flags != BucketFlags.BEFORE_STEP or is_first or self._hooks.other_owners:
             return super()._prepare_step()
-        self._sync, self._results = None, None
+        self._sync = None
         self._count_sync(sync)
         self.check_for_drift()
         # No guard sees a read through a view, or through `data`, that the program has kept.

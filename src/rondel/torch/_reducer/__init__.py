@@ -2,5 +2,12 @@
 
 Start with `reducer`. Autograd's `hooks` tell it when a gradient is ready, and it decides whether
 the pass reduces. If so, a `grad_sync` sends each bucket of the `layout` through a `comm`, which
-compression replaces. `unbucketed`, `rescale` and `broadcast_gradients` keep unusual loops right.
+compression replaces. The other modules keep unusual loops right:
+
+    gradient_record, edits       the program writes into gradients, before or after their reduction
+    user_hooks                   it has hooks of its own on parameters
+    second_order                 it differentiates the gradients
+    unbucketed                   a gradient is sparse, or comes late
+    rescale                      a sum is reduced twice
+    joining, broadcast_gradients a rank runs out of data, or skips a pass
 """

@@ -1,7 +1,7 @@
 """Handles what the program writes into gradients between their reduction and the step.
 
 A write that is the same on every rank, such as clipping, needs nothing more. If the gradients
-differ afterwards, each rank has added or assigned something of its own, and they are averaged again.
+differ afterwards, each rank has added or assigned something of its own, so they are averaged again.
 A second write into such a gradient may have clipped it by this rank's own norm, which is refused.
 """
 
@@ -11,14 +11,17 @@ import torch
 from rondel._collectives.labels import Label
 from rondel._collectives.specs import Average, Max
 from rondel._errors import MismatchError
+from rondel.torch._reducer.comm import BucketComm
+from rondel.torch._reducer.grad_sync import GradSync
 from rondel.torch._reducer.gradient_watch import GradientWatch
 from rondel.torch._reducer.layout import BucketLayout
 from rondel.torch._strategy import checksums
 from rondel.torch._strategy.config import Config
+from rondel.torch._strategy.listeners import BucketFlags, StepListeners
 
 _REMEDY = (
     "Every rank must call step() after a backward pass, and must call synchronize() or clear its "
-    "gradients in between only if all do. If a rank has run out of data, let every rank call join()."
+    "gradients in between only if all do. If a rank has run out of data, let all call join()."
 )
 
 
@@ -33,7 +36,7 @@ class Edits:
     ) -> bool:
         """Agree with the other ranks on whether the gradients differ now.
 
-        `has_skips` says that some rank has skipped `backward()`, and has no gradients until its step.
+        `has_skips` says that some rank has skipped `backward()`, and has no gradients yet.
         """
         is_changed = watch is not None and watch.is_changed()
         some_are_early = True
@@ -52,13 +55,19 @@ class Edits:
             some_are_early = some_are_early and in_step
         return False
 
+    def average(self, layout: BucketLayout, *, step: int) -> None:
+        """Average all gradients again. A compressor has had them once, so they travel plainly."""
+        sync = GradSync(self._config, BucketComm(), StepListeners(), layout, step=step)
+        sync.launch_rest(BucketFlags.IN_STEP)
+        sync.finish()
+
     def _most(self, values: np.ndarray) -> list[int]:
         return self._config.allreduce_(values, self._label, Max).tolist()
 
     def _first_difference(
         self, layout: BucketLayout, watch: GradientWatch | None
     ) -> tuple[str, int] | None:
-        """Return the name of the gradient with most writes among those that differ, and the count."""
+        """Among the gradients that differ, name the one with most writes, and count those."""
         counts = self._most(
             np.array(watch.writes() if watch else [0] * len(layout.metas), np.int32)
         )

@@ -28,7 +28,7 @@ class _Reference(weakref.ref):
 
 
 class _Aliases:
-    """The results of `gradient.data`. They are released with the gradient, whose memory they use."""
+    """The results of `gradient.data`. They go with the gradient, whose memory they use."""
 
     def __init__(self, gradient: Tensor) -> None:
         self.tensors: list[tuple[Tensor, _Reference]] = []

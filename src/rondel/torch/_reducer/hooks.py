@@ -11,8 +11,12 @@ from rondel.torch import _internals
 from rondel.torch._strategy.config import Config
 
 _owners: "weakref.WeakValueDictionary[int, ParameterHooks]" = weakref.WeakValueDictionary()
-_taken: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
-"""The parameters that have been given hooks. Their optimizer may have been dropped since."""
+_taken: "weakref.WeakValueDictionary[int, dict]" = weakref.WeakValueDictionary()
+"""The ids of the parameters that were given hooks, whose optimizer may have been dropped since.
+
+Each entry lasts as long as the parameter's table of hooks. A weak reference to the parameter itself
+would keep torch from swapping its contents in a cast.
+"""
 
 
 class Owner(Protocol):
@@ -21,7 +25,7 @@ class Owner(Protocol):
     config: Config
     hook: "GradientHook"
     no_sync_depth: int
-    hooked: set[int]
+    deferred_hooks: Any
 
     @property
     def co_reducers(self) -> Iterable["Owner"]: ...
@@ -149,7 +153,8 @@ class ParameterHooks:
         handle = parameter.register_post_accumulate_grad_hook(self._on_gradient)
         parameter.requires_grad_(requires_grad)
         self._handles[id(parameter)] = handle
-        _owners[id(parameter)], _taken[id(parameter)] = self, parameter
+        _owners[id(parameter)] = self
+        _taken[id(parameter)] = _internals.hook_tables(parameter)[1]
         self._on_take(parameter)
         self.changes += 1
 

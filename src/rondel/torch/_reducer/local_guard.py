@@ -58,7 +58,7 @@ class Guard:
             on_read()
 
     def close(self, tensors: Sequence[Tensor | None]) -> None:
-        """Release these tensors. Any that were computed from them are released at their next use."""
+        """Release these tensors. Any that derive from them are released at their next use."""
         self._on_read = None
         for tensor in tensors:
             _release(tensor)

@@ -83,8 +83,8 @@ def _obstacle(parameter: Tensor) -> str | None:
         return "is lazy, and has no shape yet: run one forward pass before you wrap the optimizer"
     if hasattr(parameter, "device_mesh"):
         return (
-            "is a DTensor, which torch's FSDP or tensor parallelism has spread over the ranks. Pass "
-            "Rondel a plain model, with shard=True to save memory, or give this one to mark_local()."
+            "is a DTensor, which torch's FSDP or tensor parallelism has spread over the ranks. "
+            "Pass Rondel a plain model, with shard=True to save memory, or use mark_local()."
         )
     if parameter.requires_grad and parameter.is_meta:
         return (

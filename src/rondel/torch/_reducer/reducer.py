@@ -34,7 +34,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rondel._collectives.specs import Average, Max, Sum
+from rondel._collectives.specs import Average, Sum
 from rondel._runtime import world
 from rondel._runtime.process_sets import ranks_of
 from rondel.torch import _internals
@@ -46,18 +46,18 @@ from rondel.torch._reducer.bucket import GradMeta
 from rondel.torch._reducer.comm import BucketComm
 from rondel.torch._reducer.edits import Edits
 from rondel.torch._reducer.grad_sync import GradSync
-from rondel.torch._reducer.gradient_watch import GradientWatch
+from rondel.torch._reducer.gradient_record import GradientRecord
 from rondel.torch._reducer.hooks import GradientHook, ParameterHooks
 from rondel.torch._reducer.joining import PassWeights
 from rondel.torch._reducer.layout import BucketLayout
-from rondel.torch._reducer.local_guard import LocalGradients
 from rondel.torch._reducer.parameter_tracker import ParameterTracker
 from rondel.torch._reducer.rescale import ActiveRanks, SumRescaler
+from rondel.torch._reducer.user_hooks import DeferredHooks
 from rondel.torch._state import local
 from rondel.torch._strategy import drift, forward_effects
 from rondel.torch._strategy.base import DistributedStrategy
 from rondel.torch._strategy.config import Config
-from rondel.torch._strategy.listeners import BucketFlags, StepListeners
+from rondel.torch._strategy.listeners import BucketFlags
 from rondel.torch._strategy.step_call import ReducingClosure, StepCall
 
 # Autograd runs the hooks of the CPU's parameters and of the GPU's on different threads.
@@ -86,10 +86,8 @@ class Reducer(DistributedStrategy):
         """The reducers of the same model. A pass that reaches one counts for all."""
         self._comm = comm
         self._is_repeatable = comm.is_repeatable and config.op in (Average, Sum)
-        self.hooked: set[int] = set()
-        """The ids of the parameters whose own hooks wait for the end of the pass."""
+        self.deferred_hooks = DeferredHooks(config)
         gradient_watch.install()
-        user_hooks.install()
         self._hooks = ParameterHooks(self, on_take=user_hooks.adopt)
         self._edits = Edits(config)
         self._tracker = ParameterTracker(self._hooks, config)
@@ -100,16 +98,12 @@ class Reducer(DistributedStrategy):
         self._sync: GradSync | None = None
         self._syncs = self._overlapped_buckets = 0
         self._is_reduced = False
-        self._local: LocalGradients | None = None
-        self._results: GradientWatch | None = None
-        """The gradients as they were last reduced."""
+        self._record = GradientRecord(config)
         self._may_be_edited = False
         """True if some rank had the reduced gradients before its step."""
-        self._sees_all_writes = True
         self._is_local_pass = self._builds_graph = self._was_captured = self._is_checked = False
         self._other_updates = 0
         """The updates that hooks or plain optimizers have made since this optimizer's last step."""
-        self._due_hooks: list[Tensor] = []
         self._parting: list[GradSync] = []
         """The syncs that `join()` has started, and that only its end can finish."""
         self._pass_weights = PassWeights(config, self.listeners)
@@ -151,7 +145,8 @@ class Reducer(DistributedStrategy):
         super().attach_model(model)
         if self.model.parameters:
             # Each member holds this parameter, so its id stays taken while the set lives.
-            self.co_reducers = _by_model.setdefault(id(self.model.parameters[0]), self.co_reducers)
+            self._first_parameter = self.model.parameters[0]
+            self.co_reducers = _by_model.setdefault(id(self._first_parameter), self.co_reducers)
             self.co_reducers.add(self)
             self._shares_model = len(self.co_reducers) > 1
         self.refresh()
@@ -160,14 +155,15 @@ class Reducer(DistributedStrategy):
         self.model.refresh()
         self._tracker.expect_sparse(self.model.sparse)
         # A parameter that was frozen after a local pass still has that gradient to reduce.
-        kept = self.layout.index_of if self._local is not None else {}
+        kept = self.layout.index_of if self._record.local is not None else {}
         metas = self._tracker.scan(self.model.parameters, kept)
         if metas is None or _identity(metas) == _identity(self.layout.metas):
             return
         if not _shapes(metas) <= _shapes(self.layout.metas):
             self._drift.request()  # New parameters may have other values on each rank.
             self.model.search_again()
-        self._results, self.layout = None, BucketLayout(self.config, metas)
+        self._record.forget_results()
+        self.layout = BucketLayout(self.config, metas)
         if self.config.op == Sum:
             if self._rescaler is not None:
                 self._rescaler.divide_all()
@@ -186,12 +182,12 @@ class Reducer(DistributedStrategy):
 
     def before_pass(self, outputs: Sequence[Any]) -> None:
         """Prepare for any model's pass, before it has written a gradient."""
-        self.hooked.clear()
-        self._require_linear_use()
+        self.deferred_hooks.reached.clear()
+        self._record.require_linear_use()
         is_stale = self.model.is_stale or _internals.hooks_may_be_lost()
         if is_stale or self._tracker.lacks_hooks(self.model.parameters):
             self.refresh()
-        if drift.is_due(self.steps + self._other_updates) and (tables := self.model.tables()):
+        if self._is_check_due and (tables := self.model.tables()):
             forward_effects.require_only_lookups(tables, outputs, self.config)
 
     def on_gradient(self, parameter: Tensor) -> None:
@@ -223,14 +219,15 @@ class Reducer(DistributedStrategy):
             self._active_ranks.note_further_pass()
         elif self._is_reduced:
             self.listeners.on_discard()
-        if self._local is not None:
-            self._local.release()
-            if self._local.watch.are_gone():
+        if self._record.local is not None:
+            self._record.local.release()
+            if self._record.local.watch.are_gone():
                 # The model's zero_grad() has cleared those passes.
                 self.passes = self._pass_weights.missing = 0
                 self.listeners.on_discard()
         self.passes += 1
-        self._is_reduced, self._results = False, None
+        self._is_reduced = False
+        self._record.forget_results()
         self._builds_graph |= torch.is_grad_enabled()
         if self._rescaler is not None:  # Even a local pass rescales on the host.
             self.refuse_capture("a backward pass")
@@ -252,15 +249,15 @@ class Reducer(DistributedStrategy):
         if self._sync is not None and not self._sync.on_copies:
             self._finish_sync()
         elif not self._is_reduced:
-            self._local = LocalGradients(self.layout.parameters, with_checksums=self._checks_values)
+            self._record.note_local(self.layout.parameters, with_checksums=self._is_check_due)
 
     def after_pass(self) -> None:
         """Run the program's hooks, now that every reducer has given its gradients back."""
-        if self.hooked and self._is_local_pass:
-            self._run_hooks_locally()
-        elif self.hooked:
+        if self.deferred_hooks.reached and self._is_local_pass:
+            self.deferred_hooks.run_locally(self.layout.parameters)
+        elif self.deferred_hooks.reached:
             self._reduce(BucketFlags.BEFORE_STEP)
-        self._run_due_hooks()
+        self.deferred_hooks.run_due()
 
     # The wrapped optimizer calls the following methods, and so do torch's clipping and optimizers.
 
@@ -276,7 +273,7 @@ class Reducer(DistributedStrategy):
                 "not been averaged yet. Use register_post_accumulate_grad_hook, whose hooks wait "
                 "for the average, or wait until backward() has returned."
             )
-        state, results, index_of = self.state, self._results, self.layout.index_of
+        state, results, index_of = self.state, self._record.results, self.layout.index_of
         is_idle = state is ReducerState.IDLE
         if results is not None and (is_idle or state is ReducerState.REDUCED):
             if used := [p for p in parameters if id(p) in index_of and p.grad is not None]:
@@ -302,11 +299,11 @@ class Reducer(DistributedStrategy):
             self.trust_gradients()
 
     def trust_gradients(self) -> None:
-        if self._results is not None:
+        if self._record.results is not None:
             self._watch_results()
 
     def before_other_update(self) -> None:
-        """Check the replicas before an update that is not this optimizer's, which may never step."""
+        """Check the replicas before a hook or a plain optimizer updates the weights."""
         if not self._is_checked:
             self._is_checked = True
             self.reconcile_model()
@@ -344,10 +341,12 @@ class Reducer(DistributedStrategy):
 
     def before_join(self) -> None:
         """Add what this rank has accumulated to the next reduction of the other ranks."""
-        has_gradients = self._local is not None and not self._local.watch.were_cleared()
+        has_gradients = (
+            self._record.local is not None and not self._record.local.watch.were_cleared()
+        )
         if has_gradients:
-            self._require_linear_use()
-        self._release_local()
+            self._record.require_linear_use()
+        self._record.release_local()
         if self._sync is not None:  # The other ranks' copies may be stale, and so these must be.
             self._sync.launch_rest(BucketFlags.JOINED | BucketFlags.STALE)
             self._parting, self._sync = [self._sync], None
@@ -369,7 +368,7 @@ class Reducer(DistributedStrategy):
         self._pass_weights.after_join(() if is_stale else sync.layout.parameters)
         self._syncs += 1
         self.has_unsent_gradients = is_stale or sync.has_unsent
-        self._local = LocalGradients(self.layout.parameters, with_checksums=False)
+        self._record.note_local(self.layout.parameters, with_checksums=False)
         if self._rescaler is not None:
             self._rescaler.note_summed(dense_only=sync.has_unsent)
 
@@ -384,7 +383,7 @@ class Reducer(DistributedStrategy):
         is_sparse = [id(parameter) in self._tracker.sparse for parameter in parameters]
         own = is_sparse, self.progress(), self._pass_weights.missing
         is_sparse, progress, self._pass_weights.missing = from_source(own)
-        self._release_local()
+        self._record.release_local()
         _, self._syncs, self._is_reduced, self.passes = progress
         self._tracker.expect_sparse(itertools.compress(parameters, is_sparse))
         self.refresh()
@@ -396,10 +395,11 @@ class Reducer(DistributedStrategy):
             listener.catch_up(from_source)
         name = f"gradients of {self.config.title} after join"
         self._broadcast_gradients(name, is_source=world.rank() == source)
-        self._local, self._may_be_edited = None, True
+        self._record.forget_local()
+        self._may_be_edited = True
         self._note_reduced()
         if self.state is ReducerState.ACCUMULATING:
-            self._local = LocalGradients(self.layout.parameters, with_checksums=False)
+            self._record.note_local(self.layout.parameters, with_checksums=False)
 
     # The following methods make the transitions.
 
@@ -409,11 +409,10 @@ class Reducer(DistributedStrategy):
             self._is_reduced = False
             self.listeners.on_discard()
         was_reduced, is_edited = self.state is ReducerState.REDUCED, False
-        if self._local is not None:
-            self._require_linear_use()
-            is_edited = self._local.watch.is_changed()
-            self._sees_all_writes &= not self._local.watch.has_hidden_writes
-            self._local.release()
+        if self._record.local is not None:
+            self._record.require_linear_use()
+            is_edited = self._record.local.watch.is_changed()
+            self._record.local.release()
         if self._sync is not None:
             if self._sync.on_copies:
                 self.refresh()
@@ -430,26 +429,20 @@ class Reducer(DistributedStrategy):
         for reference in self._hooks.other_owners:
             if (hooks := reference()) and (owner := hooks.owner()):
                 owner.before_use(self.config.parameters())
-        self._run_due_hooks()
+        self.deferred_hooks.run_due()
         return not was_reduced
 
     def _average_edits(self, *, in_step: bool) -> None:
         """Average the gradients again if ranks have written different things into them."""
         if not self._may_be_edited or streams.capture() is not None:
             return
-        watch, has_skips = self._results, self._must_broadcast
         differ = self._edits.need_averaging(
-            self.layout, watch, in_step=in_step, has_skips=has_skips
+            self.layout, self._record.results, in_step=in_step, has_skips=self._must_broadcast
         )
-        self._sees_all_writes &= watch is None or not watch.has_hidden_writes
         if differ:
-            self._results = watch = None
+            self._record.forget_results()
             self._active_ranks.before_reducing()
-            sync = GradSync(
-                self.config, BucketComm(), StepListeners(), self.layout, step=self.steps
-            )
-            sync.launch_rest(BucketFlags.IN_STEP)
-            sync.finish()
+            self._edits.average(self.layout, step=self.steps)
         if differ or not in_step:
             self._watch_results()
 
@@ -475,7 +468,7 @@ class Reducer(DistributedStrategy):
         )
 
     def _launch_rest(self, sync: GradSync, flags: int) -> None:
-        if self.hooked:
+        if self.deferred_hooks.reached:
             flags |= BucketFlags.HOOKED
         for listener in self.listeners:
             flags |= listener.flags()
@@ -488,7 +481,8 @@ class Reducer(DistributedStrategy):
         if BucketFlags.STALE in flags:
             return flags
         self._count_sync(sync)
-        self._is_reduced, self._local, self._is_checked = True, None, False
+        self._is_reduced, self._is_checked = True, False
+        self._record.forget_local()
         self._may_be_edited = BucketFlags.BEFORE_STEP in flags
         if (some_have_joined := BucketFlags.JOINED in flags) or self._pass_weights.missing:
             self._pass_weights.after_reducing(sync.layout.parameters, self.passes)
@@ -508,7 +502,8 @@ class Reducer(DistributedStrategy):
         self.model.reconcile_tables()  # The program may read the weights, as for a decay.
         self._note_reduced()
         if BucketFlags.HOOKED in flags:
-            self._agree_on_hooks(sync.layout.parameters)
+            self.deferred_hooks.agree(sync.layout.parameters)
+            self.before_other_update()
         return flags
 
     def _count_sync(self, sync: GradSync) -> None:
@@ -540,8 +535,8 @@ class Reducer(DistributedStrategy):
         self.check_for_drift()
 
     def _become_idle(self) -> None:
-        self._release_local()
-        self.passes, self._is_reduced, self._local = 0, False, None
+        self._record.forget_local()
+        self.passes, self._is_reduced = 0, False
         self._must_broadcast = self._builds_graph = False
         self._pass_weights.missing = 0
         self._active_ranks.reset()
@@ -578,13 +573,12 @@ class Reducer(DistributedStrategy):
                 why = f"{meta.name} has a sparse gradient, whose size changes. Make it dense."
                 streams.refuse_capture(what, why)
 
-    # The program may clear, replace or change gradients without telling the optimizer. The
-    # following methods find that out from the tensors.
+    # The following methods keep the record of the gradients, and read it.
 
     @property
-    def _checks_values(self) -> bool:
-        """Checksums are taken at the steps of the drift check, and always once they find a write."""
-        return not self._sees_all_writes or drift.is_due(self.steps + self._other_updates)
+    def _is_check_due(self) -> bool:
+        """True at the steps of the drift check, which are also those of all costly checks."""
+        return drift.is_due(self.steps + self._other_updates)
 
     def _note_reduced(self) -> None:
         if self._rescaler is not None:
@@ -593,65 +587,23 @@ class Reducer(DistributedStrategy):
         self.listeners.watch(parameter.grad for parameter in self.layout.parameters)
 
     def _watch_results(self) -> None:
-        self._sees_all_writes &= self._results is None or not self._results.has_hidden_writes
-        with_checksums = self._may_be_edited and self._checks_values
-        self._results = GradientWatch(self.layout.parameters, with_checksums=with_checksums)
+        with_checksums = self._may_be_edited and self._is_check_due
+        self._record.note_results(self.layout.parameters, with_checksums=with_checksums)
 
     def _holds_earlier_result(self) -> bool:
         """Test whether the pass that begins now adds to gradients that have been reduced."""
         if self.listeners.were_zeroed():
-            self._results = None
-        return self._is_reduced and self._results is not None and any(self._results.kept())
+            self._record.forget_results()
+        return self._is_reduced and self._record.holds_results()
 
     def _must_reduce_again(self) -> bool:
         """Test for gradients that were cleared for a new step, in which this rank has run no pass.
 
         A graph cannot agree on edits at each replay, so it averages edited gradients in any case.
         """
-        if self._results is None or not self._results.is_changed():
+        if self._record.results is None or not self._record.results.is_changed():
             return False
-        return streams.capture() is not None or self._results.were_cleared()
-
-    def _release_local(self) -> None:
-        if self._local is not None:
-            self._local.release()
-
-    def _require_linear_use(self) -> None:
-        if self._local is not None and (parameter := self._local.first_misused()) is not None:
-            raise RuntimeError(
-                f"the gradient of {self.config.names.get(id(parameter), 'a parameter')} was changed "
-                "by the gradients' own values, as clipping does, before the ranks had averaged "
-                "them. Call optimizer.synchronize() first."
-            )
-
-    # The program's hooks on a parameter wait for the reduction: see `user_hooks`.
-
-    def _agree_on_hooks(self, parameters: Sequence[Tensor]) -> None:
-        """A hook is due on every rank if the pass has reached its parameter on any."""
-        own = np.array([id(parameter) in self.hooked for parameter in parameters], np.uint8)
-        self.hooked.clear()
-        reached = self.config.allreduce_(own, f"hooks of {self.config.title}", Max)
-        self._due_hooks = list(itertools.compress(parameters, reached))
-        self.before_other_update()
-
-    def _run_due_hooks(self) -> None:
-        due, self._due_hooks = self._due_hooks, []
-        with torch.no_grad():
-            for parameter in reversed(due):
-                user_hooks.run_deferred(parameter)
-
-    def _run_hooks_locally(self) -> None:
-        parameters = self.layout.parameters
-        self._due_hooks = due = [p for p in parameters if id(p) in self.hooked]
-        self.hooked.clear()
-        watch = GradientWatch(due)
-        self._run_due_hooks()
-        if watch.were_cleared():
-            raise RuntimeError(
-                f"hooks have used up the gradients of {self.config.title} in a pass that only "
-                "accumulates, so those were this rank's own. If the hooks update the weights, leave "
-                "out no_sync() and backward_passes_per_step."
-            )
+        return streams.capture() is not None or self._record.results.were_cleared()
 
 
 def _on_gradient(reference: weakref.ref[Reducer], parameter: Tensor) -> None:

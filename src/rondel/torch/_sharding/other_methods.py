@@ -46,8 +46,8 @@ def _following(name: str, method: Callable) -> Callable:
             update.gather_weights(optimizer, f"{name}()")
         elif list(_internals.versions(parameters)) != before:
             raise RuntimeError(
-                f"{type(optimizer).__name__}.{name}() has moved weights, but with shard=True it sees "
-                "only this rank's part of the state. Leave shard=True out."
+                f"{type(optimizer).__name__}.{name}() has moved weights, but with shard=True it "
+                "sees only this rank's part of the state. Leave shard=True out."
             )
         return result
 

@@ -88,14 +88,14 @@ class Shards:
                 self._owners[id(parameter)] = parameter, owners
 
     def _pass_on(self, optimizer: Optimizer, owners: placement.Owners, successor: Tensor) -> None:
-        """Keep a parameter that has changed its shape with its owner, who may have resized its state."""
+        """Leave a parameter of a new shape with its owner, who may have resized its state."""
         if len(owners) == 1:
             self._owners[id(successor)] = successor, dict.fromkeys(owners, all_rows(successor))
         elif optimizer.state.get(successor):
             raise ValueError(
                 f"a parameter of sharded {self.config.title} now has the shape "
-                f"{list(successor.shape)}, and was given state, but each rank has the state of only "
-                "some of its rows. Resize the state in the result of state_dict() and load that, "
+                f"{list(successor.shape)}, and was given state, but each rank has the state of "
+                "only some rows. Resize the state in the result of state_dict() and load that, "
                 "start the parameter with no state, or leave shard=True out."
             )
 

@@ -4,7 +4,6 @@ Rondel does not broadcast, reduce or compare it. The mark is the attribute that 
 tensors which it is told to ignore, so code that was written for DDP needs no change.
 """
 
-import weakref
 from collections.abc import Iterable
 
 from torch import Tensor, nn
@@ -15,7 +14,9 @@ from rondel.torch._comm.parts import has_own_memory
 from rondel.torch._comm.tensors import parameters_of
 
 _MARK, _LIST = "_ddp_ignored", "_ddp_params_and_buffers_to_ignore"
-_known: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+_OFFSETS = "_rondel_local_offsets"
+"""An attribute of a storage, by which the entries of a `state_dict()` show that they are local."""
+_is_used = False
 
 
 def is_local(tensor: Tensor) -> bool:
@@ -23,9 +24,12 @@ def is_local(tensor: Tensor) -> bool:
 
 
 def mark(tensors: Iterable[Tensor]) -> None:
+    global _is_used
     for tensor in tensors:
+        _is_used = True
         setattr(tensor, _MARK, True)
-        _known[id(tensor)] = tensor
+        if has_own_memory(tensor):
+            vars(tensor.untyped_storage()).setdefault(_OFFSETS, set()).add(tensor.storage_offset())
 
 
 def learn_marks(tensors: Iterable[Tensor]) -> None:
@@ -53,7 +57,7 @@ def replicated(tensors: list[Tensor], process_set: ProcessSet) -> list[Tensor]:
 
     A smaller set that is given only local tensors is taken to be the ranks that share them.
     """
-    if not _known:
+    if not _is_used:
         return tensors
     others = [tensor for tensor in tensors if not is_local(tensor)]
     return tensors if process_set.process_set_id and not others else others
@@ -65,10 +69,10 @@ def any_of(tensors: list[Tensor], process_set: ProcessSet) -> bool:
 
 
 def any_in(optimizer: Optimizer | None, process_set: ProcessSet) -> bool:
-    return bool(_known) and any_of(parameters_of(optimizer), process_set)
+    return _is_used and any_of(parameters_of(optimizer), process_set)
 
 
 def mark_aliases(tensors: Iterable[Tensor]) -> None:
     """Mark the entries of a `state_dict()` that are views of local tensors."""
-    addresses = {tensor.data_ptr() for tensor in _known.values() if has_own_memory(tensor)} - {0}
-    mark(t for t in tensors if addresses and has_own_memory(t) and t.data_ptr() in addresses)
+    dense = filter(has_own_memory, tensors if _is_used else ())
+    mark(t for t in dense if t.storage_offset() in vars(t.untyped_storage()).get(_OFFSETS, ()))

@@ -112,7 +112,7 @@ class DistributedStrategy(Strategy):
         super().__init__(config)
         self.steps = 0
         self.model = Model(config)
-        self._replica = LastReplica(config, self)
+        self._replica = LastReplica(config, self.model, self)
         self._drift = DriftCheck(config, self.model, self._replica)
         self._registry = strategies_of(config.process_set)
         self._key = world.current().number, config.number

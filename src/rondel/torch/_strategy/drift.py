@@ -120,7 +120,7 @@ def _options_of(optimizer: Optimizer) -> Iterator[_Item]:
         )
         for key in sorted(optimizer.defaults.keys() - {"lr", "params"}, key=str):
             option = group.get(key)
-            values = option if isinstance(option, tuple | list) else [option]
+            values: Any = option if isinstance(option, tuple | list) else [option]
             if numbers := [float(value) for value in values if _checks.is_real(value)]:
                 tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
                 yield _Item(f"{key} of group {index} ({option} here)", _OPTION_REMEDY, tensor)

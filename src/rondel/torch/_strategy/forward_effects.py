@@ -23,8 +23,9 @@ _STATISTICS = "running_mean", "running_var", "num_batches_tracked"
 _LOOKUPS = "Embedding", "Compiled", "Checkpoint"
 """Words in the names of autograd's nodes that look rows up, or that may do so inside."""
 _OTHER_USE = (
-    "{table} has max_norm, and {user} its weight, but would miss the rows that other ranks shrink in "
-    "the same pass. Leave max_norm out, and call weight.data.renorm_(2, 0, max_norm) after each step."
+    "{table} has max_norm, and {user} its weight, but would miss the rows that other ranks shrink "
+    "in the same pass. Leave max_norm out, and call weight.data.renorm_(2, 0, max_norm) after each "
+    "step."
 )
 _LARGEST = torch.iinfo(torch.int64).max
 

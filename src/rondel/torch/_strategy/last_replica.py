@@ -19,6 +19,7 @@ from rondel._runtime.replicas import Fingerprint
 from rondel.torch._comm import streams
 from rondel.torch._strategy import checksums
 from rondel.torch._strategy.config import Config
+from rondel.torch._strategy.model import Model
 
 _is_collecting = False
 
@@ -26,17 +27,18 @@ _is_collecting = False
 class LastReplica:
     """A `Replica` for `rondel._runtime.replicas`. It outlives its optimizer."""
 
-    def __init__(self, config: Config, strategy: object) -> None:
+    def __init__(self, config: Config, model: Model, strategy: object) -> None:
         _install()
         self.title = config.title
         self.names: Sequence[str] = []
         self.may_differ = False
         self._key = world.current().number, tuple(ranks_of(config.process_set)), config.number
         self._tensors: Sequence[Tensor] = ()
-        self._weak_tensors: list[weakref.ref[Tensor]] = []
+        self._model: Model | None = model
+        self._module: weakref.ref[nn.Module] | None = None
+        self._latest: Fingerprint | None = None
         self._signs_only: set[int] = set()
         self._early: Fingerprint | None = None
-        self._is_closed = False
         weakref.finalize(strategy, self.close).atexit = False
 
     def follow(self, named: Sequence[tuple[str, Tensor]], signs_only: Sequence[Tensor]) -> None:
@@ -57,21 +59,22 @@ class LastReplica:
             self._early = self._take(self._tensors)
 
     def close(self) -> None:
-        if self._is_closed:
+        if self._model is None:
             return
         # The garbage collector runs at another moment on each rank, so that is no time to compare.
-        if _is_collecting:
-            self._weak_tensors = list(map(weakref.ref, self._tensors))
+        # If the model lives on, it still has the weights at the end.
+        if _is_collecting and self._model and (module := self._model.module) is not None:
+            self._module = weakref.ref(module)
         self._latest = None if _is_collecting else self._take(self._tensors)
-        self._is_closed, self._tensors = True, ()
+        self._model, self._tensors = None, ()
 
     def fingerprints(self, *, at_end: bool) -> list[Fingerprint]:
-        if not self._is_closed:
-            latest = self._take(self._tensors)
-        elif (latest := self._latest) is None:
-            alive = [tensor for weak in self._weak_tensors if (tensor := weak()) is not None]
-            latest = self._take(alive) if len(alive) == len(self.names) else None
-        early = [self._early] if self._early and (at_end or self._is_closed) else []
+        latest = self._latest if self._model is None else self._take(self._tensors)
+        if self._module is not None and (module := self._module()) is not None:
+            named = dict(module.named_parameters())
+            if named.keys() >= set(self.names):
+                latest = self._take([named[name] for name in self.names])
+        early = [self._early] if self._early and (at_end or self._model is None) else []
         return [*early, latest] if latest else []
 
     def _take(self, tensors: Sequence[Tensor]) -> Fingerprint | None:

@@ -53,7 +53,7 @@ class StepListener:
         """Follow `weighted_loss`, which has multiplied the reduced gradients by `factor`."""
 
     def factor_after_join(self) -> Tensor | float | None:
-        """Return the factor for gradients to which a joined rank has added, if the listener knows."""
+        """Return the factor for gradients to which a joined rank has added, if it is known."""
         return None
 
     def on_discard(self) -> None:

@@ -27,7 +27,7 @@ class Model:
     def __init__(self, config: Config) -> None:
         _install()
         self.parameters: list[Tensor] = []
-        """The replicated parameters, if `distribute` has named the model. Changes make a new list."""
+        """The replicated parameters of a named model. A change makes a new list."""
         self.sparse: list[Tensor] = []
         """The parameters whose layers give them sparse gradients."""
         self.is_stale = False

@@ -21,9 +21,9 @@ from rondel.torch.functions import broadcast_optimizer_state
 def join(device: int = -1, *, process_set: ProcessSet = global_process_set) -> int:
     """Wait until every rank has called `join`, and return the last rank that did.
 
-    Meanwhile the other ranks' allreduces leave this rank out. Afterwards it gets the parameters, the
-    state and the schedulers of every distributed optimizer whose steps it has missed. `device` is
-    the number of the rank's GPU, in case the rank has not used that yet.
+    Meanwhile the other ranks' allreduces leave this rank out. Afterwards it gets the parameters,
+    state and schedulers of every distributed optimizer whose steps it has missed. `device` is the
+    number of the rank's GPU, in case the rank has not used that yet.
     """
     ranks, strategies = ranks_of(process_set), dict(strategies_of(process_set))
     optimizers = {key: strategy.config.optimizer() for key, strategy in strategies.items()}
@@ -68,9 +68,9 @@ def _catch_up(
         if has and r != source
     ]:
         raise RondelError(
-            f"{_core.rank_list(lost)} called join() in the middle of a step of {config.title}, and the "
-            "step has missed its sparse gradients. Let each rank end on a whole step, or leave out "
-            "no_sync() and backward_passes_per_step, so that each pass is reduced."
+            f"{_core.rank_list(lost)} called join() in the middle of a step of {config.title}, and "
+            "the step has missed its sparse gradients. Let each rank end on a whole step, or leave "
+            "out no_sync() and backward_passes_per_step, so that each pass is reduced."
         )
     tensors = [
         *(config.ordered(config.parameters()) if has_stepped else ()),

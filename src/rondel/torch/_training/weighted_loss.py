@@ -247,7 +247,7 @@ def _add_after_join(counters: Sequence[SampleCounter], new: Tensor, ranks: int) 
     if first.samples is None or any(counter.samples is not first.samples for counter in counters):
         raise RuntimeError(
             "a rank called join() in the middle of a step, while optimizers that share a "
-            "weighted_loss are at different points of their steps. Let each rank end on a whole step."
+            "weighted_loss are at different points of theirs. Let each rank end on a whole step."
         )
     frozen, total = first.samples if first.frozen is None else first.frozen, first.samples + new
     frozen = frozen.where(frozen > 0, 1)  # Gradients of no samples are zeros, at any scale.

@@ -90,19 +90,19 @@ class _Collective(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
-        _, ctx.adjoint, keeps, *tensors = inputs
-        ctx.save_for_backward(*tensors if keeps else ())
+        _, ctx.adjoint, ctx.keeps, *tensors = inputs
+        ctx.save_for_backward(*tensors if ctx.keeps else ())
 
     @staticmethod
     @_internals.not_traced
     def backward(ctx: Any, *incoming: Tensor) -> tuple:
-        return None, None, None, *ctx.adjoint(incoming, ctx.saved_tensors)
+        return None, None, None, *ctx.adjoint(incoming, ctx.saved_tensors if ctx.keeps else ())
 
 
 class _InPlace(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, adjoint: Adjoint, *kept: Tensor) -> Tensor:
-        ctx.adjoint = adjoint
+        ctx.adjoint, ctx.keeps = adjoint, bool(kept)
         ctx.save_for_backward(*kept)
         ctx.mark_dirty(tensor)
         return tensor
@@ -110,5 +110,5 @@ class _InPlace(torch.autograd.Function):
     @staticmethod
     @_internals.not_traced
     def backward(ctx: Any, incoming: Tensor) -> tuple:
-        kept = ctx.saved_tensors
+        kept = ctx.saved_tensors if ctx.keeps else ()
         return *ctx.adjoint([incoming], kept), None, *[None] * len(kept)

@@ -128,6 +128,13 @@ def test_horovods_conventions(restart, rank, size):
     )
 
 
+def test_the_results_of_a_grouped_call_are_back_propagated_one_by_one():
+    own = [torch.ones(2, requires_grad=True) for _ in range(2)]
+    for result in hvd.grouped_allreduce(own):
+        result.backward(torch.ones(2))
+    assert [tensor.grad.tolist() for tensor in own] == [[1, 1]] * 2
+
+
 def test_adasum_has_no_derivative():
     result = hvd.allreduce(torch.ones(2, requires_grad=True), op=hvd.Adasum)
     with pytest.raises(RuntimeError, match="Adasum has no derivative"):

@@ -35,6 +35,23 @@ def test_a_forgotten_broadcast(run, rank):
         run.steps(model, optimizer)
 
 
+@pytest.mark.gpu(None)
+def test_horovods_conventions_allow_a_late_broadcast_but_no_drift(run, restart, rank):
+    restart(RONDEL_CONVENTIONS="horovod")
+    torch.manual_seed(rank)
+    model = network()
+    run.optimizers.append(
+        optimizer := hvd.DistributedOptimizer(sgd(model.parameters(), momentum=0))
+    )
+    with pytest.warns(RuntimeWarning, match="differs between ranks, at step 1 "):
+        run.steps(model, optimizer, range(2))
+    hvd.broadcast_parameters(model.state_dict(), 0)
+    run.steps(model, optimizer, range(2))
+    model[0].bias.data += rank
+    with pytest.raises(hvd.MismatchError, match="differs between ranks, at step 8 "):
+        run.steps(model, optimizer, range(4))
+
+
 def test_one_bit_of_a_frozen_weight_that_changes_late(run, rank):
     model = network(dtype=torch.float32)
     model.double()[0].requires_grad_(False)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -267,3 +268,14 @@ def test_local_tensors_are_refused_where_they_would_be_lost(run, rank):
         hvd.mark_local("1.weight")
     run.steps(model, optimizer)
     peers.assert_same_bits(*model[0].parameters())
+
+
+@pytest.mark.layouts(LOOPS[0])
+def test_a_stored_checkpoint_with_local_tensors_opens(run, rank):
+    model = nn.ModuleList([nn.Linear(1, 1, bias=False), nn.Linear(1, 1 + rank, bias=False)])
+    hvd.mark_local(model[1])
+    optimizer = run.wrap(model, torch.optim.SGD(model.parameters(), momentum=0.5))
+    hvd.load_checkpoint(Path(__file__).parents[2] / "fixtures/checkpoint_2_local", model, optimizer)
+    momenta = [optimizer.state[p]["momentum_buffer"].tolist() for p in model.parameters()]
+    assert [p.tolist() for p in model.parameters()] == [[[1]], [[2 + rank]] * (1 + rank)]
+    assert momenta == [[[4]], [[1]] * (1 + rank)]

@@ -1,6 +1,7 @@
 """Raises if the ranks' replicas differ, in a weight or in an option such as the learning rate."""
 
 import struct
+import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from rondel._collectives import handles
 from rondel._collectives.labels import Label
 from rondel._collectives.specs import Max
 from rondel._errors import MismatchError
-from rondel._runtime import replicas
+from rondel._runtime import replicas, world
 from rondel.torch._strategy import checksums
 from rondel.torch._strategy.config import Config
 from rondel.torch._strategy.last_replica import LastReplica
@@ -59,6 +60,8 @@ class DriftCheck:
     def __init__(self, config: Config, model: Model, replica: LastReplica) -> None:
         self._config, self._model, self._replica = config, model, replica
         self._on_gpu: list[_Comparison] = []
+        self._began_apart: dict[bool, bool] = {}
+        """For the GPU and for the CPU, whether no check has found the replicas equal yet."""
         self.reset()
 
     def reset(self) -> None:
@@ -75,7 +78,8 @@ class DriftCheck:
 
     def run(self, step: int, count: int) -> None:
         """Compare the replicas if that is due. `count` earlier steps began with equal replicas."""
-        self._replica.note_step()
+        if not any(self._began_apart.values()):
+            self._replica.note_step()
         # Checksums on a GPU are read at a later step, once they are there, so the host never waits.
         while self._on_gpu and (sums := self._on_gpu[0].poll()) is not None:
             self._judge(self._on_gpu.pop(0), sums)
@@ -98,15 +102,23 @@ class DriftCheck:
             self._on_gpu.append(comparison)
 
     def _judge(self, comparison: "_Comparison", sums: Tensor) -> None:
-        for index in checksums.differ(sums):
-            name, remedy = comparison.subjects[index]
-            self._replica.forget()
-            # A program that catches the error must not train on with different replicas.
-            self._last_step, self._is_requested = -1, not comparison.is_on_gpu
-            raise MismatchError(
-                f"{name} differs between ranks, at step {comparison.step + 1} of "
-                f"{self._config.title}. {remedy}"
-            )
+        if not (differing := checksums.differ(sums)):
+            self._began_apart[comparison.is_on_gpu] = False
+            return
+        name, remedy = comparison.subjects[differing[0]]
+        text = (
+            f"{name} differs between ranks, at step {comparison.step + 1} of {self._config.title}"
+        )
+        self._replica.forget()
+        # Horovod leaves it to a script when to broadcast, and its own tests step before they do.
+        if world.follows_horovod() and self._began_apart.get(comparison.is_on_gpu, True):
+            if not any(self._began_apart.values()):
+                warnings.warn(f"Rondel: {text}. {remedy}", RuntimeWarning, stacklevel=1)
+            self._began_apart[comparison.is_on_gpu] = True
+            return
+        # A program that catches the error must not train on with different replicas.
+        self._last_step, self._is_requested = -1, not comparison.is_on_gpu
+        raise MismatchError(f"{text}. {remedy}")
 
 
 def _options_of(optimizer: Optimizer) -> Iterator[_Item]:

@@ -137,10 +137,15 @@ def complete(handle: int) -> None:
     _calls[handle].complete()
 
 
-def absent_from(handle: int) -> Callable[[], int]:
-    """Return a function that tells, after the call, how many joined ranks it has left out."""
-    operation = _parts(_calls[handle])[0].operation
-    return lambda: operation.absent
+def operations_of(handle: int) -> list[_core.Handle]:
+    return [call.operation for call in _parts(_calls[handle])]
+
+
+def then(handle: int, convert: Callable[[Any], Any]) -> None:
+    """Make the result of a call that has just been started pass through `convert`."""
+    call: Any = _calls[handle]
+    finish = call.finish
+    call.finish = lambda outcome: convert(finish(outcome))
 
 
 def abandon(handle: int) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rondel._collectives.specs import Adasum, Average, Min, Product, Sum
+from rondel._collectives.specs import Adasum, Average, Sum
 from rondel._runtime import world
-from rondel._runtime.process_sets import ProcessSet, group_rank, ranks_of
+from rondel._runtime.process_sets import ProcessSet, ranks_of
 from rondel.torch import _internals
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -38,18 +38,6 @@ def is_linear(op: int) -> bool:
     return op in (Average, Sum) or world.follows_horovod()
 
 
-def slope(op: int, everyone: Tensor, prescale: float, process_set: ProcessSet) -> Tensor:
-    """Return the derivative of a reduction by this rank's values. `everyone` stacks all ranks'.
-
-    Ranks that tie for a minimum or a maximum share its gradient, as they do in `torch.amax`.
-    """
-    own, scaled = group_rank(process_set), everyone * prescale
-    if op == Product:
-        return torch.cat([scaled[:own], scaled[own + 1 :]]).prod(0) * prescale
-    wins = scaled == (scaled.amin(0) if op == Min else scaled.amax(0))
-    return wins[own].to(scaled.dtype) / wins.sum(0) * prescale
-
-
 def refuse_adasum(op: int) -> None:
     if op == Adasum:
         raise RuntimeError(
@@ -71,11 +59,22 @@ def apply(run: Run, adjoint: Adjoint, tensors: Sequence[Tensor], *, keeps: bool 
     return tuple(run(tensors))
 
 
+def attacher(adjoint: Adjoint, tensors: Sequence[Tensor], *, keeps: bool) -> Callable:
+    """Return a function that puts a call's results into the graph, in whatever mode it runs."""
+
+    def attach(results: Sequence[Tensor]) -> tuple:
+        own, rest = results[: len(tensors)], results[len(tensors) :]
+        with torch.inference_mode(mode=False), torch.enable_grad():
+            return *_Collective.apply(lambda _: own, adjoint, keeps, *tensors), *rest
+
+    return attach
+
+
 def is_in_graph(tensor: Any) -> bool:
     """Test whether an operation in place on the tensor must become part of its graph."""
     if not (getattr(tensor, "requires_grad", False) and torch.is_grad_enabled()):
         return False
-    return not _internals.base_of(tensor).is_leaf and not world.follows_horovod()
+    return not _internals.base_of(tensor).is_leaf
 
 
 def record_in_place(adjoint: Adjoint, tensor: Tensor, *, keeps: bool = False) -> None:

@@ -1,8 +1,7 @@
 """The blocking collectives on tensors, with Horovod's signatures and with derivatives.
 
 Each function defines `run`, which is the collective, and its adjoint: see `_derivatives`. The
-adjoints call these same functions, so they can be differentiated again. The results of the
-asynchronous forms are detached. Those forms are the package `rondel`'s, which take any array.
+adjoints call these same functions, so they can be differentiated again.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from rondel._collectives import grouped, ops
 from rondel._collectives.handles import synchronize
-from rondel._collectives.specs import Average, Sum, op_of
+from rondel._collectives.specs import Average, Product, Sum, op_of
 from rondel._core import Kind
 from rondel._runtime.process_sets import ProcessSet, global_process_set, group_rank, ranks_of
 from rondel.torch import _derivatives
@@ -73,16 +72,12 @@ def allgather(
 ) -> Tensor:
     """Return all ranks' tensors joined along the first dimension, whose length may differ."""
     rows: list[int] = []
-    shape = getattr(tensor, "shape", ())
 
     def run(own: Tensor) -> Tensor:
         return ops.allgather(ADAPTER, own, name, process_set, rows=rows)
 
-    def gradient(incoming: Tensor) -> Tensor:
-        total = allreduce(incoming, op=fan_in(), process_set=process_set)
-        return total.split(rows)[group_rank(process_set)].view(shape)
-
-    return _apply(tensor, run, gradient)
+    adjoint = allgather_adjoint([tensor], [rows], process_set)
+    return _derivatives.apply(_on_each(run), adjoint, [tensor])[0]
 
 
 @shortcut(Kind.BROADCAST)
@@ -123,10 +118,7 @@ def reducescatter(
     def run(own: Tensor, name: str | None, wire: str) -> Tensor:
         return ops.reducescatter(ADAPTER, own, name, op, pre, post, process_set, wire=wire)
 
-    def adjoint(incoming: Sequence[Tensor], _: object) -> list[Tensor]:
-        factor = scatter_factor(op, pre, post, process_set)
-        return [allgather(incoming[0] * factor, None, process_set)]
-
+    adjoint = reducescatter_adjoint(op, pre, post, process_set)
     return _reduce([tensor], name, compression, _on_each(run), adjoint)[0]
 
 
@@ -142,15 +134,12 @@ def alltoall(
     If `splits` is given, the result is a pair: the rows, and how many came from each rank.
     """
     rows: list[int] = []
-    shape: Sequence[int] = getattr(tensor, "shape", ())
 
     def run(own: Tensor) -> Tensor:
         return ops.alltoall(ADAPTER, own, splits, name, process_set, rows=rows)[0]
 
-    def gradient(incoming: Tensor) -> Tensor:
-        return padded(alltoall(incoming, rows, None, process_set)[0], shape[0])
-
-    received = _apply(tensor, run, gradient)
+    adjoint = alltoall_adjoint(tensor, [rows], process_set)
+    (received,) = _derivatives.apply(_on_each(run), adjoint, [tensor])
     return received if splits is None else (received, ADAPTER.counts(rows, splits))
 
 
@@ -183,19 +172,12 @@ def grouped_allgather(
 ) -> tuple[Tensor, ...]:
     """Return the `allgather` of each tensor."""
     tensors = grouped.listed(tensors)
-    shapes = [getattr(tensor, "shape", ()) for tensor in tensors]
     rows: list[list[int]] = []
 
     def run(own: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return synchronize(grouped.start_allgather(own, name, process_set, rows=rows))
 
-    def adjoint(incoming: Sequence[Tensor], _: object) -> list[Tensor]:
-        totals = grouped_allreduce(incoming, op=fan_in(), process_set=process_set)
-        return [
-            total.split(counts)[group_rank(process_set)].view(shape)
-            for total, counts, shape in zip(totals, rows, shapes, strict=True)
-        ]
-
+    adjoint = allgather_adjoint(tensors, rows, process_set)
     for tensor in tensors:
         ADAPTER.check(tensor)
     return _derivatives.apply(run, adjoint, tensors)
@@ -217,10 +199,7 @@ def grouped_reducescatter(
         handle = grouped.start_reducescatter(own, name, op, pre, post, process_set, wire=wire)
         return synchronize(handle)
 
-    def adjoint(incoming: Sequence[Tensor], _: object) -> tuple[Tensor, ...]:
-        factor = scatter_factor(op, pre, post, process_set)
-        return grouped_allgather([part * factor for part in incoming], None, process_set)
-
+    adjoint = reducescatter_adjoint(op, pre, post, process_set)
     return _reduce(grouped.listed(tensors), name, compression, run, adjoint)
 
 
@@ -249,9 +228,56 @@ def allreduce_adjoint(
         if _derivatives.is_linear(op):
             return reduce(incoming, op, pre)
         _derivatives.refuse_adasum(op)
-        stacks = grouped_allgather([own[None] for own in inputs], None, process_set)
-        slopes = (_derivatives.slope(op, stack, pre, process_set) for stack in stacks)
+        slopes = [_slope(op, own * pre, process_set) * pre for own in inputs]
         return [a * b for a, b in zip(reduce(incoming, Sum, 1.0), slopes, strict=True)]
+
+    return adjoint
+
+
+def _slope(op: int, own: Tensor, process_set: ProcessSet) -> Tensor:
+    """Return the derivative of a product, a minimum or a maximum by this rank's values.
+
+    Ranks that tie share the gradient, as they do in `torch.amax`.
+    """
+    if op == Product:
+        everyone, place = allgather(own[None], None, process_set), group_rank(process_set)
+        return torch.cat([everyone[:place], everyone[place + 1 :]]).prod(0)
+    wins = (own == allreduce(own.detach(), op=op, process_set=process_set)).to(own.dtype)
+    return wins / allreduce(wins, op=Sum, process_set=process_set)
+
+
+def allgather_adjoint(
+    tensors: Sequence[Tensor], rows: Sequence[list[int]], process_set: ProcessSet
+) -> Adjoint:
+    """`rows` will hold each tensor's counts of rows once the call is done."""
+    shapes = [getattr(tensor, "shape", ()) for tensor in tensors]
+
+    def adjoint(incoming: Sequence[Tensor], _: object) -> list[Tensor]:
+        if len(incoming) == 1:
+            totals = [allreduce(incoming[0], op=fan_in(), process_set=process_set)]
+        else:
+            totals = grouped_allreduce(incoming, op=fan_in(), process_set=process_set)
+        return [
+            total.split(counts)[group_rank(process_set)].view(shape)
+            for total, counts, shape in zip(totals, rows, shapes, strict=True)
+        ]
+
+    return adjoint
+
+
+def reducescatter_adjoint(op: int, pre: float, post: float, process_set: ProcessSet) -> Adjoint:
+    def adjoint(incoming: Sequence[Tensor], _: object) -> list[Tensor]:
+        factor = scatter_factor(op, pre, post, process_set)
+        return list(grouped_allgather([part * factor for part in incoming], None, process_set))
+
+    return adjoint
+
+
+def alltoall_adjoint(tensor: Tensor, rows: Sequence[list[int]], process_set: ProcessSet) -> Adjoint:
+    shape: Sequence[int] = getattr(tensor, "shape", ())
+
+    def adjoint(incoming: Sequence[Tensor], _: object) -> list[Tensor]:
+        return [padded(alltoall(incoming[0], rows[0], None, process_set)[0], shape[0])]
 
     return adjoint
 
@@ -288,7 +314,3 @@ def _reduce(
     for tensor in tensors:
         ADAPTER.check(tensor)
     return list(_derivatives.apply(lambda own: run(own, name, wire), adjoint, tensors, keeps=keeps))
-
-
-def _apply(tensor: Tensor, run: Callable[[Tensor], Tensor], gradient: Callable) -> Tensor:
-    return _derivatives.apply(_on_each(run), lambda x, _: [gradient(x[0])], [tensor])[0]

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _device, _python_dispatch, _pytree
 from torch.utils.hooks import RemovableHandle
 
 # Older versions never call a hook that is added to the running node, and weights would go wrong.
@@ -74,8 +74,45 @@ versions = functools.partial(map, operator.attrgetter("_version"))
 """Yields the `version` of many tensors, and runs no Python for each."""
 
 data_of: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.data.__get__  # type: ignore[attr-defined]
-"""Returns `tensor.data`, without the property that `gradient_watch` puts in its place."""
-set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+"""Returns `tensor.data`, without the wrapper that `gradient_watch` puts in its place."""
+
+
+class WrappedAttribute:
+    """Takes the place of a native attribute of `Tensor`. A subclass says what more it does.
+
+    On the class it still gives the native attribute, by which torch's subclasses know it.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name, self.plain = name, getattr(torch.Tensor, name)
+
+    def install(self) -> None:
+        if self._name not in vars(torch.Tensor):
+            setattr(torch.Tensor, self._name, self)
+
+    def remove(self) -> None:
+        if vars(torch.Tensor).get(self._name) is self:
+            delattr(torch.Tensor, self._name)
+
+    @not_traced
+    def __get__(self, tensor: Any, _: object = None) -> Any:
+        return self.plain.__get__(tensor, torch.Tensor)
+
+    @not_traced
+    def __delete__(self, tensor: Any) -> None:
+        self.plain.__delete__(tensor)
+
+
+def same_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
+    private: Any = torch._C
+    return private._is_alias_of(one, other)
+
+
+def alias_constructor(wrapper: Callable, name: str) -> None:
+    """Make `torch.device` blocks and TorchScript treat a wrapper as torch's own constructor."""
+    _device._device_constructors().add(wrapper)
+    if name != "asarray":
+        torch.jit._builtins._register_builtin(wrapper, f"aten::{name}")
 
 
 def base_of(view: torch.Tensor) -> torch.Tensor:

@@ -11,12 +11,20 @@ from rondel.torch._differentiable import grouped_allgather as grouped_allgather
 from rondel.torch._differentiable import grouped_allreduce as grouped_allreduce
 from rondel.torch._differentiable import grouped_reducescatter as grouped_reducescatter
 from rondel.torch._differentiable import reducescatter as reducescatter
-from rondel.torch._in_place import allreduce_ as allreduce_
-from rondel.torch._in_place import allreduce_async_ as allreduce_async_
-from rondel.torch._in_place import broadcast_ as broadcast_
-from rondel.torch._in_place import broadcast_async_ as broadcast_async_
-from rondel.torch._in_place import grouped_allreduce_ as grouped_allreduce_
-from rondel.torch._in_place import grouped_allreduce_async_ as grouped_allreduce_async_
+from rondel.torch._suffixed import allgather_async as allgather_async
+from rondel.torch._suffixed import allreduce_ as allreduce_
+from rondel.torch._suffixed import allreduce_async as allreduce_async
+from rondel.torch._suffixed import allreduce_async_ as allreduce_async_
+from rondel.torch._suffixed import alltoall_async as alltoall_async
+from rondel.torch._suffixed import broadcast_ as broadcast_
+from rondel.torch._suffixed import broadcast_async as broadcast_async
+from rondel.torch._suffixed import broadcast_async_ as broadcast_async_
+from rondel.torch._suffixed import grouped_allgather_async as grouped_allgather_async
+from rondel.torch._suffixed import grouped_allreduce_ as grouped_allreduce_
+from rondel.torch._suffixed import grouped_allreduce_async as grouped_allreduce_async
+from rondel.torch._suffixed import grouped_allreduce_async_ as grouped_allreduce_async_
+from rondel.torch._suffixed import grouped_reducescatter_async as grouped_reducescatter_async
+from rondel.torch._suffixed import reducescatter_async as reducescatter_async
 from rondel.torch._training.join import join as join
 
 _interface.export(__name__)

@@ -194,6 +194,7 @@ def distribute(model: torch.nn.Module, optimizer: Optimizer, **options: Any) -> 
             replicated = local.replicated([tensor for _, tensor in tensors.values()], process_set)
             broadcast_tensors("model", [tensors[id(t)] for t in replicated], first, process_set)
             broadcast_optimizer_state(optimizer, first, process_set=process_set)
+            wrapped._rondel.strategy.note_broadcast()
     except BaseException:
         wrapped.close()
         raise

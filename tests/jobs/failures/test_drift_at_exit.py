@@ -20,9 +20,15 @@ other = {name: value + 1 for name, value in model.state_dict().items()}
 LOAD = "if hvd.rank() == 0: model.load_state_dict(other)\n"
 
 
-@pytest.mark.parametrize(
-    "ending", ["", "del model, optimizer", LOAD], ids=["plain", "dropped", "load"]
-)
+ENDINGS = {
+    "plain": "",
+    "dropped": "del model, optimizer",
+    "collected": "optimizer.me = optimizer\ndel model, optimizer\nimport gc\ngc.collect()",
+    "load": LOAD,
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS.values(), ids=ENDINGS)
 def test_drift_in_the_last_steps_fails_the_job(program, ending):
     job = program(SCRIPT + LOAD + "steps(1)\n" + ending, ranks=2)
     assert job.status != 0
@@ -32,3 +38,9 @@ def test_drift_in_the_last_steps_fails_the_job(program, ending):
 def test_one_rank_may_load_or_cast_the_model_after_training(program):
     job = program(SCRIPT + LOAD + "if hvd.rank() == 1: model.half()\n", ranks=2)
     assert job.status == 0, job.output
+
+
+def test_training_by_hand_after_the_optimizer_was_dropped_unused_fails_the_job(program):
+    by_hand = "del optimizer\nmodel.weight.data -= hvd.rank()\n"
+    job = program(SCRIPT.replace("steps(5)", "") + by_hand, ranks=2)
+    assert job.status != 0 and "weight of optimizer 1 differs" in job.output

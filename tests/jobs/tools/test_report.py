@@ -402,6 +402,7 @@ def test_a_planted_straggler_is_found_in_a_real_job(program, tmp_path, capsys):
     import rondel.torch as hvd
 
     hvd.init()
+    torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
     optimizer = hvd.DistributedOptimizer(
         torch.optim.SGD(model.parameters(), lr=0.01), bucket_bytes=1 << 18, shard=True

@@ -65,6 +65,26 @@ CASES = {
         in_place(lambda x: hvd.grouped_allreduce_([x])),
         lambda stack, _: stack.mean(0),
     ),
+    "async Max": (
+        lambda x: hvd.synchronize(hvd.allreduce_async(x, op=hvd.Max)),
+        lambda stack, _: stack.amax(0),
+    ),
+    "async allgather": (
+        lambda x: hvd.synchronize(hvd.allgather_async(x)),
+        lambda stack, _: stack.flatten(0, 1),
+    ),
+    "async broadcast": (
+        lambda x: hvd.synchronize(hvd.broadcast_async(x, 0)),
+        lambda stack, _: stack[0],
+    ),
+    "async grouped scatter": (
+        lambda x: hvd.synchronize(hvd.grouped_reducescatter_async([x * 2, x]))[1],
+        lambda stack, rank: stack.mean(0).chunk(len(stack))[rank],
+    ),
+    "async alltoall": (
+        lambda x: hvd.synchronize(hvd.alltoall_async(x))[0],
+        lambda stack, rank: stack.chunk(len(stack), 1)[rank].flatten(0, 1),
+    ),
     "allgather": (hvd.allgather, lambda stack, _: stack.flatten(0, 1)),
     "grouped allgather": (
         lambda x: hvd.grouped_allgather([x])[0],

@@ -277,3 +277,21 @@ def test_a_compressor_averages_over_the_ranks_that_send(like_one_process):
         return uneven(run, model, optimizer, [(batches_of, False)], passes=1)
 
     like_one_process(train)
+
+
+@pytest.mark.layouts(*LOOPS)
+@pytest.mark.parametrize("by", ["plain_optimizer", "hooks"])
+def test_updates_by_others_catch_up(run, rank, by):
+    model = network()
+    wrapped, plain = run.wrap(model, sgd(model[0].parameters())), sgd(model[2:].parameters())
+    if by == "hooks":
+        model[2].bias.register_post_accumulate_grad_hook(lambda _: plain.step())
+    for _ in range(2):
+        for step in range(1 + 2 * (rank == 1)):
+            model.zero_grad()
+            hvd.allreduce(run.loss(model, step), op=hvd.Max).backward()
+            for optimizer in (wrapped, plain) if by == "plain_optimizer" else ():
+                optimizer.step()
+        hvd.join()
+        momenta = [state["momentum_buffer"] for state in plain.state.values()]
+        peers.assert_same_bits(*model.parameters(), *momenta)

@@ -11,6 +11,7 @@ import torch
 from harness import peers
 from torch import nn
 
+import rondel
 import rondel.torch as hvd
 
 FOLDER = Path(__file__).parents[2] / "fixtures/pickles_1"
@@ -107,7 +108,7 @@ def test_every_public_class_and_function_is_found():
         module, _, name = path.rpartition(".")
         found = getattr(importlib.import_module(module), name)
         # Both packages had the same function, to which torch's now adds a derivative.
-        was_shared = name in ("grouped_allreduce_", "grouped_allreduce_async_")
+        was_shared = module == "rondel.torch" and value is getattr(rondel, name, None)
         assert value is (getattr(found, "__wrapped__", found) if was_shared else found), path
 
 

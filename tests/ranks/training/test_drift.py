@@ -115,6 +115,23 @@ def test_shutdown_compares_the_replicas(run, rank):
     hvd.init()
 
 
+def test_a_model_that_runs_again_after_its_step(run):
+    generator, critic = (nn.Sequential(network(), nn.BatchNorm1d(FEATURES)).double() for _ in "gd")
+    first, second = (run.wrap(model, sgd(model.parameters())) for model in (critic, generator))
+    for step in range(3):
+        run.steps(critic.requires_grad_(), first, [step])
+        run.steps(nn.Sequential(generator, critic.requires_grad_(False)), second, [step])
+        peers.assert_same_bits(*critic.state_dict().values(), *generator.state_dict().values())
+
+
+def test_a_frozen_backbone_that_the_optimizer_lacks(run):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.BatchNorm1d(FEATURES).requires_grad_(False), network()).double()
+    run.optimizers.append(optimizer := hvd.DistributedOptimizer(sgd(model[1].parameters())))
+    run.steps(model, optimizer)
+    peers.assert_same_bits(*model.state_dict().values())
+
+
 @pytest.mark.parametrize("way", ["distribute", "horovod", "overlap_forward", "adasum", "script"])
 def test_every_rank_evaluates_the_same_batch_norm(run, rank, size, way):
     norms = nn.BatchNorm1d(FEATURES, affine=False), nn.BatchNorm1d(FEATURES).eval()

@@ -148,7 +148,12 @@ def normalize(parameters):
         parameter.grad = parameter.grad / parameter.grad.abs().max()
 
 
-CLIPS = pytest.mark.parametrize("clip", [clip_by_hand, clamp, normalize])
+def normalize_data(parameters):
+    for parameter in parameters:
+        parameter.grad.data = parameter.grad.data / parameter.grad.data.norm()
+
+
+CLIPS = pytest.mark.parametrize("clip", [clip_by_hand, clamp, normalize, normalize_data])
 
 
 @CLIPS
@@ -170,15 +175,34 @@ def test_clipping_by_hand_after_the_reduction_sends_no_gradients(like_one_proces
 
 @CLIPS
 @pytest.mark.parametrize("then", ["step", "backward"])
-def test_clipping_local_gradients_by_hand_is_refused(run, clip, then):
+@pytest.mark.parametrize("source", ["backward", "assignment"])
+def test_clipping_local_gradients_by_hand_is_refused(run, clip, then, source):
     model = network()
     optimizer = run.wrap(model, sgd(model.parameters()), backward_passes_per_step=2)
-    run.loss(model, 0).backward()
+    if source == "backward":
+        run.loss(model, 0).backward()
+    else:
+        for parameter, term in zip(model.parameters(), own_terms(run, model, 0), strict=True):
+            parameter.grad = term
     clip(model.parameters())
-    with pytest.raises(RuntimeError, match=r"0\.weight .* as clipping does.*synchronize\(\) first"):
-        optimizer.step() if then == "step" else run.loss(model, 1).backward()
+    with pytest.raises(RuntimeError, match=r"as clipping does.*synchronize\(\) first"):
+        run.loss(model, 1).backward() if then == "backward" else None
+        optimizer.step()
     run.steps(model, optimizer)
     peers.assert_same_bits(*model.parameters())
+
+
+def test_clipping_a_copy_of_local_gradients_is_refused(run):
+    model = network()
+    optimizer, total = run.wrap(model, sgd(model.parameters())), torch.zeros_like(model[0].bias)
+    for index in range(2):
+        with optimizer.no_sync():
+            run.loss(model, index).backward()
+        total += model[0].bias.grad
+        optimizer.zero_grad()
+    model[0].bias.grad = total.clamp(-0.01, 0.01)
+    with pytest.raises(RuntimeError, match=r"0\.bias was changed .* as clipping does"):
+        optimizer.step()
 
 
 def test_local_gradients_may_be_read_copied_and_scaled(like_one_process):
@@ -189,6 +213,7 @@ def test_local_gradients_may_be_read_copied_and_scaled(like_one_process):
             model.zero_grad(set_to_none=step % 2 == 0)
             run.loss(model, step).backward()
             for parameter in model.parameters():
+                assert parameter.grad.isfinite().all() and parameter.grad.norm().item() >= 0
                 parameter.grad /= 3
                 parameter.grad -= parameter.grad.mean()
             gradient = model[0].weight.grad
@@ -232,6 +257,32 @@ def test_edits_that_cannot_be_averaged_are_refused_on_every_rank(run, rank, case
             clip_grad_norm_([*model.parameters(), *[outside] * (case != "one_rank")], 0.01)
         optimizer.step()
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("first", [assign, WRITES["add_"]], ids=["assign", "add_"])
+@pytest.mark.parametrize("then", ["step", "backward"])
+@CLIPS
+def test_clipping_by_hand_after_a_term_of_ones_own_is_refused(run, first, clip, then):
+    model = network()
+    optimizer = run.wrap(model, sgd(model.parameters()))
+    run.loss(model, 0).backward()
+    for pair in zip(model.parameters(), own_terms(run, model, 0), strict=True):
+        first(*pair)
+    clip(model.parameters())
+    with pytest.raises(hvd.MismatchError, match="changed more than once"):
+        optimizer.step() if then == "step" else run.loss(model, 1).backward()
+
+
+def test_a_tensor_hook_that_updates_weights_is_found(run):
+    model = network()
+
+    def update_the_last_layer(_):
+        model[4].bias.data -= hvd.rank()
+
+    run.wrap(model, sgd(model.parameters()))
+    model[0].bias.register_hook(update_the_last_layer)
+    with pytest.raises(hvd.MismatchError, match=r"4\.bias has come to differ.*has not stepped"):
+        run.loss(model, 1).backward()
 
 
 @pytest.mark.parametrize("by_model", [False, True], ids=["optimizer", "model"])
@@ -327,7 +378,7 @@ def test_a_tensor_hook_may_read_or_mask_the_gradient(like_one_process):
         model, norms = network(), []
         model[0].weight.register_hook(lambda g: g * (torch.arange(6) % 2))
         optimizer = run.wrap(model, sgd(model.parameters()))
-        model[2].weight.register_hook(lambda g: (norms.append(g.norm()), g)[1])
+        model[2].weight.register_hook(lambda g: (norms.append(g.norm().item()), g * 0.5)[1])
         run.steps(model, optimizer)
         assert len(norms) == STEPS
         return model
@@ -344,5 +395,5 @@ def test_a_tensor_hook_that_clips_is_refused(run, hook, is_early):
     with model[0].bias.register_hook(hook) if is_early else contextlib.nullcontext():
         run.wrap(model, sgd(model.parameters()))
         None if is_early else model[0].bias.register_hook(hook)
-        with pytest.raises(RuntimeError, match=r"hook on 0\.bias .*register_post_accumulate"):
+        with pytest.raises(RuntimeError, match="own values, as clipping does"):
             run.loss(model, 0).backward()

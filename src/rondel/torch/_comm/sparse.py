@@ -33,7 +33,7 @@ def sparse_allreduce_async(
 
     def finish(gathered: list[Tensor]) -> Tensor:
         indices, values = gathered
-        values = values / (ranks - absent()) if op == Average else values
+        values = values / (ranks - operation.absent) if op == Average else values
         # Ranks with different shapes would otherwise leave indices that point outside.
         total = torch.sparse_coo_tensor(
             indices.T, values, own.shape, device=own.device, check_invariants=True
@@ -42,7 +42,7 @@ def sparse_allreduce_async(
 
     indices = gather(own.indices().T, name=labels.name_of_part(name, 0, ".indices"))
     values = gather(own.values(), name=labels.name_of_part(name, 1, ".values"))
-    absent = handles.absent_from(values)
+    (operation,) = handles.operations_of(values)
     handle = handles.combine([indices, values], finish)
     return functools.cache(lambda: handles.synchronize(handle))
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -111,7 +112,7 @@ class Attachment(StateOwners):
 
     def attach_model(self, model: nn.Module) -> None:
         self.strategy.attach_model(model)
-        self.counter.model = self.strategy.model_parameters
+        self.counter.model = weakref.WeakMethod(self.strategy.model_parameters)
 
     def reconcile_model(self) -> None:
         self.strategy.reconcile_model()

@@ -32,7 +32,8 @@ def _averaging_first(plain: Callable, *, by_norm: bool) -> Callable:
     @_internals.only_inner_frames_traced
     def clip(parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        if not hooks.any_was_taken(listed):
+        # In a compiled step, clipping counts as any other write into the gradients.
+        if torch.compiler.is_compiling() or not hooks.any_was_taken(listed):
             return plain(listed or parameters, *args, **kwargs)
         return _clip(plain, listed, args, kwargs, by_norm=by_norm)
 

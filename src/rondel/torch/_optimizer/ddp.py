@@ -40,7 +40,7 @@ def refuse_wrapped(parameters: Iterable[Tensor]) -> None:
 def install() -> None:
     """Refuse a wrapper that is made later, as it takes its module."""
 
-    @_internals.not_traced
+    @_internals.only_inner_frames_traced
     def on_registration(parent: nn.Module, _: str, module: nn.Module | None) -> None:
         if (
             isinstance(parent, DistributedDataParallel)

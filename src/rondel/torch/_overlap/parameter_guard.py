@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rondel.torch._internals import (
+    alias_constructor,
     map_tensors,
     never_compiled,
     not_traced,
@@ -59,20 +60,27 @@ def _count_guarded(change: int) -> None:
         setattr(torch, name, wrapped if _guarded_count else plain)
 
 
-def _using_first(plain: Callable) -> tuple[Callable, Callable]:
-    @functools.wraps(plain)
-    @not_traced
+def _using_first(name: str) -> tuple[Callable, Callable]:
+    @functools.wraps(plain := getattr(torch, name))
     def construct(*args: Any, **kwargs: Any) -> Tensor:
-        args = tuple(_ready(value) if isinstance(value, Tensor) else value for value in args)
+        if not torch.compiler.is_compiling():
+            args = tuple(map(_with_ready_tensors, args))
         return plain(*args, **kwargs)
 
+    alias_constructor(construct, name)
     return plain, construct
 
 
+@not_traced
+def _with_ready_tensors(data: Any) -> Any:
+    first = data
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    return map_tensors(_ready, data) if isinstance(first, Tensor) else data
+
+
 _guarded_count = 0
-_CONSTRUCTORS = {
-    name: _using_first(getattr(torch, name)) for name in ("tensor", "as_tensor", "asarray")
-}
+_CONSTRUCTORS = {name: _using_first(name) for name in ("tensor", "as_tensor", "asarray")}
 
 
 @never_compiled

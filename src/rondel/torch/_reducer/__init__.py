@@ -4,7 +4,9 @@ Start with `reducer`. Autograd's `hooks` tell it when a gradient is ready, and i
 the pass reduces. If so, a `grad_sync` sends each bucket of the `layout` through a `comm`, which
 compression replaces. The other modules keep unusual loops right:
 
-    gradient_record, edits       the program writes into gradients, before or after their reduction
+    gradient_record              the program writes into gradients, as `gradient_watch` and
+                                 `assignments` see: before their reduction (`local_guard`), or after
+                                 it (`edits`)
     user_hooks                   it has hooks of its own on parameters
     second_order                 it differentiates the gradients
     unbucketed                   a gradient is sparse, or comes late

@@ -19,6 +19,7 @@ from rondel.torch._strategy import checksums
 from rondel.torch._strategy.config import Config
 from rondel.torch._strategy.listeners import BucketFlags, StepListeners
 
+_LARGEST = 2**62
 _REMEDY = (
     "Every rank must call step() after a backward pass, and must call synchronize() or clear its "
     "gradients in between only if all do. If a rank has run out of data, let all call join()."
@@ -60,6 +61,11 @@ class Edits:
         sync = GradSync(self._config, BucketComm(), StepListeners(), layout, step=step)
         sync.launch_rest(BucketFlags.IN_STEP)
         sync.finish()
+
+    def agree(self, *values: int) -> list[bool]:
+        """Say for each value, which is 0 or more, whether all ranks have the same."""
+        most = self._most(np.array([[value, _LARGEST - value] for value in values]).flatten())
+        return [a + b == _LARGEST for a, b in zip(most[::2], most[1::2], strict=True)]
 
     def _most(self, values: np.ndarray) -> list[int]:
         return self._config.allreduce_(values, self._label, Max).tolist()

@@ -1,14 +1,16 @@
 """Counts what the program writes into gradients, at little cost to a loop that writes nothing.
 
 torch gives each tensor a version, which an operation in place raises. `tensor.data` has a version
-of its own, so Rondel wraps that property and keeps the aliases that it hands out for a gradient.
+of its own, so Rondel wraps that attribute and keeps the aliases that it hands out for a gradient.
 Only a checksum shows a write that bypasses torch, as through NumPy.
 """
 
+import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,13 +62,30 @@ class GradientWatch:
             self._versions = list(_internals.versions(gradients))
             self._checksums = list(map(_checksum, gradients)) if with_checksums else None
         self._uses_of_data = _uses_of_data
+        self._earlier: dict[int, int] = {}
+        """The writes into each gradient up to its last assignment, if that was seen."""
+        self.has_unseen_assignments = False
         self.has_hidden_writes = False
         """True if a checksum has shown a write that no version shows."""
 
+    @contextlib.contextmanager
+    def assigning(self, index: int) -> Iterator[None]:
+        """Count an assignment, so that the writes before it and after it count too."""
+        count = 0 if self.parameters[index].grad is None else self.writes([index])[0]
+        yield
+        gradient = self.parameters[index].grad
+        self._earlier[index], self._references[index] = count + 1, _Reference(gradient)
+        with _internals.plain_tensors():
+            self._versions[index] = _internals.version(gradient)  # type: ignore[arg-type]
+
     def kept(self) -> list[bool]:
         """Say for each gradient that exists whether it is the tensor that was there at first."""
-        pairs = zip(self._gradients(), self._references, strict=True)
-        return [reference() is now for now, reference in pairs if now is not _MISSING]
+        pairs = enumerate(zip(self._gradients(), self._references, strict=True))
+        return [
+            reference() is now and index not in self._earlier
+            for index, (now, reference) in pairs
+            if now is not _MISSING
+        ]
 
     def are_gone(self) -> bool:
         """Test whether there were gradients, and all of them have been freed."""
@@ -75,7 +94,9 @@ class GradientWatch:
 
     def is_changed(self) -> bool:
         gradients = self._gradients()
-        if not all(map(operator.is_, gradients, map(_Reference.__call__, self._references))):
+        if self._earlier or not all(
+            map(operator.is_, gradients, map(_Reference.__call__, self._references))
+        ):
             return True
         with _internals.plain_tensors():
             if list(_internals.versions(gradients)) != self._versions:
@@ -104,10 +125,11 @@ class GradientWatch:
     def _writes(self, index: int) -> int:
         reference, gradient = self._references[index], self.parameters[index].grad
         if reference() is not (_MISSING if gradient is None else gradient):
-            return 1
+            self.has_unseen_assignments |= gradient is not None
+            return self._earlier.get(index, 0) + 1
         if gradient is None:
             return 0
-        count = _internals.version(gradient) - self._versions[index]
+        count = self._earlier.get(index, 0) + _internals.version(gradient) - self._versions[index]
         count += _writes_through_data(reference)
         if not count and self._checksums and self._checksums[index] != _checksum(gradient):
             self.has_hidden_writes, count = True, 1
@@ -135,22 +157,21 @@ def _aliases_of(tensor: Tensor) -> list[_Aliases]:
     return found
 
 
-@_internals.not_traced
-def _get_data(tensor: Tensor) -> Tensor:
-    alias = _internals.data_of(tensor)
-    with _internals.plain_tensors():
-        for aliases in _aliases_of(_internals.base_of(tensor)) or _aliases_of(tensor):
-            aliases.tensors.append((alias, _Reference(alias)))
-    return alias
+class _Data(_internals.WrappedAttribute):
+    @_internals.not_traced
+    def __get__(self, tensor: Tensor | None, _: object = None) -> Any:
+        alias = self.plain.__get__(tensor, Tensor)
+        if tensor is not None:
+            with _internals.plain_tensors():
+                for aliases in _aliases_of(_internals.base_of(tensor)) or _aliases_of(tensor):
+                    aliases.tensors.append((alias, _Reference(alias)))
+        return alias
+
+    @_internals.not_traced
+    def __set__(self, tensor: Tensor, value: Tensor) -> None:
+        self.plain.__set__(tensor, value)
+        for aliases in _aliases_of(tensor):
+            aliases.assignments += 1
 
 
-@_internals.not_traced
-def _set_data(tensor: Tensor, value: Tensor) -> None:
-    _internals.set_data(tensor, value)
-    for aliases in _aliases_of(tensor):
-        aliases.assignments += 1
-
-
-@functools.cache
-def install() -> None:
-    Tensor.data = property(_get_data, _set_data)  # type: ignore[assignment]
+install = _Data("data").install

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -39,6 +40,8 @@ class Owner(Protocol):
     def before_use(self, parameters: Sequence[Tensor]) -> None: ...
     def trust_gradients(self) -> None: ...
     def before_other_update(self) -> None: ...
+    def note_factors(self, factors: Sequence[float]) -> None: ...
+    def assigning(self, parameter: Tensor, gradient: Tensor) -> AbstractContextManager: ...
 
 
 def owner_of(key: int) -> Owner | None:

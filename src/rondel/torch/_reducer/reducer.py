@@ -20,13 +20,15 @@ the state lasts until `synchronize()` or `step()`. The end of `step()` and `zero
 to IDLE, but copies stay IN_FLIGHT, because other ranks may not send theirs until their step.
 """
 
+import contextlib
 import enum
 import gc
 import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -35,18 +37,19 @@ import torch
 from torch import Tensor, nn
 
 from rondel._collectives.specs import Average, Sum
+from rondel._errors import MismatchError
 from rondel._runtime import world
 from rondel._runtime.process_sets import ranks_of
 from rondel.torch import _internals
 from rondel.torch._comm import streams
-from rondel.torch._reducer import backward, gradient_watch, second_order, user_hooks
+from rondel.torch._reducer import assignments, backward, gradient_watch, second_order, user_hooks
 from rondel.torch._reducer.backward import BackwardPass
 from rondel.torch._reducer.broadcast_gradients import broadcast_gradients
 from rondel.torch._reducer.bucket import GradMeta
 from rondel.torch._reducer.comm import BucketComm
 from rondel.torch._reducer.edits import Edits
 from rondel.torch._reducer.grad_sync import GradSync
-from rondel.torch._reducer.gradient_record import GradientRecord
+from rondel.torch._reducer.gradient_record import CLIPPED, GradientRecord
 from rondel.torch._reducer.hooks import GradientHook, ParameterHooks
 from rondel.torch._reducer.joining import PassWeights
 from rondel.torch._reducer.layout import BucketLayout
@@ -175,6 +178,7 @@ class Reducer(DistributedStrategy):
         self._become_idle()
         self._hooks.watch([])
         backward.unfollow(self)
+        assignments.release(self._record)
         self.co_reducers.discard(self)
         self._rescaler = None
 
@@ -184,6 +188,8 @@ class Reducer(DistributedStrategy):
         """Prepare for any model's pass, before it has written a gradient."""
         self.deferred_hooks.reached.clear()
         self._record.require_linear_use()
+        if self.state is ReducerState.REDUCED and self._may_be_clipped():
+            self._average_edits(in_step=False)
         is_stale = self.model.is_stale or _internals.hooks_may_be_lost()
         if is_stale or self._tracker.lacks_hooks(self.model.parameters):
             self.refresh()
@@ -220,8 +226,8 @@ class Reducer(DistributedStrategy):
         elif self._is_reduced:
             self.listeners.on_discard()
         if self._record.local is not None:
-            self._record.local.release()
-            if self._record.local.watch.are_gone():
+            self._record.release_local()
+            if self._record.local.are_gone():
                 # The model's zero_grad() has cleared those passes.
                 self.passes = self._pass_weights.missing = 0
                 self.listeners.on_discard()
@@ -310,6 +316,33 @@ class Reducer(DistributedStrategy):
             if self._other_updates and streams.capture() is None:
                 self._drift.run(self.steps + self._other_updates, self._other_updates - 1)
             self._other_updates += 1
+            self._record.after_update()
+
+    def note_factors(self, factors: Sequence[float]) -> None:
+        self._record.factors += factors
+
+    @contextlib.contextmanager
+    def assigning(self, parameter: Tensor, gradient: Tensor) -> Iterator[None]:
+        """Follow the program's assignment to `parameter.grad`."""
+        record, index = self._record, self.layout.index_of.get(id(parameter))
+        record.note_assignment()
+        if (
+            self.state is ReducerState.REDUCED
+            and parameter.grad is None
+            and self._must_reduce_again()
+        ):
+            self._become_idle()
+        if index is None or self.is_in_pass:
+            yield
+        elif self.state is ReducerState.REDUCED:
+            with record.results.assigning(index) if record.results else contextlib.nullcontext():
+                yield
+        else:
+            if record.local is None and self.state is ReducerState.IDLE:
+                record.note_local(self.layout.parameters, with_checksums=False)
+            yield
+            if record.local is not None:
+                record.guard(gradient)
 
     def before_step(self, call: StepCall) -> StepCall:
         if (closure := call.closure) is None:
@@ -323,6 +356,7 @@ class Reducer(DistributedStrategy):
         self.listeners.on_step(self.config)
         self.steps, self._other_updates, self._is_checked = self.steps + 1, 0, False
         self._become_idle()
+        self._record.after_update()
         self._collect_replaced_optimizers()
         if self._rescaler is not None:
             self._rescaler.note_summed()
@@ -341,9 +375,7 @@ class Reducer(DistributedStrategy):
 
     def before_join(self) -> None:
         """Add what this rank has accumulated to the next reduction of the other ranks."""
-        has_gradients = (
-            self._record.local is not None and not self._record.local.watch.were_cleared()
-        )
+        has_gradients = self._record.local is not None and not self._record.local.were_cleared()
         if has_gradients:
             self._record.require_linear_use()
         self._record.release_local()
@@ -359,7 +391,7 @@ class Reducer(DistributedStrategy):
     def after_join(self) -> None:
         self._active_ranks.reset(after_join=True)
         sync, self._sync, self.has_unsent_gradients = self._sync, None, False
-        self._other_updates, self._is_checked = 0, False
+        self._is_checked = False
         while self._parting:
             self._parting.pop().finish(has_joined=True)
         if sync is None:
@@ -373,7 +405,7 @@ class Reducer(DistributedStrategy):
             self._rescaler.note_summed(dense_only=sync.has_unsent)
 
     def progress(self) -> tuple[int, ...]:
-        return self.steps, self._syncs, self._is_reduced, self.passes
+        return self.steps + self._other_updates, self._syncs, self._is_reduced, self.passes
 
     def catch_up(self, source: int) -> None:
         """Also take over the source's state, its buckets and its gradients."""
@@ -384,7 +416,8 @@ class Reducer(DistributedStrategy):
         own = is_sparse, self.progress(), self._pass_weights.missing
         is_sparse, progress, self._pass_weights.missing = from_source(own)
         self._record.release_local()
-        _, self._syncs, self._is_reduced, self.passes = progress
+        updates, self._syncs, self._is_reduced, self.passes = progress
+        self._other_updates = updates - self.steps
         self._tracker.expect_sparse(itertools.compress(parameters, is_sparse))
         self.refresh()
         noted = self._ready_order
@@ -411,14 +444,16 @@ class Reducer(DistributedStrategy):
         was_reduced, is_edited = self.state is ReducerState.REDUCED, False
         if self._record.local is not None:
             self._record.require_linear_use()
-            is_edited = self._record.local.watch.is_changed()
-            self._record.local.release()
+            is_edited = self._record.local.is_changed()
+            self._record.release_local()
         if self._sync is not None:
             if self._sync.on_copies:
                 self.refresh()
         elif not was_reduced:
             if self._rescaler is not None and not self.passes:
                 self._rescaler.forget_rewritten()
+            if self.state is ReducerState.IDLE and self._record.results is not None:
+                self._record.results.writes()  # This finds out whether gradients were assigned.
             self._begin_sync(on_copies=self.config.waits_in_step)
             is_edited = False
         while (sync := self._sync) is not None:
@@ -470,6 +505,8 @@ class Reducer(DistributedStrategy):
     def _launch_rest(self, sync: GradSync, flags: int) -> None:
         if self.deferred_hooks.reached:
             flags |= BucketFlags.HOOKED
+        if self._record.checksum_of_factors() or self._others_to_reconcile():
+            flags |= BucketFlags.NOTES
         for listener in self.listeners:
             flags |= listener.flags()
         sync.launch_rest(flags, drift.lr_checksum(self.config.optimizer()))
@@ -504,7 +541,26 @@ class Reducer(DistributedStrategy):
         if BucketFlags.HOOKED in flags:
             self.deferred_hooks.agree(sync.layout.parameters)
             self.before_other_update()
+        if BucketFlags.NOTES in flags:
+            self._compare_notes()
+        if not (self.steps or self._other_updates) and streams.capture() is None:
+            self._drift.probe(self._syncs)
         return flags
+
+    def _others_to_reconcile(self) -> list[DistributedStrategy]:
+        is_alone = len(self._registry) < 2
+        return [] if is_alone or streams.capture() else self.others_with_new_statistics()
+
+    def _compare_notes(self) -> None:
+        """Compare the factors of `local_guard`, and average other models' running statistics."""
+        others = self._others_to_reconcile()
+        numbers = zlib.crc32(repr([other.config.number for other in others]).encode())
+        factors, self._record.factors = self._record.checksum_of_factors(), []
+        have_same_factors, have_same_others = self._edits.agree(factors, numbers)
+        if not have_same_factors:
+            raise MismatchError(f"the gradients of {self.config.title} were {CLIPPED}")
+        for other in others if have_same_others else ():
+            other.model.average_statistics()
 
     def _count_sync(self, sync: GradSync) -> None:
         self._syncs += 1
@@ -538,7 +594,7 @@ class Reducer(DistributedStrategy):
         self._record.forget_local()
         self.passes, self._is_reduced = 0, False
         self._must_broadcast = self._builds_graph = False
-        self._pass_weights.missing = 0
+        self._pass_weights.missing, self._record.factors = 0, []
         self._active_ranks.reset()
         self.listeners.on_discard()
 
@@ -595,6 +651,12 @@ class Reducer(DistributedStrategy):
         if self.listeners.were_zeroed():
             self._record.forget_results()
         return self._is_reduced and self._record.holds_results()
+
+    def _may_be_clipped(self) -> bool:
+        """Test for several writes into a reduced gradient, which the next pass would hide."""
+        results = self._record.results
+        is_edited = results is not None and results.is_changed() and max(results.writes()) > 1
+        return is_edited and results is not None and not results.were_cleared()
 
     def _must_reduce_again(self) -> bool:
         """Test for gradients that were cleared for a new step, in which this rank has run no pass.

@@ -18,7 +18,7 @@ from rondel._collectives.specs import Max
 from rondel.torch import _internals
 from rondel.torch._reducer import hooks
 from rondel.torch._reducer.gradient_watch import GradientWatch
-from rondel.torch._reducer.local_guard import Guard
+from rondel.torch._reducer.local_guard import Guard, origin_of, release
 from rondel.torch._strategy.config import Config
 
 _PLAIN = "_rondel_plain_hook"
@@ -89,15 +89,16 @@ def _checked(key: int, hook: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]
     def check(gradient: Tensor | None) -> Any:
         if gradient is None or (owner := hooks.owner_of(key)) is None:
             return hook(gradient)  # type: ignore[arg-type]
-        version = _internals.version(gradient)
-        guard, result = Guard([gradient], on_read=lambda: None), None
+        guard, result = Guard([gradient]), None
         try:
             result = hook(gradient)
-            was_read = not guard.is_open
+            origin = origin_of(gradient if result is None else result)
         finally:
-            guard.close([gradient, result])
-        is_replaced = result is not None and result is not gradient
-        if was_read and (is_replaced or _internals.version(gradient) != version):
+            guard.close()
+            release(gradient)
+            release(result)
+        owner.note_factors(origin.factors if origin else ())
+        if origin and origin.is_tainted:
             raise RuntimeError(
                 f"a hook on {owner.config.names.get(key, 'a parameter')} changes the gradient by "
                 "its own values, as clipping does. But register_hook shows it only this rank's "

@@ -93,6 +93,9 @@ class Strategy:
     def flush(self) -> None:
         """Finish any deferred update, since the optimizer's state is about to be used."""
 
+    def note_broadcast(self) -> None:
+        """Learn that `distribute` has made the replicas equal."""
+
     def average_weights(self) -> None:
         """Make replicas equal again, if this strategy lets them differ."""
 
@@ -129,8 +132,19 @@ class DistributedStrategy(Strategy):
     def model_parameters(self) -> Sequence[Tensor]:
         return self.model.parameters
 
+    def note_broadcast(self) -> None:
+        self._drift.note_broadcast()
+
     def reconcile_model(self) -> None:
         self.model.reconcile()
+
+    def others_with_new_statistics(self) -> list["DistributedStrategy"]:
+        """Return the strategies of other models that have run since their step, as a GAN's do."""
+        others = (self._registry.get(key) for key in sorted(self._registry) if key != self._key)
+        own = self if self.model.module is None else self.model.module
+        return [
+            s for s in others if s and s.model.module is not own and s.model.has_new_statistics()
+        ]
 
     def check_for_drift(self, *, count: int | None = None) -> None:
         """Compare the replicas across the ranks, if a check is due."""

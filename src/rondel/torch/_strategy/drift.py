@@ -62,6 +62,7 @@ class DriftCheck:
         self._on_gpu: list[_Comparison] = []
         self._began_apart: dict[bool, bool] = {}
         """For the GPU and for the CPU, whether no check has found the replicas equal yet."""
+        self._were_equal: bool | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -87,19 +88,52 @@ class DriftCheck:
         if not is_wanted or (optimizer := self._config.optimizer()) is None:
             return
         self._is_requested, self._last_step = False, step
+        items = [_Item(name, replicas.REMEDY, parameter) for name, parameter in self._follow()]
+        items += _options_of(optimizer)
+        if on_cpu := [item for item in items if not item.tensor.is_cuda]:
+            comparison = _Comparison(on_cpu, step, self._config)
+            self._judge(comparison, handles.synchronize(comparison.handle))
+        if on_gpu := [item for item in items if item.tensor.is_cuda]:
+            comparison = _Comparison(on_gpu, step, self._config)
+            handles.complete(comparison.handle)
+            self._on_gpu.append(comparison)
+
+    def note_broadcast(self) -> None:
+        self._were_equal = True
+        self._follow()
+
+    def _follow(self) -> list[tuple[str, Tensor]]:
+        """Return the replica's parameters by name, and enter them for the last comparison."""
         config, model = self._config, self._model
         parameters = config.ordered([*config.parameters(), *model.parameters])
         named = [(config.names.get(id(p), f"parameter {i}"), p) for i, p in enumerate(parameters)]
         self._replica.follow(named, signs_only=model.tables())
-        items = [_Item(name, replicas.REMEDY, parameter) for name, parameter in named]
-        items += _options_of(optimizer)
-        if on_cpu := [item for item in items if not item.tensor.is_cuda]:
-            comparison = _Comparison(on_cpu, step, config)
-            self._judge(comparison, handles.synchronize(comparison.handle))
-        if on_gpu := [item for item in items if item.tensor.is_cuda]:
-            comparison = _Comparison(on_gpu, step, config)
-            handles.complete(comparison.handle)
-            self._on_gpu.append(comparison)
+        return named
+
+    def probe(self, reductions: int) -> None:
+        """Compare the replicas of an optimizer that has never stepped, since hooks may train them.
+
+        They may still be waiting for their broadcast, so only a difference that is new counts.
+        """
+        if is_due(reductions - 1) and self._were_equal is not False:
+            named = self._follow()
+            sums = checksums.on_host([parameter for _, parameter in named])
+            own = checksums.with_complements(torch.tensor(sums, device="cpu") >> 1).numpy()
+            label = Label(
+                f"checksums of {self._config.title}",
+                role="checksums",
+                optimizer=self._config.number,
+            )
+            differing = checksums.differ(torch.from_numpy(self._config.allreduce_(own, label, Max)))
+            had_been_equal, self._were_equal = self._were_equal, not differing
+            self._replica.forget() if differing else self._replica.note_step()
+            if differing and had_been_equal:
+                raise MismatchError(
+                    f"{named[differing[0]][0]} has come to differ between ranks, though "
+                    f"{self._config.title} has not stepped. To update weights inside backward(), "
+                    "use register_post_accumulate_grad_hook, whose hooks see averaged gradients. "
+                    f"{replicas.REMEDY}"
+                )
 
     def _judge(self, comparison: "_Comparison", sums: Tensor) -> None:
         if not (differing := checksums.differ(sums)):

@@ -31,7 +31,7 @@ class LastReplica:
         _install()
         self.title = config.title
         self.names: Sequence[str] = []
-        self.may_differ = False
+        self.may_differ = self._has_trained = False
         self._key = world.current().number, tuple(ranks_of(config.process_set)), config.number
         self._tensors: Sequence[Tensor] = ()
         self._model: Model | None = model
@@ -39,15 +39,21 @@ class LastReplica:
         self._latest: Fingerprint | None = None
         self._signs_only: set[int] = set()
         self._early: Fingerprint | None = None
-        weakref.finalize(strategy, self.close).atexit = False
+        weakref.finalize(strategy, self.close, is_dropped=True).atexit = False
 
     def follow(self, named: Sequence[tuple[str, Tensor]], signs_only: Sequence[Tensor]) -> None:
         """Name the replica's tensors. Evaluation may shrink those in `signs_only` on one rank."""
         self.names, self._tensors = [name for name, _ in named], [tensor for _, tensor in named]
         self._signs_only = set(map(id, signs_only))
+        # An earlier optimizer of these weights may be collected while this one changes them.
+        own, replicas = set(map(id, self._tensors)), world.current().replicas
+        for key, other in list(replicas.items()):
+            if isinstance(other, LastReplica) and not own.isdisjoint(map(id, other._tensors)):
+                del replicas[key]
+        replicas[self._key] = self
 
     def note_step(self) -> None:
-        self._early = None
+        self._early, self._has_trained = None, True
         world.current().replicas[self._key] = self
 
     def forget(self) -> None:
@@ -58,14 +64,15 @@ class LastReplica:
         if self._early is None and not loaded.isdisjoint(map(id, self._tensors)):
             self._early = self._take(self._tensors)
 
-    def close(self) -> None:
+    def close(self, *, is_dropped: bool = False) -> None:
         if self._model is None:
             return
-        # The garbage collector runs at another moment on each rank, so that is no time to compare.
-        # If the model lives on, it still has the weights at the end.
-        if _is_collecting and self._model and (module := self._model.module) is not None:
+        # The garbage collector runs at another moment on each rank, and a program that drops an
+        # unused optimizer may train without it. Then a model that lives on counts at the end.
+        is_unused = is_dropped and not self._has_trained
+        if (_is_collecting or is_unused) and (module := self._model.module) is not None:
             self._module = weakref.ref(module)
-        self._latest = None if _is_collecting else self._take(self._tensors)
+        self._latest = None if is_unused else self._take(self._tensors)
         self._model, self._tensors = None, ()
 
     def fingerprints(self, *, at_end: bool) -> list[Fingerprint]:
@@ -74,8 +81,8 @@ class LastReplica:
             named = dict(module.named_parameters())
             if named.keys() >= set(self.names):
                 latest = self._take([named[name] for name in self.names])
-        early = [self._early] if self._early and (at_end or self._model is None) else []
-        return [*early, latest] if latest else []
+        early = self._early or self._latest if at_end or self._model is None else None
+        return [early or latest, latest] if latest else []
 
     def _take(self, tensors: Sequence[Tensor]) -> Fingerprint | None:
         is_forked = world.forked is not None

@@ -29,6 +29,8 @@ class BucketFlags(enum.IntFlag):
     """Some rank has loaded state into its sharded optimizer since the last step."""
     HOOKED = 32
     """The program has hooks on some rank that wait for the reduced gradients."""
+    NOTES = 64
+    """Some rank has more to compare, in a call that follows the reduction."""
     JOINED = 128
     """Some rank has joined, and will not hold the result. The core sets this bit."""
 

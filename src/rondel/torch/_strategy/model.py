@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
@@ -37,6 +38,7 @@ class Model:
         self._module_ids: set[int] = set()
         self._norms: list[weakref.ref[Any]] = []
         self._tables: list[weakref.ref[Any]] = []
+        self._batches: int | None = None
         _models.add(self)
         self.search_again()
 
@@ -84,9 +86,21 @@ class Model:
     def reconcile(self) -> None:
         """Give every rank what the forward passes of all ranks have written into the model."""
         self._locate()
+        self.average_statistics()
+        self.reconcile_tables()
+
+    def average_statistics(self) -> None:
         if self._norms:
             forward_effects.average_statistics(_alive(self._norms), self._config)
-        self.reconcile_tables()
+            self._batches = self._count_batches()
+
+    def has_new_statistics(self) -> bool:
+        """Test whether a forward pass has moved the statistics since they were first averaged."""
+        return self._batches is not None and self._batches != self._count_batches()
+
+    def _count_batches(self) -> int:
+        counts = (getattr(norm, "num_batches_tracked", None) for norm in _alive(self._norms))
+        return sum(_internals.versions(c for c in counts if c is not None and not c.is_inference()))
 
     def reconcile_tables(self) -> None:
         for table in self.tables():
@@ -123,7 +137,7 @@ def instances_of(kind: type[Kind]) -> list[Kind]:
 def _search(config: Config) -> list[nn.Module]:
     """Return the modules that have no parameters but the optimizer's, in an order that ranks share.
 
-    A module may also have parameters that were only named to the optimizer.
+    A module may also have parameters that are frozen, or that were only named to the optimizer.
     """
     global _found
     if _found is None:
@@ -132,9 +146,10 @@ def _search(config: Config) -> list[nn.Module]:
     places = {key: index for index, key in enumerate(known)}
     own, ranked = set(map(id, config.parameters())), []
     for module in _found:
-        keys = list(map(id, nn.Module.parameters(module)))
+        parameters = list(nn.Module.parameters(module))
+        keys = [id(p) for p in parameters if id(p) in places or p.requires_grad]
         if not own.isdisjoint(keys) and all(key in places for key in keys):
-            ranked.append(((min(map(places.__getitem__, keys)), -len(keys)), module))
+            ranked.append(((min(map(places.__getitem__, keys)), -len(parameters)), module))
     return [module for _, module in sorted(ranked, key=lambda pair: pair[0])]
 
 
@@ -142,8 +157,14 @@ def _is_built(module: nn.Module) -> bool:
     return "_modules" in vars(module) and type(module).__hash__ is not None
 
 
-@_internals.not_traced
+@_internals.only_inner_frames_traced
 def _on_registration(module: nn.Module, *_: object) -> None:
+    if not torch.compiler.is_compiling():  # A slice of a container registers modules too.
+        _note_change(module)
+
+
+@_internals.not_traced
+def _note_change(module: nn.Module) -> None:
     for model in _models:
         model.is_stale |= id(module) in model._module_ids
 

@@ -3,6 +3,8 @@
 import gc
 from typing import Any
 
+from torch import Tensor
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from rondel import _core
@@ -12,6 +14,7 @@ from rondel._interface import collectives
 from rondel._runtime import world
 from rondel._runtime.process_sets import ProcessSet, global_process_set, ranks_of
 from rondel.torch._comm.broadcast import broadcast_tensors
+from rondel.torch._comm.tensors import parameters_of
 from rondel.torch._strategy.base import DistributedStrategy, strategies_of
 from rondel.torch._strategy.config import Config
 from rondel.torch._strategy.model import instances_of
@@ -72,17 +75,31 @@ def _catch_up(
             "the step has missed its sparse gradients. Let each rank end on a whole step, or leave "
             "out no_sync() and backward_passes_per_step, so that each pass is reduced."
         )
-    tensors = [
-        *(config.ordered(config.parameters()) if has_stepped else ()),
-        *strategy.model.statistics(),
-    ]
+    parameters = config.ordered([*config.parameters(), *strategy.model.parameters])
+    tensors = [*(parameters if has_stepped else ()), *strategy.model.statistics()]
     named = [(f"tensor {index}", tensor) for index, tensor in enumerate(tensors)]
     broadcast_tensors(f"{config.title} after join", named, source, config.process_set)
     if has_stepped:
-        _catch_up_schedulers(optimizer, config, source)
-        broadcast_optimizer_state(optimizer, source, process_set=config.process_set)
+        for one in (optimizer, *_plain_optimizers_of(parameters, config)):
+            _catch_up_schedulers(one, config, source)
+            broadcast_optimizer_state(one, source, process_set=config.process_set)
         optimizer._rondel.counter.reset()
     strategy.catch_up(source)
+
+
+def _plain_optimizers_of(parameters: list[Tensor], config: Config) -> list[Optimizer]:
+    """Return the plain optimizers that every rank has for parameters which Rondel averages."""
+    places = {id(parameter): index for index, parameter in enumerate(parameters)}
+    wrapped = getattr(config.optimizer(), "param_groups", None)
+    found: dict[tuple, list[Optimizer]] = {}
+    for one in instances_of(Optimizer):
+        if "_rondel" not in vars(one) and getattr(one, "param_groups", wrapped) is not wrapped:
+            indices = [places.get(id(parameter), -1) for parameter in parameters_of(one)]
+            if indices and min(indices) >= 0:
+                found.setdefault((type(one).__name__, *indices), []).append(one)
+    own = {key for key, ones in found.items() if len(ones) == 1}
+    everyone = allgather_object(own, f"plain optimizers of {config.title}", config.process_set)
+    return [found[key][0] for key in sorted(own.intersection(*everyone))]
 
 
 def _catch_up_schedulers(optimizer: Any, config: Config, source: int) -> None:

@@ -39,9 +39,9 @@ class SampleCounter(StepListener):
     def __init__(self, optimizer: Optimizer, listeners: StepListeners, *, sums: bool) -> None:
         self.sums = sums
         """True if the optimizer's reduction does not divide by the number of ranks."""
-        self.model: Callable[[], Sequence[Tensor]] = tuple
+        self.model: weakref.WeakMethod | None = None
         """Returns the parameters of the model, if `distribute` has named one."""
-        self.listeners = listeners
+        self._listeners = weakref.ref(listeners)  # The counter is one of them.
         self.samples: Tensor | None = None
         self.senders = 0
         """The number of ranks that hold local gradients of this step, or 0 if these are reduced."""
@@ -59,6 +59,10 @@ class SampleCounter(StepListener):
         self._versions: list[tuple[int, int]] = []
         self._optimizer = weakref.ref(optimizer)
         _counters.add(self)
+
+    @property
+    def listeners(self) -> StepListeners:
+        return self._listeners() or StepListeners()
 
     def begins_pass(self) -> bool:
         """Test whether this is the pass's first weighted loss. Call this inside the pass."""
@@ -158,7 +162,8 @@ class SampleCounter(StepListener):
 
     def parameters(self) -> list[Tensor]:
         own = parameters_of(self._optimizer())
-        return [*own, *self.model()] if own else []
+        of_model = self.model and self.model()
+        return [*own, *(of_model() if of_model else ())] if own else []
 
 
 @_internals.not_traced
@@ -189,10 +194,10 @@ def weighted_loss(
     handle = _collectives.allreduce(
         ADAPTER, counts, "weighted_loss", Sum, process_set=process_set, in_place=True, wait=False
     )
-    absent = handles.absent_from(handle)
+    (operation,) = handles.operations_of(handle)
     handles.synchronize(handle)
 
-    new, ranks = counts[0], len(ranks_of(process_set)) - absent()
+    new, ranks = counts[0], len(ranks_of(process_set)) - operation.absent
     share = 1 if counters and all(counter.sums for counter in counters) else ranks
     # In float16, the factor for a large batch would be subnormal.
     dtype = torch.promote_types(loss_sum.dtype, torch.float32)

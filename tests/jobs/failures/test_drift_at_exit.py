@@ -40,7 +40,7 @@ def test_one_rank_may_load_or_cast_the_model_after_training(program):
     assert job.status == 0, job.output
 
 
-def test_training_by_hand_after_the_optimizer_was_dropped_unused_fails_the_job(program):
+def test_drift_fails_the_job_even_if_the_optimizer_never_steps(program):
     by_hand = "del optimizer\nmodel.weight.data -= hvd.rank()\n"
     job = program(SCRIPT.replace("steps(5)", "") + by_hand, ranks=2)
     assert job.status != 0 and "weight of optimizer 1 differs" in job.output

@@ -119,11 +119,13 @@ def test_a_plain_optimizer_beside_a_wrapped_one(like_one_process):
     like_one_process(train)
 
 
-def test_an_optimizer_that_is_built_again_and_not_wrapped_is_refused(run):
+@pytest.mark.parametrize("assigns", [False, True], ids=["same_weights", "new_weights"])
+def test_an_optimizer_that_is_built_again_and_not_wrapped_is_refused(run, assigns):
     model = network()
     optimizer = hvd.distribute(model, sgd(model.parameters()))
     optimizer.itself = optimizer  # Only the garbage collector frees it.
     run.steps(model, optimizer)
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=assigns)
     optimizer, before = sgd(model.parameters()), copy.deepcopy(model.state_dict())
     with pytest.raises(hvd.RondelError, match=r"SGD .* dropped.*distribute\(model, optimizer\)"):
         run.steps(model, optimizer)
@@ -132,6 +134,31 @@ def test_an_optimizer_that_is_built_again_and_not_wrapped_is_refused(run):
     del optimizer
     gc.collect()
     run.steps(model, sgd(model.parameters()))
+
+
+def test_a_new_layer_that_horovods_optimizer_lacks_is_refused(run):
+    torch.manual_seed(0)
+    model = network()
+    run.optimizers.append(optimizer := hvd.DistributedOptimizer(sgd(model.parameters())))
+    run.steps(model, optimizer)
+    model[4] = nn.Linear(16, FEATURES).double()
+    with pytest.raises(hvd.RondelError, match=r"lacks them.*distribute"):
+        run.steps(model, sgd(model[4].parameters()))
+
+
+def test_a_program_that_updates_by_hand_need_not_keep_its_optimizer(like_one_process):
+    def train(run):
+        model = network()
+        if run.distributed:
+            hvd.distribute(model, sgd(model.parameters()), **run.options)
+        for step in range(STEPS):
+            model.zero_grad()
+            run.loss(model, step).backward()
+            for parameter in model.parameters():
+                parameter.data -= 0.1 * parameter.grad
+        return model
+
+    like_one_process(train)
 
 
 @pytest.mark.gpu(None)

@@ -16,6 +16,7 @@ from rondel._errors import RondelError
 from rondel.torch import _internals
 from rondel.torch._comm.tensors import parameters_of
 from rondel.torch._reducer import hooks
+from rondel.torch._strategy.model import any_expects_averages
 
 _owners: "weakref.WeakKeyDictionary[Optimizer, list[hooks.Owner]]" = weakref.WeakKeyDictionary()
 """The reducers that a plain optimizer relies on live as long as it does."""
@@ -48,17 +49,21 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
 @_internals.not_traced
 def _check(optimizer: Optimizer) -> None:
     global _has_collected
-    if not hooks.any_was_taken(parameters := parameters_of(optimizer)):
+    parameters, is_new = parameters_of(optimizer), optimizer not in _owners
+    if not hooks.any_was_taken(parameters) and not (is_new and any_expects_averages(parameters)):
+        _owners[optimizer] = []
         return
-    if optimizer not in _owners and not _has_collected:
+    if is_new and not _has_collected:
         _has_collected = True
         gc.collect()  # A dropped optimizer must be gone on all ranks or on none.
     by_owner, others = hooks.owners_of(parameters)
-    if hooks.any_was_taken(p for p in others if p.grad is not None):
+    others = [parameter for parameter in others if parameter.grad is not None]
+    if hooks.any_was_taken(others) or (is_new and any_expects_averages(others)):
         raise RondelError(
-            f"this {type(optimizer).__name__} trains parameters whose distributed optimizer has "
-            "been dropped, so each rank would go on alone. Pass it to distribute(model, optimizer) "
-            "too. To train alone on purpose, close() the earlier optimizer before you drop it."
+            f"this {type(optimizer).__name__} trains parameters of a distributed model, but the "
+            "optimizer that averaged their gradients has been dropped, or lacks them. Pass it to "
+            "distribute(model, optimizer) too. To train alone on purpose, close() the earlier "
+            "optimizer, or pass the parameters to mark_local()."
         )
     _owners[optimizer] = list(by_owner)
     for owner, owned in by_owner.items():

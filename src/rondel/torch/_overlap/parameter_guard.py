@@ -65,6 +65,7 @@ def _using_first(name: str) -> tuple[Callable, Callable]:
     def construct(*args: Any, **kwargs: Any) -> Tensor:
         if not torch.compiler.is_compiling():
             args = tuple(map(_with_ready_tensors, args))
+            kwargs = {key: _with_ready_tensors(value) for key, value in kwargs.items()}
         return plain(*args, **kwargs)
 
     alias_constructor(construct, name)

@@ -67,6 +67,8 @@ from rondel.torch._strategy.step_call import ReducingClosure, StepCall
 _hook_lock = threading.RLock()
 _by_model: "weakref.WeakValueDictionary[int, weakref.WeakSet[Reducer]]"
 _by_model = weakref.WeakValueDictionary()
+_unused: "weakref.WeakKeyDictionary[nn.Module, Reducer]" = weakref.WeakKeyDictionary()
+"""A program that updates weights by itself need not keep its optimizer, so the model does that."""
 
 
 class ReducerState(enum.Enum):
@@ -88,6 +90,7 @@ class Reducer(DistributedStrategy):
         self.co_reducers: weakref.WeakSet[Reducer] = weakref.WeakSet()
         """The reducers of the same model. A pass that reaches one counts for all."""
         self._comm = comm
+        self.model.expects_averages = True
         self._is_repeatable = comm.is_repeatable and config.op in (Average, Sum)
         self.deferred_hooks = DeferredHooks(config)
         gradient_watch.install()
@@ -146,6 +149,7 @@ class Reducer(DistributedStrategy):
     def attach_model(self, model: nn.Module) -> None:
         """Also reduce the model's gradients that no optimizer has, since clipping reads them."""
         super().attach_model(model)
+        _unused[model] = self
         if self.model.parameters:
             # Each member holds this parameter, so its id stays taken while the set lives.
             self._first_parameter = self.model.parameters[0]
@@ -178,6 +182,8 @@ class Reducer(DistributedStrategy):
         self._become_idle()
         self._hooks.watch([])
         backward.unfollow(self)
+        self._leave_model()
+        self.model.close()
         assignments.release(self._record)
         self.co_reducers.discard(self)
         self._rescaler = None
@@ -357,6 +363,7 @@ class Reducer(DistributedStrategy):
         self.steps, self._other_updates, self._is_checked = self.steps + 1, 0, False
         self._become_idle()
         self._record.after_update()
+        self._leave_model()
         self._collect_replaced_optimizers()
         if self._rescaler is not None:
             self._rescaler.note_summed()
@@ -597,6 +604,10 @@ class Reducer(DistributedStrategy):
         self._pass_weights.missing, self._record.factors = 0, []
         self._active_ranks.reset()
         self.listeners.on_discard()
+
+    def _leave_model(self) -> None:
+        if (model := self.model.module) is not None and _unused.get(model) is self:
+            del _unused[model]
 
     def _collect_replaced_optimizers(self) -> None:
         """Free a dropped optimizer now, or it would go on reducing on some ranks only."""

@@ -85,11 +85,11 @@ class DriftCheck:
         while self._on_gpu and (sums := self._on_gpu[0].poll()) is not None:
             self._judge(self._on_gpu.pop(0), sums)
         is_wanted = step != self._last_step and (is_due(count) or self._is_requested)
-        if not is_wanted or (optimizer := self._config.optimizer()) is None:
+        if not is_wanted:
             return
         self._is_requested, self._last_step = False, step
         items = [_Item(name, replicas.REMEDY, parameter) for name, parameter in self._follow()]
-        items += _options_of(optimizer)
+        items += _options_of(optimizer) if (optimizer := self._config.optimizer()) else ()
         if on_cpu := [item for item in items if not item.tensor.is_cuda]:
             comparison = _Comparison(on_cpu, step, self._config)
             self._judge(comparison, handles.synchronize(comparison.handle))

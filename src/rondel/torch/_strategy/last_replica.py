@@ -31,7 +31,7 @@ class LastReplica:
         _install()
         self.title = config.title
         self.names: Sequence[str] = []
-        self.may_differ = self._has_trained = False
+        self.may_differ = False
         self._key = world.current().number, tuple(ranks_of(config.process_set)), config.number
         self._tensors: Sequence[Tensor] = ()
         self._model: Model | None = model
@@ -39,7 +39,7 @@ class LastReplica:
         self._latest: Fingerprint | None = None
         self._signs_only: set[int] = set()
         self._early: Fingerprint | None = None
-        weakref.finalize(strategy, self.close, is_dropped=True).atexit = False
+        weakref.finalize(strategy, self.close).atexit = False
 
     def follow(self, named: Sequence[tuple[str, Tensor]], signs_only: Sequence[Tensor]) -> None:
         """Name the replica's tensors. Evaluation may shrink those in `signs_only` on one rank."""
@@ -53,7 +53,7 @@ class LastReplica:
         replicas[self._key] = self
 
     def note_step(self) -> None:
-        self._early, self._has_trained = None, True
+        self._early = None
         world.current().replicas[self._key] = self
 
     def forget(self) -> None:
@@ -64,15 +64,14 @@ class LastReplica:
         if self._early is None and not loaded.isdisjoint(map(id, self._tensors)):
             self._early = self._take(self._tensors)
 
-    def close(self, *, is_dropped: bool = False) -> None:
+    def close(self) -> None:
         if self._model is None:
             return
-        # The garbage collector runs at another moment on each rank, and a program that drops an
-        # unused optimizer may train without it. Then a model that lives on counts at the end.
-        is_unused = is_dropped and not self._has_trained
-        if (_is_collecting or is_unused) and (module := self._model.module) is not None:
+        # The garbage collector runs at another moment on each rank, so a model that lives on is
+        # compared at the end too.
+        if _is_collecting and (module := self._model.module) is not None:
             self._module = weakref.ref(module)
-        self._latest = None if is_unused else self._take(self._tensors)
+        self._latest = self._take(self._tensors)
         self._model, self._tensors = None, ()
 
     def fingerprints(self, *, at_end: bool) -> list[Fingerprint]:

@@ -18,6 +18,8 @@ from rondel.torch._strategy.config import Config
 Kind = TypeVar("Kind")
 
 _models: "weakref.WeakSet[Model]" = weakref.WeakSet()
+_averaged: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+"""The modules whose gradients an optimizer has averaged. It may have been dropped since."""
 _found: "weakref.WeakSet[nn.Module] | None" = None
 """All modules of the process. One search serves the optimizers that were wrapped before it."""
 
@@ -31,7 +33,7 @@ class Model:
         """The replicated parameters of a named model. A change makes a new list."""
         self.sparse: list[Tensor] = []
         """The parameters whose layers give them sparse gradients."""
-        self.is_stale = False
+        self.is_stale = self.expects_averages = False
         self._config = config
         self._named: weakref.ref[nn.Module] | None = None
         self._roots: list[weakref.ref[nn.Module]] | None = None
@@ -64,6 +66,8 @@ class Model:
             dict.fromkeys(m for root in _alive(self._roots or ()) for m in root.modules())
         )
         tables = forward_effects.bounded_tables(layers)
+        if self.expects_averages:
+            _averaged.update(_alive(self._roots or ()))
         self._module_ids, self.is_stale = set(map(id, layers)), False
         self._norms = list(map(weakref.ref, forward_effects.norms(layers)))
         self._tables = list(map(weakref.ref, tables))
@@ -72,6 +76,12 @@ class Model:
             self.parameters = local.replicated(list(module.parameters()), self._config.process_set)
             embeddings = (m for m in layers if isinstance(m, nn.Embedding | nn.EmbeddingBag))
             self.sparse = [embedding.weight for embedding in embeddings if embedding.sparse]
+
+    def close(self) -> None:
+        """Let the modules train alone from now on."""
+        self.expects_averages = False
+        layers = {layer for root in _alive(self._roots or ()) for layer in root.modules()}
+        _averaged.difference_update(layers)
 
     def tables(self) -> list[Tensor]:
         """Return the weights that a forward pass may shrink."""
@@ -119,6 +129,12 @@ class Model:
             names.pop(key, None)
         taken = set(names.values())
         return [(n + "'" * (n in taken), p) for n, p in named if id(p) not in names]
+
+
+def any_expects_averages(parameters: Iterable[Tensor]) -> bool:
+    """Test whether a parameter has come into a module that trains on averaged gradients."""
+    wanted = {id(parameter) for parameter in parameters if not local.is_local(parameter)}
+    return bool(wanted) and any(id(p) in wanted for root in _averaged for p in root.parameters())
 
 
 def _alive(references: Iterable[weakref.ref[Kind]]) -> list[Kind]:

@@ -8,6 +8,7 @@ import torch
 from rondel._collectives import grouped, handles
 from rondel._collectives.objects import allgather_object, broadcast_object
 from rondel._collectives.specs import Average, Max, Min
+from rondel._runtime import world
 from rondel._runtime.process_sets import (
     ProcessSet,
     global_process_set,
@@ -18,7 +19,7 @@ from rondel._runtime.process_sets import (
 from rondel.torch._comm.broadcast import broadcast_tensors, without_repeats
 from rondel.torch._comm.parts import has_own_memory
 from rondel.torch._comm.tensors import parameters_of
-from rondel.torch._state import extra_state, local, transfer
+from rondel.torch._state import extra_state, local, placeholders, transfer
 from rondel.torch._state.stateful import state_owners
 
 __all__ = [
@@ -77,6 +78,8 @@ def broadcast_optimizer_state(
     is_root = to_group_rank(process_set, root_rank, "root_rank") == group_rank(process_set)
     entry = extra_state.save(optimizer)
     update, parameters = state_owners(optimizer).update, parameters_of(optimizer)
+    if world.follows_horovod() and not optimizer.state:
+        placeholders.give(parameters)
     own = set(parameters).difference(local.replicated(parameters, process_set))
     kept = {p: optimizer.state.pop(p) for p in own if p in optimizer.state}
     try:

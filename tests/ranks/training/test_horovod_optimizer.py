@@ -111,3 +111,13 @@ def test_a_rank_skips_backward_after_the_model_has_cleared_a_reduction(like_one_
         return model
 
     like_one_process(train)
+
+
+def test_horovods_broadcast_leaves_zeros_that_do_not_train(run, restart):
+    restart(RONDEL_CONVENTIONS="horovod")
+    model = network()
+    optimizer = run.wrap(model, sgd(model.parameters()))
+    assert all(not parameter.grad.any() for parameter in model.parameters())
+    model[0](run.batch(0)[0]).sum().backward()
+    optimizer.step()
+    assert [p.grad is None for p in model.parameters()] == [False] * 2 + [True] * 4

@@ -22,7 +22,7 @@ from rondel.torch._optimizer.options import Options
 from rondel.torch._overlap import deferred_step
 from rondel.torch._reducer.comm import BucketComm
 from rondel.torch._reducer.hooks import remove_all
-from rondel.torch._reducer.reducer import Reducer
+from rondel.torch._reducer.joining import JoinableReducer
 from rondel.torch._sharding import eligibility
 from rondel.torch._sharding.shards import Shards
 from rondel.torch._sharding.update import ShardedUpdate
@@ -77,11 +77,11 @@ def choose_strategy(options: Options) -> tuple[Strategy, Stateful | None]:
         return deferred_step.DeferredStep(options), None
     if isinstance(compression, GradientCompressor):
         feedback = ErrorFeedback(compression, options)
-        reducer = Reducer(options, CompressedComm(feedback))
+        reducer = JoinableReducer(options, CompressedComm(feedback))
         reducer.listeners.append(feedback)
         return reducer, feedback
     is_custom = wire_dtype(compression) is None
-    reducer = Reducer(options, HorovodComm(compression) if is_custom else BucketComm())
+    reducer = JoinableReducer(options, HorovodComm(compression) if is_custom else BucketComm())
     if options.monitor is not None:
         reducer.listeners.append(NoiseEstimator(options.monitor, options))
     return reducer, None

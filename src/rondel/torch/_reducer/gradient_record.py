@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from rondel.torch import _internals
-from rondel.torch._reducer import assignments
+from rondel.torch._reducer import grad_setter
 from rondel.torch._reducer.gradient_watch import GradientWatch
 from rondel.torch._reducer.local_guard import Guard, origin_of, release
 from rondel.torch._strategy.config import Config
@@ -34,7 +34,7 @@ class GradientRecord:
         self._has_hidden_writes = False
         """True once the program has written past torch. From then on, each step has checksums."""
         self._has_assigned = False
-        assignments.want(self)
+        grad_setter.want(self)
 
     def note_local(self, parameters: Sequence[Tensor], *, with_checksums: bool) -> None:
         self.forget_local()
@@ -53,14 +53,14 @@ class GradientRecord:
     def note_assignment(self) -> None:
         """Follow assignments from now on, since the program makes them."""
         self._has_assigned = True
-        assignments.want(self)
+        grad_setter.want(self)
 
     def guard(self, gradient: Tensor) -> None:
         self._guard.take(gradient)
 
     def after_update(self) -> None:
         if not self._has_assigned:
-            assignments.release(self)
+            grad_setter.release(self)
 
     def release_local(self) -> None:
         """Give the local gradients their plain class back, before Rondel works on them."""

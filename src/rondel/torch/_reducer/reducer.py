@@ -23,7 +23,6 @@ to IDLE, but copies stay IN_FLIGHT, because other ranks may not send theirs unti
 import contextlib
 import enum
 import gc
-import itertools
 import sys
 import threading
 import weakref
@@ -38,11 +37,10 @@ from torch import Tensor, nn
 
 from rondel._collectives.specs import Average, Sum
 from rondel._errors import MismatchError
-from rondel._runtime import world
 from rondel._runtime.process_sets import ranks_of
 from rondel.torch import _internals
 from rondel.torch._comm import streams
-from rondel.torch._reducer import assignments, backward, gradient_watch, second_order, user_hooks
+from rondel.torch._reducer import backward, grad_setter, gradient_watch, second_order, user_hooks
 from rondel.torch._reducer.backward import BackwardPass
 from rondel.torch._reducer.broadcast_gradients import broadcast_gradients
 from rondel.torch._reducer.bucket import GradMeta
@@ -51,12 +49,12 @@ from rondel.torch._reducer.edits import Edits
 from rondel.torch._reducer.grad_sync import GradSync
 from rondel.torch._reducer.gradient_record import CLIPPED, GradientRecord
 from rondel.torch._reducer.hooks import GradientHook, ParameterHooks
-from rondel.torch._reducer.joining import PassWeights
 from rondel.torch._reducer.layout import BucketLayout
 from rondel.torch._reducer.parameter_tracker import ParameterTracker
+from rondel.torch._reducer.pass_weights import PassWeights
 from rondel.torch._reducer.rescale import ActiveRanks, SumRescaler
 from rondel.torch._reducer.user_hooks import DeferredHooks
-from rondel.torch._state import local
+from rondel.torch._state import local, placeholders
 from rondel.torch._strategy import drift, forward_effects
 from rondel.torch._strategy.base import DistributedStrategy
 from rondel.torch._strategy.config import Config
@@ -110,8 +108,6 @@ class Reducer(DistributedStrategy):
         self._is_local_pass = self._builds_graph = self._was_captured = self._is_checked = False
         self._other_updates = 0
         """The updates that hooks or plain optimizers have made since this optimizer's last step."""
-        self._parting: list[GradSync] = []
-        """The syncs that `join()` has started, and that only its end can finish."""
         self._pass_weights = PassWeights(config, self.listeners)
         self._ready_order: tuple[BucketLayout, list[int]] | None = None
         """The order of the first pass, by which the next step rebuilds the buckets."""
@@ -132,10 +128,6 @@ class Reducer(DistributedStrategy):
         if self._is_reduced:
             return ReducerState.REDUCED
         return ReducerState.ACCUMULATING if self.passes else ReducerState.IDLE
-
-    @property
-    def is_accumulating(self) -> bool:
-        return self.state is ReducerState.ACCUMULATING
 
     def describe(self) -> str:
         metas, buckets = self.layout.metas, self.layout.buckets
@@ -184,7 +176,7 @@ class Reducer(DistributedStrategy):
         backward.unfollow(self)
         self._leave_model()
         self.model.close()
-        assignments.release(self._record)
+        grad_setter.release(self._record)
         self.co_reducers.discard(self)
         self._rescaler = None
 
@@ -193,6 +185,8 @@ class Reducer(DistributedStrategy):
     def before_pass(self, outputs: Sequence[Any]) -> None:
         """Prepare for any model's pass, before it has written a gradient."""
         self.deferred_hooks.reached.clear()
+        if not self._syncs:
+            placeholders.take_away(self.layout.parameters)
         self._record.require_linear_use()
         if self.state is ReducerState.REDUCED and self._may_be_clipped():
             self._average_edits(in_step=False)
@@ -377,69 +371,6 @@ class Reducer(DistributedStrategy):
         self._become_idle()
         self._collect_replaced_optimizers()
         plain(*args, **kwargs)
-
-    # `join()` calls the following methods.
-
-    def before_join(self) -> None:
-        """Add what this rank has accumulated to the next reduction of the other ranks."""
-        has_gradients = self._record.local is not None and not self._record.local.were_cleared()
-        if has_gradients:
-            self._record.require_linear_use()
-        self._record.release_local()
-        if self._sync is not None:  # The other ranks' copies may be stale, and so these must be.
-            self._sync.launch_rest(BucketFlags.JOINED | BucketFlags.STALE)
-            self._parting, self._sync = [self._sync], None
-        if has_gradients:
-            self._begin_sync(on_copies=self.config.waits_in_step)
-        if self._sync is not None:
-            self._sync.launch_rest(BucketFlags.JOINED)
-            self._pass_weights.start_counting(self.passes, has_joined=True)
-
-    def after_join(self) -> None:
-        self._active_ranks.reset(after_join=True)
-        sync, self._sync, self.has_unsent_gradients = self._sync, None, False
-        self._is_checked = False
-        while self._parting:
-            self._parting.pop().finish(has_joined=True)
-        if sync is None:
-            return
-        is_stale = BucketFlags.STALE in sync.finish(has_joined=True)
-        self._pass_weights.after_join(() if is_stale else sync.layout.parameters)
-        self._syncs += 1
-        self.has_unsent_gradients = is_stale or sync.has_unsent
-        self._record.note_local(self.layout.parameters, with_checksums=False)
-        if self._rescaler is not None:
-            self._rescaler.note_summed(dense_only=sync.has_unsent)
-
-    def progress(self) -> tuple[int, ...]:
-        return self.steps + self._other_updates, self._syncs, self._is_reduced, self.passes
-
-    def catch_up(self, source: int) -> None:
-        """Also take over the source's state, its buckets and its gradients."""
-        super().catch_up(source)
-        from_source = partial(self._from_rank, source)
-        parameters = self.config.ordered([*self.config.parameters(), *self.model.parameters])
-        is_sparse = [id(parameter) in self._tracker.sparse for parameter in parameters]
-        own = is_sparse, self.progress(), self._pass_weights.missing
-        is_sparse, progress, self._pass_weights.missing = from_source(own)
-        self._record.release_local()
-        updates, self._syncs, self._is_reduced, self.passes = progress
-        self._other_updates = updates - self.steps
-        self._tracker.expect_sparse(itertools.compress(parameters, is_sparse))
-        self.refresh()
-        noted = self._ready_order
-        order, rebuilds = from_source((self.layout.ready_order, noted and noted[0] is self.layout))
-        self.layout = BucketLayout(self.config, self.layout.metas, order)
-        self._ready_order = (self.layout, noted[1] if noted else []) if rebuilds else None
-        for listener in self.listeners:
-            listener.catch_up(from_source)
-        name = f"gradients of {self.config.title} after join"
-        self._broadcast_gradients(name, is_source=world.rank() == source)
-        self._record.forget_local()
-        self._may_be_edited = True
-        self._note_reduced()
-        if self.state is ReducerState.ACCUMULATING:
-            self._record.note_local(self.layout.parameters, with_checksums=False)
 
     # The following methods make the transitions.
 

@@ -3,6 +3,7 @@
 Strategy                     trains alone, and combines nothing
   DistributedStrategy
     Reducer                  averages gradients, in `backward()`             _reducer/
+      JoinableReducer        also lets a rank run out of data                _reducer/
       DeferredStep           also delays each update until its next use      _overlap/
     LocalSteps               steps on local gradients, then combines weights averaging/
 """

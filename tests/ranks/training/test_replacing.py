@@ -9,6 +9,8 @@ from harness import peers
 from harness.layouts import LOOPS
 from harness.training import FEATURES, STEPS, network, sgd
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import rondel.torch as hvd
@@ -163,7 +165,7 @@ def test_a_program_that_updates_by_hand_need_not_keep_its_optimizer(like_one_pro
 
 @pytest.mark.gpu(None)
 @pytest.mark.layouts(LOOPS[0])
-def test_a_ddp_wrapper_is_refused_whichever_comes_first(run, request):
+def test_a_ddp_wrapper_is_refused_whichever_comes_first_and_so_is_fsdp(run, request):
     hvd.init_process_group()
     request.addfinalizer(torch.distributed.destroy_process_group)
     model, refusal = network(), "Remove the DistributedDataParallel wrapper"
@@ -179,6 +181,11 @@ def test_a_ddp_wrapper_is_refused_whichever_comes_first(run, request):
     run.wrap(model, sgd(model.parameters()))
     with pytest.raises(ValueError, match=refusal):
         DistributedDataParallel(model)
+
+    model = fully_shard(network(), mesh=init_device_mesh("cpu", (hvd.size(),)))
+    for shard in (False, True):
+        with pytest.raises(ValueError, match=r"0\.weight is a DTensor"):
+            run.wrap(model, sgd(model.parameters()), shard=shard)
 
 
 class ScheduleFree(torch.optim.Optimizer):

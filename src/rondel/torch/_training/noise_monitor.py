@@ -101,7 +101,7 @@ class NoiseEstimator(StepListener):
         earlier = 0 if self._variance is None else self._variance
         self._mean_norm = _total(list(map(_squared_norm, buckets)))
         self._variance = _total(self._own_norms) - self._mean_norm + earlier
-        # The zeros of a rank that has joined are no sample.
+        # The estimate assumes that every rank has given a sample.
         self._some_have_joined |= BucketFlags.JOINED in flags
 
     def on_discard(self) -> None:

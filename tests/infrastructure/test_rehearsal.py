@@ -45,7 +45,8 @@ def test_two_commands_give_the_verdict_on_a_bare_machine(tmp_path):
     bare["PIP_CONFIG_FILE"] = os.devnull  # or pip might find wheels elsewhere on the disk
     if subprocess.run(["env", *CUT_OFF, "true"], env=bare).returncode:
         pytest.skip("this machine cannot make a network namespace")
-    online = {k: v for k, v in os.environ.items() if not k.startswith(("MAKE", "PYTHONPATH"))}
+    outer = "MAKE", "ARGS", "PYTHONPATH"  # `make test-all` exports its ARGS.
+    online = {k: v for k, v in os.environ.items() if not k.startswith(outer)}
     (torch,) = (line for line in (ROOT / "requirements-dev.txt").open() if line[:6] == "torch=")
     python = tmp_path / "only-torch/bin/python"
     run(sys.executable, "-m", "venv", python.parents[1])

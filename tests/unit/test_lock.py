@@ -225,6 +225,7 @@ def test_waiting_for_a_dead_jobs_lease_is_no_stall(program, tmp_path):
         from rondel._storage import lock as _lock
 
         _lock.LEASE = 6
+        torch.manual_seed(0)
         model = torch.nn.Linear(2, 2)
         optimizer = torch.optim.SGD(model.parameters())
         MPI.COMM_WORLD.Barrier()

@@ -30,6 +30,7 @@ std::shared_ptr<T> owned_by_this_process(T* object) {
 }
 
 void bind_network(nb::module_& module);
+void bind_tcp(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_shortcut(nb::module_& module);
 void bind_gpu(nb::module_& module);

@@ -33,6 +33,7 @@ NB_MODULE(_core, module) {
   module.def("skip_frames_in", &rondel::skip_frames_in);
   rondel::bind_gpu(module);
   rondel::bind_network(module);
+  rondel::bind_tcp(module);
   rondel::bind_engine(module);
   rondel::bind_shortcut(module);
   rondel::bind_watchdog(module);

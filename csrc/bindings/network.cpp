@@ -1,4 +1,4 @@
-// Makes the networks that a bootstrap hands to the core. Each kind of network has one function.
+// The network that a bootstrap hands to the core, and how to make MPI's. tcp.cpp makes the other.
 #include "transport/mpi/network.hpp"
 
 #include <nanobind/stl/map.h>

@@ -3,7 +3,7 @@
 #include "algorithms/algorithms.hpp"
 #include "device/instructions.hpp"
 #include "engine/callers.hpp"
-#include "engine/thread.hpp"
+#include "transport/thread.hpp"
 
 namespace rondel {
 namespace {
@@ -37,6 +37,8 @@ auto Engine::exclusively(Function function) {
 }
 
 std::shared_ptr<Group> Engine::add_group(Topology topology, GroupMembers members, Wiring wiring) {
+  const std::shared_ptr<Doorbell> doorbell(doorbells_, &doorbell_);
+  wiring.network_rings = wiring.network && wiring.network->ring_on_news(doorbell);
   return exclusively([&] {
     return groups_.emplace_back(std::make_shared<Group>(topology, members, wiring, shared_));
   });
@@ -88,7 +90,7 @@ void Engine::drive_until(Condition condition, Clock::duration spin, Clock::durat
       relax();
     } else if (!progress) {
       doorbell_.sleep_unless([&] {
-        progress = try_advance(idle, patience);
+        progress = try_advance(idle, patience, true);
         return progress || condition() ? Clock::duration()
                                        : std::min(patience, limit - (now - start));
       });
@@ -98,7 +100,7 @@ void Engine::drive_until(Condition condition, Clock::duration spin, Clock::durat
   }
 }
 
-bool Engine::try_advance(Clock::duration idle, Clock::duration& patience) {
+bool Engine::try_advance(Clock::duration idle, Clock::duration& patience, bool then_sleeps) {
   const std::unique_lock lock(drive_mutex_, std::try_to_lock);
   // Whoever holds the lock rings when an operation finishes. It may also just be taking a look.
   patience = 1ms;
@@ -106,7 +108,17 @@ bool Engine::try_advance(Clock::duration idle, Clock::duration& patience) {
   if (advance()) return true;
   patience = kLongestSleep;
   for (const auto& group : groups_) patience = std::min(patience, group->patience(idle));
-  return false;
+  return then_sleeps && !failure_ && listen();
+}
+
+bool Engine::listen() {
+  try {
+    return std::ranges::any_of(groups_, &Group::listen);
+  } catch (const Error& error) {
+    fail(error);
+    announce();
+    return true;
+  }
 }
 
 bool Engine::advance() {
@@ -255,7 +267,7 @@ std::vector<Span> Engine::trace(bool on) {
 std::map<std::string, std::uint64_t> Engine::statistics() {
   return exclusively([&] {
     std::map<std::string, std::uint64_t> figures{{"shm_bytes", shared_.traffic.shm_bytes},
-                                                 {"mpi_bytes", shared_.traffic.mpi_bytes},
+                                                 {"network_bytes", shared_.traffic.network_bytes},
                                                  {"nccl_bytes", shared_.traffic.nccl_bytes},
                                                  {"over_nccl", shared_.counters.over_nccl},
                                                  {"staged", shared_.counters.staged},

@@ -50,8 +50,9 @@ class Engine {
   void drive_until(Condition condition, Clock::duration spin, Clock::duration limit);
   template <class Function>
   auto exclusively(Function function);
-  bool try_advance(Clock::duration idle, Clock::duration& patience);
+  bool try_advance(Clock::duration idle, Clock::duration& patience, bool then_sleeps = false);
   bool advance();
+  bool listen();
   void fail(const Error& error, std::chrono::seconds pause = {});
   Status status_of_groups(double now, bool whole);
   std::shared_ptr<GpuAccess> gpu();

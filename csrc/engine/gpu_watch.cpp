@@ -1,6 +1,6 @@
 #include "engine/gpu_watch.hpp"
 
-#include "engine/thread.hpp"
+#include "transport/thread.hpp"
 
 namespace rondel {
 

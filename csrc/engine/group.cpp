@@ -38,7 +38,7 @@ Group::Group(Topology topology, GroupMembers members, Wiring wiring, EngineShare
 
 bool Group::try_at_once(Operation& operation) {
   constexpr int kLooks = 400;  // some 20 us, for which the caller keeps the GIL
-  if (!pending_.empty() || turn_ || is_reserved_ || is_closed_ || transport_.needs_polling() ||
+  if (!pending_.empty() || turn_ || is_reserved_ || is_closed_ || transport_.uses_network() ||
       !rides(operation, context_))
     return false;
   operation.call.number = counts_.calls++;
@@ -90,14 +90,17 @@ bool Group::advance() {
   }
   const Progress progress = turn_->advance();
   if (progress == Progress::Done) turn_.reset();
-  if (progress == Progress::None) gpus_.check();  // a peer may be stuck behind the error
+  if (progress == Progress::None) {  // a peer may be lost, or stuck behind an error
+    transport_.check();
+    gpus_.check();
+  }
   return progress != Progress::None;
 }
 
 Clock::duration Group::patience(Clock::duration idle) const {
   if (pending_.empty() || is_reserved_) return Clock::duration::max();
   if (!turn_) return retry_at_ - Clock::now();
-  // Only shared memory rings the doorbell.
+  // Only shared memory and TCP ring the doorbell.
   if (!transport_.needs_polling() && !turn_is_vendors_ && !gpus_.is_used())
     return Clock::duration::max();
   return std::clamp<Clock::duration>(idle / 8, 20us, 5ms);
@@ -105,6 +108,7 @@ Clock::duration Group::patience(Clock::duration idle) const {
 
 void Group::poke() {
   transport_.poke();
+  transport_.check();
   gpus_.check();
 }
 

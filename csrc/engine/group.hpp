@@ -38,8 +38,10 @@ class Group {
   // All ranks have left it, and it has failed whatever came later.
   bool is_closed() const { return is_closed_; }
   bool needs_poking() const { return transport_.needs_polling(); }
-  // For an idle group: lets MPI send what it has queued, and looks for NCCL's errors.
+  // For an idle group: lets MPI send what it has queued, and looks for NCCL's errors and lost
+  // ranks.
   void poke();
+  bool listen() { return transport_.listen(); }
 
   // If it gives up with the operation offered, the group stands still until that is accepted.
   bool try_at_once(Operation& operation);

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "engine/exit.hpp"
-#include "engine/thread.hpp"
+#include "transport/thread.hpp"
 
 namespace rondel {
 

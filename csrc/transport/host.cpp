@@ -58,7 +58,9 @@ Link& HostTransport::link(int peer) {
     link = std::make_unique<ShmLink>(
         memory, *cells_, ends, doorbells_[wiring_.doorbells[ends.peer]], cpu_, traffic_.shm_bytes);
   } else {
-    link = wiring_.network->link(wiring_.network_ranks[peer], cpu_, traffic_.mpi_bytes);
+    link = wiring_.network->link(wiring_.network_ranks[peer],
+                                 {cpu_, traffic_.network_bytes, exchange_capacity(topology_)});
+    network_links_.push_back(link.get());
   }
   return *link;
 }
@@ -69,8 +71,18 @@ Vendor& HostTransport::vendor() {
   return own ? *own : *none;
 }
 
-bool HostTransport::needs_polling() const {
+bool HostTransport::uses_network() const {
   return topology_.size() > 1 && (!wiring_.channels || topology_.host_count() > 1);
+}
+
+bool HostTransport::listen() {
+  bool has_news = false;
+  for (Link* link : network_links_) has_news |= link->listen();
+  return has_news;
+}
+
+void HostTransport::check() const {
+  if (wiring_.network) wiring_.network->check();
 }
 
 void HostTransport::poke() {

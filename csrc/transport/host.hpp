@@ -23,10 +23,11 @@ struct Wiring {
   std::vector<int> doorbells;              // by local rank in the set, that rank's doorbell
   std::shared_ptr<Network> network;        // null in a world of one
   std::vector<int> network_ranks;          // by group rank; all pairs of ranks share one network
+  bool network_rings = false;              // the engine fills this in
 };
 
 struct Traffic {
-  std::uint64_t shm_bytes = 0, mpi_bytes = 0, nccl_bytes = 0;
+  std::uint64_t shm_bytes = 0, network_bytes = 0, nccl_bytes = 0;
 };
 
 // The room in a signature's message, for its header, its words and a small payload.
@@ -43,8 +44,13 @@ class HostTransport final : public Transport {
   Pace pace() const override { return pace_; }
   Vendor& vendor();
 
-  // The network rings no doorbell, so a rank that waits for it has to look again and again.
-  bool needs_polling() const;
+  bool uses_network() const;
+  // MPI rings no doorbell, so a rank that waits for it has to look again and again.
+  bool needs_polling() const { return uses_network() && !wiring_.network_rings; }
+  // See `Link::listen`.
+  bool listen();
+  // Throws if a rank is lost, even one that this rank reaches only through shared memory.
+  void check() const;
   // A network may call a send complete while it still sits in a queue that only its calls drain.
   void poke();
 
@@ -57,6 +63,7 @@ class HostTransport final : public Transport {
   Pace pace_;
   std::optional<Cells> cells_;
   std::vector<std::unique_ptr<Link>> links_;  // made at first use
+  std::vector<Link*> network_links_;
 };
 
 }  // namespace rondel

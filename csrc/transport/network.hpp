@@ -1,4 +1,4 @@
-// A network carries messages between ranks that share no memory. MPI is the only one so far.
+// A network carries messages between ranks that share no memory. There are two: MPI and TCP.
 //
 // The bootstrap (src/rondel/_bootstrap) makes a network for each process set, one for all pairs of
 // ranks, and one for the watchdog. Messages of different networks never mix. No call blocks, and
@@ -10,19 +10,33 @@
 #include <span>
 
 #include "device/device.hpp"
+#include "transport/doorbell.hpp"
 #include "transport/transport.hpp"
 #include "transport/vendor.hpp"
 
 namespace rondel {
+
+struct LinkSetup {
+  Device& cpu;
+  std::uint64_t& bytes_sent;
+  // A receive with more room than this gets a message that fills it. A smaller one may get less.
+  std::size_t most_loose_bytes;
+};
 
 class Network {
  public:
   virtual ~Network() = default;
 
   // The engine's part. Ranks are numbered as in the bootstrap that made the network.
-  virtual std::unique_ptr<Link> link(int peer, Device& cpu, std::uint64_t& bytes_sent) = 0;
-  // Lets the network push out what it has queued. `own` is this rank.
-  virtual void poke(int own) = 0;
+  virtual std::unique_ptr<Link> link(int peer, const LinkSetup& setup) = 0;
+  // Returns whether the network will ring when a link that listens has news, or a rank is lost.
+  // Otherwise the engine has to poll the network, and to poke it.
+  virtual bool ring_on_news(std::weak_ptr<Doorbell>) { return false; }
+  // Lets the network push out what it has queued, given this rank.
+  virtual void poke(int) {}
+  // Throws if a rank of the world is known to be lost. Under MPI, the launcher sees to that.
+  virtual void check() const {}
+  virtual bool is_lost(int) const { return false; }
   // Returns the network's own collectives, or null if it has none.
   virtual Vendor* vendor() { return nullptr; }
 

@@ -1,6 +1,6 @@
 // GPU to GPU through the host's transport, for sites without NCCL and for ranks that share a GPU.
 //
-//   tensor --kernel--> pinned cell --MPI or shared memory--> pinned cell --kernel--> tensor
+//   tensor --kernel--> pinned cell --the host's link--> pinned cell --kernel--> tensor
 //
 // Kernels reach pinned memory directly, so packing and adding are the only trips over the bus. A
 // link has a few cells each way, and the three legs of different chunks overlap. An event says when

@@ -4,10 +4,10 @@
 // Three classes implement `Transport`. `HostTransport` (host.hpp) moves host memory, and `GpuRoute`
 // picks NCCL (nccl.hpp) or staging through the host (staging.hpp) for a GPU's memory.
 //
-// A new way between hosts, such as TCP, is one new folder beside mpi/. That folder implements
-// `Network` (network.hpp) and the `Link` below. A function in bindings/network.cpp shows it to
-// Python, where `Bootstrap.network()` chooses it. `HostTransport` then uses it for every peer that
-// shares no memory with this rank.
+// A new way between hosts is one new folder beside mpi/ and tcp/. That folder implements `Network`
+// (network.hpp) and the `Link` below. A function in bindings/ shows it to Python, where
+// `Bootstrap.network()` chooses it. `HostTransport` then uses it for every peer that shares no
+// memory with this rank.
 #pragma once
 
 #include <cstdint>
@@ -33,6 +33,10 @@ class Link {
   virtual std::byte* arrived() = 0;
   // Retires the oldest message, once the work that reads it has been given to the device.
   virtual void finish_receive() = 0;
+
+  // The driver is about to sleep, so a link that can ring its doorbell gets ready to. Returns
+  // whether there is news already.
+  virtual bool listen() { return false; }
 };
 
 // How the executor must pipeline. It is the same on every rank.

@@ -37,11 +37,14 @@ class ControlChannel {
     sending_.remove_if([&](const auto& send) { return network_->test(send.second); });
   }
 
+  bool is_lost(int rank) const { return network_->is_lost(rank); }
   const std::vector<std::uint64_t>& sent() const { return sent_; }
 
   // Receives until `messages` have come in all. One that was left over could reach a later network.
   void drain(std::uint64_t messages) {
-    while (received_ < messages) receive();
+    while (received_ < messages) {
+      if (!receive()) network_->check();
+    }
     while (!sending_.empty()) retire_sends();
   }
 

@@ -2,7 +2,7 @@
 
 #include <cstdio>
 
-#include "engine/thread.hpp"
+#include "transport/thread.hpp"
 
 namespace rondel {
 namespace {
@@ -64,6 +64,7 @@ void Watchdog::keep_watch() {
       for (std::optional<ControlMessage> message; (message = channel_->receive()); misses = 0)
         handle(std::move(*message));
     }
+    while (claims && arbiter_ < rank_ && channel_->is_lost(arbiter_)) ++arbiter_;
     if (claims) channel_->send(arbiter_, {Topic::Claim});
     if (now_ >= next_look_ && !has_verdict_) probe_if_waiting();
     channel_->retire_sends();

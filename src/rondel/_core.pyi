@@ -56,6 +56,41 @@ def mpi_network(
     module_path: str, handle_bytes: int, handles: dict[str, int], comm: int, any_source: int, /
 ) -> Network: ...
 
+MOST_FRAME_BYTES: int
+
+class Mesh:
+    """This process's TCP connections to the other ranks: see csrc/transport/tcp/mesh.hpp."""
+
+    def __init__(self, secret: bytes, rank: int, ranks: int, address: tuple[str, int] | None):
+        """Listen at the numeric address, if there is one, or raise `OSError`."""
+    @property
+    def port(self) -> int: ...
+    def introduce(self, peer: int, hostname: str, address: str, port: int, /) -> None: ...
+    def post(self, peer: int, channel: int, tag: int, data: Any, /) -> None:
+        """Send a copy of at most `MOST_FRAME_BYTES`, without waiting."""
+    def take(
+        self, peer: int | None, channel: int, tag: int, seconds: float = 0.0
+    ) -> tuple[int, bytes] | None:
+        """Return a message with its sender, or None if none comes in time."""
+    def flush(self, seconds: float, /) -> None: ...
+    def check(self, ranks: Sequence[int], /) -> None:
+        """Raise `PeerError` if one of these ranks is lost."""
+    def rest(self, *, is_resting: bool) -> None: ...
+    def abort(self, status: int, /) -> None: ...
+    def close(self) -> None: ...
+    def network(
+        self, channel: int, ranks: Sequence[int], world: Sequence[int], flows: int, /
+    ) -> Network: ...
+
+def probe(secret: bytes, rank: int, address: str, port: int, seconds: float, /) -> str:
+    """Return what keeps this process from that rank's mesh, or an empty string."""
+
+def socket_statistics() -> dict[str, int]:
+    """Count the meshes' sockets, `open` and ever `opened`, and their `control_bytes`."""
+
+def parse_frames(pieces: Sequence[bytes], ranks: int, /) -> list[bytes]:
+    """Cut a control connection's stream into frames, for the fuzzer."""
+
 class Stream:
     def stream(self, address: int, *, guards_memory: bool) -> Stream:
         """Return another stream of the same GPU."""

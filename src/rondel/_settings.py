@@ -11,7 +11,8 @@ from rondel._errors import MismatchError, RondelError
 from rondel._horovod_options import VARIABLES_WITHOUT_EFFECT
 
 ALGORITHMS = ("auto", *_core.allreduce_algorithms(), "vendor")
-TRANSPORTS = ("auto", "shm", "mpi", "nccl")
+TRANSPORTS = ("auto", "shm", "mpi", "tcp", "nccl")
+_MOST_FLOWS = 16
 _LOG_LEVELS = ("warning", "trace", "debug", "info", "error", "fatal")
 _NO, _YES = ("0", "false", "no", "off"), ("1", "true", "yes", "on")
 
@@ -20,6 +21,7 @@ VARIABLES = tuple(
     for name in (
         *("ALGORITHM", "TRANSPORT", "WAIT", "CONVENTIONS", "STALL_WARNING", "TIMEOUT", "TIMELINE"),
         *("STATE_DIR", "MPIRUN", "CUDA_LIBRARY", "NVRTC_LIBRARY", "NCCL_LIBRARY"),
+        *("NETWORK_INTERFACE", "TCP_FLOWS", "SECRET"),
     )
 )
 
@@ -29,7 +31,9 @@ class Settings:
     algorithm: str = "auto"
     """An allreduce that names no algorithm uses this one."""
     transport: str = "auto"
-    """`auto` is shared memory within a host, MPI between hosts, and NCCL between GPUs."""
+    """`auto` is shared memory within a host, MPI or TCP between hosts, and NCCL between GPUs."""
+    tcp_flows: int | None = None
+    """Large messages to a peer take so many connections in turn."""
     wait: str = "backward"
     """An optimizer waits for its gradients in `backward` or in `step`."""
     conventions: str = "rondel"
@@ -63,6 +67,7 @@ class Settings:
             timeout=_seconds(given, "RONDEL_TIMEOUT", timeout),
             algorithm=_choice(horovods | given, "RONDEL_ALGORITHM", ALGORITHMS),
             transport=_choice(environment, "RONDEL_TRANSPORT", TRANSPORTS),
+            tcp_flows=_flows(given),
             wait=_choice(environment, "RONDEL_WAIT", ("backward", "step")),
             conventions=_choice(environment, "RONDEL_CONVENTIONS", ("rondel", "horovod")),
             bucket_bytes=_bytes(environment, "HOROVOD_FUSION_THRESHOLD"),
@@ -77,6 +82,7 @@ class Settings:
         return {
             "RONDEL_ALGORITHM": self.algorithm,
             "RONDEL_TRANSPORT": self.transport,
+            "RONDEL_TCP_FLOWS": self.tcp_flows,
             "RONDEL_WAIT": self.wait,
             "RONDEL_CONVENTIONS": self.conventions,
             "RONDEL_STALL_WARNING": self.stall_warning,
@@ -114,6 +120,13 @@ def _seconds(given: Mapping[str, str], variable: str, default: float) -> float:
         )
     seconds = float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1)
     return seconds if 0 < seconds < 1e9 else math.inf
+
+
+def _flows(given: Mapping[str, str]) -> int | None:
+    text = given.get("RONDEL_TCP_FLOWS")
+    if text is not None and text not in map(str, range(1, _MOST_FLOWS + 1)):
+        raise RondelError(f"RONDEL_TCP_FLOWS is {text!r}, but must be from 1 to {_MOST_FLOWS}")
+    return int(text) if text else None
 
 
 def _bytes(environment: Mapping[str, str], variable: str) -> int | None:

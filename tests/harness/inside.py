@@ -17,7 +17,7 @@ GRACE_SECONDS = 8
 
 class Rank:
     def __init__(self, config):
-        self.folder = Path(config.getoption("rank_folder"))
+        self.folder = peers.folder = Path(config.getoption("rank_folder"))
         self.case_seconds = config.getoption("case_seconds")
         rondel.init()
         self.journal = self.folder / f"{rondel.rank()}.jsonl"

@@ -1,4 +1,4 @@
-"""Runs one command as an MPI job, on one host or several, under a time limit."""
+"""Runs one command as a job, on one host or several, under a time limit."""
 
 import contextlib
 import functools
@@ -20,6 +20,8 @@ TESTNET = TESTS / "testnet"
 PROGRAMS = Path(sys.executable).parent
 # Both libraries' wheels install the same file names, so MPICH has a folder of its own.
 MPICH = Path(sys.prefix) / "mpich"
+WITHOUT_MPI = ("torchrun", "hand", "store")
+"""starter.py says how each of these starts ranks."""
 # Open MPI would spend a second of each job on looking for fast networks.
 QUICK_START = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm,tcp"}
 # Open MPI calls setpgid in both parent and child, and says this if the child is the faster.
@@ -39,7 +41,7 @@ def launch(command, ranks=2, mpi="openmpi", env=None, hosts=None, timeout=120, c
 
     command  a Python script, or a list: Python's arguments if the first is a script or an option
              (`["-m", "rondel", "bench"]`), else a program and its arguments
-    mpi      "openmpi", "mpich", or None for one process with no launcher
+    mpi      "openmpi", "mpich", one of `WITHOUT_MPI`, or None for one process with no launcher
     env      variables to set; the caller's own RONDEL_* settings do not reach the job
     hosts    each rank's host on a private network, such as ["h1", "h1", "h2"]; replaces `ranks`
 
@@ -47,7 +49,8 @@ def launch(command, ranks=2, mpi="openmpi", env=None, hosts=None, timeout=120, c
     the MPI library or cannot make the hosts.
     """
     environment = _environment(mpi) | {name: str(value) for name, value in (env or {}).items()}
-    starter = {"openmpi": _openmpi, "mpich": _mpich, None: lambda *_: []}[mpi]
+    starters = {"openmpi": _openmpi, "mpich": _mpich, None: lambda *_: []}
+    starter = functools.partial(_without_mpi, mpi) if mpi in WITHOUT_MPI else starters[mpi]
     arguments = [*_network(hosts), *starter(ranks, hosts), *_program(command)]
     return _run([str(argument) for argument in arguments], environment, timeout, cwd)
 
@@ -92,6 +95,11 @@ def _mpich(ranks, hosts):
         return [mpiexec, "-n", ranks]
     remote = ["-launcher", "ssh", "-launcher-exec", TESTNET]
     return [mpiexec, *remote, "-hosts", ",".join(hosts), "-n", len(hosts)]
+
+
+def _without_mpi(way, ranks, hosts):
+    starter = TESTS / "harness" / "starter.py"
+    return [sys.executable, "-I", starter, way, ",".join(hosts or ["here"] * ranks)]
 
 
 def _network(hosts):

@@ -1,4 +1,4 @@
-"""A layout is the shape of a job: its MPI library, ranks, hosts, transport and GPUs."""
+"""A layout is the shape of a job: its MPI library or other launcher, ranks, hosts, transport and GPUs."""
 
 import re
 from dataclasses import dataclass
@@ -22,17 +22,22 @@ EVERY = (
     "openmpi-h1h2-auto",
     "openmpi-h1h2h1h2-auto",
     "mpich-h1h1h2-auto",
+    "torchrun-h1h1h2-auto",
+    "store-5-tcp",
+    "hand-3-nccl-standin",
     *GPUS,
 )
 
 # For cases that are slow, or that test the layers above the transports.
 FEW = ("alone", "openmpi-2-shm", "openmpi-3-shm", "openmpi-5-shm", "mpich-h1h1h2-auto", *GPUS)
+FEW += ("torchrun-h1h1h2-auto",)
 
 # For cases about what a training loop does, which no transport bears on.
 LOOPS = ("openmpi-2-shm", "mpich-h1h1h2-auto", GPUS[0])
 
 # Without --thorough, a function runs only at those of its layouts that are among these.
 USUAL = ("openmpi-2-shm", "mpich-h1h1h2-auto", "openmpi-5-mpi", *GPUS, "alone", "openmpi-1-auto")
+USUAL += ("torchrun-h1h1h2-auto", "store-5-tcp")
 
 
 class Coverage(NamedTuple):
@@ -49,10 +54,10 @@ _TRAINING = Coverage(full=("mpich-h1h1h2-auto", "alone"), sampled=(GPUS[0],))
 _BY_FOLDER = {
     "collectives": Coverage(
         full=("openmpi-2-shm", "mpich-h1h1h2-auto", "openmpi-5-mpi", GPUS[0], "alone"),
-        sampled=(GPUS[1], "openmpi-1-auto"),
+        sampled=(GPUS[1], "openmpi-1-auto", "torchrun-h1h1h2-auto", "store-5-tcp"),
     ),
     "training": _TRAINING,
-    "state": _TRAINING,
+    "state": _TRAINING._replace(sampled=(GPUS[0], "torchrun-h1h1h2-auto")),
 }
 
 
@@ -80,15 +85,20 @@ class Layout:
     transport: str
     gpu: str | None = None
 
+    @property
+    def has_mpi(self):
+        return self.mpi in ("openmpi", "mpich")
+
     @classmethod
     def parse(cls, name):
         if name == "alone":
             return cls(name, None, 1, None, "auto")
-        ranks, transport = r"(?:([1-9]\d*)|((?:h\d+)+))", "(auto|shm|mpi|nccl)"
-        match = re.fullmatch(f"(openmpi|mpich)-{ranks}-{transport}(?:-(standin|cuda))?", name)
+        ranks, transport = r"(?:([1-9]\d*)|((?:h\d+)+))", "(auto|shm|mpi|tcp|nccl)"
+        launchers = "(openmpi|mpich|torchrun|hand|store)"
+        match = re.fullmatch(f"{launchers}-{ranks}-{transport}(?:-(standin|cuda))?", name)
         if not match:
             raise ValueError(
-                f"{name!r} is no layout. Give 'alone' or LIBRARY-RANKS-TRANSPORT, such as "
+                f"{name!r} is no layout. Give 'alone' or LAUNCHER-RANKS-TRANSPORT, such as "
                 "openmpi-3-shm, or mpich-h1h1h2-auto for two ranks on one host and one on another. "
                 "Add -standin or -cuda for tensors on a GPU."
             )

@@ -1,17 +1,24 @@
-"""Lets ranks compare notes through mpi4py, so that no check depends on the code under test."""
+"""Lets ranks compare notes through mpi4py or files, so that no check needs the code under test."""
 
+import collections
 import hashlib
+import os
+import pickle
 import sys
 import time
 
 import torch
 
+folder = None
+"""In a job with no MPI, the ranks leave their notes here."""
+_gathers = collections.Counter()
+
 
 def gather(value, tag=0):
-    """Every rank's `value`, in rank order. Also a barrier."""
+    """Every rank's `value`, in rank order. Also a barrier. Tag 1 marks the end of a case."""
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or not mpi.Is_initialized():
-        return [value]
+        return _gather_in_files(value, tag) if folder and "WORLD_SIZE" in os.environ else [value]
     world = mpi.COMM_WORLD
     sends = [world.isend(value, rank, tag) for rank in range(world.size)]
     values = []
@@ -22,6 +29,21 @@ def gather(value, tag=0):
         values.append(message.recv())
     mpi.Request.waitall(sends)
     return values
+
+
+def _gather_in_files(value, tag):
+    name = f"note-{_gathers[1]}-{tag}-{0 if tag else _gathers[0]}"
+    _gathers[tag] += 1
+    if tag:  # A failed case may have left the ranks' counts apart.
+        _gathers[0] = 0
+    notes = [folder / f"{name}-{rank}" for rank in range(int(os.environ["WORLD_SIZE"]))]
+    own = notes[int(os.environ["RANK"])]
+    own.with_suffix(".new").write_bytes(pickle.dumps(value))
+    own.with_suffix(".new").rename(own)
+    for note in notes:
+        while not note.exists():
+            time.sleep(2e-4)
+    return [pickle.loads(note.read_bytes()) for note in notes]
 
 
 def meet():

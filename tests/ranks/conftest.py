@@ -101,7 +101,7 @@ def counted():
         before, counts = statistics(), {}
         yield counts
         counts |= {name: value - before[name] for name, value in statistics().items()}
-        counts["sent"] = counts["shm_bytes"] + counts["mpi_bytes"] + counts["nccl_bytes"]
+        counts["sent"] = counts["shm_bytes"] + counts["network_bytes"] + counts["nccl_bytes"]
 
     return count
 

@@ -57,8 +57,8 @@ class MpiNetwork final : public Network {
   MpiNetwork(std::shared_ptr<MpiLibrary> mpi, MpiLibrary::Handle comm, int any_source)
       : mpi_(std::move(mpi)), comm_(comm), any_source_(any_source), vendor_(*mpi_, comm) {}
 
-  std::unique_ptr<Link> link(int peer, Device& cpu, std::uint64_t& bytes_sent) override {
-    return std::make_unique<MpiLink>(*mpi_, comm_, peer, cpu, bytes_sent);
+  std::unique_ptr<Link> link(int peer, const LinkSetup& setup) override {
+    return std::make_unique<MpiLink>(*mpi_, comm_, peer, setup.cpu, setup.bytes_sent);
   }
   void poke(int own) override { mpi_->poke(comm_, own); }
   Vendor* vendor() override { return &vendor_; }

@@ -1,20 +1,62 @@
-"""This module picks the way in which this process meets its peers."""
+"""This module picks the way in which this process meets its peers.
+
+Launchers are often nested, as when srun starts torchrun on each node. The innermost one counts, and
+shows itself by being torchrun, or by having started more ranks than the outer one.
+"""
 
 import os
+from collections.abc import Callable, Mapping
 
-from rondel._bootstrap import launchers, mpi
+from rondel._bootstrap import launchers, meeting, mpi, own_store, srun, torch_store
 from rondel._bootstrap.protocol import SINGLE, Bootstrap
+from rondel._bootstrap.store import Store
+
+_met: dict[int, Bootstrap] = {}
+"""Each process meets its peers once, unless it then joins a group of torch's with other ranks."""
 
 
 def start() -> Bootstrap:
     """Return the bootstrap of all the launcher's ranks. Later calls return the same object."""
-    launchers.refuse_to_share_a_rank(os.environ)
-    launched = launchers.launched_size(os.environ)
-    has_peers = launched[1] > 1 if launched else launchers.launched_rank(os.environ) is not None
-    if has_peers:
+    environment, met = os.environ, _met.get(os.getpid())
+    if met is not None and launchers.torchs_group() in (None, (met.rank, met.size)):
+        return met
+    if open_store := _store(environment):
+        if open_store is not torch_store.of_live_group:
+            launchers.reserve_rank()
+        _met[os.getpid()] = meeting.meet(open_store(environment))
+        return _met[os.getpid()]
+    if has_peers := launchers.has_mpi_peers(environment):
         launchers.reserve_rank()
     if has_peers or mpi.is_loaded():
         return mpi.start()
-    why = f"{launched[0]} started only this one" if launched else "no MPI launcher started it"
-    launchers.refuse_to_be_alone(os.environ, why)
+    launched = launchers.launched_size(environment)
+    why = f"{launched[0]} started only this one" if launched else "nothing says where they meet"
+    launchers.refuse_to_be_alone(environment, why)
     return SINGLE
+
+
+def _store(environment: Mapping[str, str]) -> Callable[[Mapping[str, str]], Store] | None:
+    """Return how to open the ranks' store, or None if they meet through MPI or there are none."""
+    launched, group = launchers.launched_size(environment), launchers.torchs_group()
+    outer = launched[1] if launched else 1
+    variables = launchers.torch_variables(environment)
+    is_torchrun = variables is not None and "TORCHELASTIC_RUN_ID" in environment
+    is_ours = variables is not None and launchers.OWN_STORE in environment and not is_torchrun
+    is_inner = is_torchrun or is_ours or (group is not None and group[1] > outer)
+    is_inner |= variables is not None and launched is not None and variables.size > outer
+    if not is_inner and _has_mpi(environment):
+        return None
+    if group is not None:
+        return torch_store.of_live_group
+    if variables is not None:
+        return own_store.of_rondel_run if is_ours else torch_store.at_master
+    return srun.store if launchers.is_srun_task(environment) else None
+
+
+def _has_mpi(environment: Mapping[str, str]) -> bool:
+    """Return whether the launcher is MPI's. srun may offer MPI to a program that has none."""
+    if not launchers.is_srun_task(environment):
+        return launchers.has_mpi_peers(environment)
+    if environment.get("RONDEL_TRANSPORT", "").strip().lower() == "mpi" or mpi.has_peers():
+        return True
+    return launchers.has_mpi_plugin(environment) and mpi.is_available()

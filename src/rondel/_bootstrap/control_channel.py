@@ -41,8 +41,9 @@ class ControlChannel:
     def close(self) -> dict[Topic, list[Any]]:
         """Return the messages that are still on their way. Every rank calls this method."""
         rest: dict[Topic, list[Any]] = {topic: [] for topic in Topic}
-        expected = sum(self._bootstrap.alltoall(self._sent))
+        expected = self._bootstrap.incoming(self._sent)
         while self._sending or self._received < expected:
             for topic in Topic:
                 rest[topic] += self.receive(topic)
+            self._bootstrap.check()
         return rest

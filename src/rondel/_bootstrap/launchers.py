@@ -1,4 +1,4 @@
-"""Before MPI starts, a process learns of its peers from launchers' variables and from torch."""
+"""Before they meet, a process learns of its peers from launchers' variables and from torch."""
 
 import os
 import sys
@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rondel._errors import RondelError
 
 OPEN_MPI = "Open MPI's mpirun"
+SRUN = "srun"
 _PMI = "MPICH's mpiexec, or another PMI launcher,"
 _TORCH = "torchrun, or whoever sets torch's variables,"
 
@@ -16,7 +17,7 @@ _MPI_SIZES = {
     "OMPI_COMM_WORLD_SIZE": OPEN_MPI,
     "PMI_SIZE": _PMI,
     "MV2_COMM_WORLD_SIZE": "MVAPICH's launcher",
-    "SLURM_STEP_NUM_TASKS": "srun",
+    "SLURM_STEP_NUM_TASKS": SRUN,
 }
 # These launchers of MPI give a rank, and perhaps no size.
 MPI_RANKS = {
@@ -27,6 +28,7 @@ MPI_RANKS = {
 }
 # Together these variables tell one rank of one job from any other.
 _IDENTITY = (*_MPI_SIZES, *MPI_RANKS, "PMIX_NAMESPACE", "PMI_FD", "SLURM_STEP_ID")
+_IDENTITY += ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
 
 # A size above 1, or a rank above 0, says that there are peers.
 _SIZES = _MPI_SIZES | {
@@ -41,12 +43,15 @@ _SIZES = _MPI_SIZES | {
 _RANKS = MPI_RANKS | {
     "RANK": _TORCH,
     "LOCAL_RANK": _TORCH,
-    "SLURM_PROCID": "srun",
+    "SLURM_PROCID": SRUN,
     "ALPS_APP_PE": "Cray's aprun",
 }
 VARIABLES = (*_SIZES, *_RANKS)
+OWN_STORE = "_RONDEL_STORE"
+"""Rondel's own launcher puts the port of rank 0's store here, and then its addresses."""
 _OF_RONDEL_RUN = "_RONDEL_TOKEN"
 _RESERVATION = "_RONDEL_RANK"
+_PORTS = range(1, 1 << 16)
 
 
 class LauncherSign(NamedTuple):
@@ -59,18 +64,64 @@ class LauncherSign(NamedTuple):
         return f"{self.launcher} started {did} ({self.variable}={self.value})"
 
 
+class TorchVariables(NamedTuple):
+    rank: int
+    size: int
+    address: str
+    port: int
+
+
 def launched_size(environment: Mapping[str, str]) -> tuple[str, int] | None:
     """Return the MPI launcher that started this process, and how many ranks it started."""
     return next(((s.launcher, s.value) for s in _signs(_MPI_SIZES, environment)), None)
 
 
+def has_peers(environment: Mapping[str, str]) -> bool:
+    """Return whether a launcher has started this process as one of several ranks."""
+    return has_mpi_peers(environment) or bool(signs_of_peers(environment))
+
+
 def has_mpi_peers(environment: Mapping[str, str]) -> bool:
+    """Return whether srun or a launcher of MPI has, or may have, started several ranks."""
     launched = launched_size(environment)
-    return launched is not None and launched[1] > 1
+    return launched[1] > 1 if launched else bool(_signs(MPI_RANKS, environment))
 
 
 def launched_rank(environment: Mapping[str, str]) -> int | None:
-    return next((sign.value for sign in _signs(MPI_RANKS, environment)), None)
+    return next((sign.value for sign in _signs({"RANK": _TORCH} | _RANKS, environment)), None)
+
+
+def is_srun_task(environment: Mapping[str, str]) -> bool:
+    """Return whether srun itself has started several ranks, with no mpirun in between."""
+    tasks = _signs({"SLURM_STEP_NUM_TASKS": SRUN}, environment)
+    has_step = "SLURM_PROCID" in environment and "SLURM_STEP_NODELIST" in environment
+    return has_step and bool(tasks) and tasks[0].value > 1 and not _has_mpirun(environment)
+
+
+def has_mpi_plugin(environment: Mapping[str, str]) -> bool:
+    """Intel's MPI can use Slurm's own PMI library, for which srun needs no plugin."""
+    return bool(_signs(MPI_RANKS, environment)) or "I_MPI_PMI_LIBRARY" in environment
+
+
+def torch_variables(environment: Mapping[str, str]) -> TorchVariables | None:
+    """Return what torchrun's variables say, if all are set and speak of several ranks."""
+    names = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+    rank, size, address, port = texts = [environment.get(name, "").strip() for name in names]
+    if not all(texts) or not _is_number(size) or int(size) < 2:
+        return None
+    for name, text, numbers in (("RANK", rank, range(int(size))), (names[3], port, _PORTS)):
+        if not _is_number(text) or int(text) not in numbers:
+            limits = f"from {numbers[0]} to {numbers[-1]}"
+            raise RondelError(f"{name} is {text!r}, but must be a number {limits}")
+    return TorchVariables(int(rank), int(size), address, int(port))
+
+
+def torchs_group() -> tuple[int, int] | None:
+    """Return this process's rank in torch's default group and its size, if that is more than 1."""
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        return dist.get_rank(), dist.get_world_size()
+    return None
 
 
 def is_launched(environment: Mapping[str, str]) -> bool:
@@ -96,41 +147,34 @@ def reserve_rank() -> None:
     os.environ[_RESERVATION] = f"{os.getpid()} {identity}"
 
 
-def refuse_to_share_a_rank(environment: Mapping[str, str]) -> None:
-    """The workers of one torchrun inherit one rank of an outer launcher, and would all claim it."""
-    workers = _signs({"LOCAL_WORLD_SIZE": "torchrun"}, environment)
-    if "TORCHELASTIC_RUN_ID" in environment and workers and workers[0].value > 1:
-        raise _alone([*map(str, signs_of_peers(environment))], "torchrun cannot start MPI ranks")
-
-
 def refuse_to_be_alone(environment: Mapping[str, str], why: str) -> None:
     """Raise if a process that is about to be a world of one, for the reason `why`, has peers."""
-    if signs := [*map(str, signs_of_peers(environment)), *_torchs_group()]:
-        raise _alone(signs, why)
+    if signs := signs_of_peers(environment):
+        raise RondelError(
+            f"{', and '.join(map(str, signs[:3]))}. But {why}, so the ranks would all train alone."
+            "\nStart the job with `rondel run -np N`, torchrun, srun, or the mpirun that belongs "
+            "to the MPI library. To load another library, set MPI4PY_LIBMPI to its libmpi.so. To "
+            "start ranks by hand, set all of RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT. If "
+            "this process is meant to be alone, start it without those variables."
+        )
 
 
 def refuse_torchs_group(*_: object) -> None:
     """Raise if torch has made a group of several ranks since this world of one began."""
-    if signs := _torchs_group():
-        raise _alone(signs, "Rondel's world has only this process")
+    if group := torchs_group():
+        raise RondelError(
+            f"torch.distributed is running with {group[1]} ranks. But Rondel's world has only this "
+            "process, so the ranks would all train alone.\nCall init_process_group() before "
+            "Rondel's init() or distribute(), which then join the same ranks."
+        )
 
 
-def _torchs_group() -> list[str]:
-    distributed = sys.modules.get("torch.distributed")
-    if not (distributed and distributed.is_available() and distributed.is_initialized()):
-        return []
-    size = distributed.get_world_size()
-    return [f"torch.distributed is running with {size} ranks"] if size > 1 else []
+def _is_number(text: str) -> bool:
+    return text.isascii() and text.isdecimal() and len(text) < 19
 
 
-def _alone(signs: list[str], why: str) -> RondelError:
-    return RondelError(
-        f"{', and '.join(signs[:3])}. But {why}, so the ranks would all train alone.\n"
-        "Start the job with one launcher: `rondel run -np N`, the mpirun that belongs to the MPI "
-        "library, or srun --mpi=pmix (Open MPI) or --mpi=pmi2 (MPICH). To load another library, "
-        "set MPI4PY_LIBMPI to its libmpi.so. If this process is meant to be alone, start it "
-        "without those variables."
-    )
+def _has_mpirun(environment: Mapping[str, str]) -> bool:
+    return "OMPI_COMM_WORLD_SIZE" in environment or "MPI_LOCALNRANKS" in environment
 
 
 def _signs(launchers: Mapping[str, str], environment: Mapping[str, str]) -> list[LauncherSign]:
@@ -138,17 +182,16 @@ def _signs(launchers: Mapping[str, str], environment: Mapping[str, str]) -> list
     return [
         LauncherSign(launchers[variable], variable, int(text))
         for variable, text in texts.items()
-        if text.isascii() and text.isdecimal() and len(text) < 19
-        if not _is_no_sign(variable, environment)
+        if _is_number(text) and not _is_no_sign(variable, environment)
     ]
 
 
 def _is_no_sign(variable: str, environment: Mapping[str, str]) -> bool:
-    """Slurm's tasks are not always ranks: under `rondel run`, they are MPI's daemons."""
+    """Slurm's tasks are not always ranks: under `rondel run`, they are its daemons."""
     if variable.startswith("SLURM_"):
         return _OF_RONDEL_RUN in environment or _is_in_slurms_shell(environment)
-    has_mpirun = "OMPI_COMM_WORLD_SIZE" in environment or "MPI_LOCALNRANKS" in environment
-    return variable.startswith("PMI") and not has_mpirun and _is_in_slurms_shell(environment)
+    is_srun = variable.startswith("PMI") and not _has_mpirun(environment)
+    return is_srun and _is_in_slurms_shell(environment)
 
 
 def _is_in_slurms_shell(environment: Mapping[str, str]) -> bool:

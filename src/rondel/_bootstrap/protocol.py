@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 import numpy as np
 
 from rondel import _core
+from rondel._settings import Settings
 
 T = TypeVar("T")
 Request = Callable[[], bool]
@@ -24,8 +25,10 @@ class Bootstrap(Protocol):
 
     rank: int
     size: int
-    library: str
-    """This field has the name and version of the library that connects the ranks, or is empty."""
+    origin: str
+    """This phrase says how the ranks have met, such as "started by MPICH 5.0"."""
+    network_name: str
+    """This phrase says what `network()` returns, such as "TCP on eth0"."""
 
     def __hash__(self) -> int:
         return id(self)
@@ -34,8 +37,9 @@ class Bootstrap(Protocol):
 
     def allgather(self, value: T) -> list[T]: ...
 
-    def alltoall(self, values: Sequence[T]) -> list[T]:
-        return [row[self.rank] for row in self.allgather(values)]
+    def incoming(self, sent: Sequence[int]) -> int:
+        """Return how many messages were sent to this rank, given how many it sent to each."""
+        return sum(row[self.rank] for row in self.allgather(sent))
 
     def broadcast(self, data: bytes) -> bytes:
         """Return rank 0's data, which may have any length."""
@@ -53,6 +57,10 @@ class Bootstrap(Protocol):
     def select(self, comm: Any) -> "Bootstrap":
         """Return a new bootstrap for `init(comm)`. Only the ranks in `comm` call this method."""
 
+    def under(self, settings: Settings) -> "Bootstrap":
+        """Return the bootstrap that takes a new world's place, once its settings are agreed."""
+        return self
+
     def close(self) -> None:
         """Free a bootstrap that `duplicate`, `subgroup` or `select` has made."""
         return None
@@ -63,10 +71,14 @@ class Bootstrap(Protocol):
 
     def receive(self, buffer: np.ndarray, peer: int, tag: int) -> Request: ...
 
-    def receive_any(self, tag: int) -> bytearray | None:
+    def receive_any(self, tag: int) -> bytes | bytearray | None:
         """Return a message from any rank, or None if no message has come."""
 
     # These methods involve only this process.
+
+    def check(self) -> None:
+        """Raise `PeerError` if a rank is known to be lost, for a caller that polls."""
+        return None
 
     def network(self) -> _core.Network | None:
         """Return the core's connection to the other ranks. The core's messages have tag 0."""
@@ -106,9 +118,9 @@ class Bootstrap(Protocol):
 
 
 class SingleBootstrap(Bootstrap):
-    """A process on its own needs no MPI library."""
+    """A process on its own meets nobody."""
 
-    rank, size, library = 0, 1, ""
+    rank, size, origin, network_name = 0, 1, "", ""
 
     def allgather(self, value: T) -> list[T]:
         return [value]

@@ -127,5 +127,5 @@ def _is_echo(error: BaseException | None) -> bool:
 
 
 # A rank may fail before it calls `init()`.
-if messages.is_on() or launchers.has_mpi_peers(os.environ):
+if messages.is_on() or launchers.has_peers(os.environ):
     tracebacks.intercept(_report, takes_hook=False)

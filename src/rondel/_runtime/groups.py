@@ -50,7 +50,7 @@ class Groups:
         if transport == "shm" and max(self._hosts) > 0:
             raise RondelError(
                 f"RONDEL_TRANSPORT is shm, but the job spans {max(self._hosts) + 1} hosts, which "
-                "share no memory. Unset it to use shared memory within hosts and MPI between them."
+                "share no memory. Unset it to use shared memory only within each host."
             )
 
         # Pairs open with no call by the others, so their channels lie ready behind the world's.
@@ -165,7 +165,7 @@ class Groups:
         self, bootstrap: Bootstrap, ranks: Sequence[int], size: int
     ) -> _core.SharedMemory | None:
         """The first of each host's ranks creates the memory, and the rest map it. All must call."""
-        if self._transport == "mpi":
+        if self._transport in ("mpi", "tcp"):
             return None
         hosts = self._hosts_of(ranks)
         owner = hosts.index(hosts[bootstrap.rank])
@@ -180,7 +180,9 @@ class Groups:
             if self._transport == "shm":
                 raise RondelError(f"RONDEL_TRANSPORT is shm, but {text}")
             if self._rank == first:
-                advice = "They use MPI, which is slower. RONDEL_TRANSPORT=mpi silences this."
+                name = bootstrap.network_name[:3]
+                advice = f"They use {name}, which is slower. RONDEL_TRANSPORT={name.lower()} "
+                advice += "silences this."
                 warnings.warn(f"Rondel: {text} {advice}", RuntimeWarning, stacklevel=1)
         return None if ranks[owner] in problems else memory
 

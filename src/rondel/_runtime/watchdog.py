@@ -45,7 +45,7 @@ class Watchdog:
 
     def leave(self) -> None:
         """Stop, and receive the messages that are on their way. Every rank calls this method."""
-        self._core.drain(sum(self._bootstrap.alltoall(self._core.stop())))
+        self._core.drain(self._bootstrap.incoming(self._core.stop()))
         self._bootstrap.close()
 
     def close(self) -> None:

@@ -38,6 +38,7 @@ class World:
         """A world of one that `init(comm)` has selected still has peers outside it."""
         self.number, self.rank, self.size = next(_numbers), bootstrap.rank, bootstrap.size
         self.settings = self._agree_on_settings()
+        bootstrap = self.bootstrap = bootstrap.under(self.settings)
 
         self.places = bootstrap.allgather(Place.here())
         self.job = bootstrap.allgather(supervision.job_name() or secrets.token_hex(8))[0]
@@ -125,18 +126,18 @@ class World:
             print(f"Rondel: these have no effect: {', '.join(ignored)}", file=sys.stderr)
 
     def describe(self) -> str:
-        hosts = max(self.hosts) + 1
+        hosts, network = max(self.hosts) + 1, self.bootstrap.network_name
         if self.size == 1:
             transport = "no transport"
         elif not self.groups.shares_memory or hosts == self.size:
-            transport = "MPI"
+            transport = network
         else:
-            transport = "shared memory" if hosts == 1 else "shared memory and MPI"
+            transport = "shared memory" if hosts == 1 else f"shared memory and {network}"
         return (
             f"Rondel {__version__}: {_count(self.size, 'rank')} on {_count(hosts, 'host')}, "
             f"{transport}, {_core.instruction_sets()[0]} vector kernels, {self._gpu_text()}"
             f"algorithm {self.settings.algorithm}"
-            + (self.bootstrap.library and f", started by {self.bootstrap.library}")
+            + (self.bootstrap.origin and f", {self.bootstrap.origin}")
         )
 
     def _gpu_text(self) -> str:

@@ -258,11 +258,11 @@ def _prepare_model(parser: ArgumentParser, flags: Namespace) -> None:
 
 
 def _run(parser: ArgumentParser, flags: Namespace) -> int:
-    if flags.start is _start_alone and launchers.has_mpi_peers(os.environ):
+    if flags.start is _start_alone and launchers.has_peers(os.environ):
         parser.error("start this one without a launcher")
     if flags.prepare:
         flags.prepare(parser, flags)
-    if not launchers.has_mpi_peers(os.environ):
+    if not launchers.has_peers(os.environ):
         extras.require("bench", *flags.needs)
     try:
         flags.start(flags)

@@ -42,9 +42,9 @@ def test_data_takes_the_transport_that_was_asked_for(layout, counted, length):
         hvd.allreduce(torch.ones(length), algorithm="ring")
     everyone = peers.gather(counts)
     hosts = len(set(layout.hosts or ["here"]))
-    shm, mpi = (sum(counts[name] for counts in everyone) for name in ("shm_bytes", "mpi_bytes"))
-    assert (shm > 0) == (layout.transport != "mpi" and hosts < layout.ranks)
-    assert (mpi > 0) == (layout.transport == "mpi" or hosts > 1)
+    shm, network = (sum(each[f"{way}_bytes"] for each in everyone) for way in ("shm", "network"))
+    assert (shm > 0) == (layout.transport not in ("mpi", "tcp") and hosts < layout.ranks)
+    assert (network > 0) == (layout.transport in ("mpi", "tcp") or hosts > 1)
 
 
 @pytest.mark.several_ranks
@@ -52,22 +52,26 @@ def test_describe_names_the_transports(layout):
     hosts = len(set(layout.hosts or ["here"]))
     text = rondel.describe()
     assert f"{layout.ranks} ranks" in text
-    if layout.transport == "mpi" or hosts == layout.ranks:
+    if layout.transport in ("mpi", "tcp") or hosts == layout.ranks:
         assert "shared memory" not in text
     elif rondel.local_size() > 1:
         assert "shared memory" in text
-    if layout.transport == "mpi" or hosts > 1:
-        assert "MPI" in text
+    if layout.transport in ("mpi", "tcp") or hosts > 1:
+        is_mpi = layout.has_mpi and layout.transport != "tcp"
+        assert ("MPI," if is_mpi else f"TCP on {'eth0' if hosts > 1 else 'lo'},") in text
 
 
 @pytest.mark.several_ranks
-def test_vendor_leaves_the_data_to_its_library_and_what_that_lacks_to_ring(counted):
+def test_vendor_leaves_the_data_to_its_library_and_what_that_lacks_to_ring(counted, layout):
     with counted() as floats:
         hvd.allreduce(torch.ones(LENGTH), algorithm="vendor")
     with counted() as shorts:
         hvd.allreduce(torch.ones(LENGTH, dtype=torch.int16), op=hvd.Sum, algorithm="vendor")
-    assert (floats["vendor"], floats["ring"], shorts["vendor"], shorts["ring"]) == (1, 0, 0, 1)
-    assert floats["sent"] < LENGTH / 10 < shorts["sent"]
+    assert (shorts["vendor"], shorts["ring"]) == (0, 1) and shorts["sent"] > LENGTH / 10
+    if layout.transport == "nccl" or (layout.has_mpi and layout.transport != "tcp"):
+        assert (floats["vendor"], floats["ring"]) == (1, 0) and floats["sent"] < LENGTH / 10
+    else:
+        assert (floats["vendor"], floats["ring"]) == (0, 1)
 
 
 @pytest.mark.several_ranks
@@ -143,8 +147,13 @@ def test_the_algorithm_setting_is_the_default(algorithm, restart, counted, rank)
 @pytest.mark.layouts("openmpi-2-shm")
 @pytest.mark.parametrize(
     ("setting", "used", "unused"),
-    [(" MPI ", "mpi", "shm"), ("Shm", "shm", "mpi"), ("AUTO\n", "shm", "mpi")],
-    ids=["mpi", "shm", "auto"],
+    [
+        (" MPI ", "network", "shm"),
+        ("Tcp", "network", "shm"),
+        ("Shm", "shm", "network"),
+        ("AUTO\n", "shm", "network"),
+    ],
+    ids=["mpi", "tcp", "shm", "auto"],
 )
 @pytest.mark.gpu(None)
 def test_the_transport_setting_ignores_case_and_space(restart, counted, setting, used, unused):

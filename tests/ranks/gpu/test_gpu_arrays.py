@@ -209,7 +209,8 @@ def test_data_takes_the_route_that_was_asked_for(cupy, counted, layout):
         rondel.allreduce(array, algorithm="ring")
     with counted() as auto:
         rondel.allreduce(array)
-    assert ring["nccl_bytes" if over_nccl else f"{layout.transport}_bytes"] >= 4 * LENGTH - 1024
+    way = "network" if layout.transport in ("mpi", "tcp") else layout.transport
+    assert ring[f"{way}_bytes"] >= 4 * LENGTH - 1024
     assert (ring["over_nccl"], ring["staged"], auto["vendor"]) == (
         over_nccl,
         not over_nccl,

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/bindings.hpp"
+#include "engine/exit.hpp"
 #include "transport/tcp/network.hpp"
 
 namespace rondel {
@@ -101,7 +102,14 @@ void bind_tcp(nb::module_& module) {
       .def(
           "rest", [](const MeshRef& self, bool is_resting) { self.mesh->rest(is_resting); },
           "is_resting"_a)
-      .def("abort", [](const MeshRef& self, int status) { self.mesh->abort(status); })
+      .def(
+          "abort", [](const MeshRef& self, int status) { self.mesh->abort(status); }, WithoutGil())
+      .def("abort_at_sudden_exits",
+           [](const MeshRef& self) {
+             SuddenExit::end_job_with([mesh = self.mesh, owner = getpid()](int status) {
+               if (getpid() == owner) mesh->abort(status);
+             });
+           })
       .def(
           "close", [](const MeshRef& self) { self.mesh->close(); }, WithoutGil())
       .def("network",

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <functional>
 #include <mutex>
 #include <string>
 #include <tuple>
@@ -23,6 +24,12 @@ class SuddenExit {
     report().line = std::move(line);
   }
 
+  // Without MPI there may be no launcher to end the other ranks.
+  static void end_job_with(std::function<void(int status)> end_job) {
+    const std::lock_guard lock(report().mutex);
+    report().end_job = std::move(end_job);
+  }
+
   // A mismatch is not reported, since it would only come again.
   [[noreturn]] static void now(int status, Cause cause) {
     const std::lock_guard lock(report().mutex);
@@ -30,6 +37,7 @@ class SuddenExit {
       const int file = open(report().path.c_str(), O_WRONLY | O_NOCTTY | O_NONBLOCK);
       if (file >= 0) std::ignore = write(file, report().line.data(), report().line.size());
     }
+    if (report().end_job) report().end_job(status);
     std::_Exit(status);
   }
 
@@ -37,6 +45,7 @@ class SuddenExit {
   struct Report {
     std::mutex mutex;
     std::string path, line;
+    std::function<void(int)> end_job;
   };
   // It is never destroyed, because a thread may end the process during the exit handlers.
   static Report& report() {

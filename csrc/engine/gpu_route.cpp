@@ -41,7 +41,7 @@ std::vector<int> sharers(std::span<const Card> cards) {
 }
 
 std::optional<Error> nccl_refusal(std::span<const Card> cards) {
-  const std::string otherwise = ", or set RONDEL_TRANSPORT=mpi to go through host memory.";
+  const std::string otherwise = ", or set RONDEL_TRANSPORT=mpi (or tcp) to go through host memory.";
   const auto lacks = [](const Card& card) { return !card.nccl_version; };
   if (const auto lacking = std::ranges::find_if(cards, lacks); lacking != cards.end()) {
     return Error(
@@ -83,12 +83,13 @@ Routine GpuRoute::connect(std::shared_ptr<GpuAccess> access, std::optional<Error
       access->requested == GpuAccess::GpuTransport::Auto && !sharing.empty()) {
     stages = true;
     if (rank == 0) {
-      std::fprintf(stderr,
-                   "Rondel: %s share a GPU, or have MIG slices of one, which NCCL does not allow. "
-                   "So data goes through host "
-                   "memory. select_gpu() gives each rank its own; RONDEL_TRANSPORT=mpi silences "
-                   "this.\n",
-                   rank_list(sharing).c_str());
+      std::fprintf(
+          stderr,
+          "Rondel: %s share a GPU, or have MIG slices of one, which NCCL does not allow. "
+          "So data goes through host "
+          "memory. select_gpu() gives each rank its own; RONDEL_TRANSPORT=shm, mpi or tcp silences "
+          "this.\n",
+          rank_list(sharing).c_str());
     }
   }
   if (stages) {

@@ -1,4 +1,4 @@
-"""A layout is the shape of a job: its MPI library or other launcher, ranks, hosts, transport and GPUs."""
+"""A layout is the shape of a job: its launcher, ranks, hosts, transport and GPUs."""
 
 import re
 from dataclasses import dataclass

@@ -8,6 +8,7 @@ ends a rank when another has failed. A host is "here", or one of tests/testnet.
 import os
 import secrets
 import shlex
+import signal
 import socket
 import subprocess
 import sys
@@ -21,6 +22,21 @@ def start(host, command, variables):
         command if host in ("here", "h1") else [TESTNET, "on", host, f"exec {shlex.join(command)}"]
     )
     return subprocess.Popen(words, env=os.environ | {k: str(v) for k, v in variables.items()})
+
+
+def wait_for(running):
+    """The statuses in their order. Rondel cannot end a frozen rank, so those are killed last."""
+    statuses, frozen = [], set()
+    while running - frozen:
+        pid, status = os.waitpid(-1, os.WUNTRACED)
+        if os.WIFSTOPPED(status):
+            frozen.add(pid)
+        else:
+            running.remove(pid)
+            statuses.append(os.waitstatus_to_exitcode(status))
+    for pid in running:
+        os.kill(pid, signal.SIGKILL)
+    return statuses
 
 
 def main(way, hosts, command):
@@ -50,7 +66,7 @@ def main(way, hosts, command):
                     "RONDEL_SECRET": secrets.token_hex(16),
                 }
             processes = [start(host, command, shared | {"RANK": r}) for r, host in enumerate(hosts)]
-        statuses = [os.waitstatus_to_exitcode(os.wait()[1]) for _ in processes]
+        statuses = wait_for({process.pid for process in processes})
     first = next(filter(None, statuses), 0)
     return first if first >= 0 else 128 - first
 

@@ -335,9 +335,12 @@ void Mesh::rest(bool is_resting) {
 }
 
 void Mesh::abort(int status) {
-  const std::lock_guard lock(mutex_);
-  has_spread_abort_ = true;
-  spread(Frame::encode({Frame::Kind::Abort, rank_, status}));
+  {
+    const std::lock_guard lock(mutex_);
+    has_spread_abort_ = true;
+    spread(Frame::encode({Frame::Kind::Abort, rank_, status}));
+  }
+  flush(500ms);
 }
 
 Socket Mesh::flow(int peer, std::uint64_t channel, std::uint32_t number) {

@@ -43,6 +43,7 @@ def meet(store: Store) -> TcpBootstrap:
         own = Card(socket.gethostname(), address.ip, mesh.port)
         above = store.confer(own, lambda cards: [cards[parent(r)] for r in range(len(cards))])
     mesh.introduce(parent(store.rank), *above)
+    mesh.abort_at_sudden_exits()
     name = f"TCP on {address.interface}"
     bootstrap = TcpBootstrap(mesh, store.rank, range(store.size), store.origin, name)
     if meeting.is_one_host:

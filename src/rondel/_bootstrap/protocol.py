@@ -29,6 +29,8 @@ class Bootstrap(Protocol):
     """This phrase says how the ranks have met, such as "started by MPICH 5.0"."""
     network_name: str
     """This phrase says what `network()` returns, such as "TCP on eth0"."""
+    notices_exits: bool = False
+    """The other ranks learn at once if this process ends, so it need not tell them."""
 
     def __hash__(self) -> int:
         return id(self)

@@ -4,6 +4,7 @@ Collectives run along a binomial tree, in which a rank's parent is its number wi
 bit. So a rank has at most log n connections, and an allgather sends it each value once.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import io
@@ -18,7 +19,7 @@ import numpy as np
 
 from rondel import _core
 from rondel._bootstrap.protocol import Bootstrap, Request, T
-from rondel._errors import RondelError
+from rondel._errors import PeerError, RondelError
 from rondel._settings import Settings
 
 Steps = Generator[None, None, T]
@@ -58,6 +59,8 @@ class TcpBootstrap(Bootstrap):
     """The loss of any of this bootstrap's ranks is an error. A launcher's ranks have no world."""
     beside: Bootstrap | None = None
     """A world that has met through MPI keeps that bootstrap, and has a mesh for itself alone."""
+
+    notices_exits = True
 
     def __post_init__(self) -> None:
         self.size = len(self.ranks)
@@ -112,9 +115,12 @@ class TcpBootstrap(Bootstrap):
             self.beside.close()
 
     def send(self, data: bytes | np.ndarray, peer: int, tag: int) -> Request:
-        if self._post(data, peer, tag) < _NEEDS_RECEIPT:
-            return lambda: True
-        return _polled(self._take(peer, _receipts(tag), 0))
+        def steps() -> Steps[None]:
+            if self._post(data, peer, tag) >= _NEEDS_RECEIPT:
+                with contextlib.suppress(PeerError):  # The loss is for a receive to report.
+                    yield from self._take(peer, _receipts(tag), 0)
+
+        return _polled(steps())
 
     def receive(self, buffer: np.ndarray, peer: int, tag: int) -> Request:
         def steps() -> Steps[bytes]:
@@ -146,7 +152,6 @@ class TcpBootstrap(Bootstrap):
 
     def abort(self, status: int) -> NoReturn:
         self.mesh.abort(status)
-        self.mesh.flush(0.5)
         os._exit(status)
 
     def _derive(self, ranks: Sequence[int]) -> "TcpBootstrap":
@@ -217,6 +222,5 @@ def _into(buffer: np.ndarray, steps: Steps[bytes]) -> Steps[None]:
 
 def _polled(steps: Steps[Any]) -> Request:
     """Take the first step at once, as MPI does, so that no peer waits for this rank to poll."""
-    request: Request = lambda: next(steps, True) is True  # noqa: E731
-    request()
-    return request
+    next(steps, None)
+    return lambda: next(steps, True) is True

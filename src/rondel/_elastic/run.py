@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from rondel._collectives.objects import allgather_object
-from rondel._elastic.commits import files, store
+from rondel._elastic.commits import files, store, torchrun
 from rondel._elastic.commits.folder_lock import gather
 from rondel._elastic.state import Progress, State
 from rondel._errors import HostsUpdatedInterrupt, MismatchError, PeerError, RondelError
@@ -46,7 +46,9 @@ def _resume(state: State, run: Progress) -> None:
                 f"the commit in {folder} does not fit this program's state: {error}\nBuild the "
                 "state as it was, or use another state directory to start afresh."
             ) from error
-    if parts or int(os.environ.get(supervision.RESETS, 0)):
+    elif torchrun.has_restarted():
+        store.say("torchrun has restarted the job, but no host has a commit, so it starts afresh.")
+    if parts or int(os.environ.get(supervision.RESETS, 0)) or torchrun.has_restarted():
         state.on_reset()
 
 
@@ -93,6 +95,8 @@ def _call(
             f"such as a TorchState, not {type(state).__name__}"
         )
     lifecycle.init()
+    if torchrun.is_on() and not run.has_begun and not any(gather(store.is_named())):
+        torchrun.settle_folder()  # Only a job with a folder can stop at a commit after SIGTERM.
     with _running(run):
         _resume(state, run)
         supervision.tell("training")

@@ -3,11 +3,12 @@
 import atexit
 import contextlib
 import functools
+import multiprocessing.util
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,14 @@ from rondel._bootstrap.protocol import Bootstrap
 from rondel._collectives import handles
 from rondel._errors import PeerError, RondelError
 from rondel._interface import process_sets as _process_sets
-from rondel._runtime import watchdog
+from rondel._runtime import exit_status, watchdog
 from rondel._runtime import world as _world
 from rondel._runtime.failures import Failures
 from rondel._runtime.groups import Departure
 from rondel._runtime.process_sets import ProcessSet, global_process_set
 
+after_success: list[Callable[[], None]] = []
+"""These functions run last of all, if the program ends well and this rank has left the job."""
 _lock = threading.Lock()
 _latest: _world.World | None = None
 """The latest world stays here until this rank has left it in good order."""
@@ -127,6 +130,8 @@ def _install_handlers(launched: Bootstrap) -> None:
     def at_exit() -> None:
         if os.getpid() != pid:
             return
+        if failures.is_left_to_the_parent():
+            return _abandon()
         try:
             with _lock, failures.leaving() as departure:
                 _leave_now(departure)
@@ -141,10 +146,24 @@ def _install_handlers(launched: Bootstrap) -> None:
             raise
         if _is_broken:
             failures.end_broken_job(handles.unseen_failure() if failures.others_wait() else None)
+        elif exit_status.is_success():
+            while after_success:
+                after_success.pop()()
 
     atexit.register(at_exit)  # Python runs this handler before MPI is finalized.
     os.register_at_fork(after_in_child=_disown)
     launched.on_finalize(at_exit)
+    if multiprocessing.parent_process() is not None and launched.notices_exits:
+        multiprocessing.util.Finalize(None, at_exit, exitpriority=-100)  # A fork skips atexit.
+
+
+def _abandon() -> None:
+    """End the world's threads without leaving it. The peers see the end of this process."""
+    global _latest
+    world, _latest, _world.active = _latest, None, None
+    after_success.clear()
+    if world is not None:
+        world.close()
 
 
 def _disown() -> None:

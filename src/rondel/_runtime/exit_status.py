@@ -34,6 +34,17 @@ def current() -> Exit | None:
     return Exit(1, _line(*list(traceback.walk_tb(sys.last_traceback))[-1]))
 
 
+def is_success() -> bool:
+    """In an exit handler, return whether the program is ending well.
+
+    multiprocessing runs its handlers earlier than Python does, while an exception is on its way.
+    """
+    error, ending = sys.exc_info()[1], current()
+    if error is not None:
+        return isinstance(error, SystemExit) and not error.code
+    return ending is None or ending.status == 0
+
+
 def uncaught_exception() -> BaseException | None:
     """Return an exception that reached the top while the program's hook had replaced Rondel's."""
     trace = getattr(sys, "last_traceback", None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import multiprocessing
 import os
 import socket
 import time
@@ -38,6 +39,11 @@ class Failures:
         is_rank = self._launched.size > 1 and os.getpid() == self._pid
         return is_rank and not self._launched.is_finalized()
 
+    def is_left_to_the_parent(self) -> bool:
+        """`mp.spawn` shows the error of the child that ends first, so that one must not linger."""
+        is_child = multiprocessing.parent_process() is not None
+        return is_child and self._launched.notices_exits and not exit_status.is_success()
+
     def end_job(self, show: Callable[[], object], status: int = 1) -> None:
         try:
             if (watchdog := self._watchdog()) is not None and not watchdog.is_first_to_fail():
@@ -50,6 +56,10 @@ class Failures:
 
     def end_broken_job(self, unseen: RondelError | None) -> None:
         """The program is exiting as if all were well, but its communication has failed."""
+        try:
+            self._launched.check()
+        except PeerError as loss:
+            unseen = unseen or loss
         if unseen is None or self._has_shown_why:
             return self.abort()
         text = "".join(traceback.format_exception_only(unseen))

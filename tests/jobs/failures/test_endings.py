@@ -19,11 +19,14 @@ PATHS = {
     "mpi": {"env": {"RONDEL_TRANSPORT": "mpi"}},
     "mpich": {"mpi": "mpich"},
     "hosts": {"hosts": ["h1", "h1", "h2"]},
+    # Here no launcher ends the other ranks, so Rondel has to.
+    "shm without mpi": {"mpi": "store"},
+    "tcp": {"mpi": "store", "env": {"RONDEL_TRANSPORT": "tcp"}},
+    "hosts without mpi": {"mpi": "store", "hosts": ["h1", "h1", "h2"]},
 }
 on_every_path = pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)
-on_both_transports = pytest.mark.parametrize(
-    "path", [PATHS["shm"], PATHS["mpi"]], ids=["shm", "mpi"]
-)
+TRANSPORTS = ["shm", "mpi", "tcp"]
+on_each_transport = pytest.mark.parametrize("path", [PATHS[t] for t in TRANSPORTS], ids=TRANSPORTS)
 
 
 def is_running(pid):
@@ -125,7 +128,7 @@ def test_a_peers_exit_status_is_a_field_of_the_error(program):
     assert job.status == 7, job.output
 
 
-@on_both_transports
+@on_each_transport
 def test_a_rank_may_be_slow_and_may_work_on_after_the_others(program, path):
     job = program(
         """
@@ -146,7 +149,7 @@ def test_a_rank_may_be_slow_and_may_work_on_after_the_others(program, path):
     assert (job.status, job.output) == (0, "saved\n")
 
 
-@on_both_transports
+@on_each_transport
 def test_calls_that_nobody_waits_for_do_not_spoil_the_exit(program, path):
     job = program(
         """
@@ -163,7 +166,7 @@ def test_calls_that_nobody_waits_for_do_not_spoil_the_exit(program, path):
     assert job.status == 0, job.output
 
 
-@on_both_transports
+@on_each_transport
 def test_a_killed_rank_ends_the_job_and_nothing_is_left(program, path, tmp_path):
     job = program(
         """
@@ -203,7 +206,7 @@ def interrupt_soon():
 """
 
 
-@on_both_transports
+@on_each_transport
 def test_ctrl_c_abandons_a_wait_but_not_its_operation(program, path):
     job = program(
         INTERRUPT_RANK_0
@@ -244,7 +247,7 @@ time.sleep(3600)
     assert "KeyboardInterrupt" in job.output
 
 
-@on_both_transports
+@on_each_transport
 def test_a_forked_child_neither_uses_nor_ends_its_parents_world(program, path):
     job = program(
         """

@@ -22,11 +22,13 @@ rondel.barrier()
 HOST = socket.gethostname()
 
 
-@pytest.fixture
-def job_of(program):
+@pytest.fixture(params=["mpi", "no_mpi"])
+def job_of(program, request):
     def run(source, ranks=3, **options):
         __tracebackhide__ = True
         settings = {name: options.pop(name) for name in list(options) if name.isupper()}
+        if request.param == "no_mpi":
+            options["mpi"] = "store"
         return program(START + textwrap.dedent(source), ranks=ranks, env=settings, **options)
 
     return run
@@ -367,7 +369,7 @@ def test_a_thread_that_only_waits_and_a_single_poll_are_no_stall(job_of):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("transport", ["shm", "mpi"])
+@pytest.mark.parametrize("transport", ["shm", "mpi", "tcp"])
 def test_a_long_wait_in_a_call_takes_under_three_percent_of_a_core(job_of, transport):
     job = job_of(
         """
@@ -378,5 +380,6 @@ def test_a_long_wait_in_a_call_takes_under_three_percent_of_a_core(job_of, trans
         assert share < 0.03, share
         """,
         RONDEL_TRANSPORT=transport,
+        mpi="store" if transport == "tcp" else "openmpi",
     )
     assert job.status == 0, job.output

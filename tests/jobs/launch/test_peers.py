@@ -79,10 +79,10 @@ def test_torchs_variables_do_not_disturb_ranks_that_mpi_connects(program):
     assert (job.status, job.output) == (0, "size 2\n" * 2)
 
 
-@pytest.mark.parametrize("mpi", [None, "openmpi"], ids=["by itself", "inside mpirun"])
-def test_torchrun_is_refused(launch, tmp_path, mpi):
+def test_torchrun_inside_mpirun_has_its_own_ranks(launch, tmp_path):
     (tmp_path / "program.py").write_text(INIT)
-    assert "WORLD_SIZE=2" in error_of(launch(TORCHRUN, ranks=1, mpi=mpi, cwd=tmp_path))
+    job = launch(TORCHRUN, ranks=1, cwd=tmp_path)
+    assert (job.status, job.output.count("size 2")) == (0, 2), job.output
 
 
 def test_each_node_of_torchrun_cannot_start_a_job_of_its_own(tmp_path):
@@ -116,10 +116,12 @@ def test_a_group_of_torchs_is_seen_whenever_it_begins(program):
         weight.sum().backward()
         refusals = [refuses(wrapped_early.step), refuses(wrapped)]
         hvd.shutdown()
-        print([*refusals, refuses(hvd.init)], weight.item(), flush=True)
+        hvd.init()
+        print(refusals, weight.item(), hvd.allgather_object(rank), flush=True)
+        hvd.shutdown()
         os._exit(0) if rank else os.wait()
         """,
         mpi=None,
         env={"GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": ""},
     )
-    assert job.output.count("[True, True, True] 0.0") == 2, job.output
+    assert job.output.count("[True, True] 0.0 [0, 1]") == 2, job.output

@@ -13,7 +13,7 @@ import numpy as np
 
 from rondel._bootstrap.protocol import SINGLE, Bootstrap
 from rondel._collectives.labels import EVERY_RANK_MUST_CALL, Label
-from rondel._elastic.commits import files, folder_lock, replication, writer
+from rondel._elastic.commits import files, folder_lock, replication, torchrun, writer
 from rondel._elastic.commits.files import Commit, CommitFolder, Part
 from rondel._elastic.commits.folder_lock import gather, raise_together, unusable
 from rondel._errors import RondelError
@@ -38,7 +38,7 @@ def root() -> Path | None:
         return Path(os.environ[supervision.STATE_DIR]).expanduser().absolute() / "commits"
     if supervision.is_on():
         return Path(os.environ[supervision.JOB])
-    return None
+    return torchrun.folder and torchrun.folder / "commits"
 
 
 def request_pause() -> None:

@@ -98,7 +98,10 @@ sanitize: sanitize-address sanitize-thread ## The same and the fuzzers, under th
 sanitize-address sanitize-thread: sanitize-%: compile-% $(VENV)/.rondel
 	$(call stress,3,$(SECONDS),tests/sanitized/run $* build/$*)
 	RONDEL_TRANSPORT=mpi $(call stress,3,$(SECONDS),tests/sanitized/run $* build/$*)
-	tests/sanitized/run $* build/$* $(BIN)/python -m pytest -q -s tests/unit/test_fuzz.py -k control
+	RONDEL_TRANSPORT=tcp RONDEL_TCP_FLOWS=3 \
+		$(call stress,3,$(SECONDS),tests/sanitized/run $* build/$*)
+	tests/sanitized/run $* build/$* $(BIN)/python -m pytest -q -s tests/unit/test_fuzz.py \
+		tests/unit/test_mesh.py -k "control or mesh"
 
 lint: $(VENV)/.rondel ## Check style, the direction of imports, and types
 	$(BIN)/ruff check

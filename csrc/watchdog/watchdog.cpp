@@ -1,5 +1,6 @@
 #include "watchdog/watchdog.hpp"
 
+#include <bit>
 #include <cstdio>
 
 #include "transport/thread.hpp"
@@ -101,9 +102,9 @@ void Watchdog::probe_if_waiting() {
   const int ranks = int(hostnames_.size());
   const Status own = engine_->status(now_, false);
   if (!own.is_known && own.longest_wait() == 0) return;
-  // Lower ranks begin a little sooner, so that most never have to.
-  const double patience =
-      std::min({1.0, limits_.warning / 2, limits_.timeout / 4}) * (1 + 0.3 * rank_ / ranks);
+  // Lower ranks begin sooner, so that few ever have to. Each that does connects to all others.
+  const double patience = std::min({1.0, limits_.warning / 2, limits_.timeout / 4}) *
+                          (1 + 0.2 * std::bit_width(unsigned(rank_)));
   if (own.longest_wait() < patience || now_ < deferring_until_) return probe_.reset();
   if (now_ < next_questions_) return;
   next_questions_ = now_ + period();

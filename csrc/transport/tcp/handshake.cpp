@@ -37,7 +37,7 @@ Handshake Handshake::accept(Socket socket, int rank) {
 }
 
 bool Handshake::advance(const std::string& secret) {
-  static_assert(std::has_unique_object_representations_v<Transcript>);
+  static_assert(std::has_unique_object_representations_v<Transcript> && sizeof(Transcript) == 128);
   constexpr std::size_t kGreeting = offsetof(Transcript, diallers);
   constexpr std::size_t kRequest = offsetof(Transcript, acceptors_proof);
   bool holds;

@@ -14,7 +14,7 @@ DOCS = launcher.TESTS.parent / "docs"
 BLOCK = re.compile(r"(?ms)^```(\w+)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?")
 BLOCKS = [
     (page, *block)
-    for page in ("run.md", "cluster.md", "horovod.md", "elastic.md")
+    for page in ("run.md", "cluster.md", "horovod.md", "elastic.md", "launchers.md")
     for block in BLOCK.findall((DOCS / page).read_text())
 ]
 FILES = {code.split()[1]: code for _, _, code, _ in BLOCKS if code.startswith("# ")}

@@ -37,13 +37,13 @@ Group::Group(Topology topology, GroupMembers members, Wiring wiring, EngineShare
           shared.counters, shared.trace.is_on} {}
 
 bool Group::try_at_once(Operation& operation) {
-  constexpr int kLooks = 400;  // some 20 us, for which the caller keeps the GIL
-  if (!pending_.empty() || turn_ || is_reserved_ || is_closed_ || transport_.uses_network() ||
+  const int most_looks = transport_.uses_network() ? 80 : 400;  // some 20 us, with the GIL held
+  if (!pending_.empty() || turn_ || is_reserved_ || is_closed_ || transport_.needs_polling() ||
       !rides(operation, context_))
     return false;
   operation.call.number = counts_.calls++;
   open_exchange(operation, context_);
-  for (int looks = 0; looks < kLooks; ++looks, relax()) {
+  for (int looks = 0; looks < most_looks; ++looks, relax()) {
     if (exchange_.advance() != Progress::Done) continue;
     if (!exchange_.agreed()) break;
     read_exchange(operation, context_, true);

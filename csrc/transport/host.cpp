@@ -15,6 +15,13 @@ std::size_t chunk_bytes(const Topology& topology) {
   return std::max(std::clamp<std::size_t>(share, 32 << 10, most), exchange_capacity(topology));
 }
 
+Pace pace_of(const Topology& topology, const Wiring& wiring) {
+  if (topology.host_count() > 1) return {chunk_bytes(topology), 8};
+  // On loopback the time goes on system calls, and no cell of shared memory limits a message.
+  const bool is_loopback = !wiring.channels && wiring.network_rings;
+  return {std::max<std::size_t>(is_loopback ? 512 << 10 : 0, chunk_bytes(topology)), 2};
+}
+
 // Offers no collective, so the engine runs its own schedules.
 class NoVendor final : public Vendor {
   bool has(Kind, DType, KernelOp) const override { return false; }
@@ -42,7 +49,7 @@ HostTransport::HostTransport(const Topology& topology, Wiring wiring, Doorbell* 
       doorbells_(doorbells),
       cpu_(cpu),
       traffic_(traffic),
-      pace_{chunk_bytes(topology), topology.host_count() == 1 ? 2 : 8},
+      pace_(pace_of(topology, wiring_)),
       links_(topology.size()) {}
 
 Link& HostTransport::link(int peer) {

@@ -5,6 +5,11 @@ namespace {
 
 constexpr std::size_t kMostSmallBytes = 16 << 10, kMostPieces = 64;
 
+std::size_t header_bytes_for(std::size_t length) {
+  constexpr std::size_t kCacheLine = 64, kLength = sizeof(std::uint64_t);
+  return kLength + (0 - kLength - length) % kCacheLine;
+}
+
 }  // namespace
 
 TcpLink::TcpLink(std::shared_ptr<Mesh> mesh, int peer, std::uint64_t channel, int flows,
@@ -17,8 +22,8 @@ TcpLink::TcpLink(std::shared_ptr<Mesh> mesh, int peer, std::uint64_t channel, in
       flows_(flows) {}
 
 void TcpLink::Message::advance(std::size_t bytes) {
-  const std::size_t of_header = std::min(bytes, sizeof(Length) - header_bytes);
-  header_bytes += of_header;
+  const std::size_t of_header = std::min(bytes, header_bytes - header_moved);
+  header_moved += of_header;
   for (bytes -= of_header; bytes > 0;) {
     const std::size_t part = std::min(bytes, rest.head().size());
     rest.skip(part);
@@ -37,8 +42,10 @@ TcpLink::Message* TcpLink::Queue::next_on(std::uint32_t flow) {
 TcpLink::Message& TcpLink::open(Queue& queue, Range rest) {
   Message& message = queue.at(queue.started++);
   message.flow = rest.bytes() > most_small_bytes_ ? queue.large++ % flows_.size() : 0;
-  message.length = rest.bytes();
-  message.header_bytes = 0;
+  message.header[0] = rest.bytes();
+  const bool is_loose = &queue == &receives_ && rest.bytes() <= most_small_bytes_;
+  message.header_bytes = is_loose ? sizeof(Length) : header_bytes_for(rest.bytes());
+  message.header_moved = 0;
   message.rest = rest;
   return message;
 }
@@ -60,13 +67,7 @@ bool TcpLink::finish_send() {
 
 bool TcpLink::start_receive(std::size_t bytes, std::byte* landing) {
   if (receives_.full()) return false;
-  Message& message = receives_.at(receives_.started);
-  if (!landing && message.capacity < bytes) {
-    message.staging = setup_.cpu.allocate(bytes);
-    message.capacity = bytes;
-  }
-  message.landing = landing ? landing : message.staging.get();
-  open(receives_, {message.landing, bytes});
+  open(receives_, {landing, bytes}).landing = landing;
   return true;
 }
 
@@ -76,7 +77,10 @@ std::byte* TcpLink::arrived() {
   return oldest.is_done() ? oldest.landing : nullptr;
 }
 
-void TcpLink::finish_receive() { ++receives_.finished; }
+void TcpLink::finish_receive() {
+  Staging& staging = receives_.at(receives_.finished++).staging;
+  if (staging.memory) spare_.push_back(std::exchange(staging, {}));
+}
 
 bool TcpLink::listen() {
   if (sends_.started == sends_.finished && receives_.started == receives_.finished) return false;
@@ -109,7 +113,7 @@ bool TcpLink::move(Queue& queue, std::uint32_t number) {
 bool TcpLink::write(Message& message, Flow& flow) {
   for (bool has_moved = false;; has_moved = true) {
     iovec parts[kMostPieces];
-    parts[0] = message.header();
+    parts[0] = message.rest_of_header();
     std::size_t count = 1, wanted = parts[0].iov_len;
     for (Range rest = message.rest; rest.bytes() > 0 && count < kMostPieces;) {
       const Piece piece = rest.head();
@@ -124,14 +128,15 @@ bool TcpLink::write(Message& message, Flow& flow) {
 }
 
 bool TcpLink::read(Message& message, Flow& flow) {
-  const bool is_small = !message.has_header() && message.rest.bytes() <= most_small_bytes_;
+  if (!message.landing) stage(message);
+  const bool is_small = !message.has_length() && message.rest.bytes() <= most_small_bytes_;
   if (flow.unread.empty() && is_small) {
-    flow.ahead.resize(sizeof(Length) + kMostSmallBytes);
+    flow.ahead.resize(sizeof(message.header) + kMostSmallBytes);
     flow.unread = {flow.ahead.data(), flow.socket.receive(flow.ahead.data(), flow.ahead.size())};
     if (flow.unread.empty()) return false;
   }
   if (flow.unread.empty()) {
-    iovec parts[]{message.header(), {message.rest.head().data(), message.rest.bytes()}};
+    iovec parts[]{message.rest_of_header(), {message.rest.head().data(), message.rest.bytes()}};
     const std::size_t bytes = flow.socket.receive(parts);
     land(message, bytes);
     return bytes > 0;
@@ -139,7 +144,7 @@ bool TcpLink::read(Message& message, Flow& flow) {
   while (!flow.unread.empty() && !message.is_done()) {
     const iovec room = message.has_header()
                            ? iovec{message.rest.head().data(), message.rest.bytes()}
-                           : message.header();
+                           : message.rest_of_header();
     const std::size_t bytes = std::min(room.iov_len, flow.unread.size());
     std::memcpy(room.iov_base, flow.unread.data(), bytes);
     flow.unread = flow.unread.subspan(bytes);
@@ -148,13 +153,28 @@ bool TcpLink::read(Message& message, Flow& flow) {
   return true;
 }
 
+// A message gets its buffer only when its turn has come, so that one buffer serves most messages.
+void TcpLink::stage(Message& message) {
+  const std::size_t bytes = message.rest.bytes();
+  if (!spare_.empty()) {
+    message.staging = std::move(spare_.back());
+    spare_.pop_back();
+  }
+  if (!message.staging.memory || message.staging.bytes < bytes)
+    message.staging = {setup_.cpu.allocate(bytes), bytes};
+  message.landing = message.staging.memory.get();
+  message.rest = {message.landing, bytes};
+}
+
 // The length comes from the peer, so it must fit the room before any byte is counted against it.
 void TcpLink::land(Message& message, std::size_t bytes) {
   const std::size_t room = message.rest.bytes();
-  if (!message.has_header() && message.header_bytes + bytes >= sizeof(Length)) {
-    if (room > most_small_bytes_ ? message.length != room : message.length > room)
+  if (!message.has_length() && message.header_moved + bytes >= sizeof(Length)) {
+    const Length length = message.header[0];
+    if (room > most_small_bytes_ ? length != room : length > room)
       throw Broken("A message has the wrong length", EPROTO);
-    message.rest = {message.landing, message.length};
+    message.header_bytes = header_bytes_for(length);
+    message.rest = {message.landing, length};
   }
   message.advance(bytes);
 }

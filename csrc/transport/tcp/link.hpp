@@ -1,5 +1,6 @@
 // A link over TCP has sockets of its own, so its messages need no tags, and none comes unasked.
-// Each is a length and then the bytes, which go from and to the tensor itself.
+// Each is a length, padding, and then the bytes, which go from and to the tensor itself. The
+// padding fills whole cache lines, since the kernel's copies are a sixth slower at odd addresses.
 //
 // Small messages take the first flow. Large ones take all flows in turn, since clouds cap the rate
 // of each, and one flow uses only one of a network's paths and one of a card's queues.
@@ -27,19 +28,25 @@ class TcpLink final : public Link {
  private:
   using Length = std::uint64_t;
 
+  struct Staging {
+    Memory memory;
+    std::size_t bytes = 0;
+  };
+
   struct Message {
     std::uint32_t flow = 0;
-    Length length = 0;
-    std::size_t header_bytes = 0;  // of the length, that have moved
-    Range rest;                    // the bytes, or the room, that has yet to move
+    std::array<Length, 9> header{};  // the length, and zeros
+    std::size_t header_bytes = 0;    // which a small receive learns only from the length
+    std::size_t header_moved = 0;
+    Range rest;  // the bytes, or the room, that has yet to move
     std::byte* landing = nullptr;
-    Memory staging;
-    std::size_t capacity = 0;  // of the staging buffer
+    Staging staging;
 
-    bool has_header() const { return header_bytes == sizeof(Length); }
+    bool has_length() const { return header_moved >= sizeof(Length); }
+    bool has_header() const { return header_moved == header_bytes; }
     bool is_done() const { return has_header() && rest.bytes() == 0; }
-    iovec header() {
-      return {reinterpret_cast<char*>(&length) + header_bytes, sizeof(Length) - header_bytes};
+    iovec rest_of_header() {
+      return {reinterpret_cast<char*>(header.data()) + header_moved, header_bytes - header_moved};
     }
     void advance(std::size_t bytes);
   };
@@ -65,6 +72,7 @@ class TcpLink final : public Link {
   bool move(Queue& queue, std::uint32_t flow);
   bool write(Message& message, Flow& flow);
   bool read(Message& message, Flow& flow);
+  void stage(Message& message);
   void land(Message& message, std::size_t bytes);
 
   const std::shared_ptr<Mesh> mesh_;
@@ -74,7 +82,8 @@ class TcpLink final : public Link {
   const std::size_t most_small_bytes_;
   std::vector<Flow> flows_;
   Queue sends_, receives_;
-  bool is_broken_ = false;  // The mesh then says which rank is lost.
+  std::vector<Staging> spare_;  // the last to be used comes first, since it is still in cache
+  bool is_broken_ = false;      // The mesh then says which rank is lost.
 };
 
 }  // namespace rondel::tcp

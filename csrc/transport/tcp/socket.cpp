@@ -107,6 +107,7 @@ Socket Socket::listen(const Endpoint& endpoint) {
   Socket listener = open([&] { return socket(family, SOCK_STREAM | kFlags, 0); });
   listener.set(SOL_SOCKET, SO_REUSEADDR, 1);
   if (family == AF_INET6) listener.set(IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  listener.suit(endpoint);
   const auto* address = reinterpret_cast<const sockaddr*>(&endpoint.storage);
   if (bind(listener.descriptor_, address, endpoint.bytes) || ::listen(listener.descriptor_, 4096))
     throw Broken(errno);
@@ -116,6 +117,7 @@ Socket Socket::listen(const Endpoint& endpoint) {
 Socket Socket::connect(const Endpoint& endpoint) {
   Socket own = open([&] { return socket(endpoint.storage.ss_family, SOCK_STREAM | kFlags, 0); });
   own.tune();
+  own.suit(endpoint);
   const auto* address = reinterpret_cast<const sockaddr*>(&endpoint.storage);
   if (::connect(own.descriptor_, address, endpoint.bytes) && errno != EINPROGRESS)
     throw Broken(errno);
@@ -145,6 +147,13 @@ void Socket::tune() const {
   set(IPPROTO_TCP, TCP_KEEPIDLE, 60);
   set(IPPROTO_TCP, TCP_KEEPINTVL, 10);
   set(IPPROTO_TCP, TCP_KEEPCNT, 12);
+}
+
+// Loopback has no congestion, and a control that paces its packets, as BBR does, only costs time.
+// An accepted socket inherits the listener's.
+void Socket::suit(const Endpoint& endpoint) const {
+  if (endpoint.text.starts_with("127."))
+    setsockopt(descriptor_, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
 }
 
 int Socket::port() const {

@@ -74,6 +74,7 @@ class Socket {
   static Socket open(Call call);
   void set(int level, int option, int value) const;
   void tune() const;
+  void suit(const Endpoint& endpoint) const;
   void swap(Socket& other) {
     std::swap(descriptor_, other.descriptor_);
     std::swap(forks_, other.forks_);

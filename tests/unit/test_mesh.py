@@ -19,7 +19,7 @@ from rondel import _core
 
 SECRET = b"the secret of the job under test"
 HERE = "127.0.0.1"
-GREETING, CONTROL = 8 + 16, 0
+GREETING, CONTROL, DATA = 8 + 16, 0, 1
 MESSAGE, LOST = 0, 3
 
 
@@ -50,9 +50,9 @@ def call(mesh):
     return socket.create_connection((HERE, mesh.port), timeout=20)
 
 
-def request(greeting, secret, caller=1, callee=0):
+def request(greeting, secret, caller=1, callee=0, kind=CONTROL):
     """The dialler's half of the handshake, by Python's own HMAC. Returns it with the answer."""
-    transcript = greeting + os.urandom(16) + struct.pack("iiIIQ", caller, callee, CONTROL, 0, 0)
+    transcript = greeting + os.urandom(16) + struct.pack("iiIIQ", caller, callee, kind, 0, 0)
     proofs = [
         hmac.digest(secret, role + transcript, hashlib.sha256) for role in (b"dial", b"accept")
     ]
@@ -240,6 +240,23 @@ def test_a_damaged_frame_from_a_rank_is_that_ranks_loss(meshes, bad):
         with pytest.raises(rondel.PeerError, match=r"rank 1 is gone.*damaged"):
             wait_until(lambda: mesh.check(range(2)))
     assert mesh.take(None, 0, 0) is None
+
+
+@pytest.mark.parametrize("length", [8 << 10, 9 << 10, 2**32 + 16, 2**63, 2**64 - 1])
+def test_a_link_takes_no_message_that_is_longer_than_its_room(meshes, length):
+    (mesh,) = meshes(1)
+    engine = _core.Engine(_core.SharedMemory(_core.DOORBELL_BYTES), 0, may_spin=False)
+    ranks = [0, 1]
+    network = mesh.network(0, ranks, ranks, 1)
+    group = engine.add_group(0, ranks, 0, ranks, None, 0, [0], network, ranks)
+    leaving = group.leave("left")
+    with call(mesh) as peer:
+        peer.sendall(request(read(peer, GREETING), SECRET, kind=DATA)[0])
+        peer.sendall(struct.pack("Q", length) + b"\xff" * 50_000)
+        # A message that fits has a wrong signature, and the next one's length is too great.
+        with pytest.raises(rondel.PeerError, match=r"rank 1 is gone.*wrong length"):
+            leaving.wait()
+    engine.stop()
 
 
 def test_threads_may_share_a_mesh(meshes):

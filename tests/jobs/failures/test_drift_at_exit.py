@@ -44,3 +44,9 @@ def test_drift_fails_the_job_even_if_the_optimizer_never_steps(program):
     by_hand = "del optimizer\nmodel.weight.data -= hvd.rank()\n"
     job = program(SCRIPT.replace("steps(5)", "") + by_hand, ranks=2)
     assert job.status != 0 and "weight of optimizer 1 differs" in job.output
+
+
+@pytest.mark.thorough
+def test_drift_fails_a_job_without_mpi(program):
+    job = program(SCRIPT + LOAD + "steps(1)\n", mpi="torchrun")
+    assert job.status != 0 and "differs between rank 0 and rank 1, at the end" in job.output

@@ -55,8 +55,10 @@ def on_standin(program):
         ({"STANDIN_MIG": 1}, "through host memory"),
         ({"hosts": ["h1", "h1", "h2"], "RONDEL_TRANSPORT": "mpi"}, "through host memory"),
         ({"mpi": None, "RONDEL_NCCL_LIBRARY": "absent"}, ""),
+        ({"mpi": "store", "ranks": 3}, "over NCCL 2.29.7"),
+        ({"mpi": "store", "RONDEL_TRANSPORT": "tcp"}, "through host memory"),
     ],
-    ids=["nccl", "five", "shared", "non_blocking", "mig", "hosts", "alone"],
+    ids=["nccl", "five", "shared", "non_blocking", "mig", "hosts", "alone", "no_mpi", "tcp"],
 )
 def test_cupy_needs_no_torch_and_auto_finds_a_route(on_standin, options, route):
     job = on_standin(
@@ -335,6 +337,21 @@ def test_the_timeout_ends_a_job_whose_kernel_is_stuck(on_standin, trouble, cause
     waited = f"  ranks 0-2 have waited \\d s for the GPU to finish {LOSS}"
     assert len(re.findall(f"rondel.StallError: {cause}{waited}", job.output)) == 1, job.output
     assert "read {" not in job.output
+
+
+def test_without_mpi_a_killed_peer_ends_a_wait_for_the_gpu(on_standin):
+    job = on_standin(
+        """
+        total()
+        gpu.stall_network()
+        if rank == 1:
+            threading.Timer(0.5, os.kill, [os.getpid(), 9]).start()
+        print("read", total())
+        """,
+        mpi="store",
+    )
+    assert re.search(r"PeerError: rank 1 on \S+ is gone", job.output), job.output
+    assert job.status != 0 and "read {" not in job.output
 
 
 def test_the_gpu_at_the_end_of_a_chain_of_waits_is_named(on_standin):

@@ -37,13 +37,15 @@ def run(program, source, **options):
     return job
 
 
+@pytest.mark.parametrize("mpi", ["openmpi", "store"])
 @pytest.mark.parametrize("hosts", [None, ["h1", "h2", "h2"]], ids=["one_host", "two_hosts"])
-def test_every_rank_is_in_one_file_on_one_clock(program, tmp_path, hosts):
+def test_every_rank_is_in_one_file_on_one_clock(program, tmp_path, hosts, mpi):
     run(
         program,
         """
         # Each rank's time of day is off by hours.
-        true_time, shift = time.time_ns, int(os.environ["OMPI_COMM_WORLD_RANK"]) * 10**13
+        rank = int(os.environ.get("RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
+        true_time, shift = time.time_ns, rank * 10**13
         time.time_ns = lambda: true_time() + shift
         rondel.init()
         for step in range(4):
@@ -55,6 +57,7 @@ def test_every_rank_is_in_one_file_on_one_clock(program, tmp_path, hosts):
         """,
         ranks=3,
         hosts=hosts,
+        mpi=mpi,
         env={"RONDEL_TIMELINE": "trace.json"},
     )
     spans = read(tmp_path / "trace.json")

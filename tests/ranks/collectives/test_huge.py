@@ -16,7 +16,7 @@ def rows_that_differ(tensor, row):
 
 
 @pytest.mark.thorough
-@pytest.mark.layouts("openmpi-2-shm", "openmpi-2-mpi")
+@pytest.mark.layouts("openmpi-2-shm", "openmpi-2-mpi", "store-2-tcp")
 @pytest.mark.gpu(None, "cuda")
 def test_allreduce_and_broadcast(rank, size, device):
     rows = [row.to(device) for row in data.samples(size, PERIOD, torch.uint8)]

@@ -12,7 +12,7 @@ from harness import peers, training
 import rondel
 import rondel.torch as hvd
 
-pytestmark = pytest.mark.layouts("openmpi-2-shm", "openmpi-2-mpi")
+pytestmark = pytest.mark.layouts("openmpi-2-shm", "openmpi-2-mpi", "store-5-tcp")
 
 MEBIBYTE = 1 << 20
 

@@ -113,10 +113,10 @@ OPTIONS_WITHOUT_EFFECT = (
     _option("library_options.gloo_timeout_seconds", _whole),
     _option("logging.with_timestamp", _opposite, "LOG_HIDE_TIME", "log-with-timestamp"),
 )
-FLAGS_WITHOUT_EFFECT = ("--gloo", "--jsrun", "--disable-cache")
+FLAGS_WITHOUT_EFFECT = ("--jsrun", "--disable-cache")
 _WITHOUT_FLAG = """
     ADASUM_MPI_CHUNK_SIZE BATCH_D2D_MEMCOPIES CONTROLLER CPU_OPERATIONS DISABLE_GROUP_FUSION
-    DISABLE_NVTX_RANGES ENABLE_ASYNC_COMPLETION ENABLE_XLA_OPS GLOO_IFACE
+    DISABLE_NVTX_RANGES ENABLE_ASYNC_COMPLETION ENABLE_XLA_OPS
 """
 VARIABLES_WITHOUT_EFFECT = sorted(
     [option.variable for option in OPTIONS_WITHOUT_EFFECT]

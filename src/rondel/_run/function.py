@@ -83,13 +83,13 @@ def run(
         raise ValueError("give use_gloo or use_mpi, not both")
     if np is not None:
         warnings.warn("np is an old name: use num_proc", DeprecationWarning, stacklevel=2)
-    unused = {"use_gloo": use_gloo, "disable_cache": disable_cache}
-    output.warn_of_no_effect([name for name, value in unused.items() if value] + options.unused())
+    output.warn_of_no_effect(["disable_cache"] * bool(disable_cache) + options.unused())
     networks = network_interface or network_interfaces or ()
     config = LaunchConfig(
         command=driver.worker_command(os.fspath(executable or sys.executable)),
         num_proc=num_proc if np is None else np,
         hosts=from_list_or_file(hosts, hostfile),
+        controller="gloo" if use_gloo else "mpi" if use_mpi else "",
         ssh_port=ssh_port,
         ssh_identity_file=arguments.absolute_path(ssh_identity_file),
         interfaces=arguments.split_names([networks] if isinstance(networks, str) else networks),

@@ -26,7 +26,7 @@ def register(commands: Any) -> argparse.ArgumentParser:
         "run",
         help="start a job, with horovodrun's flags",
         usage="rondel run -np N [FLAG ...] COMMAND [ARGUMENT ...]",
-        description="Start COMMAND on N ranks, through the mpirun of Open MPI or MPICH.",
+        description="Start COMMAND on N ranks, through MPI's mpirun or Rondel's own launcher.",
     )
     run_flags.add_all(parser)
     parser.set_defaults(run=_run)
@@ -79,13 +79,14 @@ def _config(flags: argparse.Namespace, options: ElasticOptions) -> LaunchConfig:
         raise ValueError(hint)
     unused = [name for name in FLAGS_WITHOUT_EFFECT if given[name[2:].replace("-", "_")]]
     variables = {o.variable: given[o.variable] for o in OPTIONS if given[o.variable] is not None}
+    config = run_flags.host_config(flags)
     if flags.config_file is not None:
         from rondel.launch import config_file  # Only this flag needs the YAML parser.
 
         file = config_file.read(flags.config_file)
         variables = file.variables | variables
         unused += [f"{key!r} in {flags.config_file}" for key in file.unused]
-    config = run_flags.host_config(flags)
+        config = config._replace(controller=config.controller or file.controller)
     output.warn_of_no_effect(unused + options.unused())
     return config._replace(
         command=flags.command,

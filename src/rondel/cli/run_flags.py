@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from rondel._horovod_options import OPTIONS
+from rondel._horovod_options import FLAGS_WITHOUT_EFFECT, OPTIONS
 from rondel._version import __version__
 from rondel.cli.parser import at_least
 from rondel.launch import arguments, hosts
@@ -15,7 +15,7 @@ from rondel.launch.config import LaunchConfig
 
 _RANKS = "-np {value}, which counts the ranks of all hosts together"
 _HOSTS = "-H with each host's ranks, as in -np 8 -H a:4,b:4"
-_RENDEZVOUS = "nothing: MPI connects the ranks. Name the hosts with -H, as in -H a:4,b:4"
+_RENDEZVOUS = "nothing: Rondel connects the ranks. Name the hosts with -H, as in -H a:4,b:4"
 # These are other launchers' flags. Underscores count as dashes, and two dashes as one.
 _INSTEAD = {
     **dict.fromkeys(["nproc-per-node", "nproc", "nprocs", "np", "ntasks"], _RANKS),
@@ -25,7 +25,7 @@ _INSTEAD = {
     **dict.fromkeys(["rdzv-backend", "rdzv-endpoint", "rdzv-id"], _RENDEZVOUS),
     **dict.fromkeys(["machinefile", "f"], "--hostfile {value}"),
     **dict.fromkeys(["bind-to", "map-by"], "--binding-args={both}"),
-    **dict.fromkeys(["allow-run-as-root", "oversubscribe"], "nothing: Rondel passes it itself"),
+    **dict.fromkeys(["allow-run-as-root", "oversubscribe"], "nothing: Rondel allows that anyway"),
     "max-restarts": "--reset-limit {value}, with --min-np for an elastic job",
     "mca": '--mpi-args="--mca NAME VALUE"',
     "m": "the whole command after the flags: python -m {value}",
@@ -49,10 +49,8 @@ def add_all(parser: argparse.ArgumentParser) -> None:
     _add_elastic(parser)
     _add_tuning(parser)
     group = parser.add_argument_group("accepted, with no effect")
-    controller = group.add_mutually_exclusive_group()
-    for name in ("--mpi", "--gloo", "--jsrun"):
-        controller.add_argument(name, action="store_true")
-    group.add_argument("--disable-cache", action="store_true")
+    for name in FLAGS_WITHOUT_EFFECT:
+        group.add_argument(name, action="store_true")
 
 
 def add_hosts(parser: argparse.ArgumentParser) -> None:
@@ -60,6 +58,10 @@ def add_hosts(parser: argparse.ArgumentParser) -> None:
     where = group.add_mutually_exclusive_group().add_argument
     where("-H", "--hosts", help="names with their slots, as a:2,b:4 (default: Slurm's, or this)")
     where("-hostfile", "--hostfile", metavar="FILE", help="a file with lines such as `a slots=2`")
+    either = group.add_mutually_exclusive_group().add_argument
+    way = partial(either, dest="controller", action="store_const", default="")
+    way("--mpi", const="mpi", help="start through mpirun (default, where MPI is installed)")
+    way("--gloo", const="gloo", help="start without MPI, through Rondel's own launcher")
     flag = group.add_argument
     flag("-p", "--ssh-port", type=at_least(1), metavar="PORT", help="of every host")
     flag("-i", "--ssh-identity-file", metavar="FILE", help="the private key")
@@ -76,6 +78,7 @@ def host_config(flags: argparse.Namespace) -> LaunchConfig:
     """Return what the flags of `add_hosts` say. The config has no command and no size yet."""
     return LaunchConfig(
         hosts=hosts.from_list_or_file(flags.hosts, flags.hostfile),
+        controller=flags.controller,
         ssh_port=flags.ssh_port,
         ssh_identity_file=arguments.absolute_path(flags.ssh_identity_file),
         interfaces=arguments.split_names(flags.network_interfaces or ()),

@@ -15,6 +15,8 @@ class LaunchConfig(NamedTuple):
     variables: Mapping[str, str] = {}
     """These variables are set for every rank, over those of the environment."""
     as_horovod: bool = False
+    controller: str = ""
+    """`mpi` asks for mpirun, and `gloo` for Rondel's own launcher. The default is MPI, if any."""
     ssh_port: int | None = None
     ssh_identity_file: str | None = None
     interfaces: Sequence[str] = ()

@@ -18,6 +18,7 @@ class ConfigFile(NamedTuple):
     variables: dict[str, str]
     unused: list[str]
     """These keys have no effect. Horovod skips unknown keys, so they are no error."""
+    controller: str = ""
 
 
 def read(path: str) -> ConfigFile:
@@ -35,8 +36,7 @@ def parse(data: bytes) -> ConfigFile:
             controller = _text(content, section).lower()
             if controller not in ("mpi", "gloo", ""):
                 raise ValueError(f"controller: expected mpi or gloo, got {controller[:100]!r}")
-            if controller == "gloo":
-                file.unused.append("controller: gloo")
+            file = file._replace(controller=controller)
         elif section not in _SECTIONS:
             file.unused.append(section)
         else:

@@ -1,5 +1,7 @@
 """This module turns a `LaunchConfig` into the command that starts the job on this machine."""
 
+import functools
+import importlib.util
 import os
 import secrets
 import shlex
@@ -9,14 +11,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from rondel._errors import RondelError
 from rondel.launch import environment, hosts, mpirun, mpirun_args, network, rank_wrapper, slurm
 from rondel.launch.arguments import seconds
 from rondel.launch.config import LaunchConfig
 from rondel.launch.hosts import Host
 from rondel.launch.mpirun_output import TagFormat
+from rondel.launch.output import say
 from rondel.launch.slurm_step import DaemonStep, plan_step
 
 _LOOPBACK = ("localhost", "127.0.0.1")
+_UNBOUND = ([], ["--bind-to", "none"], ["-bind-to", "none"])
+"""Of all MPI arguments, Rondel's own launcher understands only these."""
 _START_RANK = str(Path(__file__).with_name("start_rank.py"))
 
 
@@ -132,6 +138,37 @@ def make(config: LaunchConfig, *, dry_run: bool = False, has_stdin: bool = False
     return LaunchPlan(
         config, launcher, placement, arguments, inherited, settings, tags, setup, timeout, step
     )
+
+
+def uses_mpi(config: LaunchConfig, environment: Mapping[str, str]) -> bool:
+    """Return whether mpirun starts this job. Raise if the job asks for an MPI that is missing."""
+    return _choose_mpirun(config, environment) is not None
+
+
+def _choose_mpirun(config: LaunchConfig, variables: Mapping[str, str]) -> mpirun.Mpirun | None:
+    needs = {
+        "--mpi-args or --binding-args": list(config.mpi_args) not in _UNBOUND,
+        "RONDEL_TRANSPORT=mpi": variables.get("RONDEL_TRANSPORT", "").strip().lower() == "mpi",
+    }
+    if config.controller == "gloo":
+        if need := next(filter(needs.get, needs), None):
+            raise ValueError(f"--gloo starts a job without MPI, so it cannot go with {need}")
+        return None
+    needs = {"--mpi": config.controller == "mpi"} | needs
+    needs["RONDEL_MPIRUN"] = bool(variables.get("RONDEL_MPIRUN", "").strip())
+    try:
+        if importlib.util.find_spec("mpi4py") is None:
+            raise mpirun.NoMpirun("mpi4py is not installed. Install it with `pip install mpi4py`.")
+        return mpirun.find(variables)
+    except mpirun.NoMpirun as error:
+        if need := next(filter(needs.get, needs), None):
+            raise RondelError(f"{need} asks for MPI, but {error}") from None
+        if isinstance(error, mpirun.UnsupportedMpirun):
+            _say_once(f"the job runs without MPI, since {error}")
+        return None
+
+
+_say_once = functools.cache(say)
 
 
 def place_ranks(config: LaunchConfig, variables: Mapping[str, str], hostname: str) -> list[Host]:

@@ -13,7 +13,7 @@ import pytest
 from harness import launcher, shell
 
 NODES = 3
-MPIS = (*shell.MPIS, "openmpi4")
+WAYS = (*shell.WAYS, "openmpi4")
 _DEBIANS = {
     "RONDEL_MPIRUN": "/usr/bin/mpirun.openmpi",
     "MPI4PY_LIBMPI": f"/usr/lib/{os.uname().machine}-linux-gnu/libmpi.so.40",

@@ -9,6 +9,10 @@ import pytest
 from harness import launcher
 
 MPIS = ("openmpi", "mpich")
+OWN = "own"
+"""In place of an MPI library, this hides mpi4py, so that Rondel uses its own launcher."""
+WAYS = (*MPIS, OWN)
+_WITHOUT_MPI = str(launcher.TESTS / "harness" / "without_mpi")
 
 # Like the real one, it starts from a bare environment. Each host also hides the folder $PRIVATE,
 # and sees $DISK.HOST as $DISK. One with a file HOST.down refuses.
@@ -24,7 +28,7 @@ exec env -i PATH=/usr/bin:/bin HOME="$HOME" {testnet} on "$1" \\
   "cd; ${{*:2}}"
 """
 
-# What MPI's launchers need of srun: it starts their daemon on each node that they name.
+# What launchers need of srun: it starts their daemon on each node that they name.
 SRUN = f"""#!/bin/bash
 [[ $1 != --version && $1 != -V ]] || exec echo slurm 23.02.7
 echo "CPUs for a task: ${{SLURM_CPUS_PER_TASK:-all}}" >>srun.log
@@ -32,6 +36,7 @@ nodes=h1,h2
 while [[ $1 == -* ]]; do
   case $1 in
     --nodelist=*) nodes=${{1#*=}} ;;
+    --input=all) inputs=$(mktemp -d -p .) ;;
     --nodelist) nodes=$2; shift ;;
     -N | -n | --input) shift ;;
   esac
@@ -39,10 +44,12 @@ while [[ $1 == -* ]]; do
 done
 id=0
 for node in ${{nodes//,/ }}; do
+  [[ -z $inputs ]] || mkfifo "${{input:=$inputs/$node}}"
   SLURM_NODEID=$id SLURM_PROCID=$id SLURMD_NODENAME=$node \\
-    {launcher.TESTNET} on "$node" "$(printf '%q ' "$@")" &
-  id=$((id + 1))
+    {launcher.TESTNET} on "$node" "$(printf '%q ' "$@")" <"${{input:-/dev/null}}" &
+  id=$((id + 1)) input=
 done
+[[ -z $inputs ]] || tee "$inputs"/* >/dev/null
 wait
 """
 
@@ -56,7 +63,13 @@ def allocation(tasks):
 
 def environment(mpi="openmpi"):
     """Both libraries are found as a user's would be. Nothing limits the threads."""
+    if mpi == OWN:
+        return _bare(None) | {"PYTHONPATH": _WITHOUT_MPI}
     {"openmpi": launcher._openmpi, "mpich": launcher._mpich}[mpi](1, None)  # skips if it is missing
+    return _bare(mpi)
+
+
+def _bare(mpi):
     dropped = "OMP_", "SLURM", "HOROVOD_", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE"
     return {k: v for k, v in launcher._environment(mpi).items() if not k.startswith(dropped)}
 
@@ -66,6 +79,8 @@ def run(script, folder, mpi="openmpi", hosts=0, env=None, files=None, timeout=60
     __tracebackhide__ = True
     variables = environment(mpi) | {name: str(value) for name, value in (env or {}).items()}
     variables["PATH"] = f"{folder}/bin{os.pathsep}{variables['PATH']}"
+    if mpi == OWN and "PYTHONPATH" in (env or {}):
+        variables["PYTHONPATH"] += os.pathsep + _WITHOUT_MPI
     files = dict(files or {})
     if hosts:
         # The launcher cannot know that these hosts share their cores, and would let MPI spin.
@@ -92,3 +107,6 @@ def said(job, stream="stdout"):
 
 
 each_mpi = pytest.mark.parametrize("mpi", MPIS)
+each_way = pytest.mark.parametrize("mpi", WAYS)
+THOROUGH_OWN = pytest.param(OWN, marks=pytest.mark.thorough)
+each_way_if_thorough = pytest.mark.parametrize("mpi", [*MPIS, THOROUGH_OWN])

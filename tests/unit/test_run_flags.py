@@ -20,7 +20,7 @@ VERSIONS = {
 }
 
 CONFIG = """
-controller: gloo
+controller: mpi
 params:
   fusion_threshold_mb: 32
   cycle_time_ms: 2.5
@@ -105,7 +105,7 @@ def dry(monkeypatch, capsys, tmp_path):
         start, end = words.index("/mpirun"), words.index("-IS")
         variables = dict(word.split("=", 1) for word in words[:start])
         horovod = {k.removeprefix("HOROVOD_"): v for k, v in variables.items() if "HOROVOD" in k}
-        setup, command = rank_wrapper.decode(words[end + 2 :])
+        setup, command = rank_wrapper.decode(words[end + 3 :])
         options = f" {shlex.join(words[start + 1 : end - 1])} "
         return SimpleNamespace(**locals())
 
@@ -175,10 +175,16 @@ def test_the_file_says_the_same_and_flags_win_wherever_they_stand(dry, tmp_path)
     assert found.horovod == VARIABLES | {"AUTOTUNE": "0", "FUSION_THRESHOLD": "0"}
 
 
+def test_the_file_may_choose_the_launcher_unless_a_flag_does(dry, tmp_path):
+    (tmp_path / "c.yaml").write_text("controller: Gloo")
+    assert " own.front hosts=localhost:2 " in dry("-np 2 --config-file c.yaml true").said
+    assert " -np 2 " in dry("-np 2 --mpi --config-file c.yaml true").options
+
+
 def test_one_line_names_all_that_has_no_effect(dry, tmp_path):
     (tmp_path / "c.yaml").write_text("logging:\n  hide_timestamp: true\n  level:\nparams:\n")
-    found = dry("-np 1 --gloo --disable-cache --config-file c.yaml true")
-    unused = "--gloo, --disable-cache, 'logging.hide_timestamp' in c.yaml"
+    found = dry("-np 1 --jsrun --disable-cache --config-file c.yaml true")
+    unused = "--jsrun, --disable-cache, 'logging.hide_timestamp' in c.yaml"
     assert (found.said, found.horovod) == (f"Rondel: {unused} have no effect.\n", {})
 
 
@@ -254,6 +260,10 @@ def test_as_horovod_keeps_the_users_path_and_timing(dry, monkeypatch):
         ("-np 1 --autotune-gaussian-process-noise 2 true", "from 0 to 1"),
         ("-np 1 --autotune --no-autotune true", "not allowed with"),
         ("-np 1 --gloo --mpi true", "not allowed with"),
+        ("-np 1 --gloo --mpi-args='-x A' true", "cannot go with --mpi-args"),
+        ("-np 1 --gloo --binding-args='--bind-to core' true", "or --binding-args"),
+        ("-np 1 --gloo -p 70000 true", "1 to 65535"),
+        ("-np 1 --network-interface fd00::/64 true", "IPv6 subnet fd00::/64"),
         ("-np 2 --min-num-proc 3 true", "2 is not from 3 to any"),
         ("-np 2 --min-np 1 --max-np 1 true", "2 is not from 1 to 1"),
         ("-np 2 --min-np 1 --blacklist-cooldown-range 9 1 true", "1 <= LOW <= HIGH"),

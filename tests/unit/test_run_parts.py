@@ -159,7 +159,9 @@ OWN = {"lo": "127.0.0.1", "ens3": "10.1.2.3", "br0": "10.9.0.1", "docker0": "172
 
 def test_interfaces_are_chosen_by_name_or_subnet():
     assert network.matching(["eth0", "10.9.0.0/16", "ens3", "br0"], OWN) == ["br0", "ens3"]
-    assert set(network.using(["10.1.0.0/16"], OWN, fabric=False).values()) == {"ens3"}
+    variables = network.using(["10.1.0.0/16"], OWN, fabric=False)
+    assert variables.pop("RONDEL_NETWORK_INTERFACE") == "10.1.0.0/16"
+    assert set(variables.values()) == {"ens3"}
     assert "UCX_NET_DEVICES" not in network.using(["ens3"], OWN, fabric=True)
     with pytest.raises(ValueError, match=r"matches eth0.*ens3 \(10.1.2.3\)"):
         network.using(["eth0"], OWN, fabric=False)

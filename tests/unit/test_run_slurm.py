@@ -38,6 +38,7 @@ def planned(monkeypatch, tmp_path):
     (tmp_path / "scontrol").write_text(f"#!/bin/sh\nexec /bin/cat {tmp_path}/answer")
     (tmp_path / "scontrol").chmod(0o755)
     monkeypatch.setattr(socket, "gethostname", lambda: "h1")
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: [])
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
 
     def make(variables, mpi="openmpi", ranks=None, **config):
@@ -72,6 +73,14 @@ def test_a_step_reads_the_jobs_tasks_and_leaves_its_binding_behind(planned):
     assert "SLURM_CPU_BIND" not in found.variables
     assert [node.name for node in found.step.nodes] == ["h2", "h3"]
     assert planned(JOB | STEP).step.nodes == found.placement  # this step lacks h1's GPU
+
+
+def test_rondels_own_launcher_forks_here_and_takes_one_step_for_the_other_nodes(planned):
+    found = planned(JOB | {"SLURM_GPUS": "5", "SLURM_LABELIO": "1"}, controller="gloo")
+    assert {"hosts=h1:1,h2:2,h3:2", "local=h1", "srun=h2,h3"} < set(found.arguments)
+    assert found.variables["SLURM_GPUS_PER_NODE"] == "2" and "SLURM_LABELIO" not in found.variables
+    assert "srun" in found.advice and "ssh" not in found.advice
+    assert "srun=h1,h2,h3" in planned(JOB | STEP, controller="gloo").arguments
 
 
 def test_without_scontrol_nothing_is_guessed(planned):

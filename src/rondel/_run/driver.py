@@ -1,7 +1,7 @@
 """This module calls a function on the ranks of a new job. `worker` is the other end.
 
-The call goes to rank 0's standard input, and from there to the other ranks by MPI. Each rank's
-result comes back in messages.
+The call goes to rank 0's standard input, and from there to the other ranks by a broadcast. Each
+rank's result comes back in messages.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from rondel._reporting.messages import Message
 from rondel._run import pickling, worker
 from rondel.launch import plan, stdin
 from rondel.launch.config import LaunchConfig
-from rondel.launch.job import MpiJob, Outcome
+from rondel.launch.job import Job, Outcome
 from rondel.launch.output import JobOutput
 
 _ROOT_CAUSE_WAIT = 2.0
@@ -53,7 +53,7 @@ def call(
     planned = plan.make(config)
     if not planned.setup.token:
         raise ValueError("mpi_args must leave the output alone, since the results come back in it")
-    job = MpiJob(planned, subprocess.PIPE, output)
+    job = Job(planned, subprocess.PIPE, output)
     if timeout:
         job.stop_in(timeout)
     late = f" within {timeout:g} s" if timeout else ""
@@ -65,11 +65,11 @@ class _ResultCollector:
 
     def __init__(self, pickled: bytes) -> None:
         self._pickled = pickled
-        self._job: MpiJob | None = None
+        self._job: Job | None = None
         self._results: dict[int, bytearray] = {}
         self._errors: dict[str, worker.RemoteError] = {}
 
-    def on_message(self, job: MpiJob, message: Message) -> None:
+    def on_message(self, job: Job, message: Message) -> None:
         if job is not self._job:
             self._job, self._results, self._errors = job, {}, {}
             self._parts: dict[int, bytearray] = defaultdict(bytearray)
@@ -81,7 +81,7 @@ class _ResultCollector:
         elif kind == "part":
             self._parts[rank] += data
         elif kind in ("returned", "raised") and int(data) != len(self._parts[rank]):
-            raise RondelError(f"mpirun lost part of the output of rank {rank}")
+            raise RondelError(f"{job.plan.launcher_name} lost part of the output of rank {rank}")
         elif kind == "returned":
             self._results[rank] = self._parts.pop(rank)
         elif kind == "raised":
@@ -89,7 +89,7 @@ class _ResultCollector:
             self._errors[f"rank {rank} on {job.hosts[rank]}"] = error
             job.stop_in(_ROOT_CAUSE_WAIT if error.is_secondary else 0)
 
-    def results(self, job: MpiJob | None, outcome: Outcome, late: str = "") -> list[Any]:
+    def results(self, job: Job | None, outcome: Outcome, late: str = "") -> list[Any]:
         if job is not self._job:  # No rank of the latest attempt has started.
             self._results, self._errors = {}, {}
         for where, error in sorted(self._errors.items(), key=lambda item: item[1].is_secondary):
@@ -101,7 +101,7 @@ class _ResultCollector:
         if outcome.status or missing:
             silent = f"rank {missing[0]} did not return from the function{late}" if missing else ""
             raise RondelError(
-                outcome.failure or silent or f"mpirun exited with status {outcome.status}"
+                outcome.failure or silent or f"the job ended with status {outcome.status}"
             )
         return [pickle.loads(self._results.pop(rank)) for rank in ranks]
 

@@ -40,7 +40,7 @@ def main() -> None:
         tell(kind, str(len(data)).encode())
 
     try:
-        with watchdog.watching_init():  # MPI's start waits for every rank.
+        with watchdog.watching_init():  # The start waits for every rank.
             launched = choice.start()
         function, args, kwargs = pickling.loads(launched.broadcast(b"" if rank else _receive(tell)))
         result = cloudpickle.dumps(function(*args, **kwargs))
@@ -66,7 +66,7 @@ def _receive(tell: Callable[[str], None]) -> bytes:
     try:
         data = b"".join(stdin.receive(tell))
     except EOFError:
-        raise RondelError("mpirun did not pass its standard input to rank 0") from None
+        raise RondelError("the launcher did not pass its standard input to rank 0") from None
     with open(os.devnull) as nothing:  # input() would otherwise wait for ever.
         os.dup2(nothing.fileno(), 0)
     return data

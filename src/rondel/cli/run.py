@@ -15,7 +15,7 @@ from rondel.cli import run_flags
 from rondel.doctor import findings, host_info
 from rondel.launch import arguments, output, plan, rank_wrapper, stdin
 from rondel.launch.config import LaunchConfig
-from rondel.launch.job import MpiJob, Outcome
+from rondel.launch.job import Job, Outcome
 
 _GRACE = 30
 """Ranks get so many seconds to save a checkpoint, as Slurm and Kubernetes allow by default."""
@@ -103,7 +103,7 @@ def _run_once(planned: plan.LaunchPlan, signals: list[int]) -> Outcome:
     has_messages, is_framed = bool(planned.setup.token), planned.setup.input == rank_wrapper.FRAMED
     # In a session of its own, mpirun would take what is typed for another program.
     source = subprocess.DEVNULL if stdin.in_background() else None
-    job = MpiJob(planned, subprocess.PIPE if is_framed else source)
+    job = Job(planned, subprocess.PIPE if is_framed else source)
     _forward_signals(job, signals)
     if is_framed:
         is_local = planned.is_rank_0_local
@@ -111,12 +111,12 @@ def _run_once(planned: plan.LaunchPlan, signals: list[int]) -> Outcome:
     else:
         outcome = job.run()
     if outcome.status and not outcome.failure and has_messages:
-        failure = f"mpirun exited with status {outcome.status}, and no rank could say why"
-        return Outcome(outcome.status, failure)
+        failure = f"{planned.launcher_name} exited with status {outcome.status}"
+        return Outcome(outcome.status, f"{failure}, and no rank could say why")
     return outcome
 
 
-def _forward_signals(job: MpiJob | Supervisor, signals: list[int]) -> None:
+def _forward_signals(job: Job | Supervisor, signals: list[int]) -> None:
     """Pass signals on to the ranks, and add those that end the job to `signals`."""
 
     def end(number: int, _frame: object) -> None:

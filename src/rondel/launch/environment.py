@@ -1,4 +1,4 @@
-"""This module decides which environment variables mpirun and the ranks get."""
+"""This module decides which environment variables the launcher and the ranks get."""
 
 import os
 import re
@@ -37,10 +37,10 @@ def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
     if name := next((name for name in names if is_torchs or not _OF_TORCH.fullmatch(name)), None):
         raise RondelError(
             f"this process is itself one rank of a job ({name}={environment[name]}), so every rank "
-            "would start a job of its own. Rondel calls mpirun itself: start it without mpirun or "
-            "srun in front, and without torchrun. If there is none, unset that variable."
+            "would start a job of its own. Rondel starts the ranks itself: run it without mpirun "
+            "or srun in front, and without torchrun. If there is none, unset that variable."
         )
-    dropped: set[str] = set()
+    dropped = {rank_wrapper.SECRET, rank_wrapper.STORE}
     if any(name in environment for name in launchers.VARIABLES if not _OF_TORCH.fullmatch(name)):
         dropped.update(filter(_OF_MPI.fullmatch, environment))
         dropped.update(environment.get(rank_wrapper.ADDED, "").split())

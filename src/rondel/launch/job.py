@@ -1,7 +1,11 @@
-"""This module runs mpirun: shows its output, collects its ranks' messages, and sees to its end."""
+"""This module runs mpirun: shows its output, collects its ranks' messages, and sees to its end.
+
+The front of Rondel's own launcher behaves as mpirun does, so all this holds for it too.
+"""
 
 import contextlib
 import functools
+import json
 import math
 import os
 import re
@@ -9,7 +13,7 @@ import selectors
 import signal
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rondel._errors import RondelError
@@ -19,7 +23,13 @@ from rondel.launch.mpirun_output import Demultiplexer, Line, NoticeFilter
 from rondel.launch.output import STREAMS, JobOutput, say
 from rondel.launch.plan import LaunchPlan
 from rondel.launch.rank_wrapper import CARRIERS, signal_when_orphaned
-from rondel.launch.root_cause import Priority, RankFailure, RootCauseFinder, describe_exit
+from rondel.launch.root_cause import (
+    Priority,
+    RankFailure,
+    RootCauseFinder,
+    describe_exit,
+    shell_status,
+)
 
 _FORWARDING = re.compile(rb"\w+: Forwarding signal \d+ to job\n")
 _KILL_AFTER = 4.0
@@ -29,7 +39,7 @@ _STOP_AFTER = 2.0
 _ROOT_CAUSE_WAIT = 1.0
 """If another rank may have caused a failure, the job waits so many seconds for a better report."""
 
-MessageHandler = Callable[["MpiJob", Message], None]
+MessageHandler = Callable[["Job", Message], None]
 
 
 class Outcome(NamedTuple):
@@ -38,7 +48,7 @@ class Outcome(NamedTuple):
     """The launcher prints this text, if there is any, as its last line about a failure."""
 
 
-class MpiJob:
+class Job:
     """One run of mpirun. Making the object starts mpirun, and `run` must follow."""
 
     def __init__(
@@ -47,17 +57,20 @@ class MpiJob:
         self.plan, self._token = plan, plan.setup.token
         self.hosts: dict[int, str] = {}
         """This dict holds the host of each rank that has started."""
-        self.was_stopped = self._has_results = False
+        self.was_stopped = self._have_met = False
         config = plan.config
         self._output = output or JobOutput(config.output_folder, timestamps=config.timestamps)
         self._output.create_files(plan.size)
         self._finder = RootCauseFinder(self.hosts)
         self._notices = {stream: NoticeFilter(stream) for stream in STREAMS}
         self._ended: set[int] = set()
+        self._reached: set[int] = set()
+        """This set holds the first rank of each host where Rondel's own daemon has answered."""
         self._late_start = ""
+        self._loss: Outcome | None = None
         # Open MPI kills its ranks at SIGTERM. An elastic job must reach its next commit, so its
-        # mpirun blocks a scheduler's SIGTERM and is stopped by another signal.
-        blocks_sigterm = config.heartbeat and plan.launcher.is_open_mpi
+        # mpirun blocks a scheduler's SIGTERM and is stopped by another signal. So is every front.
+        blocks_sigterm = not plan.launcher or (config.heartbeat and plan.launcher.is_open_mpi)
         self._stop_signal = signal.SIGHUP if blocks_sigterm else signal.SIGTERM
         self._stop_at = self._kill_at = math.inf
         self._listen_until = 0.0
@@ -109,8 +122,11 @@ class MpiJob:
             write(self._process.stdin.fileno(), data)
 
     def signal_ranks(self, number: int) -> None:
-        if self.plan.launcher.is_open_mpi and self._token and not self.is_starting:
+        launcher = self.plan.launcher
+        if (not launcher or launcher.is_open_mpi) and self._token and not self.is_starting:
             number = CARRIERS.get(number, number)
+        elif not launcher and number in CARRIERS:  # A rank that is starting would miss a carrier.
+            number = self._stop_signal
         self._process.send_signal(number)
 
     def stop(self) -> None:
@@ -134,7 +150,9 @@ class MpiJob:
                 found = [*parser.feed(chunks.get(stream, b""), now), *parser.overdue(now)]
                 self._show(stream, [item for item in found if isinstance(item, Line)], now)
                 for item in found:
-                    if isinstance(item, Message):
+                    if isinstance(item, Message) and item.kind in ("reached", "lost"):
+                        self._on_fronts_message(item)
+                    elif isinstance(item, Message):
                         self._on_message(item)
                         on_message(self, item)
             if ended and not any(chunks.values()):
@@ -160,18 +178,20 @@ class MpiJob:
     def _outcome(self) -> Outcome:
         if self._late_start:
             return Outcome(1, self._late_start)
+        if self._loss:  # Ranks that have failed have probably failed for want of those hosts.
+            return self._loss
         if cause := self._root_cause():
             return Outcome(cause.status, cause.text)
-        code = self._process.returncode
-        status = 128 - code if code < 0 else code
+        code, name = self._process.returncode, self.plan.launcher_name
+        status = shell_status(code)
         if self.is_starting and not self.was_stopped:
-            return Outcome(status or 1, self._not_started("mpirun failed"))
+            return Outcome(status or 1, self._not_started(f"{name} failed"))
         # Open MPI 5 exits with 0 when it loses a host.
         if not status and (lost := self.hosts.keys() - self._ended):
             hosts = abbreviate(sorted({self.hosts[rank] for rank in lost}))
-            text = f"mpirun ended before the ranks on {hosts} had"
+            text = f"{name} ended before the ranks on {hosts} had"
             return Outcome(1, "" if self.was_stopped else text)
-        return Outcome(status, f"mpirun {describe_exit(code)}" if code < 0 else "")
+        return Outcome(status, f"{name} {describe_exit(code)}" if code < 0 else "")
 
     def _root_cause(self) -> RankFailure | None:
         # A script around a rank's program may have made up for that program's failure.
@@ -197,8 +217,7 @@ class MpiJob:
             for stream, notices in self._notices.items():
                 self._output.write(stream, notices.held(only_aborts=only_aborts))
         has_finished = not self.was_stopped and not self._outcome().status
-        # The ranks of `rondel.run` and `rondel doctor` are joined by the call that they serve.
-        if has_finished and self.plan.size > 1 and not (self._finder.joined or self._has_results):
+        if has_finished and self.plan.size > 1 and not (self._finder.joined or self._have_met):
             notice = (
                 f"rondel run: no rank called init(), so the {self.plan.size} ranks ran as "
                 "separate copies. To train them as one job, call init() or distribute().\n"
@@ -223,14 +242,27 @@ class MpiJob:
             self.hosts[message.rank] = message.data.decode()
         elif message.kind == "ended":
             self._ended.add(message.rank)
-        elif message.kind == "returned":
-            self._has_results = True
+        elif message.kind in ("returned", "used_store"):
+            # The call that `rondel.run` serves joins its ranks, and so does torch's store.
+            self._have_met = True
         elif self._may_blame():
             self._finder.on_message(message)
         if message.kind == "failed":
             self._listen_until = self._listen_until or time.monotonic() + _ROOT_CAUSE_WAIT
             if not self.plan.config.heartbeat:  # The supervisor stops an elastic job itself.
                 self.stop_in(_STOP_AFTER)
+
+    def _on_fronts_message(self, message: Message) -> None:
+        if message.kind == "reached":
+            self._reached.add(message.rank)
+        elif not self._loss and self._may_blame():
+            fields = json.loads(message.data)
+            text, lost = fields["how"], fields["hosts"]
+            if unreached := [name for name in self._unreached() if name in lost]:
+                text = self._not_started(text, unreached)
+            elif lost:
+                text = f"the ranks on {abbreviate(lost)} are lost: {text}"
+            self._loss = Outcome(fields["status"], text)
 
     def _may_blame(self) -> bool:
         """Return False if the job was stopped before any rank had failed."""
@@ -244,9 +276,16 @@ class MpiJob:
         if now >= self._kill_at:
             self._process.kill()
 
-    def _not_started(self, cause: str) -> str:
+    def _unreached(self) -> list[str]:
         names = host_of_each_rank(self.plan.placement)
-        missing = list(dict.fromkeys(n for rank, n in enumerate(names) if rank not in self.hosts))
+        reached = {names[rank] for rank in self._reached}
+        return [host.name for host in self.plan.placement if host.name not in reached]
+
+    def _not_started(self, cause: str, missing: Sequence[str] = ()) -> str:
+        names = host_of_each_rank(self.plan.placement)
+        waiting = list(dict.fromkeys(n for rank, n in enumerate(names) if rank not in self.hosts))
+        # Rondel's own daemons all wait for rank 0's, so only those that do not answer are at fault.
+        missing = missing or (self._reached and self._unreached()) or waiting
         advice = "Run `rondel doctor`." if missing == ["localhost"] else self.plan.advice
         return f"{cause}, and ranks have not started on {abbreviate(missing)}. {advice}"
 

@@ -81,8 +81,6 @@ def tag_format(mpirun: Mpirun) -> TagFormat:
 
 def ssh_arguments(config: LaunchConfig) -> str:
     port, key = config.ssh_port, config.ssh_identity_file
-    if port is not None and not (type(port) is int and 0 < port < 65536):
-        raise ValueError(f"the ssh port must be a number from 1 to 65535, not {port!r}")
     if key is not None and not re.fullmatch(r"[\w./@+,=-]+", key):
         raise ValueError(
             f"MPI would split or expand the path {key!r}. Link the identity file to a path of "

@@ -1,4 +1,4 @@
-"""The wrapper stands between mpirun and one rank's command, on the rank's host.
+"""The wrapper stands between mpirun, or Rondel's own daemon, and one rank's command on its host.
 
 The wrapper sets what only that host knows (cores, interfaces, the local rank), and tells the
 launcher when the command starts and how it ends. It may import only the standard library, and
@@ -7,6 +7,7 @@ modules that do likewise.
 
 import contextlib
 import ctypes
+import itertools
 import os
 import re
 import signal
@@ -22,13 +23,17 @@ from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 from rondel._bootstrap.topology import Place
 from rondel._reporting import messages, supervision
-from rondel.launch import cpu_binding, network, stdin
+from rondel.launch import cpu_binding, meeting, network, stdin
+from rondel.launch.root_cause import shell_status
 
 KEPT = "_RONDEL_KEPT_"
 """This prefix marks a variable that is for the command, and that mpirun must not see or alter."""
 TOKEN = "_RONDEL_TOKEN"
 ADDED = "_RONDEL_ADDED"
 """This variable lists the rank's own variables, which a job that the rank starts must drop."""
+SECRET, STORE = "RONDEL_SECRET", "_RONDEL_STORE"
+"""Without MPI, ranks prove the first to each other. The second is rank 0's port and addresses."""
+TORCHS_PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 BOUND, NO_BRIDGES, FRAMED, UNTOUCHED = "bound", "^bridges", "framed", "untouched"
 
 CARRIERS: Mapping[int, int] = {signal.SIGINT: signal.SIGURG, signal.SIGTERM: signal.SIGPWR}
@@ -39,9 +44,9 @@ _RANK_VARIABLES = (
     [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")],
     ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
 )
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
+STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 # Launchers signal a rank's whole process group, so the command gets its own copy of each.
-_WATCHED = _STOP_SIGNALS | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD}
+_WATCHED = STOP_SIGNALS | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD}
 _ROOT_CAUSE_WAIT = 0.5
 """A failed rank puts off mpirun's end of the job for so many seconds, so that others can report."""
 
@@ -52,6 +57,8 @@ class RankSetup(NamedTuple):
     token: str = ""
     """The token marks the ranks' messages in their output. Without a token they send none."""
     folder: str = ""
+    master: str = ""
+    """This field has the address and the port for torch's store, with a comma between them."""
     counts: str = ""
     """This field lists each host's number of ranks, in rank order."""
     cores: str = ""
@@ -95,10 +102,21 @@ def horovod_variables(
     return {f"HOROVOD_{name}": str(value) for name, value in values.items()}
 
 
+def torch_variables(place: Sequence[int], counts: Sequence[int], master: str) -> dict[str, str]:
+    """Return what torchrun would set, given the values of `TORCHS_PLACE`."""
+    values = dict(zip(TORCHS_PLACE, map(str, place), strict=True))
+    rank, _, local_rank, local_size = place
+    for index, (end, count) in enumerate(zip(itertools.accumulate(counts), counts, strict=True)):
+        if (end - count + local_rank, count) == (rank, local_size):
+            values["GROUP_RANK"] = str(index)
+    return values | dict(zip(("MASTER_ADDR", "MASTER_PORT"), master.split(","), strict=True))
+
+
 def main(words: Sequence[str]) -> int:
     setup, command = decode(words)
-    names = next(names for names in _RANK_VARIABLES if names[0] in os.environ)
-    rank, size, local_rank, local_size = (int(os.environ[name]) for name in names)
+    has_mpi = STORE not in os.environ
+    names = next(n for n in _RANK_VARIABLES if n[0] in os.environ) if has_mpi else TORCHS_PLACE
+    rank, size, local_rank, local_size = place = [int(os.environ[name]) for name in names]
     host = socket.gethostname()
     if setup.token:
         os.environ[messages.ADDRESS] = messages.address(rank, setup.token)
@@ -107,14 +125,18 @@ def main(words: Sequence[str]) -> int:
     counts = [int(count) for count in setup.counts.split(",") if count]
     try:
         added = horovod_variables(rank, size, local_rank, local_size, counts)
+        added |= torch_variables(place, counts, setup.master)
+        for name in filter(os.environ.get, ("MASTER_ADDR", "MASTER_PORT")):
+            del added[name]  # The user has chosen.
         added |= {"HOROVOD_HOSTNAME": host, TOKEN: setup.token}
         if setup.heartbeat:
             added[supervision.JOB] = str(Path(tempfile.gettempdir(), os.environ[supervision.JOB]))
         if setup.network == NO_BRIDGES:
             added |= network.avoiding_bridges(network.addresses(), os.environ)
         elif setup.network:
-            fabric = network.may_use_fabric(os.environ)
-            added |= network.using(setup.network.split(","), network.addresses(), fabric=fabric)
+            wanted, fabric = setup.network.split(","), network.may_use_fabric(os.environ)
+            own = network.addresses(wanted, ipv6=not has_mpi)
+            added |= network.using(wanted, own, fabric=fabric)
         added |= _bind_cpus(local_rank, local_size, bound=setup.cores == BOUND)
     except ValueError as error:
         status, stopped = _refuse(f"on {host}, {error}", 1), False
@@ -124,18 +146,23 @@ def main(words: Sequence[str]) -> int:
             os.environ[name.removeprefix(KEPT)] = os.environ.pop(name)
         _enter(setup.folder, host, warns=local_rank == 0)
         oom_kills = _oom_kills()
-        status, stopped = _run_command(command, host, setup, rank)
+        # mpirun cannot reserve the port that it was planned with, so rank 0 does.
+        holds_port = has_mpi and rank == 0 and "MASTER_PORT" in added
+        with (holds_port and meeting.hold(int(added["MASTER_PORT"]))) or contextlib.nullcontext():
+            status, stopped = _run_command(command, host, setup, rank)
+        if (rank, status) == (0, 0) and size > 1 and meeting.was_used(os.environ["MASTER_PORT"]):
+            messages.send("used_store")
         if status and setup.heartbeat and _oom_kills() != oom_kills:
             messages.send("oom_killed")
     if status and not stopped:
         messages.send("failed", status)
         # MPI may have aborted this rank for want of another. Status 1 is an exception's.
         if setup.token and size > 1 and status > 1 and status != supervision.PAUSED:
-            signal.sigtimedwait(_STOP_SIGNALS, _ROOT_CAUSE_WAIT)
+            signal.sigtimedwait(STOP_SIGNALS, _ROOT_CAUSE_WAIT)
     messages.send("ended")
     if setup.heartbeat and status == supervision.PAUSED:
         return 0  # mpirun would otherwise cut the other ranks' exits short.
-    return status if status >= 0 else 128 - status
+    return shell_status(status)
 
 
 def _refuse(problem: str, status: int) -> int:
@@ -220,7 +247,7 @@ def _run_command(command: list[str], host: str, setup: RankSetup, rank: int) -> 
         if heartbeat:
             messages.send("alive")
         if heard := signal.sigtimedwait({*_WATCHED, *meanings}, float(heartbeat or 1)):
-            stopped |= heard.si_signo in _STOP_SIGNALS
+            stopped |= heard.si_signo in STOP_SIGNALS
             if heard.si_signo in meanings:
                 os.kill(target, meanings[heard.si_signo])
         if os.getppid() != daemon:  # The daemon was killed, so nobody else will end this rank.
@@ -228,7 +255,7 @@ def _run_command(command: list[str], host: str, setup: RankSetup, rank: int) -> 
         if (status := process.poll()) is not None:
             if status == -signal.SIGKILL and not was_stopped:
                 return status, False  # mpirun's own SIGKILL would have ended this process too.
-            return status, stopped or bool(signal.sigpending() & _STOP_SIGNALS)
+            return status, stopped or bool(signal.sigpending() & STOP_SIGNALS)
 
 
 def _relay_input(pipe: IO[bytes]) -> None:

@@ -104,8 +104,7 @@ class RootCauseFinder:
                 priority = Priority.UNEXPLAINED
         elif status == 1 and (printed := b"".join(self._exception_lines.get(rank, ())).strip()):
             text += f" after {shortened(printed.decode(errors='replace'))}"
-        shell_status = status if status > 0 else 128 - status
-        return RankFailure(priority, shell_status, text, is_explained=status in _KILLS)
+        return RankFailure(priority, shell_status(status), text, is_explained=status in _KILLS)
 
     def _missed(self, witness: int, report: dict) -> str:
         """Blame the rank that left, and not the rank that raised an exception for want of it."""
@@ -120,8 +119,12 @@ class RootCauseFinder:
         return f"rank {rank} on {self._hosts[rank]}"
 
 
+def shell_status(status: int) -> int:
+    return status if status >= 0 else 128 - status
+
+
 def describe_exit(status: int) -> str:
-    if status > 0:
+    if status >= 0:
         return f"exited with status {status}"
     hint = ", as when memory runs out" if status == -signal.SIGKILL else ""
     return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"

@@ -1,4 +1,4 @@
-"""This module plans the Slurm step in which mpirun's `srun` starts one daemon on each node.
+"""This module plans the Slurm step in which a launcher's `srun` starts one daemon on each node.
 
 That `srun` takes its options from variables, and what they leave open from the job's request. Both
 describe the job's tasks. A daemon stands for all of a node's tasks, so it needs other options.
@@ -19,6 +19,8 @@ _FOR_TASKS = re.compile(
     r"SRUN_(CPUS_PER_TASK|EXPORT_ENV)|SLURM_(CPUS_PER_(TASK|GPU)|GPUS(_PER_(TASK|SOCKET))?"
     r"|TRES_PER_TASK|NTASKS_PER_\w+|(CPU|MEM|GPU|TRES)_BIND\w*|DISTRIBUTION|EXACT|EXPORT_ENV)"
 )
+# These variables would alter the daemons' output or input, which Rondel's own launcher speaks over.
+_FOR_STREAMS = re.compile(r"SLURM_(LABELIO|UNBUFFEREDIO|STD(IN|OUT|ERR)MODE)|SRUN_(OUTPUT|ERROR)")
 # These variables ask for GPUs in a way that does not carry over to a step of one task on each node.
 _GPU_REQUESTS = re.compile(r"SLURM_(GPUS|GPUS_PER_TASK|GPUS_PER_SOCKET|NTASKS_PER_GPU)")
 
@@ -28,15 +30,16 @@ class DaemonStep(NamedTuple):
     """`srun` starts daemons on these nodes. There are none if the job does not use `srun`."""
     settings: Mapping[str, str] = {}
     hidden: Sequence[str] = ()
-    """mpirun must not see these variables."""
+    """The launcher must not see these variables."""
 
 
 def plan_step(
     environment: Mapping[str, str],
-    launcher: Mpirun,
+    launcher: Mpirun | None,
     placement: Sequence[Host],
     local_names: Sequence[str],
 ) -> DaemonStep:
+    """Plan the step for this mpirun, or else for Rondel's own launcher."""
     try:
         allocated = [node.name for node in slurm.allocation(environment)]
     except ValueError:  # A job that names its own hosts needs no readable allocation.
@@ -45,24 +48,25 @@ def plan_step(
         return DaemonStep()
     here = next((name for name in allocated if name.lower() in local_names), None)
     hidden = sorted(filter(_FOR_TASKS.fullmatch, environment))
+    hidden += [] if launcher else sorted(filter(_FOR_STREAMS.fullmatch, environment))
     # Slurm's own PMI would give the ranks a second identity, at which MPICH aborts.
     settings = {"SLURM_MPI_TYPE": "none"}
     hosts = [Host(here, h.slots) if here and h.name == "localhost" else h for h in placement]
     if not set(allocated).issuperset(host.name for host in hosts):
         return DaemonStep((), settings, hidden)
 
-    if launcher.is_open_mpi:  # Open MPI reads these two variables, which disagree inside a step.
+    if launcher and launcher.is_open_mpi:  # It reads these two, which disagree inside a step.
         settings["SLURM_NODELIST"] = ",".join(host.name for host in hosts)
         settings["SLURM_TASKS_PER_NODE"] = ",".join(str(host.slots) for host in hosts)
     remote = [host for host in hosts if host.name != here]
-    # Open MPI forks this node's ranks itself. MPICH does so only if there are no others.
-    nodes = hosts if remote and not launcher.is_open_mpi else remote
+    # A launcher forks this node's ranks itself, but MPICH does so only if there are no others.
+    nodes = hosts if remote and launcher and not launcher.is_open_mpi else remote
     if here and _lacks_its_share(environment, hosts, here):
         nodes = hosts
-        if launcher.is_open_mpi:
+        if launcher and launcher.is_open_mpi:
             prefix = "PRTE" if launcher.version >= (5,) else "OMPI"
             settings[f"{prefix}_MCA_ras_base_launch_orted_on_hn"] = "1"
-        else:
+        elif launcher:
             settings["HYDRA_LAUNCHER"] = "slurm"
     if nodes and (gpus := _all_gpus(environment, nodes)):
         settings |= gpus

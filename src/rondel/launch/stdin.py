@@ -53,7 +53,7 @@ def forward(
     def run() -> None:
         # In the background, a read of the terminal then fails, and does not stop the launcher.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
-        pending = frames(_read_own if has_input else lambda _: b"", is_local=is_local)
+        pending = frames(read_own if has_input else lambda _: b"", is_local=is_local)
         with contextlib.suppress(OSError, ValueError):  # The job has ended, and closed the pipe.
             while (not is_asked or requests.acquire()) and (frame := next(pending, None)):
                 send(frame)
@@ -69,7 +69,7 @@ def in_background() -> bool:
     return False
 
 
-def _read_own(count: int) -> bytes:
+def read_own(count: int) -> bytes:
     while True:
         try:
             return os.read(0, count)

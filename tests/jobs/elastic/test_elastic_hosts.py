@@ -13,7 +13,7 @@ def after(signal, action):
     return f"(until [[ -e {signal}.done ]]; do sleep 0.05; done; {action}) &\n"
 
 
-@shell.each_mpi
+@shell.each_way
 def test_the_host_of_rank_0_is_lost_with_its_files(tmp_path, mpi):
     lose = after("lose", "touch h2.down; ip netns pids h2 | xargs kill -9; rm -rf tmp.h2")
     disturb = "if (step, host) == (5, 'h2'): time.sleep(0.5), once('lose'), time.sleep(60)"
@@ -23,7 +23,9 @@ def test_the_host_of_rank_0_is_lost_with_its_files(tmp_path, mpi):
     assert elastic.left_in(tmp_path) == []
 
 
-@pytest.mark.parametrize("mpi", ["openmpi", pytest.param("mpich", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "mpi", ["openmpi", pytest.param("mpich", marks=pytest.mark.thorough), shell.THOROUGH_OWN]
+)
 def test_a_host_is_cut_off(tmp_path, mpi):
     cut = after("cut", "touch h3.down; ip -n h3 link set eth0 down")
     disturb = "if (step, host) == (5, 'h3'): time.sleep(0.5), once('cut'), time.sleep(1)"
@@ -35,7 +37,9 @@ def test_a_host_is_cut_off(tmp_path, mpi):
     assert "h3 cannot be reached, so its temporary folder may still hold" in job.output
 
 
-@pytest.mark.parametrize("mpi", ["mpich", pytest.param("openmpi", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "mpi", ["mpich", pytest.param("openmpi", marks=pytest.mark.thorough), shell.THOROUGH_OWN]
+)
 def test_a_host_is_added_and_then_all_are_replaced(tmp_path, mpi):
     disturb = """
         if (step, size) in [(3, 2), (6, 3)] and once(f"{step}-{rank}"):
@@ -54,7 +58,8 @@ def test_a_host_is_added_and_then_all_are_replaced(tmp_path, mpi):
     assert elastic.left_in(tmp_path) == []
 
 
-def test_a_blacklisted_host_comes_back_after_its_cool_down(tmp_path):
+@pytest.mark.parametrize("mpi", ["mpich", shell.THOROUGH_OWN])
+def test_a_blacklisted_host_comes_back_after_its_cool_down(tmp_path, mpi):
     disturb = """
         if (step, host) == (3, "h2") and once(step):
             die()
@@ -62,15 +67,16 @@ def test_a_blacklisted_host_comes_back_after_its_cool_down(tmp_path):
             until_the_launch_ends(state)
     """
     script = "rondel run -np 2 --min-np 1 -H h2,h1 --blacklist-cooldown-range 1 2 python train.py"
-    job = elastic.run(script, tmp_path, disturb, hosts=2, mpi="mpich")
+    job = elastic.run(script, tmp_path, disturb, hosts=2, mpi=mpi)
     assert_trained(job, tmp_path)
     assert [ranks for _, ranks in launches(job)] == [2, 1, 2]
     assert "h2 is blacklisted for 2 s" in job.output and "on h1:1, h2:1." in job.output
 
 
-def test_a_bug_on_one_host_blacklists_nothing(tmp_path):
+@pytest.mark.parametrize("mpi", ["mpich", shell.THOROUGH_OWN])
+def test_a_bug_on_one_host_blacklists_nothing(tmp_path, mpi):
     disturb = "if (step, host) == (3, 'h3'): 1 / 0"
-    job = elastic.run(f"{RUN} python train.py", tmp_path, disturb, hosts=4, mpi="mpich")
+    job = elastic.run(f"{RUN} python train.py", tmp_path, disturb, hosts=4, mpi=mpi)
     assert job.status == 1 and "ZeroDivisionError" in job.output and len(launches(job)) == 1
     assert "blacklisted" not in job.output and "--resume" in elastic.resuming(job)
     assert len(elastic.left_in(tmp_path)) == 4
@@ -99,7 +105,7 @@ def test_a_full_disk_costs_no_earlier_commit(tmp_path):
     assert launches(job) == [(0, 2), (11, 2)]
 
 
-@shell.each_mpi
+@shell.each_way_if_thorough
 def test_a_job_that_is_not_elastic_fails_when_a_host_is_lost(tmp_path, mpi):
     lose = after("lose", "ip netns pids h2 | xargs kill -9")
     disturb = "if host == 'h2': once('lose'), time.sleep(60)"
@@ -107,11 +113,12 @@ def test_a_job_that_is_not_elastic_fails_when_a_host_is_lost(tmp_path, mpi):
     assert elastic.run(script, tmp_path, disturb, hosts=3, mpi=mpi, timeout=30).status != 0
 
 
-def test_a_shared_state_directory_outlives_all_hosts(tmp_path):
+@pytest.mark.parametrize("mpi", ["mpich", shell.THOROUGH_OWN])
+def test_a_shared_state_directory_outlives_all_hosts(tmp_path, mpi):
     lose = after("lose", "touch h2.down; echo h3:2 >hosts; ip netns pids h2 | xargs kill -9")
     disturb = "if (step, host) == (5, 'h2'): time.sleep(0.5), once('lose'), time.sleep(60)"
     script = f"{lose}{DISCOVERED} --state-dir shared python train.py"
-    job = elastic.run(script, tmp_path, disturb, {"hosts": "h2:2"}, hosts=3, mpi="mpich")
+    job = elastic.run(script, tmp_path, disturb, {"hosts": "h2:2"}, hosts=3, mpi=mpi)
     assert_trained(job, tmp_path)
     assert launches(job) == [(0, 2), (5, 2)]
 

@@ -11,7 +11,7 @@ THREE = "rondel run -np 3 --min-np 2 -H localhost:3"
 TWO = "rondel run -np 2 --min-np 1"
 
 
-@shell.each_mpi
+@shell.each_way
 def test_any_rank_may_be_killed(tmp_path, mpi):
     disturb = "if (step, rank) in [(3, 0), (7, 2)] and once(step): die()"
     job = elastic.run(f"{THREE} --output-filename out python train.py", tmp_path, disturb, mpi=mpi)
@@ -24,7 +24,7 @@ def test_any_rank_may_be_killed(tmp_path, mpi):
     assert elastic.left_in(tmp_path) == []
 
 
-@shell.each_mpi
+@shell.each_way_if_thorough
 def test_so_may_what_stands_between_a_rank_and_the_launcher(tmp_path, mpi):
     disturb = """
         open(f"{FOLDER}/pids", "a").write(f"{os.getpid()}\\n")
@@ -44,10 +44,13 @@ def test_so_may_what_stands_between_a_rank_and_the_launcher(tmp_path, mpi):
         assert not os.path.exists(f"/proc/{pid}/cwd")
 
 
-def test_a_shell_in_between_and_a_rank_alone(tmp_path):
+@pytest.mark.parametrize("mpi", ["openmpi", shell.THOROUGH_OWN])
+def test_a_shell_in_between_and_a_rank_alone(tmp_path, mpi):
     inner = "TMPDIR=$(mktemp -d) python train.py >>log </dev/null; exit"
     script = f"rondel run -np 1 --min-np 1 bash -c '{inner}'"
-    job = elastic.run(script, tmp_path, "if step == 5 and once(step): time.sleep(0.5), die()")
+    job = elastic.run(
+        script, tmp_path, "if step == 5 and once(step): time.sleep(0.5), die()", mpi=mpi
+    )
     assert_trained(job, tmp_path)
     assert "from step 5 on 1 ranks" in (tmp_path / "log").read_text()
     assert list(tmp_path.rglob("rondel-*")) == []
@@ -60,6 +63,9 @@ def test_a_shell_in_between_and_a_rank_alone(tmp_path):
         ("sys.exit(3)", 3, "status 3", "mpich"),
         ("sys.exit(0)", 1, "PeerError", "openmpi"),
         ("rondel.allreduce(np.zeros(3))", 1, "MismatchError", "mpich"),
+        ("1 / 0", 1, "ZeroDivisionError", shell.OWN),
+        pytest.param("sys.exit(3)", 3, "status 3", shell.OWN, marks=pytest.mark.thorough),
+        pytest.param("sys.exit(0)", 1, "PeerError", shell.OWN, marks=pytest.mark.thorough),
     ],
 )
 def test_a_bug_ends_the_job(tmp_path, fault, status, said, mpi):
@@ -77,20 +83,22 @@ def test_a_script_that_cannot_start_is_not_tried_again(tmp_path):
     assert elastic.left_in(tmp_path) == []
 
 
-def test_a_crash_that_comes_every_time_ends_the_job(tmp_path):
-    job = elastic.run(f"{TWO} python train.py", tmp_path, "if rank: die(signal.SIGSEGV)")
+@pytest.mark.parametrize("mpi", ["openmpi", shell.THOROUGH_OWN])
+def test_a_crash_that_comes_every_time_ends_the_job(tmp_path, mpi):
+    job = elastic.run(f"{TWO} python train.py", tmp_path, "if rank: die(signal.SIGSEGV)", mpi=mpi)
     assert job.status == 139 and len(launches(job)) == 3, job.output
     assert "in disturb" in job.output and "3 failures with no progress" in job.output
 
 
-def test_an_internal_error_is_tried_again_up_to_the_reset_limit(tmp_path):
+@pytest.mark.parametrize("mpi", ["openmpi", shell.THOROUGH_OWN])
+def test_an_internal_error_is_tried_again_up_to_the_reset_limit(tmp_path, mpi):
     disturb = "if rank and step % 4 == 0 and once(step): raise rondel.HorovodInternalError('x')"
-    job = elastic.run(f"{TWO} --reset-limit 1 python train.py", tmp_path, disturb)
+    job = elastic.run(f"{TWO} --reset-limit 1 python train.py", tmp_path, disturb, mpi=mpi)
     assert job.status == 1 and len(launches(job)) == 2 and "reset limit of 1" in job.output
     assert "--resume" in elastic.resuming(job)
 
 
-@shell.each_mpi
+@shell.each_way_if_thorough
 def test_growing_and_shrinking_lose_no_step(tmp_path, mpi):
     disturb = """
         if step in (4, 8):
@@ -158,8 +166,8 @@ _SIGTERM = """
 
 @pytest.mark.parametrize(
     ("mpi", "targets"),
-    [("mpich", "line[-1:]"), *((mpi, "[os.getpid(), *line]") for mpi in shell.MPIS)],
-    ids=["to the launcher", *(f"to every process of {mpi}" for mpi in shell.MPIS)],
+    [("mpich", "line[-1:]"), *((mpi, "[os.getpid(), *line]") for mpi in shell.WAYS)],
+    ids=["to the launcher", *(f"to every process of {mpi}" for mpi in shell.WAYS)],
 )
 def test_sigterm_stops_at_a_commit_and_the_next_job_resumes(tmp_path, mpi, targets):
     script = "echo $$ >launcher; exec rondel run -np 2 --state-dir a/state python train.py"
@@ -197,7 +205,8 @@ def test_a_new_job_never_takes_an_old_jobs_state(tmp_path):
     assert launches(job) == [(0, 1)] and elastic.left_in(tmp_path) == [old]
 
 
-def test_a_function_is_called_again_and_gives_the_last_results(tmp_path):
+@pytest.mark.parametrize("mpi", ["openmpi", shell.THOROUGH_OWN])
+def test_a_function_is_called_again_and_gives_the_last_results(tmp_path, mpi):
     caller = """
         import os, time, rondel
         from rondel.common.elastic import ObjectState, run_fn
@@ -220,14 +229,15 @@ def test_a_function_is_called_again_and_gives_the_last_results(tmp_path):
         rondel.run(lambda: {}["key"], num_proc=2, min_num_proc=1)
     """
     job = elastic.run(
-        "python caller.py", tmp_path, files={"caller.py": caller, "hosts": "localhost:2"}
+        "python caller.py", tmp_path, files={"caller.py": caller, "hosts": "localhost:2"}, mpi=mpi
     )
     assert "\n[6]\n" in job.output and job.output.count("launching again") == 2, job.output
     assert job.status == 1 and job.output.endswith("KeyError: 'key'\n")
 
 
-def test_a_short_run_of_chaos(tmp_path):
-    job = shell.run(f"python {launcher.TESTS}/chaos.py 2", tmp_path, timeout=240)
+@pytest.mark.parametrize("mpi", ["openmpi", shell.THOROUGH_OWN])
+def test_a_short_run_of_chaos(tmp_path, mpi):
+    job = shell.run(f"python {launcher.TESTS}/chaos.py 2", tmp_path, mpi, timeout=240)
     assert job.status == 0 and "the weights are one process's" in job.output, job.output
 
 
@@ -238,7 +248,7 @@ def test_commits_that_have_vanished_end_the_job(tmp_path):
     assert launches(job) == [(0, 1)] and "To resume" not in job.output
 
 
-@shell.each_mpi
+@shell.each_way
 def test_a_script_that_never_commits_gets_its_sigterm(tmp_path, mpi):
     program = "trap 'touch saved; exit' TERM; kill $(cat launcher); sleep 20 & wait"
     script = "echo $$ >launcher; exec rondel run -np 1 --state-dir s bash program"

@@ -3,7 +3,7 @@
 import stat
 
 import pytest
-from harness import elastic
+from harness import elastic, shell
 from harness.elastic import assert_trained, launches, resuming
 
 thorough = pytest.mark.thorough
@@ -64,11 +64,12 @@ def test_the_command_is_quoted_and_resumes_as_often_as_need_be(tmp_path):
         ),
     ],
 )
-def test_a_job_that_is_stopped_resumes(tmp_path, flags, disturb, status, said):
+@pytest.mark.parametrize("mpi", ["openmpi", shell.THOROUGH_OWN])
+def test_a_job_that_is_stopped_resumes(tmp_path, flags, disturb, status, said, mpi):
     script = f"echo $$ >launcher; exec rondel run -np 2 --min-np 1 {flags} python train.py"
-    job = elastic.run(script, tmp_path, disturb)
+    job = elastic.run(script, tmp_path, disturb, mpi=mpi)
     assert job.status == status and said in job.output, job.output
-    assert_resumes(job, tmp_path, 2)
+    assert_resumes(job, tmp_path, 2, mpi=mpi)
     assert elastic.left_in(tmp_path) == []
 
 
@@ -179,7 +180,9 @@ def _own_folders(suffix):
     return f"{edit}; export TEMP=$TMPDIR; unset TMPDIR\n"
 
 
-@pytest.mark.parametrize("mpi", ["mpich", pytest.param("openmpi", marks=thorough)])
+@pytest.mark.parametrize(
+    "mpi", ["mpich", pytest.param("openmpi", marks=thorough), shell.THOROUGH_OWN]
+)
 def test_hosts_whose_temporary_folders_differ(tmp_path, mpi):
     """The launcher's host has no rank, and the others' folders change between the two jobs."""
     command = "rondel run -np 2 --min-np 2 -H h2,h3 python train.py"

@@ -2,7 +2,7 @@
 
 import pytest
 import standin
-from harness import elastic
+from harness import elastic, shell
 from harness.elastic import assert_trained, launches
 
 thorough = pytest.mark.thorough
@@ -14,7 +14,9 @@ python "$@" || exit $(($? > 128 ? $? : 7))
 """
 
 
-@pytest.mark.parametrize("mpi", ["openmpi", pytest.param("mpich", marks=thorough)])
+@pytest.mark.parametrize(
+    "mpi", ["openmpi", pytest.param("mpich", marks=thorough), shell.THOROUGH_OWN]
+)
 def test_in_init(tmp_path, mpi):
     script = "RONDEL_TIMEOUT=3 rondel run -np 2 --min-np 2 ./late train.py"
     job = elastic.run(script, tmp_path, KILL, {"late": _LATE}, mpi=mpi)
@@ -58,7 +60,7 @@ def test_outside_the_training_function_with_a_shutdown_in_finally(tmp_path):
 
 
 @thorough
-@pytest.mark.parametrize("mpi", ["openmpi", "mpich"])
+@shell.each_way
 def test_a_host_that_is_slow_to_start(tmp_path, mpi):
     """The ranks that have started answer the launcher's SIGTERM with a failure."""
     wrapper = "#!/bin/bash\ntrap 'exit 3' TERM\npython train.py & wait $!\n"

@@ -71,7 +71,7 @@ def test_a_script_that_calls_horovod_run_needs_no_edit(mpi, tmp_path):
     }
     job = shell.run("rondel run --as-horovod -np 1 python code/p.py", tmp_path, mpi, files=files)
     assert shell.said(job) == {0: ["[(0, 2, '2'), (1, 2, '2')]"]}, job.output
-    assert "use_gloo has no effect" in job.output and "np is an old name" in job.output
+    assert "no effect" not in job.output and "np is an old name" in job.output
 
 
 def test_a_function_may_import_horovod_and_old_mpi_arguments_count(tmp_path):

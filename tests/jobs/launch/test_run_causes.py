@@ -78,7 +78,7 @@ QUICK = {("buffers", False, "openmpi")}
     ("hook", "is_early", "mpi"),
     [
         pytest.param(*case, marks=() if case in QUICK else thorough)
-        for case in ((h, early, m) for h in HOOKS for early in (False, True) for m in shell.MPIS)
+        for case in ((h, early, m) for h in HOOKS for early in (False, True) for m in shell.WAYS)
     ],
 )
 def test_an_exception_prints_once_and_is_the_last_line(hook, is_early, mpi, tmp_path):
@@ -137,9 +137,13 @@ def test_a_programs_own_abort_is_shown(mpi, tmp_path):
 
 @pytest.mark.parametrize(
     ("mpi", "words"),
-    [("openmpi", f"rondel run: rank 1 on {HOST} was ended by signal 9"), ("mpich", "BAD TERMIN")],
+    [
+        ("openmpi", f"rondel run: rank 1 on {HOST} was ended by signal 9"),
+        ("mpich", "BAD TERMIN"),
+        (shell.OWN, f"rondel run: rank 1 on {HOST} was ended by signal 9"),
+    ],
 )
-def test_a_rank_that_could_say_nothing_is_explained_by_mpirun(mpi, words, tmp_path):
+def test_a_rank_that_could_say_nothing_is_explained_by_the_launcher(mpi, words, tmp_path):
     rank = "[ $HOROVOD_RANK = 1 ] || exec sleep 50; kill -9 $PPID"
     job = shell.run(f"rondel run -np 2 sh -c '{rank}'", tmp_path, mpi, timeout=30)
     assert job.status != 0 and words in job.output, job.output
@@ -154,10 +158,13 @@ def test_a_rank_that_could_say_nothing_is_explained_by_mpirun(mpi, words, tmp_pa
         pytest.param("rondel.shutdown()", 1, "called shutdown() while other", marks=thorough),
     ],
 )
+@pytest.mark.parametrize("mpi", ["openmpi", shell.THOROUGH_OWN])
 def test_the_rank_that_left_is_blamed_and_not_the_one_that_missed_it(
-    leave, status, words, tmp_path
+    leave, status, words, mpi, tmp_path
 ):
-    job = run(f"{IMPORTS}rondel.init()\n{leave} if rondel.rank() else rondel.barrier()", tmp_path)
+    job = run(
+        f"{IMPORTS}rondel.init()\n{leave} if rondel.rank() else rondel.barrier()", tmp_path, mpi
+    )
     assert job.status == status, job.output
     assert f"\nrondel run: rank 1 on {HOST} {words}" in job.output, job.output
 
@@ -182,6 +189,8 @@ KILLED_AND_SLOW_TO_SAY_SO = """
         ("openmpi", ""),
         pytest.param("mpich", "", marks=thorough),
         pytest.param("openmpi", "--min-np 1 --reset-limit 0", marks=thorough),
+        (shell.OWN, ""),
+        pytest.param(shell.OWN, "--min-np 1 --reset-limit 0", marks=thorough),
     ],
 )
 def test_a_killed_rank_is_blamed_though_its_report_comes_last(mpi, flags, tmp_path):

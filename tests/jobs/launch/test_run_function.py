@@ -14,7 +14,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from harness import shell
-from harness.shell import each_mpi
 
 import rondel
 
@@ -25,9 +24,11 @@ pytestmark = pytest.mark.timeout(60)
 def library(request, monkeypatch):
     mpi = request.getfixturevalue("mpi") if "mpi" in request.fixturenames else "mpich"
     monkeypatch.setattr(os, "environ", shell.environment(mpi))
+    if mpi == shell.OWN:
+        monkeypatch.setitem(sys.modules, "mpi4py", None)
 
 
-@each_mpi
+@shell.each_way
 def test_a_closure_runs_on_every_rank_with_large_arguments_and_results(mpi):
     data = np.random.default_rng(0).integers(0, 100, 300_000)
 
@@ -43,7 +44,15 @@ def test_a_closure_runs_on_every_rank_with_large_arguments_and_results(mpi):
     assert sorted(shown.getvalue().splitlines()) == ["[0]<stdout>:from 0", "[1]<stdout>:from 1"]
 
 
-@pytest.mark.parametrize(("mpi", "shuts_down"), [("openmpi", False), ("mpich", True)])
+@pytest.mark.parametrize(
+    ("mpi", "shuts_down"),
+    [
+        ("openmpi", False),
+        ("mpich", True),
+        (shell.OWN, True),
+        pytest.param(shell.OWN, False, marks=pytest.mark.thorough),
+    ],
+)
 def test_a_ranks_exception_is_raised_with_its_traceback(mpi, shuts_down):
     class Diverged(ValueError):
         pass
@@ -65,7 +74,8 @@ def test_a_ranks_exception_is_raised_with_its_traceback(mpi, shuts_down):
     assert "rank 1 on" in shown and 'raise Diverged("the loss is nan", 17)' in shown
 
 
-def test_what_cannot_come_back_is_described():
+@pytest.mark.parametrize("mpi", ["mpich", shell.THOROUGH_OWN])
+def test_what_cannot_come_back_is_described(mpi):
     class Awkward(Exception):
         def __init__(self, a, b):
             super().__init__(f"{a} and {b}")
@@ -84,7 +94,8 @@ def test_what_cannot_come_back_is_described():
             rondel.run(work)
 
 
-def test_an_interrupt_stops_the_ranks(monkeypatch):
+@pytest.mark.parametrize("mpi", ["mpich", shell.THOROUGH_OWN])
+def test_an_interrupt_stops_the_ranks(mpi, monkeypatch):
     class Interrupting(io.StringIO):
         def write(self, text):
             raise KeyboardInterrupt(text)
@@ -95,7 +106,7 @@ def test_an_interrupt_stops_the_ranks(monkeypatch):
     assert not os.path.exists(f"/proc/{int(str(caught.value).partition(':')[2])}")
 
 
-@each_mpi
+@shell.each_way_if_thorough
 def test_hosts_need_not_share_the_scripts_folder(mpi, tmp_path):
     script = """
         import os, socket, numpy, rondel
@@ -126,6 +137,7 @@ def test_hosts_need_not_share_the_scripts_folder(mpi, tmp_path):
         ({"hosts": ["a"]}, TypeError, "'a:2,b:2'"),
         ({"hosts": "a", "hostfile": "f"}, ValueError, "not both"),
         ({"use_gloo": True, "use_mpi": True}, ValueError, "not both"),
+        ({"use_gloo": True, "mpi_args": "-x A"}, ValueError, "without MPI"),
         ({"min_np": 2}, ValueError, "1 is not from 2"),
         ({"min_num_proc": 1, "reset_limit": -1}, ValueError, "reset-limit must be"),
         ({"start_timeout": -1}, ValueError, "above 0"),

@@ -9,7 +9,6 @@ import subprocess
 
 import pytest
 from harness import launcher, shell
-from harness.shell import each_mpi
 
 thorough = pytest.mark.thorough
 EMPTY = hashlib.sha256().hexdigest()
@@ -20,7 +19,7 @@ def digests(job):
     return [lines[0].split()[0] for _, lines in sorted(shell.said(job).items())]
 
 
-@each_mpi
+@shell.each_way
 @pytest.mark.parametrize("hosts", [pytest.param("h1,h2", marks=thorough), "h2,h1"])
 def test_a_large_input_reaches_a_slow_reader_whole(hosts, mpi, tmp_path):
     (tmp_path / "data").write_bytes(data := random.Random(0).randbytes(300_000))
@@ -29,7 +28,9 @@ def test_a_large_input_reaches_a_slow_reader_whole(hosts, mpi, tmp_path):
     assert digests(job) == [hashlib.sha256(data).hexdigest(), EMPTY]
 
 
-@pytest.mark.parametrize("mpi", ["openmpi", pytest.param("mpich", marks=thorough)])
+@pytest.mark.parametrize(
+    "mpi", ["openmpi", pytest.param("mpich", marks=thorough), shell.THOROUGH_OWN]
+)
 @pytest.mark.parametrize(
     ("redirection", "data"),
     [
@@ -56,14 +57,16 @@ def test_the_input_ends_when_the_user_takes_over_the_output(mpi, flag, tmp_path)
 
 
 @thorough
-@each_mpi
+@shell.each_way
 @pytest.mark.parametrize("command", ["head -1", "echo y"])
 def test_an_input_that_is_not_read_to_its_end_does_no_harm(command, mpi, tmp_path):
     job = shell.run(f"yes | rondel run -np 1 {command}", tmp_path, mpi, timeout=30)
     assert (job.status, job.output) == (0, "[0]<stdout>:y\n")
 
 
-@pytest.mark.parametrize("mpi", ["openmpi", pytest.param("mpich", marks=thorough)])
+@pytest.mark.parametrize(
+    "mpi", ["openmpi", pytest.param("mpich", marks=thorough), shell.THOROUGH_OWN]
+)
 def test_a_terminal_serves_input_and_pdb_until_ctrl_d(mpi):
     source = "import sys; name = input('Name? '); breakpoint()\nprint(repr(sys.stdin.read()), 0)"
     command = [launcher.PROGRAMS / "rondel", "run", "-np", "1", "python", "-c", source]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from harness import launcher, shell
-from harness.shell import each_mpi
+from harness.shell import OWN
 
 from rondel._bootstrap.topology import Place
 from rondel.launch import cpu_binding
@@ -38,7 +38,7 @@ def reports(script, tmp_path, files=None, **options):
     return [json.loads(lines[0]) for _, lines in sorted(shell.said(job).items())]
 
 
-@each_mpi
+@shell.each_way
 def test_more_ranks_than_cores_get_their_arguments_and_settings(mpi, tmp_path):
     cpu = min(os.sched_getaffinity(0))
     found = reports(
@@ -56,19 +56,20 @@ def test_more_ranks_than_cores_get_their_arguments_and_settings(mpi, tmp_path):
         assert report["env"]["OMP_NUM_THREADS"] == "1"
 
 
-def test_ranks_share_the_cores_unless_the_user_wants_more_threads(tmp_path):
+@pytest.mark.parametrize("mpi", ["openmpi", shell.THOROUGH_OWN])
+def test_ranks_share_the_cores_unless_the_user_wants_more_threads(mpi, tmp_path):
     machine = cpu_binding.cores_of(os.sched_getaffinity(0))
     if len(machine) < 2 or Place.here().quota < 2:
         pytest.skip("needs two whole cores")
     first, second = machine[0][0], machine[1][0]
     show = "sh -c 'echo $OMP_NUM_THREADS $(taskset -cp $$ | cut -d: -f2)'"
     start = f"taskset -c {first},{second} rondel run -np 2 {show}"
-    said = shell.said(shell.run(f"{start}; OMP_NUM_THREADS=2 {start}", tmp_path))
+    said = shell.said(shell.run(f"{start}; OMP_NUM_THREADS=2 {start}", tmp_path, mpi))
     both = f"2 {min(first, second)},{max(first, second)}"
     assert said == {0: [f"1 {first}", both], 1: [f"1 {second}", both]}
 
 
-@each_mpi
+@shell.each_way
 def test_output_is_tagged_whole_timed_and_filed(mpi, tmp_path):
     program = """
         import os, sys
@@ -102,6 +103,8 @@ def test_output_is_tagged_whole_timed_and_filed(mpi, tmp_path):
         ("openmpi", "exit 7", 7, "exited with status 7"),
         ("mpich", "exit 7", 7, "exited with status 7"),
         ("openmpi", "kill -9 $$", 137, "was ended by signal 9"),
+        (OWN, "exit 7", 7, "exited with status 7"),
+        (OWN, "kill -9 $$", 137, "was ended by signal 9"),
     ],
 )
 def test_a_failed_rank_ends_the_job_with_its_status(mpi, ending, status, words, tmp_path):
@@ -111,7 +114,7 @@ def test_a_failed_rank_ends_the_job_with_its_status(mpi, ending, status, words, 
     assert re.match(rf"rondel run: rank 1 on \S+ {words}", job.output.splitlines()[-1]), job.output
 
 
-@each_mpi
+@shell.each_way
 def test_an_exception_after_init_is_shown_and_ends_the_job(mpi, tmp_path):
     program = "import rondel, time; rondel.init(); 1 / (rondel.rank() - 1); time.sleep(50)"
     job = shell.run(f"rondel run -np 2 python -c '{program}'", tmp_path, mpi, timeout=30)
@@ -144,6 +147,9 @@ def is_alive(pid):
         ("mpich", signal.SIGTERM, 143, "TERM"),
         ("mpich", signal.SIGUSR1, 0, "USR1"),
         ("openmpi", signal.SIGKILL, -9, None),
+        (OWN, signal.SIGINT, 130, "INT"),
+        pytest.param(OWN, signal.SIGTERM, 143, "TERM", marks=pytest.mark.thorough),
+        pytest.param(OWN, signal.SIGUSR1, 0, "USR1", marks=pytest.mark.thorough),
     ],
 )
 def test_a_signal_reaches_every_rank_and_leaves_none(mpi, number, status, heard):
@@ -172,15 +178,17 @@ def test_a_signal_reaches_every_rank_and_leaves_none(mpi, number, status, heard)
     assert not any(map(is_alive, pids))
 
 
-def test_a_closed_pipe_ends_the_job(tmp_path):
+@pytest.mark.parametrize("mpi", ["mpich", shell.THOROUGH_OWN])
+def test_a_closed_pipe_ends_the_job(mpi, tmp_path):
     rank = "while sleep 0.01; do echo y; done"
     script = f"rondel run -np 1 sh -c '{rank}' | head -1; echo ${{PIPESTATUS[0]}}"
-    assert shell.run(script, tmp_path, "mpich", timeout=30).output == "[0]<stdout>:y\n141\n"
+    assert shell.run(script, tmp_path, mpi, timeout=30).output == "[0]<stdout>:y\n141\n"
 
 
-def test_the_dry_runs_command_works_when_pasted(tmp_path):
+@pytest.mark.parametrize("mpi", ["openmpi", OWN])
+def test_the_dry_runs_command_works_when_pasted(mpi, tmp_path):
     script = "rondel run --dry-run -np 2 --log-level info printenv HOROVOD_LOG_LEVEL >c; sh c"
-    job = shell.run(script, tmp_path)
+    job = shell.run(script, tmp_path, mpi)
     assert job.status == 0 and job.output.count("INFO") == len(job.output.splitlines()) == 2
 
 
@@ -197,7 +205,7 @@ BRIDGES = """
 SBIN = "PATH=$PATH:/usr/sbin:/sbin"
 
 
-@each_mpi
+@shell.each_way
 def test_hosts_fill_in_order_over_ssh_despite_dockers_bridges(mpi, tmp_path):
     value = 'two  words; "$(date)"\n=é'
     flags = "-np 4 --hostfile hosts --tcp -p 2222 -i key"
@@ -218,7 +226,7 @@ def test_hosts_fill_in_order_over_ssh_despite_dockers_bridges(mpi, tmp_path):
     assert len(logins) == 2 and all(f"-p2222 -i{tmp_path}/key" in line for line in logins)
 
 
-@each_mpi
+@shell.each_way_if_thorough
 def test_a_subnet_takes_the_traffic_whatever_its_interfaces_are_called(mpi, tmp_path):
     script = f"""{SBIN}
         ip -n h1 link add second1 type veth peer name second2 netns h2
@@ -241,7 +249,12 @@ def test_a_subnet_takes_the_traffic_whatever_its_interfaces_are_called(mpi, tmp_
 
 @pytest.mark.parametrize(
     ("mpi", "host", "words"),
-    [("openmpi", "absent", "mpirun failed"), ("mpich", "silent", "1 s have passed")],
+    [
+        ("openmpi", "absent", "mpirun failed"),
+        ("mpich", "silent", "1 s have passed"),
+        (OWN, "absent", "ssh exited with status 255, and ranks have not started on absent."),
+        (OWN, "silent", "1 s have passed"),
+    ],
 )
 def test_a_host_that_cannot_be_reached_is_named(mpi, host, words, tmp_path):
     timeout = "--start-timeout 1" if host == "silent" else ""
@@ -250,7 +263,7 @@ def test_a_host_that_cannot_be_reached_is_named(mpi, host, words, tmp_path):
     assert job.status != 0 and words in last and f"{host}. Check that `ssh" in last, job.output
 
 
-@each_mpi
+@shell.each_way
 def test_an_allocation_of_one_task_a_node_takes_any_number_of_ranks(mpi, tmp_path):
     found = reports(
         "rondel run -np 3 python report.py",
@@ -267,7 +280,7 @@ def test_an_allocation_of_one_task_a_node_takes_any_number_of_ranks(mpi, tmp_pat
 
 
 @pytest.mark.thorough
-@each_mpi
+@shell.each_way
 def test_root_in_a_container_with_a_small_dev_shm_and_no_ptrace_rights(mpi, tmp_path):
     program = """
         import os, numpy, rondel
@@ -287,7 +300,7 @@ def test_root_in_a_container_with_a_small_dev_shm_and_no_ptrace_rights(mpi, tmp_
 
 
 @pytest.mark.thorough
-@each_mpi
+@shell.each_way
 @pytest.mark.parametrize("name", ["INT", "TERM"])
 def test_a_signal_amid_collectives_leaves_no_process_file_or_segment(name, mpi, tmp_path):
     program = """

@@ -4,7 +4,8 @@ import json
 import re
 
 import pytest
-from harness import cluster, launcher
+from harness import cluster, launcher, shell
+from harness.shell import OWN
 
 pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("slurm"), pytest.mark.timeout(450)]
 
@@ -19,7 +20,7 @@ facts = json.dumps([rondel.rank(), int(total), socket.gethostname(), gpus])
 os.write(1, f"facts {facts}\\n".encode())
 """
 RUN = "rondel run python train.py"
-each_mpi = pytest.mark.parametrize("mpi", cluster.MPIS)
+each_way = pytest.mark.parametrize("mpi", cluster.WAYS)
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +32,7 @@ def on_cluster(tmp_path_factory):
 @pytest.fixture
 def run(on_cluster, tmp_path):
     (tmp_path / "train.py").write_text(TRAIN)
-    return lambda script, mpi="openmpi": on_cluster(script, tmp_path, mpi)
+    return lambda script, mpi="openmpi", **options: on_cluster(script, tmp_path, mpi, **options)
 
 
 def batch(request, command):
@@ -57,7 +58,7 @@ def places(job):
 TWO_FULL_NODES = "h1:0,1 h1:0,1 h2:0,1 h2:0,1"
 
 
-@each_mpi
+@each_way
 def test_a_batch_job_with_a_gpu_for_each_task(mpi, run):
     job = run(batch("-N2 --ntasks-per-node=2 --gpus-per-task=1", RUN), mpi)
     assert places(job) == TWO_FULL_NODES
@@ -72,13 +73,16 @@ def test_a_batch_job_with_a_gpu_for_each_task(mpi, run):
         ("openmpi", "-n4 --gpus-per-node=2"),
         ("mpich", "-n4 --gres=gpu:2"),
         ("mpich", "-n4 --gpus=4 --cpus-per-gpu=1 --gres=nic:1"),
+        (OWN, "--gpus=4 --ntasks-per-gpu=1"),
+        (OWN, "-n4 --gpus-per-node=2"),
+        (OWN, "-n4 --gpus=4 --cpus-per-gpu=1 --gres=nic:1"),
     ],
 )
 def test_the_other_ways_to_ask_for_gpus(mpi, gpus, run):
     assert places(run(batch(f"-N2 {gpus}", RUN), mpi)) == TWO_FULL_NODES
 
 
-@each_mpi
+@each_way
 def test_unequal_nodes_keep_their_gpus(mpi, run):
     job = run(batch("-N3 -n5 --gpus-per-task=1", RUN), mpi)
     assert places(job) == f"{TWO_FULL_NODES} h3:0"
@@ -90,6 +94,8 @@ def test_unequal_nodes_keep_their_gpus(mpi, run):
         ("mpich", "-N3", "h1:0,1 h2:0,1"),
         ("openmpi", "-w h2,h3", "h2:0,1 h3:0,1"),
         ("openmpi", "-N3", "h1:0,1 h2:0,1"),
+        (OWN, "-w h2,h3", "h2:0,1 h3:0,1"),
+        (OWN, "-N3", "h1:0,1 h2:0,1"),
     ],
 )
 def test_salloc_on_a_node_or_a_login_host_with_fewer_ranks_than_tasks(mpi, nodes, expected, run):
@@ -102,7 +108,7 @@ def test_a_job_that_exports_no_variables(run):
     assert places(run(batch(request, f"{launcher.PROGRAMS}/{RUN}"))) == "h1:0 h2:0"
 
 
-@pytest.mark.parametrize("mpi", ["openmpi", "mpich"])
+@pytest.mark.parametrize("mpi", ["openmpi", "mpich", OWN])
 def test_an_elastic_job_gets_the_gpus_too(mpi, run):
     command = "srun -n1 rondel run --min-np 2 python train.py"
     assert places(run(batch("-N2 -n4 --gpus-per-task=1", command), mpi)) == TWO_FULL_NODES
@@ -131,12 +137,13 @@ train(ObjectState(step=0, total=0))
 """
 
 
-def test_an_elastic_job_survives_a_crash_and_resumes_after_a_bug(run, tmp_path):
+@pytest.mark.parametrize("mpi", ["openmpi", OWN])
+def test_an_elastic_job_survives_a_crash_and_resumes_after_a_bug(mpi, run, tmp_path):
     (tmp_path / "train.py").write_text(ELASTIC)
     script = batch("-N2 -n2", "rondel run --state-dir state python train.py")
-    failed = run(script)
+    failed = run(script, mpi)
     assert failed.status == 5 and failed.output.count("from step") == 2, failed.output
-    resumed = run(f"rm status\n{script}")
+    resumed = run(f"rm status\n{script}", mpi)
     assert resumed.status == 0 and "total 18.0" in resumed.output, resumed.output
     assert re.search("from step [4-6]", resumed.output), resumed.output
 
@@ -146,7 +153,7 @@ def test_mpich_where_slurm_uses_pmix(start, run):
     assert places(run(batch("-N2 -n2", f"{start} {RUN}"), "mpich")) == "h1 h2"
 
 
-@each_mpi
+@each_way
 @pytest.mark.parametrize(
     ("request_", "expected"),
     [
@@ -169,14 +176,15 @@ def test_a_smaller_job_stays_inside_its_step(run):
     assert places(job) == "h1:0"
 
 
-@each_mpi
+@each_way
 def test_ssh_with_an_environment_that_is_not_activated(mpi, run):
     script = f"PATH=/usr/bin:/bin {launcher.PROGRAMS}/rondel run -np 2 -H h1,h2 python train.py"
     assert places(run(script, mpi)) == "h1 h2"
 
 
-def test_a_job_that_does_not_start_is_told_to_check_srun(run):
-    job = run(batch("-N2 -n2", f"SLURM_GRES=gpu:9 {RUN}"))
+@pytest.mark.parametrize("mpi", ["openmpi", OWN])
+def test_a_job_that_does_not_start_is_told_to_check_srun(mpi, run):
+    job = run(batch("-N2 -n2", f"SLURM_GRES=gpu:9 {RUN}"), mpi)
     assert job.status and "Check that `srun" in job.output, job.output
     assert "ssh HOST" not in job.output
 
@@ -195,12 +203,60 @@ def test_rondel_run_under_several_tasks_is_refused(run):
     assert job.status and "itself one rank" in job.output and not facts(job), job.output
 
 
-def test_torchrun_under_srun_gives_no_lone_ranks(run):
+@pytest.mark.parametrize("mpi", ["openmpi", OWN])
+def test_srun_with_no_mpi_plugin_needs_no_launcher(mpi, run):
+    job = run("srun -t 2 -N2 -n3 --mpi=none python train.py", mpi)
+    assert places(job) == "h1 h1 h2" and len(job.output.splitlines()) == 3, job.output
+
+
+def test_torchrun_under_one_task_of_an_mpi_plugin(run):
     job = run("srun -t 2 -n1 --mpi=pmi2 torchrun --nproc-per-node 2 train.py", "mpich")
-    if job.status:
-        assert "RondelError" in job.output and not facts(job), job.output
-    else:
-        assert places(job) == "h1 h1"
+    assert places(job) == "h1 h1"
+
+
+def test_torchrun_under_one_task_on_each_node(run):
+    start = "torchrun --nnodes 2 --nproc-per-node 2 --node-rank $SLURM_NODEID --master-addr h1"
+    job = run(f"srun -t 2 -N2 --ntasks-per-node=1 sh -c '{start} train.py'", OWN)
+    assert places(job) == "h1 h1 h2 h2"
+
+
+by_srun_and_ssh = pytest.mark.parametrize(
+    "start",
+    ["salloc -Q -t 2 -w h2,h3 -n2 rondel run", "rondel run -np 2 -H h2,root@h3"],
+    ids=["srun", "ssh"],
+)
+
+
+@by_srun_and_ssh
+def test_rondels_own_launcher_carries_input_and_long_lines_whole(start, run, tmp_path):
+    (tmp_path / "data").write_text(data := "".join(map(str, range(60_000))))
+    job = run(f"{start} sh -c 'if [ $RANK = 0 ]; then cat; else cat data; fi; echo' <data", OWN)
+    assert job.status == 0, job.output
+    assert {rank: "".join(lines) for rank, lines in shell.said(job).items()} == {0: data, 1: data}
+
+
+@by_srun_and_ssh
+@pytest.mark.parametrize("victim", ["carrier", "front", "daemon"])
+def test_no_rank_outlives_what_connects_it_to_the_launcher(start, victim, run):
+    script = f"""
+        {start} sh -c 'echo $$ >new.$RANK; mv new.$RANK pid.$RANK; exec sleep 80' & job=$!
+        until [[ -e pid.0 && -e pid.1 ]]; do sleep 0.1; done
+        parent() {{ cut -d' ' -f4 /proc/$1/stat; }}
+        child() {{ ps -o pid= --ppid $1 | awk 'NR == 1 {{ print $1 }}'; }}
+        front=$job; until grep -q own.front /proc/$front/cmdline; do front=$(child $front); done
+        carrier=$(child $front) daemon=$(parent $(parent $(<pid.1)))
+        kill -9 ${victim}
+        wait $job || echo "status $?"
+        while [[ -e /proc/$(<pid.0)/cwd || -e /proc/$(<pid.1)/cwd ]]; do sleep 0.1; done
+    """
+    job = run(script, OWN, timeout=40)
+    words = "the launcher was ended" if victim == "front" else "are lost: s"
+    assert job.status == 0 and words in job.output and "\nstatus " in job.output, job.output
+
+
+def test_a_node_gives_all_its_cpus_without_mpi(run):
+    job = run(batch("-N2 -n2 -c2", "srun -n1 rondel run env -u OMP_NUM_THREADS nproc"), OWN)
+    assert shell.said(job) == {0: ["2"], 1: ["2"]}, job.output
 
 
 @pytest.mark.parametrize(("command", "expected"), [("python train.py", "h1"), (RUN, "h1 h1")])

@@ -2,6 +2,6 @@
 
     discovery, host_probe -> membership (a pool) -> supervisor -> attempt -> restart_policy
 
-An attempt is one run of mpirun. The ranks keep the commits themselves, in the `job_folder`.
+An attempt is one run of the launcher. The ranks keep the commits themselves, in the `job_folder`.
 `_reporting.supervision` lists what they tell the supervisor.
 """

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from rondel._elastic.supervisor.pool import HostPool
 from rondel._reporting.messages import Message
 from rondel.launch.hosts import Host, host_of_each_rank
-from rondel.launch.job import MpiJob
+from rondel.launch.job import Job
 
 _LONGEST_TICK = 1.0
 _FAILURES = {"bug": "failed", "broken": "could not communicate", "ousted": "failed after SIGTERM"}
 
 
 class Attempt:
-    def __init__(self, job: MpiJob, placement: Sequence[Host], pool: HostPool) -> None:
+    def __init__(self, job: Job, placement: Sequence[Host], pool: HostPool) -> None:
         self.job, self.placement, self._pool = job, placement, pool
         self.names = [host.name for host in placement]
         self.host_of = host_of_each_rank(placement)
@@ -79,7 +79,7 @@ class Attempt:
                 return f"rank {rank} on {self.host_of[rank]} {_FAILURES[kind]}"
         if self.silent_hosts:
             return "no host was heard from"
-        return f"mpirun exited with status {status}"
+        return f"{self.job.plan.launcher_name} exited with status {status}"
 
     def _note_event(self, message: Message) -> None:
         # An attempt that was stopped with no fault of a rank has timed out, and failures follow.

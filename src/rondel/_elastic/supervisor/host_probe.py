@@ -1,4 +1,4 @@
-"""This module runs a short command on a host, through mpirun as the host's ranks would be."""
+"""This module runs a short command on a host, launched as the host's ranks would be."""
 
 import subprocess
 import threading
@@ -10,7 +10,7 @@ from rondel._errors import RondelError
 from rondel.launch import plan
 from rondel.launch.config import LaunchConfig
 from rondel.launch.hosts import Host
-from rondel.launch.job import MpiJob
+from rondel.launch.job import Job
 from rondel.launch.output import CapturedOutput
 
 _AT_ONCE = 16
@@ -44,7 +44,7 @@ class HostProber:
     def _run(self, name: str, command: Sequence[str]) -> ProbeResult:
         config = self._config._replace(hosts=[Host(name, 1)], command=command)
         try:
-            job = MpiJob(plan.make(config), subprocess.DEVNULL, output := CapturedOutput())
+            job = Job(plan.make(config), subprocess.DEVNULL, output := CapturedOutput())
             job.stop_in(2 * self._timeout)
             status, _ = job.run(monitor=lambda: job.stop() if self._closing.is_set() else None)
         except (RondelError, ValueError, OSError) as error:

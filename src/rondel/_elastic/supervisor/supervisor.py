@@ -20,7 +20,7 @@ from rondel._reporting.messages import Message
 from rondel.launch import plan
 from rondel.launch.config import LaunchConfig
 from rondel.launch.hosts import Host, abbreviate, total_slots
-from rondel.launch.job import MessageHandler, MpiJob, Outcome
+from rondel.launch.job import Job, MessageHandler, Outcome
 from rondel.launch.output import JobOutput, say
 
 _EXIT_WITHIN = 30
@@ -44,7 +44,7 @@ class Supervisor:
         self._output = JobOutput(
             config.output_folder, timestamps=config.timestamps, resumes=resumes
         )
-        self.job: MpiJob | None = None
+        self.job: Job | None = None
         """This job belongs to the latest attempt."""
         self._resets, self._sigterm_repeats_until = 0, 0.0
         self._budget = RestartBudget()
@@ -141,7 +141,7 @@ class Supervisor:
                 say(f"{error.__context__}, so it is tried again.")
 
     def _run_attempt(self, hosts: list[Host]) -> tuple[Attempt, Outcome]:
-        def on_message(job: MpiJob, message: Message) -> None:
+        def on_message(job: Job, message: Message) -> None:
             attempt.on_message(message)
             self._has_started = True
             self._folder.hosts.add(attempt.host_of[message.rank])
@@ -153,7 +153,7 @@ class Supervisor:
                 job.stop_in(_EXIT_WITHIN if int(message.data) == supervision.PAUSED else 0)
             self._listener(job, message)
 
-        job = self.job = MpiJob(self._plan_for(hosts), subprocess.PIPE, self._output)
+        job = self.job = Job(self._plan_for(hosts), subprocess.PIPE, self._output)
         attempt = Attempt(job, hosts, self._members.pool)
         if self._is_ending:
             job.stop()

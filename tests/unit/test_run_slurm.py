@@ -140,7 +140,8 @@ def test_a_process_with_peers_is_refused(text):
         ("PMIX_RANK=0 PMIX_NAMESPACE=x", "PMIX_MCA_gds=hash SLURM_STEP_NUM_TASKS=1"),
         ("PMI_SIZE=2 PMI_RANK=0", "SLURM_STEP_NUM_TASKS=2 SLURM_PTY_PORT=9 SLURM_PROCID=0"),
         ("", "WORLD_SIZE=8 MASTER_ADDR=a"),
-        ("", "RANK=16"),
+        ("", "RANK=16 RONDEL_SECRET=mine"),
+        ("RANK=0 WORLD_SIZE=1 _RONDEL_STORE=1 RONDEL_SECRET=outer", "A=1"),
     ],
 )
 def test_a_lone_rank_does_not_pass_its_launchers_variables_on(dropped, kept):

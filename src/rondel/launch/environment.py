@@ -40,7 +40,8 @@ def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
             "would start a job of its own. Rondel starts the ranks itself: run it without mpirun "
             "or srun in front, and without torchrun. If there is none, unset that variable."
         )
-    dropped = {rank_wrapper.SECRET, rank_wrapper.STORE}
+    is_ours = launchers.OWN_STORE in environment
+    dropped = {rank_wrapper.SECRET, launchers.OWN_STORE} if is_ours else set()
     if any(name in environment for name in launchers.VARIABLES if not _OF_TORCH.fullmatch(name)):
         dropped.update(filter(_OF_MPI.fullmatch, environment))
         dropped.update(environment.get(rank_wrapper.ADDED, "").split())

@@ -9,6 +9,7 @@ import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from rondel._bootstrap import interfaces
 from rondel.launch import network
 
 LOOPBACK = "127.0.0.1"
@@ -61,8 +62,8 @@ def own_addresses(peers: Sequence[str], wanted: str, environment: Mapping[str, s
     """Return where these other hosts may reach this one, with the likeliest address first."""
     if not peers:
         return [LOOPBACK]
-    given = wanted or environment.get(network.VARIABLE) or environment.get("HOROVOD_GLOO_IFACE", "")
-    entries = [entry.strip() for entry in given.split(",") if entry.strip()]
+    choices = wanted, *(environment.get(name, "") for name in interfaces.VARIABLES)
+    entries = next(filter(str.strip, choices), "").replace(",", " ").split()
     network.check(entries)
     # The launcher has reached this host at the third word of ssh's variable.
     likely = [*_sources_towards(peers[0]), *environment.get("SSH_CONNECTION", "").split()[2:3]]
@@ -81,7 +82,8 @@ def by_likelihood(
 
     def order(pair: tuple[str, str]) -> tuple[int, bool, bool]:
         name, address = pair
-        return [*likely, address].index(address), network.is_private_bridge(name), ":" in address
+        is_private = network.is_private_bridge(name) or name.partition(":")[0] == "lo"
+        return [*likely, address].index(address), is_private, ":" in address
 
     found = list(dict.fromkeys(address for _, address in sorted(usable, key=order)))
     return found[:_MOST_ADDRESSES] or [LOOPBACK]

@@ -8,7 +8,6 @@ import re
 import socket
 from collections.abc import Iterable, Mapping, Sequence
 
-VARIABLE = "RONDEL_NETWORK_INTERFACE"
 ONLY_TCP = {
     "NCCL_IB_DISABLE": "1",
     "OMPI_MCA_pml": "ob1",
@@ -106,7 +105,7 @@ def using(wanted: Sequence[str], own: Mapping[str, str], *, fabric: bool) -> dic
         raise no_match(wanted, own.items())
     # UCX has one list for all kinds of device, so naming these would turn a fabric off.
     return ({} if fabric else {"UCX_NET_DEVICES": ",".join(names)}) | {
-        VARIABLE: ",".join(wanted),
+        "RONDEL_NETWORK_INTERFACE": ",".join(wanted),
         "OMPI_MCA_btl_tcp_if_include": ",".join(names),
         "FI_TCP_IFACE": names[0],
         "NCCL_SOCKET_IFNAME": ",".join(names),

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
+from rondel._bootstrap.launchers import OWN_STORE
 from rondel._bootstrap.topology import Place
 from rondel._reporting import messages, supervision
 from rondel.launch import cpu_binding, meeting, network, stdin
@@ -31,8 +32,7 @@ KEPT = "_RONDEL_KEPT_"
 TOKEN = "_RONDEL_TOKEN"
 ADDED = "_RONDEL_ADDED"
 """This variable lists the rank's own variables, which a job that the rank starts must drop."""
-SECRET, STORE = "RONDEL_SECRET", "_RONDEL_STORE"
-"""Without MPI, ranks prove the first to each other. The second is rank 0's port and addresses."""
+SECRET = "RONDEL_SECRET"
 TORCHS_PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 BOUND, NO_BRIDGES, FRAMED, UNTOUCHED = "bound", "^bridges", "framed", "untouched"
 
@@ -114,7 +114,7 @@ def torch_variables(place: Sequence[int], counts: Sequence[int], master: str) ->
 
 def main(words: Sequence[str]) -> int:
     setup, command = decode(words)
-    has_mpi = STORE not in os.environ
+    has_mpi = OWN_STORE not in os.environ
     names = next(n for n in _RANK_VARIABLES if n[0] in os.environ) if has_mpi else TORCHS_PLACE
     rank, size, local_rank, local_size = place = [int(os.environ[name]) for name in names]
     host = socket.gethostname()

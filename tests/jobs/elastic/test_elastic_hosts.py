@@ -27,7 +27,9 @@ def test_the_host_of_rank_0_is_lost_with_its_files(tmp_path, mpi):
     "mpi", ["openmpi", pytest.param("mpich", marks=pytest.mark.thorough), shell.THOROUGH_OWN]
 )
 def test_a_host_is_cut_off(tmp_path, mpi):
-    cut = after("cut", "touch h3.down; ip -n h3 link set eth0 down")
+    # Rondel's own daemon speaks over ssh, whose stand-in uses no link. So it is silenced instead.
+    silence = "ip netns pids h3 | xargs kill -STOP; " if mpi == shell.OWN else ""
+    cut = after("cut", f"{silence}touch h3.down; ip -n h3 link set eth0 down")
     disturb = "if (step, host) == (5, 'h3'): time.sleep(0.5), once('cut'), time.sleep(1)"
     end = "ip netns pids h3 | xargs -r kill -9"
     script = f"trap '{end}' EXIT\n{cut}{RUN} --tcp --host-timeout 4 python train.py"

@@ -16,6 +16,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
+from rondel._bootstrap.launchers import OWN_STORE
 from rondel._reporting import messages
 from rondel._reporting.messages import Message
 from rondel.launch import meeting, rank_wrapper, start
@@ -118,7 +119,7 @@ class Daemon:
     def _start(self, master_port: str, store_port: str, *addresses: str) -> None:
         counts = [count for _, count in self._order.hosts]
         words = [f"master={addresses[0]},{master_port}", *self._order.words]
-        store = {rank_wrapper.STORE: " ".join([store_port, *addresses])}
+        store = {OWN_STORE: " ".join([store_port, *addresses])}
         protocol.allow_open_files(2 * counts[self._index])
         for local_rank in range(counts[self._index]):
             place = self._first_rank + local_rank, sum(counts), local_rank, counts[self._index]

@@ -11,7 +11,7 @@ THREE = "rondel run -np 3 --min-np 2 -H localhost:3"
 TWO = "rondel run -np 2 --min-np 1"
 
 
-@shell.each_way
+@shell.each_way_if_thorough
 def test_any_rank_may_be_killed(tmp_path, mpi):
     disturb = "if (step, rank) in [(3, 0), (7, 2)] and once(step): die()"
     job = elastic.run(f"{THREE} --output-filename out python train.py", tmp_path, disturb, mpi=mpi)
@@ -166,7 +166,11 @@ _SIGTERM = """
 
 @pytest.mark.parametrize(
     ("mpi", "targets"),
-    [("mpich", "line[-1:]"), *((mpi, "[os.getpid(), *line]") for mpi in shell.WAYS)],
+    [
+        ("mpich", "line[-1:]"),
+        *((mpi, "[os.getpid(), *line]") for mpi in shell.MPIS),
+        pytest.param(shell.OWN, "[os.getpid(), *line]", marks=pytest.mark.thorough),
+    ],
     ids=["to the launcher", *(f"to every process of {mpi}" for mpi in shell.WAYS)],
 )
 def test_sigterm_stops_at_a_commit_and_the_next_job_resumes(tmp_path, mpi, targets):

@@ -101,7 +101,8 @@ def test_the_launcher_listens_on_no_port_and_hosts_start_together(tmp_path):
     assert job.status == 0 and job.output.splitlines().count("Welcome") == 2, job.output
 
 
-def test_an_ipv6_network_is_chosen_by_subnet_or_by_name(tmp_path):
+@pytest.mark.parametrize("wanted", ["fd00:88::/64", pytest.param("six", marks=thorough)])
+def test_an_ipv6_network_is_chosen_by_subnet_or_by_name(wanted, tmp_path):
     report = """
         import json, os, numpy, rondel
         rondel.init()
@@ -115,15 +116,13 @@ def test_an_ipv6_network_is_chosen_by_subnet_or_by_name(tmp_path):
           ip -n h$i addr add fd00:88::$i/64 dev six nodad || exit 77
           ip -n h$i link set six up
         done
-        for wanted in fd00:88::/64 six; do
-          rondel run -np 2 -H h2,h1 --network-interface $wanted python report.py
-        done
+        rondel run -np 2 -H h2,h1 --network-interface {wanted} python report.py
         cat /sys/class/net/eth0/statistics/tx_bytes >unwanted
     """
     job = run(script, tmp_path, hosts=2, files={"report.py": report})
     if job.status == 77:
         pytest.skip("this machine has no IPv6")
-    expected = [json.dumps([2.0, "fd00:88::2", name, "six"]) for name in ("fd00:88::/64", "six")]
+    expected = [json.dumps([2.0, "fd00:88::2", wanted, "six"])]
     assert shell.said(job) == {0: expected, 1: expected}, job.output
     assert int((tmp_path / "unwanted").read_text()) < 10_000
 

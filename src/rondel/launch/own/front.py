@@ -12,7 +12,6 @@ import functools
 import json
 import os
 import queue
-import re
 import secrets
 import selectors
 import signal
@@ -30,7 +29,6 @@ from rondel.launch.root_cause import describe_exit, shell_status
 
 TAGS = TagFormat(rb"\[rondel,(\d+)\]<out>:", on_every_line=True)
 _TAG = b"[rondel,%d]<out>:"
-_START_OF_LINE = re.compile(rb"(?m)^(?=[\s\S])")
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 _EXIT_WITHIN = protocol.GRACE + 2
 """The daemons get so many seconds to end. One on a host that is cut off never answers."""
@@ -159,7 +157,8 @@ class Front:
     def _on_message(self, connection: Connection, message: Message) -> None:
         rank, kind, data = message
         if kind in _DESCRIPTORS:
-            self._write(kind, _START_OF_LINE.sub(_TAG % rank, data))
+            tag = _TAG % rank
+            self._write(kind, tag + data[:-1].replace(b"\n", b"\n" + tag) + data[-1:])
         elif kind == "reached":
             connection.is_reached = True
             self._report(message)

@@ -1,6 +1,6 @@
 """Measures the figures of the docs again, and writes them between their markers.
 
-Usage: update_figures.py [SECTION...]. All sections take about 45 minutes on a quiet machine, and
+Usage: update_figures.py [SECTION...]. All sections take about 55 minutes on a quiet machine, and
 the sections on links need what tests/testnet needs. Logs and results stay in build/bench.
 """
 
@@ -8,8 +8,10 @@ import json
 import os
 import re
 import shutil
+import statistics
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from rondel.report import analyse, read
 
 ROOT = Path(__file__).resolve().parents[1]
 WORK, IMAGES = ROOT / "build/bench", ROOT / "docs/images"
+PROBES = ROOT / "scripts/probes"
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 ALGORITHMS = "ring", "tree", "doubling", "direct", "hierarchical"
 EVERYONE = ",".join(["auto", *ALGORITHMS, "mpi", "gloo"])
@@ -30,6 +33,9 @@ LAYOUTS = (2, 1), (2, 2), (4, 1)
 # The test network carries 0.956 Gbit/s once Ethernet, IP and TCP have added their headers, and a
 # small call on it takes 100 µs.
 TESTNET = "0.956,100,1"
+
+TORCHRUN = "torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node"
+MPIRUN = "mpirun", "--allow-run-as-root", "--bind-to", "none", "-n"
 
 TRACED = """
 import torch, rondel.torch as hvd
@@ -42,10 +48,10 @@ for _ in range(10):
 """
 
 
-def run(name: str, *command: object, hosts: int = 0, **variables: str) -> str:
+def run(name: str, *command: object, hosts: int = 0, rate: str = "1gbit", **variables: str) -> str:
     """Run the command, on a test network of `hosts` hosts if given, and return its log."""
     print(name, flush=True)
-    network = [ROOT / "tests/testnet", "run", hosts, "1gbit"] if hosts else []
+    network = [ROOT / "tests/testnet", "run", hosts, rate] if hosts else []
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     words = list(map(str, ["timeout", 900, *network, *command]))
     with (WORK / f"{name}.log").open("w") as log:
@@ -54,14 +60,40 @@ def run(name: str, *command: object, hosts: int = 0, **variables: str) -> str:
     return (WORK / f"{name}.log").read_text()
 
 
-def bench(name: str, flags: str, hosts: int = 0, each: int = 2) -> dict[str, Any]:
+def bench(
+    name: str,
+    flags: str,
+    hosts: int = 0,
+    each: int = 2,
+    program: tuple[object, ...] = ("rondel",),
+    **variables: str,
+) -> dict[str, Any]:
     ranks = max(hosts, 1) * each
-    places = ["-H", ",".join(f"h{n + 1}:{each}" for n in range(hosts))] if hosts else []
     # Open MPI cannot see that the hosts share this machine's cores.
-    yields = {"OMPI_MCA_mpi_yield_when_idle": "1"} if ranks > (os.cpu_count() or 1) else {}
-    command = "rondel", "run", "-np", ranks, *places, "rondel", "bench", *flags.split()
-    run(name, *command, "--json", f"{name}.json", hosts=hosts, OMP_NUM_THREADS="1", **yields)
+    variables |= {"OMPI_MCA_mpi_yield_when_idle": "1"} if ranks > (os.cpu_count() or 1) else {}
+    command = "rondel", "run", "-np", ranks, *places(hosts, each), *program, "bench", *flags.split()
+    run(name, *command, "--json", f"{name}.json", hosts=hosts, OMP_NUM_THREADS="1", **variables)
     return json.loads((WORK / f"{name}.json").read_text())
+
+
+def places(hosts: int, each: int) -> list[str]:
+    return ["-H", ",".join(f"h{n + 1}:{each}" for n in range(hosts))] if hosts else []
+
+
+def without_mpi(hosts: int) -> list[object]:
+    """Return the start of a command that runs a Python script once on each host, with no MPI."""
+    return ["rondel", "run", "--gloo", "-np", hosts, *places(hosts, 1), sys.executable]
+
+
+def new_folder(name: str) -> Path:
+    shutil.rmtree(WORK / name, ignore_errors=True)
+    return WORK / name
+
+
+def results_in(folder: Path) -> list[Any]:
+    """Return what a probe has left in its files `0.json`, `1.json` and so on."""
+    files = sorted(folder.glob("*.json"), key=lambda file: int(file.stem))
+    return [json.loads(file.read_text()) for file in files]
 
 
 def put(name: str, text: str) -> None:
@@ -200,6 +232,101 @@ def links() -> None:
     table("errors", ["Size", "Median error", "Worst"], body)
 
 
+def tcp_loopback() -> None:
+    only_tcp = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,tcp", "RONDEL_TRANSPORT": "tcp"}
+    only_tcp["OMPI_MCA_btl_tcp_if_include"] = "lo"
+    rows = []
+    for part, sizes in enumerate(["-b 4 -e 1K -f 16", "-b 8K -e 1M -f 4", "-b 4M -e 16M -f 4"]):
+        flags = f"allreduce {sizes} -n 100 --contenders auto,mpi"
+        times = times_of(bench(f"tcp-loopback-{part}", flags, **only_tcp))
+        for size, ours in times["auto"].items():
+            theirs = times["mpi"][size]
+            rows.append([size_text(size), number(ours), number(theirs), over(ours, theirs)])
+    table("tcp-loopback", ["Size", "Rondel (µs)", "Open MPI (µs)", "/ Open MPI"], rows)
+
+
+def tcp_links() -> None:
+    flags = "allreduce -b 16M -e 16M -n 9 -w 2 --contenders auto,mpi,gloo"
+    program, rows = (sys.executable, PROBES / "beside_mpi.py"), []
+    for hosts, each in LAYOUTS:
+        store = {"MASTER_ADDR": "h1", "MASTER_PORT": "29500"}
+        times = times_of(bench(f"tcp-links-{hosts}x{each}", flags, hosts, each, program, **store))
+        ours, *peers = (times[name][16 << 20] / 1e3 for name in ("auto", "mpi", "gloo"))
+        layout = f"{hosts} \N{MULTIPLICATION SIGN} {each}"
+        rows.append([layout, *(f"{time:.1f}" for time in (ours, *peers)), over(ours, *peers)])
+    headers = ["Hosts and ranks", "Rondel (ms)", "Open MPI (ms)", "Gloo (ms)", "/ the better"]
+    table("tcp-links", headers, rows)
+
+
+def tcp_flows() -> None:
+    command = *without_mpi(2), PROBES / "flows.py", "tcp-flows.json"
+    run("tcp-flows", *command, hosts=2, rate="1gbit/250mbit")
+    default, one = json.loads((WORK / "tcp-flows.json").read_text()).values()
+    row = [number(1e3 * default), number(1e3 * one), over(default, one)]
+    table("tcp-flows", ["Default flows (ms)", "One flow (ms)", "/ one flow"], [row])
+
+
+def torchrun() -> None:
+    launchers = {"torchrun": (*TORCHRUN, 2), "mpirun": (*MPIRUN, 2, sys.executable)}
+    seconds: dict[str, dict[str, list[float]]] = {name: {} for name in launchers}
+    for pair in range(4):
+        folder, names = new_folder("two-jobs"), sorted(launchers, reverse=pair % 2 == 1)
+        with ThreadPoolExecutor() as pool:
+            probe = PROBES / "two_jobs.py", folder
+            jobs = [
+                pool.submit(run, name, *launchers[name], *probe, job, OMP_NUM_THREADS="1")
+                for job, name in enumerate(names)
+            ]
+        for job in jobs:
+            job.result()
+        for name, by_size in zip(names, results_in(folder), strict=True):
+            for size, turns in by_size.items():
+                seconds[name].setdefault(size, []).extend(turns)
+    rows = []
+    for size in seconds["mpirun"]:
+        times = [1e6 * statistics.median(seconds[name][size]) for name in launchers]
+        rows.append([size_text(int(size)), *map(number, times), over(*times)])
+    table("torchrun", ["Size", "torchrun (µs)", "mpirun (µs)", "torchrun / mpirun"], rows)
+
+
+def start() -> None:
+    names, rows = ("rondel", "gloo"), []
+    for ranks in 2, 4:
+        jobs = []
+        for job in range(6):
+            folder, order = new_folder("start"), names[:: -1 if job % 2 else 1]
+            command = *TORCHRUN, ranks, PROBES / "start.py", folder, *order
+            run(f"start-{ranks}", *command, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+            jobs.append(results_in(folder))
+        times = [
+            1e3 * statistics.median(max(r[name] for r in job) for job in jobs) for name in names
+        ]
+        rows.append([ranks, *map(number, times), over(*times)])
+    table("start", ["Ranks", "`init()` (ms)", "Gloo (ms)", "/ Gloo"], rows)
+
+
+def sockets() -> None:
+    def typical_and_most(values: list[int]) -> str:
+        return f"{statistics.median_low(values):,} / {max(values):,}"
+
+    rows = []
+    for hosts in 8, 16, 32, 64:
+        command = *without_mpi(hosts), PROBES / "sockets.py", (folder := new_folder("sockets"))
+        # So many ranks take a while to start on few cores.
+        patience = {"HOROVOD_START_TIMEOUT": "120", "OMP_NUM_THREADS": "1"}
+        run(f"sockets-{hosts}", *command, hosts=hosts, rate="none", **patience)
+        ranks = results_in(folder)
+        cells = [
+            typical_and_most([rank[stage][key] for rank in ranks])
+            for key in ("open", "control_bytes")
+            for stage in ("init", "small", "large")
+        ]
+        rows.append([hosts, *cells, f"{max(rank['waiting'] for rank in ranks[1:]):.1%}"])
+    stages = "4 B", "16 MiB"
+    headers = ["Ranks", "Sockets: `init()`", *stages, "Bytes: `init()`", *stages, "Waiting"]
+    table("sockets", headers, rows)
+
+
 def overlap() -> None:
     (row,) = bench("overlap", "step --workloads transformer -n 7 -w 2", 2, 1)["rows"]
     command = "rondel", "run", "-np", 2, "-H", "h1,h2", "--timeline-filename", "trace.json"
@@ -285,6 +412,7 @@ def elastic() -> None:
 
 
 SECTIONS = allreduce, collectives, step, memory, overhead, links, overlap
+SECTIONS += tcp_loopback, tcp_links, tcp_flows, torchrun, start, sockets
 SECTIONS += slow_step, power_sgd, digits, model, gpt2, elastic
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The ranks of a benchmark, set up so that every contender runs under the same conditions."""
 
+import contextlib
 import os
 import socket
 from collections.abc import Callable
@@ -10,7 +11,8 @@ import torch.distributed as dist
 
 import rondel.torch as hvd
 from rondel import __version__
-from rondel._bootstrap import mpi
+from rondel._bootstrap import choice, mpi
+from rondel.bench.comm import BootstrapComm, Comm, running_mpi
 from rondel.bench.device import Device
 from rondel.bench.outcome import BenchError
 
@@ -18,10 +20,9 @@ Result = TypeVar("Result")
 
 
 class BenchJob:
-    """A context manager that starts Rondel and MPI, and `torch.distributed` on demand.
+    """A context manager that starts Rondel, and `torch.distributed` on demand.
 
-    The benchmarks' own barriers and totals go through `comm`, the MPI library's communicator, so
-    that Rondel neither times nor checks itself.
+    The benchmarks' own barriers and totals go through `comm`, which is MPI's where MPI is running.
     """
 
     def __init__(self, device: str = "cpu") -> None:
@@ -31,13 +32,10 @@ class BenchJob:
         if int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "1")) > (os.cpu_count() or 1):
             os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
         hvd.init()
-        from mpi4py import MPI
-
-        self.device = Device.select(device, MPI.COMM_WORLD)
-        self.comm = MPI.COMM_WORLD
-        self.rank: int = self.comm.rank
-        self.size: int = self.comm.size
-        self._hosts: list[str] = self.comm.allgather(socket.gethostname())
+        self.rank, self.size = hvd.rank(), hvd.size()
+        self.comm: Comm = running_mpi(self.rank, self.size) or BootstrapComm(choice.start())
+        self.device = Device.select(device, self.comm)
+        self._hosts = self.comm.allgather(socket.gethostname())
         self._cores = os.sched_getaffinity(0)
         self._share_cores()
 
@@ -58,7 +56,7 @@ class BenchJob:
         return {
             "rondel": __version__,
             "torch": torch.__version__,
-            "mpi": mpi.library_name(),
+            "mpi": mpi.library_name() if running_mpi(self.rank, self.size) else "no MPI",
             "ranks": self.size,
             "hosts": len(set(self._hosts)),
             "placement": [list(dict.fromkeys(self._hosts)).index(host) for host in self._hosts],
@@ -84,10 +82,18 @@ class BenchJob:
                 result = action()
             except OSError as error:
                 result = BenchError(f"cannot {purpose}: {error}")
-        result = self.comm.bcast(result)
+        result = self.comm.allgather(result)[0]
         if isinstance(result, BenchError):
             raise result
         return result
+
+    def start_mpi(self) -> Any:
+        """Return `MPI.COMM_WORLD`, or None if MPI cannot connect this job's ranks."""
+        # Rondel leaves MPI alone in a job of one rank, though that needs no launcher.
+        if self.size == 1 and mpi.is_installed():
+            with contextlib.suppress(hvd.RondelError):
+                mpi.start()
+        return running_mpi(self.rank, self.size)
 
     def start_torch_distributed(self) -> None:
         """Start torch's default process group on the same ranks, unless it is running."""

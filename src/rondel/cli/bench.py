@@ -164,7 +164,7 @@ def _add(benchmarks: Any, name: str, function: str, summary: str) -> ArgumentPar
     description = f"{summary[0].upper()}{summary[1:]}."
     parser = benchmarks.add_parser(name, help=summary, description=description)
     parser.set_defaults(run=partial(_run, parser), function=function, start=_start_alone)
-    parser.set_defaults(prepare=None, needs=("tabulate",), json=None)
+    parser.set_defaults(prepare=None, needs=("tabulate",), json=None, wants_all=False)
     return parser
 
 
@@ -221,7 +221,8 @@ def _check_sizes_and_contenders(parser: ArgumentParser, flags: Namespace) -> Non
             f"the largest (-e, {flags.maxbytes} bytes)"
         )
     unable = [n for n in flags.contenders if n in PEERS and n not in PEERS_BY_DEVICE[flags.device]]
-    if unable and flags.contenders != flags.all_contenders:
+    flags.wants_all = flags.contenders == flags.all_contenders
+    if unable and not flags.wants_all:
         parser.error(f"{unable[0]} does not run with --device {flags.device}")
     flags.contenders = [name for name in flags.contenders if name not in unable]
 
@@ -244,7 +245,8 @@ def _prepare_sweep(parser: ArgumentParser, flags: Namespace) -> None:
             ours = [n for n in ALGORITHMS if n in flags.contenders and name == "allreduce"]
             contenders = (ours or ["auto"]) + [n for n in PEERS if n in flags.contenders]
             line += f" -b {flags.minbytes} -e {flags.maxbytes} -f {flags.stepfactor}"
-            line += f" --contenders {','.join(contenders)}"
+            # Only the job knows whether it has MPI, so it must see that the user named no peer.
+            line += f" --contenders {'all' if flags.wants_all else ','.join(contenders)}"
         flags.benchmark_flags[name] = line.split()
 
 
@@ -305,6 +307,8 @@ def _start_job(flags: Namespace) -> None:
             raise BenchError(f"-np is {ranks}, but the launcher has started {job.size} ranks")
         if flags.json:  # Appending finds a bad path early, and keeps an earlier result meanwhile.
             job.on_rank_zero(lambda: flags.json.open("a").close(), "write the --json file")
+        if flags.wants_all and "mpi" in flags.contenders and job.start_mpi() is None:
+            flags.contenders.remove("mpi")
         outcome = _load(flags)(job)
         if flags.json:
             text = json.dumps(job.facts() | outcome.figures, indent=2) + "\n"

@@ -23,6 +23,7 @@ from rondel.cli.parser import size_in_bytes
 
 CPU = Device.select("cpu", None)
 BENCH = ["-m", "rondel.cli", "bench"]
+TORCHRUN = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
 BRIEFLY = ["-n", "1", "-w", "0"]
 
 
@@ -141,7 +142,7 @@ def test_help_and_version_import_neither_torch_nor_mpi(launch, flags, expected):
     assert job.status == 0, job.output
     assert expected in job.output
     assert "argparse" in imported
-    assert not imported & {"torch", "mpi4py.MPI"}
+    assert not imported & {"torch", "mpi4py"}
 
 
 @pytest.mark.parametrize(
@@ -214,6 +215,53 @@ def test_allreduce_prints_nccl_tests_columns_and_ratios(launch, tmp_path):
         for peer in ("mpi", "gloo")
     )
     assert f"# 262144 float sum ring {ratios}" in lines
+
+
+def test_under_torchrun_all_contenders_but_mpi_run_and_one_rank_reports(launch, tmp_path):
+    flags = ["-b", "4K", "-e", "4K", *BRIEFLY, "--json", tmp_path / "f"]
+    job = launch([*TORCHRUN, "--no-python", "rondel", "bench", "allreduce", *flags], mpi=None)
+    assert job.status == 0, job.output
+    rows = [(row[8], row[12], row[13]) for row in rows_of(job.output)]
+    assert rows == [("0", "0", name) for name in (*ALGORITHMS, "gloo")]
+    saved = json.loads((tmp_path / "f").read_text())
+    assert (saved["ranks"], saved["mpi"]) == (2, "no MPI")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [("--contenders auto,mpi", "mpi needs a job that MPI has started"), ("-o xor", "got 'xor'")],
+)
+@pytest.mark.parametrize(
+    "launcher", [f"{' '.join(TORCHRUN)} --no-python", "rondel run --gloo -np 2"]
+)
+def test_without_mpi_a_bad_flag_is_reported_once(launcher, flags, complaint, tmp_path):
+    job = shell.run(f"{launcher} rondel bench allreduce {flags}", tmp_path)
+    assert job.status != 0 and job.output.count(complaint) == 1, job.output
+
+
+@pytest.mark.thorough
+def test_without_mpi_the_barrier_holds_every_rank_and_bypasses_the_engine(launch, tmp_path):
+    (tmp_path / "barrier.py").write_text("""
+import statistics, time
+from rondel._runtime import world
+from rondel.bench.job import BenchJob
+
+with BenchJob() as job:
+    before, times = world.current().engine.statistics(), []
+    for turn in range(40):
+        time.sleep(0.003 if turn % 2 == job.rank else 0)
+        came = time.monotonic()
+        job.comm.Barrier()
+        times.append((came, time.monotonic()))
+    turns = list(zip(*job.comm.allgather(times)))
+    assert world.current().engine.statistics() == before
+    assert all(min(a[1], b[1]) > max(a[0], b[0]) for a, b in turns)
+    job.say(f"apart {statistics.median(abs(a[1] - b[1]) for a, b in turns)}")
+""")
+    job = launch([*TORCHRUN, tmp_path / "barrier.py"], mpi=None)
+    assert job.status == 0, job.output
+    assert float(job.output.partition("apart ")[2].split()[0]) < 50e-6
 
 
 @pytest.mark.thorough

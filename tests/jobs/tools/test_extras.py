@@ -37,6 +37,30 @@ def test_training_and_the_basic_commands_need_no_extra(launch, without, tmp_path
         assert job.status == 0 and expected in job.output, job.output
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("allreduce -np 1 -e 4 -n 1", "no MPI; ranks 1"),
+        ("sendrecv -e 4 -n 1", "no MPI; ranks 2"),
+        ("step --workloads many -n 1 -w 0", "agree"),
+        ("slow-step --workload many --contenders sma,ddp_fp16 -n 1 -w 0", "/ no communication"),
+        ("digits --contenders int8 -e 1 -n 1", "held-out accuracy"),
+        ("memory -p 1 -n 1", "bytes a parameter"),
+        ("overhead -p 10 -s 1 -n 1 -w 0", "With a timeline"),
+        ("commit -p 1 -n 1 -w 0", "until it counts"),
+        ("kernel --size 64K -n 1", "kernel / copy"),
+        ("targets --tiny --parts call,many -n 1 -w 0", "not measurable"),
+        ("recovery -np 2 -n 1", "worst_difference"),
+        ("sweep --benchmarks allgather -e 64 -n 1", "The logs, results and plots are in"),
+    ],
+)
+def test_every_benchmark_runs_without_mpi4py(launch, without, tmp_path, command, expected):
+    words = [*RONDEL, "bench", *command.split()]
+    job = launch(words, mpi=None, env=without("mpi4py"), cwd=tmp_path)
+    assert job.status == 0 and expected in job.output, job.output
+
+
 @pytest.mark.parametrize(
     ("command", "modules", "missing"),
     [

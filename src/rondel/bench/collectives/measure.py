@@ -44,7 +44,7 @@ def run(
         measured = {}
         for name, bound in calls.items():
             wrong = sum(_count_wrong(operands, bound, in_place=in_place) for _ in range(check))
-            total = job.comm.allreduce(wrong) if check else None
+            total = sum(job.comm.allgather(wrong)) if check else None
             time = seconds[name] / operands.calls
             algbw = case.size / time / 1e9
             measured[name] = Measurement(time * 1e6, algbw, algbw * operands.bus_factor, total)

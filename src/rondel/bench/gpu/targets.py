@@ -130,7 +130,7 @@ def _call(job: BenchJob, iters: int, warmup: int) -> Iterator[Figure]:
         job, turns, iters=iters, warmup=warmup, prepare=operands.refill, host_only=True
     )
     ours, theirs = (1e6 * seconds[name] / operands.calls for name in turns)
-    yield Figure(ours, theirs, is_right=job.comm.allreduce(wrong) == 0)
+    yield Figure(ours, theirs, is_right=not any(job.comm.allgather(wrong)))
 
 
 def _step(

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from rondel._bootstrap import mpi
 from rondel.bench.cases import COLLECTIVES
 from rondel.bench.outcome import BenchError, Outcome
 from rondel.bench.standalone import plots
@@ -59,6 +60,7 @@ def run(
 def machine() -> dict[str, object]:
     """Describe the machine that launches. Each result has the facts of its own job."""
     processors = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    packages = "rondel", "torch", *(["mpi4py"] if mpi.is_installed() else [])
     return {
         "host": platform.node(),
         "system": platform.platform(),
@@ -66,7 +68,7 @@ def machine() -> dict[str, object]:
         "cpus": len(os.sched_getaffinity(0)),
         "memory_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE"),
         "python": platform.python_version(),
-        **{name: importlib.metadata.version(name) for name in ("rondel", "torch", "mpi4py")},
+        **{name: importlib.metadata.version(name) for name in packages},
         "settings": {name: os.environ[name] for name in os.environ if name.startswith("RONDEL_")},
     }
 

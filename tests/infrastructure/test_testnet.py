@@ -74,4 +74,4 @@ def test_a_capped_flow_gets_its_rate_and_many_flows_get_the_links(launch, tmp_pa
     assert job.status == 0, job.output
     one, four, eight = map(float, job.output.split())
     # A busy machine can only lower a rate, so the lower bounds leave more room.
-    assert one < 22 and 2 * 22 < four and 2 * 22 < eight < 88, job.output
+    assert one < 22 and four > 2 * 22 and 2 * 22 < eight < 88, job.output

@@ -3,23 +3,27 @@
 import ctypes
 
 from rondel import _core
+from rondel._bootstrap import mpi
 from rondel._runtime import gpu, world
 
 
 def mpi_built() -> bool:
-    """Return `True`, since every build of Rondel supports MPI."""
-    return True
+    """Return whether mpi4py is installed, without importing it."""
+    return mpi.is_installed()
 
 
 def mpi_enabled() -> bool:
-    """Return `True`, since the ranks of a job meet through MPI."""
-    return True
+    """Return whether `init()` has run, and mpi4py's `COMM_WORLD` holds the launcher's ranks."""
+    if not world.is_initialized():
+        return False
+    known = world.known()
+    return isinstance(known.bootstrap, mpi.MpiBootstrap) or (known.has_no_peers and mpi_built())
 
 
 def mpi_threads_supported() -> bool:
-    """Return `True`, since `init()` demands MPI's thread support. A program may use mpi4py too."""
+    """Return whether a program may use mpi4py beside Rondel, as it may in any job with MPI."""
     world.known()
-    return True
+    return mpi_enabled()
 
 
 def cuda_built() -> bool:
@@ -42,13 +46,13 @@ def nccl_built() -> int:
 
 
 def gloo_built() -> bool:
-    """Return `False`, since Rondel does not use Gloo."""
-    return False
+    """Return `True`. Gloo is Horovod's way to run without MPI, and Rondel's TCP takes its place."""
+    return True
 
 
 def gloo_enabled() -> bool:
-    """Return `False`, since Rondel does not use Gloo."""
-    return False
+    """Return whether `init()` has run, and the job has no MPI."""
+    return world.is_initialized() and not mpi_enabled()
 
 
 def ddl_built() -> bool:

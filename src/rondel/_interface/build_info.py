@@ -17,7 +17,10 @@ def mpi_enabled() -> bool:
     if not world.is_initialized():
         return False
     known = world.known()
-    return isinstance(known.bootstrap, mpi.MpiBootstrap) or (known.has_no_peers and mpi_built())
+    if known.has_no_peers:
+        return mpi_built()
+    # With RONDEL_TRANSPORT=tcp, ranks that have met through MPI keep it beside their TCP.
+    return isinstance(getattr(known.bootstrap, "beside", None) or known.bootstrap, mpi.MpiBootstrap)
 
 
 def mpi_threads_supported() -> bool:

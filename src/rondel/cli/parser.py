@@ -8,14 +8,24 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, NoReturn
 
+from rondel._bootstrap import launchers
+
 DEFAULT = " (default: %(default)s)"
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
 def speaks_for_job() -> bool:
-    """Tell whether this process is rank 0 or alone, without starting MPI."""
-    return next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0") == "0"
+    """Tell whether this process is rank 0 or alone, without meeting the others.
+
+    RANK alone does not count. A pod's shell has it too, and nobody gathers such ranks' output.
+    """
+    names = list(_RANK_VARIABLES)
+    if "TORCHELASTIC_RUN_ID" in os.environ or launchers.OWN_STORE in os.environ:
+        names.insert(0, "RANK")
+    if launchers.is_srun_task(os.environ):
+        names.append("SLURM_PROCID")
+    return next((os.environ[name] for name in names if name in os.environ), "0") == "0"
 
 
 class Parser(argparse.ArgumentParser):

@@ -174,6 +174,13 @@ def test_a_bad_flag_is_reported_once_for_the_job(launch, mpi):
     assert job.output.count("got 'xor'") == 1
 
 
+def test_a_bad_flag_is_explained_in_a_pods_shell_too(capsys, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "allreduce", "-o", "xor"])
+    assert "got 'xor'" in capsys.readouterr().err
+
+
 @pytest.mark.thorough
 def test_an_unwritable_json_file_is_reported_once_before_any_measuring(launch, tmp_path):
     job = launch([*BENCH, "allreduce", "--json", tmp_path / "missing" / "figures.json"])

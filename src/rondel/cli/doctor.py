@@ -12,8 +12,8 @@ def register(commands: Any) -> None:
     parser = commands.add_parser(
         "doctor",
         help="check this installation, and try a small job",
-        description="Check MPI, the vector instructions, CUDA and NCCL, then run a small "
-        "allreduce: on the given hosts, on those of the Slurm allocation, or here.",
+        description="Check the vector instructions, CUDA, NCCL and any MPI, then run a small "
+        "allreduce as `rondel run` would: on the given hosts, on Slurm's, or here.",
     )
     run_flags.add_hosts(parser)
     parser.set_defaults(run=partial(_run, parser))

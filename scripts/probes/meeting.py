@@ -6,16 +6,11 @@ from pathlib import Path
 _NOTICE = 0.2
 
 
-def meet(folder: Path, name: str, count: int) -> float:
-    """Wait for `count` processes with different names, and return the moment at which all leave."""
+def meet(folder: Path, name: str, count: int) -> None:
+    """Wait for `count` processes with different names. All leave at the same moment."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{name}@{time.monotonic()}").touch()
     while len(arrivals := list(folder.iterdir())) < count:
         time.sleep(_NOTICE / 10)
     moment = max(float(file.name.rpartition("@")[2]) for file in arrivals) + _NOTICE
-    sleep_until(moment)
-    return moment
-
-
-def sleep_until(moment: float) -> None:
     time.sleep(max(0, moment - time.monotonic()))

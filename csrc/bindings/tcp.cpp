@@ -12,7 +12,10 @@
 namespace rondel {
 namespace {
 
-using TcpAddress = std::pair<std::string, int>;
+struct Listener {
+  tcp::Socket socket;
+  int port = 0;
+};
 
 struct MeshRef {
   std::shared_ptr<tcp::Mesh> mesh;
@@ -25,18 +28,22 @@ tcp::Clock::duration duration_of(double seconds) {
   return std::chrono::ceil<tcp::Clock::duration>(std::chrono::duration<double>(seconds));
 }
 
-MeshRef open_mesh(const nb::bytes& secret, int rank, int ranks,
-                  const std::optional<TcpAddress>& address) {
+// A rank may name its port before it knows the secret. Callers wait in the kernel until then.
+Listener listen_at(const std::string& address, int port) {
   try {
-    tcp::Socket listener;
-    if (address) listener = tcp::Socket::listen({address->first, address->second});
-    const int port = address ? listener.port() : 0;
-    return {tcp::Mesh::open(text_of(secret), rank, ranks, std::move(listener)), port};
+    tcp::Socket socket = tcp::Socket::listen({address, port});
+    port = socket.port();
+    return {std::move(socket), port};
   } catch (const tcp::Broken& broken) {
     errno = broken.number;
     PyErr_SetFromErrno(PyExc_OSError);
     throw nb::python_error();
   }
+}
+
+MeshRef open_mesh(const nb::bytes& secret, int rank, int ranks, Listener* listener) {
+  Listener own = listener ? std::move(*listener) : Listener{};
+  return {tcp::Mesh::open(text_of(secret), rank, ranks, std::move(own.socket)), own.port};
 }
 
 void post(const MeshRef& self, int peer, std::uint64_t channel, int tag, nb::handle data) {
@@ -81,14 +88,18 @@ void bind_tcp(nb::module_& module) {
   using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
   using Ranks = std::vector<int>;
 
+  nb::class_<Listener>(module, "Listener")
+      .def("__init__", [](Listener* self, const std::string& address,
+                          int port) { new (self) Listener(listen_at(address, port)); })
+      .def_ro("port", &Listener::port);
+
   nb::class_<MeshRef>(module, "Mesh")
       .def(
           "__init__",
-          [](MeshRef* self, const nb::bytes& secret, int rank, int ranks,
-             const std::optional<TcpAddress>& address) {
-            new (self) MeshRef(open_mesh(secret, rank, ranks, address));
+          [](MeshRef* self, const nb::bytes& secret, int rank, int ranks, Listener* listener) {
+            new (self) MeshRef(open_mesh(secret, rank, ranks, listener));
           },
-          "secret"_a, "rank"_a, "ranks"_a, "address"_a.none())
+          "secret"_a, "rank"_a, "ranks"_a, "listener"_a.none())
       .def_ro("port", &MeshRef::port)
       .def("introduce",
            [](const MeshRef& self, int peer, std::string hostname, const std::string& address,

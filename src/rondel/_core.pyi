@@ -58,11 +58,17 @@ def mpi_network(
 
 MOST_FRAME_BYTES: int
 
+class Listener:
+    def __init__(self, address: str, port: int, /):
+        """Listen at the numeric address, or raise `OSError`. Port 0 picks a free port."""
+    @property
+    def port(self) -> int: ...
+
 class Mesh:
     """This process's TCP connections to the other ranks: see csrc/transport/tcp/mesh.hpp."""
 
-    def __init__(self, secret: bytes, rank: int, ranks: int, address: tuple[str, int] | None):
-        """Listen at the numeric address, if there is one, or raise `OSError`."""
+    def __init__(self, secret: bytes, rank: int, ranks: int, listener: Listener | None):
+        """The mesh takes the listener over. Without one, it only dials."""
     @property
     def port(self) -> int: ...
     def introduce(self, peer: int, hostname: str, address: str, port: int, /) -> None: ...

@@ -29,7 +29,9 @@ def meshes():
     with contextlib.ExitStack() as stack:
 
         def make(count, secret=SECRET, address=HERE):
-            made = [_core.Mesh(secret, rank, 4, (address, 0)) for rank in range(count)]
+            made = [
+                _core.Mesh(secret, rank, 4, _core.Listener(address, 0)) for rank in range(count)
+            ]
             for mesh in made:
                 stack.callback(mesh.close)
                 for rank, peer in enumerate(made):

@@ -123,8 +123,8 @@ void Mesh::adopt(Switchboard::Outcome outcome) {
 void Mesh::read(int descriptor) {
   Connection& connection = connections_.at(descriptor);
   try {
-    std::string_view input(scratch_.data(),
-                           connection.socket.receive(scratch_.data(), scratch_.size()));
+    std::string_view input(scratch_.get(),
+                           connection.socket.receive(scratch_.get(), kScratchBytes));
     statistics().control_bytes += input.size();
     while (!input.empty()) {
       if (auto frame = connection.parser.parse(input)) handle(std::move(*frame), connection);

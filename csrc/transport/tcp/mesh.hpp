@@ -89,6 +89,8 @@ class Mesh {
     Frame frame{};
   };
 
+  static constexpr std::size_t kScratchBytes = 256 << 10;
+
   Mesh(std::string secret, int rank, int ranks, Socket listener);
 
   // All of these run under the lock.
@@ -124,7 +126,7 @@ class Mesh {
   std::vector<Loss> losses_;
   Later suspicion_, abort_;
   bool is_resting_ = false, has_spread_abort_ = false;
-  std::vector<char> scratch_ = std::vector<char>(256 << 10);
+  const std::unique_ptr<char[]> scratch_ = std::make_unique_for_overwrite<char[]>(kScratchBytes);
   std::thread thread_;
 };
 

@@ -49,8 +49,8 @@ class OwnStore(Store):
                 self._mesh.post(rank, 0, 1, json.dumps(reply).encode())
         return self._take(0, 1)
 
-    def close(self) -> None:
-        if self.rank == 0:
+    def close(self, *, has_met: bool) -> None:
+        if self.rank == 0 and not has_met:
             self._mesh.flush(_FLUSH_SECONDS)
         self._mesh.close()
 
@@ -66,7 +66,7 @@ class OwnStore(Store):
             address = location.hosts[0]
         for port in location.ports:
             try:
-                return _core.Mesh(self.key, 0, self.size, (address, port))
+                return _core.Mesh(self.key, 0, self.size, _core.Listener(address, port))
             except OSError as error:
                 problem = f"rank 0 cannot listen on {address}, port {port}: {error.strerror}"
                 if error.errno != errno.EADDRINUSE:

@@ -27,8 +27,8 @@ class Store(Protocol):
     def confer(self, request: Any, decide: Decide) -> Any:
         """Return this rank's reply. Every rank calls this method, and rank 0 calls `decide`."""
 
-    def close(self) -> None:
-        """On rank 0, first give the others time to read their replies."""
+    def close(self, *, has_met: bool) -> None:
+        """Unless all ranks have met, rank 0 first gives the others time to read their replies."""
 
 
 class BootstrapStore(Store):
@@ -44,7 +44,7 @@ class BootstrapStore(Store):
         requests = self._bootstrap.allgather(request)
         return self._bootstrap.allgather([] if self.rank else decide(requests))[0][self.rank]
 
-    def close(self) -> None:
+    def close(self, *, has_met: bool) -> None:
         return None
 
 

@@ -1,5 +1,6 @@
 """The places of a job's ranks, and the hosts and shares of cores that follow from them."""
 
+import functools
 import itertools
 import math
 import os
@@ -25,6 +26,7 @@ class Place:
         return cls(socket.gethostname(), kernel(), frozenset(os.sched_getaffinity(0)), _cpu_quota())
 
 
+@functools.cache
 def kernel() -> str:
     return _first_line("/proc/sys/kernel/random/boot_id") or socket.gethostname()
 
@@ -63,7 +65,8 @@ def _cpu_quota() -> float:
 
 def _first_line(path: str) -> str:
     try:
-        return Path(path).read_text().partition("\n")[0]
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.read().partition(b"\n")[0])
     except OSError:
         return ""
 

@@ -44,14 +44,18 @@ class TorchStore(Store):
             raise RondelError(problem)
         return reply
 
-    def close(self) -> None:
+    def close(self, *, has_met: bool) -> None:
+        if not has_met:
+            self._await_readers()
+        del self._store  # That frees MASTER_PORT, if rank 0 has been serving it.
+
+    def _await_readers(self) -> None:
         with contextlib.suppress(RuntimeError):  # Rank 0 may have closed the store by now.
             self._store.add(closed := f"{self._name}/closed", 1)
             for waited in () if self.rank else polling():
                 if self._store.add(closed, 0) >= self.size or waited > _READING_SECONDS:
                     self._store.delete_key(closed)
                     break
-        del self._store  # That frees MASTER_PORT, if rank 0 has been serving it.
 
     def _ask(self, request: Any) -> tuple[Any, str]:
         if self._round == 1:

@@ -58,11 +58,11 @@ class Groups:
         neighbours = self._hosts.count(self._hosts[self._rank])
         self._pairs_start = _core.channel_bytes(self._rank, self._hosts)
         size = self._pairs_start + math.comb(neighbours, 2) * _PAIR_BYTES
-        doorbells = self._share(bootstrap, everyone, neighbours * _core.DOORBELL_BYTES)
-        self._channels = self._share(bootstrap, everyone, size)
-        self.shares_memory = doorbells is not None and self._channels is not None
+        doorbell_bytes = neighbours * _core.DOORBELL_BYTES
+        doorbells, self._channels = self._share(bootstrap, everyone, doorbell_bytes, size)
+        self.shares_memory = self._channels is not None
         self.engine = _core.Engine(
-            doorbells or _core.SharedMemory(neighbours * _core.DOORBELL_BYTES),
+            doorbells or _core.SharedMemory(doorbell_bytes),
             self._local_ranks[self._rank],
             may_spin=topology.has_own_core(places, self._rank),
         )
@@ -80,7 +80,7 @@ class Groups:
         group = None
         if (bootstrap := self._bootstrap.subgroup(ranks)) is not None:
             size = _core.channel_bytes(bootstrap.rank, self._hosts_of(ranks))
-            channels = self._share(bootstrap, ranks, size)
+            (channels,) = self._share(bootstrap, ranks, size)
             group = self._open(number, ranks, bootstrap.network(), channels)
         self.sets[number] = Membership(ranks, group, bootstrap)
 
@@ -162,17 +162,18 @@ class Groups:
         return topology.host_numbers([self._places[rank] for rank in ranks])
 
     def _share(
-        self, bootstrap: Bootstrap, ranks: Sequence[int], size: int
-    ) -> _core.SharedMemory | None:
+        self, bootstrap: Bootstrap, ranks: Sequence[int], *sizes: int
+    ) -> Sequence[_core.SharedMemory | None]:
         """The first of each host's ranks creates the memory, and the rest map it. All must call."""
         if self._transport in ("mpi", "tcp"):
-            return None
+            return [None] * len(sizes)
         hosts = self._hosts_of(ranks)
         owner = hosts.index(hosts[bootstrap.rank])
-        memory, problem = _shared_memory(size) if bootstrap.rank == owner else (None, "")
-        address = bootstrap.allgather(memory and memory.address)[owner]
-        if address and bootstrap.rank != owner:
-            memory, problem = _shared_memory(size, address)
+        is_owner = bootstrap.rank == owner
+        memories, problem = _shared_memory(sizes, [None] * len(sizes)) if is_owner else ([], "")
+        addresses = bootstrap.allgather([memory.address for memory in memories])[owner]
+        if addresses and not is_owner:
+            memories, problem = _shared_memory(sizes, addresses)
         answers = zip(hosts, bootstrap.allgather(problem), strict=True)
         problems = {ranks[hosts.index(host)]: text for host, text in answers if text}
         for first, problem in problems.items():
@@ -184,11 +185,13 @@ class Groups:
                 advice = f"They use {name}, which is slower. RONDEL_TRANSPORT={name.lower()} "
                 advice += "silences this."
                 warnings.warn(f"Rondel: {text} {advice}", RuntimeWarning, stacklevel=1)
-        return None if ranks[owner] in problems else memory
+        return [None] * len(sizes) if ranks[owner] in problems else memories
 
 
-def _shared_memory(size: int, address: str | None = None) -> tuple[_core.SharedMemory | None, str]:
+def _shared_memory(
+    sizes: Sequence[int], addresses: Sequence[str | None]
+) -> tuple[list[_core.SharedMemory], str]:
     try:
-        return _core.SharedMemory(size, address), ""
+        return list(map(_core.SharedMemory, sizes, addresses)), ""
     except RondelError as error:
-        return None, str(error)
+        return [], str(error)

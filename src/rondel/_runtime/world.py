@@ -5,7 +5,7 @@ import os
 import secrets
 import sys
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from rondel import _checks, _core
@@ -32,16 +32,20 @@ class World:
     def __init__(self, launched: Bootstrap, comm: object) -> None:
         """`launched` holds all of the launcher's ranks, and `comm` is the argument of `init()`."""
         bootstrap = self.bootstrap = launched.select(comm)
+        name = supervision.job_name() or secrets.token_hex(8)
+        own = __version__, _read_settings(), Place.here(), name, launched.rank
+        versions, settings, places, names, ranks = zip(*bootstrap.allgather(own), strict=True)
         # With `init(comm)` a job may have several worlds, which their first ranks tell apart.
-        messages.report("joined", world=bootstrap.allgather(launched.rank)[0], rank=bootstrap.rank)
+        messages.report("joined", world=ranks[0], rank=bootstrap.rank)
         self.has_no_peers = launched.size == 1
         """A world of one that `init(comm)` has selected still has peers outside it."""
         self.number, self.rank, self.size = next(_numbers), bootstrap.rank, bootstrap.size
-        self.settings = self._agree_on_settings()
+        require_equal([{"Rondel's version": version} for version in versions])
+        self.settings = _agree_on(settings)
         bootstrap = self.bootstrap = bootstrap.under(self.settings)
 
-        self.places = bootstrap.allgather(Place.here())
-        self.job = bootstrap.allgather(supervision.job_name() or secrets.token_hex(8))[0]
+        self.places: list[Place] = list(places)
+        self.job: str = names[0]
         """All ranks of the job share this name, and no other job has it."""
         self.hosts = topology.host_numbers(self.places)
         local_ranks = topology.local_ranks(self.hosts)
@@ -64,23 +68,6 @@ class World:
             self.watchdog = Watchdog(bootstrap, self.engine, self.places, self.settings)
             bootstrap.on_connected()
         self._introduce_itself()
-
-    def _agree_on_settings(self) -> Settings:
-        # A bad value on one rank must not leave the others waiting here.
-        own: Settings | str
-        try:
-            own = Settings.read(os.environ)
-        except RondelError as error:
-            own = str(error)
-        everyone: list[tuple[str, Any]] = self.bootstrap.allgather((__version__, own))
-        require_equal([{"Rondel's version": version} for version, _ in everyone])
-        for _, settings in everyone:
-            if isinstance(settings, str):
-                ranks = [rank for rank, (_, other) in enumerate(everyone) if other == settings]
-                where = "" if len(ranks) == self.size else f"on {_core.rank_list(ranks)}, "
-                raise RondelError(where + settings)
-        require_equal([settings.variables() for _, settings in everyone])
-        return everyone[0][1]
 
     def leave(self, departure: Departure) -> None:
         """Leave together with every other rank. Operations that all have started finish first."""
@@ -147,6 +134,24 @@ class World:
         ordinal, gpu = self.gpu
         routes = {"over_nccl": f" over NCCL {gpu.nccl_version}", "staged": " through host memory"}
         return f"cuda:{ordinal}{''.join(routes[r] for r in routes if counts.get(r))}, "
+
+
+def _read_settings() -> Settings | str:
+    """A bad value on one rank must not leave the others waiting, so its error travels as text."""
+    try:
+        return Settings.read(os.environ)
+    except RondelError as error:
+        return str(error)
+
+
+def _agree_on(everyone: Sequence[Any]) -> Settings:
+    for settings in everyone:
+        if isinstance(settings, str):
+            ranks = [rank for rank, other in enumerate(everyone) if other == settings]
+            where = "" if len(ranks) == len(everyone) else f"on {_core.rank_list(ranks)}, "
+            raise RondelError(where + settings)
+    require_equal([settings.variables() for settings in everyone])
+    return everyone[0]
 
 
 def _count(number: int, noun: str) -> str:

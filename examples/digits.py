@@ -1,6 +1,6 @@
 """Trains a classifier of handwritten digits on several processes.
 
-    mpirun -n 2 python examples/digits.py [--device cuda]
+    rondel run -np 2 python examples/digits.py [--device cuda]
 
 The loop is ordinary PyTorch, and the numbered comments mark what makes it data-parallel.
 The script needs scikit-learn and tqdm, which the `examples` extra brings.

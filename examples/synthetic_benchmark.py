@@ -1,7 +1,7 @@
 """Measures samples a second on random data: with Rondel, with DDP, and with no communication.
 
-    mpirun -n 2 python examples/synthetic_benchmark.py
-    mpirun -n 2 python examples/synthetic_benchmark.py --model resnet50 --device cuda
+    rondel run -np 2 python examples/synthetic_benchmark.py
+    rondel run -np 2 python examples/synthetic_benchmark.py --model resnet50 --device cuda
 
 A step can vary by half from one job to the next, so the three take turns within one job. To time
 your own model, add it to MODELS. The script needs tabulate, which the `examples` extra brings.

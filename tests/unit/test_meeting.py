@@ -17,6 +17,7 @@ from rondel._settings import Settings
 
 TORCH = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "a", "MASTER_PORT": "29500"}
 TORCHRUN = TORCH | {"TORCHELASTIC_RUN_ID": "x"}
+SERVICE = {"MASTER_PORT": "tcp://10.0.0.1:80"}
 MPIRUN = {"OMPI_COMM_WORLD_SIZE": "2"}
 SRUN = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1", "SLURM_STEP_NODELIST": "a"}
 PMIX = SRUN | {"PMIX_RANK": "1"}
@@ -27,6 +28,7 @@ WAYS = {
     "mpirun": (MPIRUN, None, True, MPI),
     "rondel run over mpirun": (MPIRUN | TORCH, None, True, MPI),
     "mpirun with no mpi4py, which says so": (MPIRUN | TORCH, None, False, MPI),
+    "mpirun and a service called master": (MPIRUN | TORCH | SERVICE, None, True, MPI),
     "mpirun in a step": (MPIRUN | SRUN, None, True, MPI),
     "srun --mpi=pmix": (PMIX, None, True, MPI),
     "srun --mpi=pmix and torch's variables": (PMIX | TORCH, None, True, MPI),
@@ -60,7 +62,7 @@ def test_the_innermost_launcher_counts(monkeypatch, variables, group, has_mpi, w
 
 def test_torchs_variables_may_be_untidy():
     untidy = {name: f" {value}\r\n" for name, value in TORCH.items()}
-    assert launchers.torch_variables(untidy) == (1, 2, "a", 29500)
+    assert launchers.torch_variables(untidy) == (1, 2, "a", "29500")
 
 
 @pytest.mark.parametrize(
@@ -69,13 +71,60 @@ def test_torchs_variables_may_be_untidy():
 )
 def test_a_bad_variable_is_quoted(name, text):
     with pytest.raises(RondelError, match=f"{name} is '{text}', but must be a number from"):
-        launchers.torch_variables(TORCH | {name: text})
+        torch_store.at_master(TORCH | {name: text})
 
 
 @pytest.mark.parametrize("text", ["0", "17", "two", "-1", "٣"])
 def test_a_bad_number_of_flows_is_quoted(text):
     with pytest.raises(RondelError, match=f"RONDEL_TCP_FLOWS is '{text}'.* 1 to 16"):
         Settings.read({"RONDEL_TCP_FLOWS": text})
+
+
+@pytest.mark.parametrize("is_its_child", [True, False])
+def test_a_torchrun_of_one_rank_never_joins_the_outer_launchers_ranks(monkeypatch, is_its_child):
+    monkeypatch.setattr(launchers, "_parent_lacks", lambda _: is_its_child)
+    nested = SRUN | TORCHRUN | {"RANK": "0", "WORLD_SIZE": "1"}
+    if is_its_child:
+        assert launchers.is_alone_under_torchrun(nested)
+    else:
+        with pytest.raises(RondelError, match="torchrun started 1 rank, but srun started 2"):
+            launchers.is_alone_under_torchrun(nested)
+
+
+class Meddled:
+    """A stranger who reads all of torch's store changes the values that `change` picks."""
+
+    def __init__(self, store, change):
+        self._store, self._change = store, change
+
+    def __getattr__(self, name):
+        return getattr(self._store, name)
+
+    def get(self, key):
+        return self._change(self._store.get(key))
+
+
+def confer_beside_a_stranger(victim, change):
+    import torch.distributed as dist
+
+    shared = dist.HashStore()
+    stores = [torch_store.TorchStore(shared, rank, 2, b"the job's key") for rank in (0, 1)]
+    stores[victim]._store = Meddled(stores[victim]._store, change)
+    with ThreadPoolExecutor() as ranks:
+        return [ranks.submit(store.confer, "honest", list) for store in stores]
+
+
+def test_a_strangers_request_in_torchs_store_is_ignored():
+    def add_a_copy(value):
+        return value.replace(b"honest", b"forged") + b"\xff{" + value
+
+    assert [reply.result() for reply in confer_beside_a_stranger(0, add_a_copy)] == ["honest"] * 2
+
+
+def test_a_strangers_reply_in_torchs_store_is_refused():
+    replies = confer_beside_a_stranger(1, lambda value: value.replace(b"honest", b"forged"))
+    with pytest.raises(RondelError, match="lacks the job's RONDEL_SECRET"):
+        replies[1].result()
 
 
 def test_a_short_secret_is_refused_and_not_shown():

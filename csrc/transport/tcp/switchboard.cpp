@@ -12,7 +12,7 @@ constexpr Clock::duration kTimeToProve = 5s, kPauseOfListener = 100ms;
 constexpr Clock::duration kLeastRedialPause = 10ms, kMostRedialPause = 1s;
 constexpr std::size_t kMostStrangers = 256;
 // Tries are counted and not timed, so that a job may be suspended in the middle of a handshake.
-constexpr int kMostTries = 60;
+constexpr int kMostTries = 60, kMostPauses = 50;
 
 // A link may come back, and an acceptor may have dropped this rank among strangers.
 bool may_pass(const Broken& broken) {
@@ -69,8 +69,13 @@ void Switchboard::accept_some(Clock::time_point now) {
     Socket socket;
     try {
       if (!(socket = listener_.accept())) return;
-    } catch (const Broken&) {  // Descriptors have run out, and the listener stays readable.
+      pauses_ = 0;
+    } catch (const Broken& broken) {  // Descriptors have run out, and the listener stays readable.
       if (!accepted_.empty()) return drop_oldest();
+      if (++pauses_ == kMostPauses) {
+        throw std::runtime_error(std::string("it cannot accept a connection: ") + broken.what() +
+                                 ". Raise `ulimit -n`");
+      }
       epoll_.forget(listener_.descriptor());
       listens_again_ = now + kPauseOfListener;
       return;

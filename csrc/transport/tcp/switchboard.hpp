@@ -51,6 +51,7 @@ class Switchboard {
   const Epoll epoll_;
   Attempts accepted_, dialled_;
   Clock::time_point listens_again_ = Clock::time_point::max();
+  int pauses_ = 0;  // of the listener, in a row
 };
 
 }  // namespace rondel::tcp

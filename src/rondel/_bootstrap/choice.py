@@ -5,26 +5,31 @@ shows itself by being torchrun, or by having started more ranks than the outer o
 """
 
 import os
+import sys
+import weakref
 from collections.abc import Callable, Mapping
 
 from rondel._bootstrap import launchers, meeting, mpi, own_store, srun, torch_store
 from rondel._bootstrap.protocol import SINGLE, Bootstrap
 from rondel._bootstrap.store import Store
 
-_met: dict[int, Bootstrap] = {}
-"""Each process meets its peers once, unless it then joins a group of torch's with other ranks."""
+_met: dict[int, tuple[Bootstrap, object]] = {}
+"""Each process meets its peers once, unless it then joins another group of torch's."""
 
 
 def start() -> Bootstrap:
     """Return the bootstrap of all the launcher's ranks. Later calls return the same object."""
-    environment, met = os.environ, _met.get(os.getpid())
-    if met is not None and launchers.torchs_group() in (None, (met.rank, met.size)):
+    environment, group = os.environ, launchers.torchs_group()
+    met, through = _met.get(os.getpid(), (None, None))
+    if met is not None and (group is None or _is_same(met, through, group)):
         return met
+    if group is None and launchers.is_alone_under_torchrun(environment):
+        return SINGLE
     if open_store := _store(environment):
-        if open_store is not torch_store.of_live_group:
-            launchers.reserve_rank()
-        _met[os.getpid()] = meeting.meet(open_store(environment))
-        return _met[os.getpid()]
+        launchers.reserve_rank(has_own_group=group is not None)
+        met = meeting.meet(open_store(environment))
+        _met[os.getpid()] = met, group and _default_group()
+        return met
     if has_peers := launchers.has_mpi_peers(environment):
         launchers.reserve_rank()
     if has_peers or mpi.is_loaded():
@@ -35,12 +40,22 @@ def start() -> Bootstrap:
     return SINGLE
 
 
+def _is_same(met: Bootstrap, through: object, group: tuple[int, int]) -> bool:
+    """A new group may have new processes in it, even if it has the old one's size."""
+    return group == (met.rank, met.size) and through in (None, _default_group())
+
+
+def _default_group() -> object:
+    """Return a token for torch's default group, which does not keep the group alive."""
+    return weakref.ref(sys.modules["torch.distributed"].group.WORLD)
+
+
 def _store(environment: Mapping[str, str]) -> Callable[[Mapping[str, str]], Store] | None:
     """Return how to open the ranks' store, or None if they meet through MPI or there are none."""
     launched, group = launchers.launched_size(environment), launchers.torchs_group()
     outer = launched[1] if launched else 1
     variables = launchers.torch_variables(environment)
-    is_torchrun = variables is not None and "TORCHELASTIC_RUN_ID" in environment
+    is_torchrun = variables is not None and launchers.TORCHRUN in environment
     is_ours = variables is not None and launchers.OWN_STORE in environment and not is_torchrun
     is_inner = is_torchrun or is_ours or (group is not None and group[1] > outer)
     is_inner |= variables is not None and launched is not None and variables.size > outer

@@ -39,7 +39,8 @@ _LIKENESSES: Sequence[Callable[[Address], Hashable]] = (
 def own(environment: Mapping[str, str] = os.environ) -> list[Address]:
     """Return the addresses of this host that the user allows, or raise if there are none."""
     variable = next((name for name in VARIABLES if environment.get(name, "").strip()), None)
-    addresses = _all()
+    labelled = _all()
+    addresses = [address for _, address in labelled]
     if variable is None:
         return addresses
     entries = environment[variable].replace(",", " ").split()
@@ -47,8 +48,8 @@ def own(environment: Mapping[str, str] = os.environ) -> list[Address]:
         chosen = [
             address._replace(choice=number)
             for number, entry in enumerate(entries)
-            for address in addresses
-            if _matches(entry, address)
+            for label, address in labelled
+            if entry == label or _matches(entry, address)
         ]
     except ValueError as error:
         raise RondelError(f"{variable} must list names or subnets: {error}") from None
@@ -100,7 +101,8 @@ def _matches(entry: str, address: Address) -> bool:
     return ipaddress.ip_address(address.ip) in ipaddress.ip_network(entry, strict=False)
 
 
-def _all() -> list[Address]:
+def _all() -> list[tuple[str, Address]]:
+    """Return each address after its label."""
     import psutil  # A job on one host never needs it.
 
     states, found = psutil.net_if_stats(), []
@@ -111,5 +113,5 @@ def _all() -> list[Address]:
                 continue  # An address of IPv6 with a zone means nothing to another host.
             prefix = int(ipaddress.ip_address(entry.netmask or entry.address)).bit_count()
             subnet = ipaddress.ip_network((entry.address, prefix), strict=False)
-            found.append(Address(name, entry.address, str(subnet), states[name].speed))
+            found.append((label, Address(name, entry.address, str(subnet), states[name].speed)))
     return found

@@ -3,12 +3,15 @@
 import os
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from rondel._errors import RondelError
 
 OPEN_MPI = "Open MPI's mpirun"
 SRUN = "srun"
+TORCHRUN = "TORCHELASTIC_RUN_ID"
+"""Only torchrun sets this variable."""
 _PMI = "MPICH's mpiexec, or another PMI launcher,"
 _TORCH = "torchrun, or whoever sets torch's variables,"
 
@@ -28,7 +31,7 @@ MPI_RANKS = {
 }
 # Together these variables tell one rank of one job from any other.
 _IDENTITY = (*_MPI_SIZES, *MPI_RANKS, "PMIX_NAMESPACE", "PMI_FD", "SLURM_STEP_ID")
-_IDENTITY += ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+_IDENTITY += ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", TORCHRUN)
 
 # A size above 1, or a rank above 0, says that there are peers.
 _SIZES = _MPI_SIZES | {
@@ -47,6 +50,7 @@ _RANKS = MPI_RANKS | {
     "ALPS_APP_PE": "Cray's aprun",
 }
 VARIABLES = (*_SIZES, *_RANKS)
+SECRET = "RONDEL_SECRET"
 OWN_STORE = "_RONDEL_STORE"
 """Rondel's own launcher puts the port of rank 0's store here, and then its addresses."""
 _OF_RONDEL_RUN = "_RONDEL_TOKEN"
@@ -68,7 +72,11 @@ class TorchVariables(NamedTuple):
     rank: int
     size: int
     address: str
-    port: int
+    port_text: str
+
+    def port(self) -> int:
+        """A job that does not use torch's store may have a MASTER_PORT with another meaning."""
+        return _number_in("MASTER_PORT", self.port_text, _PORTS)
 
 
 def launched_size(environment: Mapping[str, str]) -> tuple[str, int] | None:
@@ -109,11 +117,20 @@ def torch_variables(environment: Mapping[str, str]) -> TorchVariables | None:
     rank, size, address, port = texts = [environment.get(name, "").strip() for name in names]
     if not all(texts) or not _is_number(size) or int(size) < 2:
         return None
-    for name, text, numbers in (("RANK", rank, range(int(size))), (names[3], port, _PORTS)):
-        if not _is_number(text) or int(text) not in numbers:
-            limits = f"from {numbers[0]} to {numbers[-1]}"
-            raise RondelError(f"{name} is {text!r}, but must be a number {limits}")
-    return TorchVariables(int(rank), int(size), address, int(port))
+    return TorchVariables(_number_in("RANK", rank, range(int(size))), int(size), address, port)
+
+
+def is_alone_under_torchrun(environment: Mapping[str, str]) -> bool:
+    """Return whether torchrun has started this process as a job of one, whatever started torchrun."""
+    if TORCHRUN not in environment or environment.get("WORLD_SIZE", "").strip() != "1":
+        return False
+    if not has_mpi_peers(environment) or _parent_lacks(TORCHRUN):
+        return True
+    raise RondelError(
+        f"torchrun started 1 rank, but {_signs(_MPI_SIZES | MPI_RANKS, environment)[0]}, and it is "
+        "not clear which launcher is the inner one. Let torchrun start this script itself, or "
+        f"unset {TORCHRUN} to train with the other launcher's ranks."
+    )
 
 
 def torchs_group() -> tuple[int, int] | None:
@@ -134,11 +151,11 @@ def signs_of_peers(environment: Mapping[str, str]) -> list[LauncherSign]:
     return sizes + [sign for sign in _signs(_RANKS, environment) if sign.value > 0]
 
 
-def reserve_rank() -> None:
+def reserve_rank(*, has_own_group: bool = False) -> None:
     """Refuse a rank's child, which inherits its variables and would wait for peers for ever."""
     identity = " ".join(os.environ.get(name, "") for name in _IDENTITY)
     pid, _, reserved = os.environ.get(_RESERVATION, "").partition(" ")
-    if pid and reserved == identity and pid != str(os.getpid()):
+    if pid and reserved == identity and pid != str(os.getpid()) and not has_own_group:
         raise RondelError(
             f"this process was started by a rank (process {pid}), whose place in the job it cannot "
             "take. If it is a worker, call init() only under `if __name__ == '__main__':`. To run "
@@ -167,6 +184,20 @@ def refuse_torchs_group(*_: object) -> None:
             "process, so the ranks would all train alone.\nCall init_process_group() before "
             "Rondel's init() or distribute(), which then join the same ranks."
         )
+
+
+def _parent_lacks(variable: str) -> bool:
+    try:
+        return f"{variable}=".encode() not in Path(f"/proc/{os.getppid()}/environ").read_bytes()
+    except OSError:
+        return False
+
+
+def _number_in(name: str, text: str, numbers: range) -> int:
+    if not _is_number(text) or int(text) not in numbers:
+        limits = f"from {numbers[0]} to {numbers[-1]}"
+        raise RondelError(f"{name} is {text!r}, but must be a number {limits}")
+    return int(text)
 
 
 def _is_number(text: str) -> bool:

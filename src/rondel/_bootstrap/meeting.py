@@ -26,7 +26,7 @@ _MOST_NETWORKS = 8
 _PATIENCES = (2.0, 20.0)
 """A network that gives no answer within the first time gets the second, after all the others."""
 _NO_ANSWER = "No answer"
-_SPARE_FILES = 1024
+_SPARE_FILES = 1 << 16
 
 
 class Card(NamedTuple):

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from rondel import _core
 from rondel._bootstrap import launchers
-from rondel._bootstrap.store import SECRET, Decide, Store, given_secret, polling
+from rondel._bootstrap.launchers import SECRET
+from rondel._bootstrap.store import Decide, Store, given_secret, polling
 from rondel._errors import RondelError
 
 _OTHER_SECRET = "another secret"

@@ -13,8 +13,9 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from rondel._bootstrap.launchers import SECRET
 from rondel._bootstrap.own_store import Location, OwnStore
-from rondel._bootstrap.store import SECRET, derive, given_secret
+from rondel._bootstrap.store import derive, given_secret
 from rondel._errors import RondelError
 
 _PORTS = range(15000, 29000)

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
+from rondel._bootstrap.launchers import SECRET
 from rondel._bootstrap.protocol import Bootstrap
 from rondel._errors import RondelError
 
-SECRET = "RONDEL_SECRET"
 _LEAST_SECRET = 16
 
 Decide = Callable[[list[Any]], list[Any]]

@@ -3,18 +3,24 @@
 torchrun's store outlives the ranks, and its count of restarts may differ between nodes. So no key
 has a fixed name, but for one list of tickets. Each rank adds a random ticket to that list, and rank
 0 answers with a random name for this meeting. A dead rank never uses the name.
+
+Anybody may write to the store, so every request and reply bears a seal that needs the job's key.
 """
 
 import contextlib
 import datetime
+import hmac
 import json
 import secrets
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from typing import Any
 
 from rondel import _core
 from rondel._bootstrap import launchers
-from rondel._bootstrap.store import SECRET, Decide, Store, derive, given_secret, polling
+from rondel._bootstrap.launchers import SECRET
+from rondel._bootstrap.store import Decide, Store, derive, given_secret, polling
 from rondel._errors import RondelError
 
 _TICKETS, _STRANGER = "tickets", "stranger"
@@ -59,7 +65,7 @@ class TorchStore(Store):
 
     def _ask(self, request: Any) -> tuple[Any, str]:
         if self._round == 1:
-            self._store.append(_TICKETS, f"{self._ticket}\n")
+            self._store.append(_TICKETS, f"\n{self._ticket}\n")
             self._name = self._take(self._ticket)
         if self._name == _STRANGER:
             return None, (
@@ -67,15 +73,18 @@ class TorchStore(Store):
                 "and each job a MASTER_PORT of its own."
             )
         line = json.dumps([self._ticket, self.rank, self.size, request])
-        self._store.append(f"{self._name}/{self._round}", f"{line}\n")
-        return json.loads(self._take(f"{self._ticket}/{self._round}"))
+        log, box = f"{self._name}/{self._round}", f"{self._ticket}/{self._round}"
+        self._store.append(log, f"\n{self._sealed(log, line)}\n")
+        if not (replies := self._unsealed(box, [self._take(box)])):
+            return None, f"a process that lacks the job's {SECRET} has answered in torch's store"
+        return json.loads(replies[0])
 
     def _answer(self, request: Any, decide: Decide) -> tuple[Any, str]:
         log = f"{self._name}/{self._round}"
         for _ in polling():
             if self._round == 1:
                 self._answer_tickets()
-            if len(lines := self._lines(log)) >= self.size - 1:
+            if len(lines := self._unsealed(log, self._lines(log))) >= self.size - 1:
                 break
         tickets, ranks, sizes, requests = zip(*map(json.loads, lines), strict=True)
         replies = [None] * self.size
@@ -84,10 +93,9 @@ class TorchStore(Store):
             replies = decide([request, *(by_rank[rank] for rank in range(1, self.size))])
         for key in (_TICKETS, log):
             self._store.delete_key(key)
-        self._store.multi_set(
-            [f"{ticket}/{self._round}" for ticket in tickets],
-            [json.dumps([None if problem else replies[rank], problem]) for rank in ranks],
-        )
+        boxes = [f"{ticket}/{self._round}" for ticket in tickets]
+        texts = [json.dumps([None if problem else replies[rank], problem]) for rank in ranks]
+        self._store.multi_set(boxes, list(map(self._sealed, boxes, texts)))
         return json.loads(json.dumps(replies[0])), problem
 
     def _answer_tickets(self) -> None:
@@ -96,14 +104,22 @@ class TorchStore(Store):
             self._store.multi_set(new, names)
             self._answered.update(new)
 
+    def _sealed(self, key: str, text: str) -> str:
+        return f"{derive(self.key, f'{key} {text}').hex()} {text}"
+
+    def _unsealed(self, key: str, lines: list[str]) -> list[str]:
+        """Return the texts that a rank has sealed for this key, each only once."""
+        texts = {line: line.partition(" ")[2] for line in lines if line.isascii()}
+        return [t for line, t in texts.items() if hmac.compare_digest(line, self._sealed(key, t))]
+
     def _lines(self, key: str) -> list[str]:
         text = self._store.get(key) if self._store.check([key]) else b""
-        return text.decode(errors="replace").splitlines()
+        return [line for line in text.decode(errors="replace").split("\n") if line]
 
     def _take(self, key: str) -> str:
         """Poll, since torch's own wait is deaf to Ctrl-C, and has the limit of the user's group."""
         next(_ for _ in polling() if self._store.check([key]))
-        value = self._store.get(key).decode()
+        value = self._store.get(key).decode(errors="replace")
         self._store.delete_key(key)
         return value
 
@@ -119,14 +135,30 @@ def at_master(environment: Mapping[str, str]) -> TorchStore:
     """Connect to torchrun's store. With no torchrun, rank 0 serves one until the ranks have met."""
     variables = launchers.torch_variables(environment)
     assert variables is not None
-    rank, size, address, port = variables
+    rank, size, address, port = *variables[:3], variables.port()
     key = given_secret(environment)
     host = f"[{address}]" if ":" in address and not address.startswith("[") else address
     with _failing_clearly(f"rank {rank} cannot use torch's store at MASTER_ADDR {host}:{port}"):
         import torch.distributed as dist
 
-        store, _, _ = next(dist.rendezvous(f"tcp://{host}:{port}", rank, size, timeout=_PATIENCE))
+        stores = dist.rendezvous(f"tcp://{host}:{port}", rank, size, timeout=_PATIENCE)
+        is_up = environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        store, _, _ = next(stores) if is_up else _interruptibly(stores.__next__)
     return TorchStore(store, rank, size, key)
+
+
+def _interruptibly(wait: Callable[[], Any]) -> Any:
+    """torch's wait for the other ranks is deaf to Ctrl-C, so it gets a thread of its own."""
+    outcome: Future = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(wait())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="rondel-store", daemon=True).start()
+    return outcome.result()
 
 
 def _disagreement(ranks: list[int], sizes: list[int]) -> str:

@@ -38,6 +38,7 @@ def _resume(state: State, run: Progress) -> None:
     if (folder := store.root()) is None:
         return
     run.commits = store.CommitStore(folder)
+    has_restarted = any(gather(torchrun.has_restarted()))  # Each agent has a count of its own.
     if parts := run.commits.resume():
         try:
             state._import(state._generators.of_this_rank(parts[0]), parts[1:])
@@ -46,9 +47,9 @@ def _resume(state: State, run: Progress) -> None:
                 f"the commit in {folder} does not fit this program's state: {error}\nBuild the "
                 "state as it was, or use another state directory to start afresh."
             ) from error
-    elif torchrun.has_restarted():
+    elif has_restarted:
         store.say("torchrun has restarted the job, but no host has a commit, so it starts afresh.")
-    if parts or int(os.environ.get(supervision.RESETS, 0)) or torchrun.has_restarted():
+    if parts or int(os.environ.get(supervision.RESETS, 0)) or has_restarted:
         state.on_reset()
 
 

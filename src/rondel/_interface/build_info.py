@@ -1,9 +1,10 @@
 """Horovod's queries about its build. Rondel has only one build, so it answers for this machine."""
 
 import ctypes
+import os
 
 from rondel import _core
-from rondel._bootstrap import mpi
+from rondel._bootstrap import launchers, mpi
 from rondel._runtime import gpu, world
 
 
@@ -18,7 +19,7 @@ def mpi_enabled() -> bool:
         return False
     known = world.known()
     if known.has_no_peers:
-        return mpi_built()
+        return mpi_built() and launchers.OWN_STORE not in os.environ
     # With RONDEL_TRANSPORT=tcp, ranks that have met through MPI keep it beside their TCP.
     return isinstance(getattr(known.bootstrap, "beside", None) or known.bootstrap, mpi.MpiBootstrap)
 

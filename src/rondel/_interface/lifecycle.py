@@ -150,11 +150,19 @@ def _install_handlers(launched: Bootstrap) -> None:
             while after_success:
                 after_success.pop()()
 
+    def at_exit_of_child() -> None:
+        """multiprocessing runs its finalizers before it waits for the program's threads."""
+        for thread in threading.enumerate() if exit_status.is_success() else ():
+            if not thread.daemon and thread is not threading.current_thread():
+                thread.join()
+        at_exit()
+
     atexit.register(at_exit)  # Python runs this handler before MPI is finalized.
     os.register_at_fork(after_in_child=_disown)
     launched.on_finalize(at_exit)
     if multiprocessing.parent_process() is not None and launched.notices_exits:
-        multiprocessing.util.Finalize(None, at_exit, exitpriority=-100)  # A fork skips atexit.
+        # A fork skips atexit.
+        multiprocessing.util.Finalize(None, at_exit_of_child, exitpriority=-100)
 
 
 def _abandon() -> None:

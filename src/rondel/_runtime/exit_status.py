@@ -1,7 +1,8 @@
 """This module finds out with what status the program is ending, which Python tells no exit handler.
 
 When a `SystemExit` ends the program, the interpreter reads its `code` with no Python frame running.
-Rondel puts a property in that attribute's place, which sees that one read.
+Rondel puts a property in that attribute's place, which sees that one read. In a child of
+multiprocessing, that package makes the read.
 """
 
 import atexit
@@ -62,7 +63,9 @@ def watch() -> None:
     def read(error: SystemExit) -> Any:
         global _last
         code = plain.__get__(error)
-        if sys._getframe().f_back is None and _last is None:
+        reader = sys._getframe().f_back
+        is_final = reader is None or reader.f_globals.get("__name__") == "multiprocessing.process"
+        if is_final and _last is None:
             status = code % 256 if isinstance(code, int) else int(code is not None)
             _last = Exit(status, _where(error, script))
         return code

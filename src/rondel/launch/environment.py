@@ -41,7 +41,7 @@ def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
             "or srun in front, and without torchrun. If there is none, unset that variable."
         )
     is_ours = launchers.OWN_STORE in environment
-    dropped = {rank_wrapper.SECRET, launchers.OWN_STORE} if is_ours else set()
+    dropped = {launchers.SECRET, launchers.OWN_STORE} if is_ours else set()
     if any(name in environment for name in launchers.VARIABLES if not _OF_TORCH.fullmatch(name)):
         dropped.update(filter(_OF_MPI.fullmatch, environment))
         dropped.update(environment.get(rank_wrapper.ADDED, "").split())

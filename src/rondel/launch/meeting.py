@@ -67,7 +67,10 @@ def own_addresses(peers: Sequence[str], wanted: str, environment: Mapping[str, s
     network.check(entries)
     # The launcher has reached this host at the third word of ssh's variable.
     likely = [*_sources_towards(peers[0]), *environment.get("SSH_CONNECTION", "").split()[2:3]]
-    return by_likelihood(network.interfaces(), entries, likely)
+    found = by_likelihood(network.interfaces(), entries, likely)
+    if entries and all(map(is_loopback, found)):
+        raise ValueError(f"{','.join(entries)} is loopback, on which {peers[0]} cannot reach it")
+    return found
 
 
 def by_likelihood(

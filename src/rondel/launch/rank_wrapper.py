@@ -32,7 +32,6 @@ KEPT = "_RONDEL_KEPT_"
 TOKEN = "_RONDEL_TOKEN"
 ADDED = "_RONDEL_ADDED"
 """This variable lists the rank's own variables, which a job that the rank starts must drop."""
-SECRET = "RONDEL_SECRET"
 TORCHS_PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 BOUND, NO_BRIDGES, FRAMED, UNTOUCHED = "bound", "^bridges", "framed", "untouched"
 

@@ -60,10 +60,16 @@ def test_no_process_outlives_a_killed_part_of_the_launcher(victim, words, tmp_pa
     assert words in output and "status 137" in output and "mpirun" not in output, output
 
 
-def test_a_finished_rank_leaves_no_child_but_its_tee_may_finish(tmp_path):
-    rank = "sleep 50 & echo $! >pids.0; echo words > >(sleep 0.2; cat)"
-    job = run(f"rondel run -np 1 bash -c '{rank}'\n{ALL_END}", tmp_path)
+def test_a_failed_rank_leaves_no_child_but_its_tee_may_finish(tmp_path):
+    rank = "sleep 50 & echo $! >pids.0; echo words > >(sleep 0.2; cat); exit 3"
+    job = run(f"rondel run -np 1 bash -c '{rank}' 2>&- || true\n{ALL_END}", tmp_path)
     assert job.output == "[0]<stdout>:words\nleft: []\n"
+
+
+def test_what_a_successful_rank_has_started_may_finish(tmp_path):
+    rank = "(sleep 3; touch uploaded) &>/dev/null & echo words > >(sleep 1.5; cat)"
+    script = f"rondel run -np 1 bash -c '{rank}'; until [[ -e uploaded ]]; do sleep 0.1; done"
+    assert run(script, tmp_path).output == "[0]<stdout>:words\n"
 
 
 def test_each_launch_has_a_secret_that_only_its_ranks_see(tmp_path):
@@ -131,6 +137,7 @@ def test_an_ipv6_network_is_chosen_by_subnet_or_by_name(wanted, tmp_path):
     ("start", "words"),
     [
         ("rondel run --network-interface ib7", "on h2, no network interface matches ib7"),
+        ("rondel run --network-interface lo", "on h2, lo is loopback"),
         ("OMPI_MCA_plm_rsh_agent=absent rondel run", "cannot run absent: No such file"),
         ("OMPI_MCA_plm_rsh_agent=./deaf rondel run", "not passed on its standard input"),
     ],

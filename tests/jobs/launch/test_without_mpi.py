@@ -185,18 +185,98 @@ def test_a_secret_keeps_another_jobs_rank_out_of_torchs_store(program):
     assert "rank 0 has another RONDEL_SECRET than rank 1" in job.output
 
 
-def test_a_ranks_child_cannot_take_its_place(program):
+@pytest.mark.parametrize("has_group", [False, pytest.param(True, marks=thorough)])
+def test_a_ranks_child_cannot_take_its_place(program, has_group):
     job = program(
-        """
+        f"""
         import subprocess, sys
         import rondel
 
+        if {has_group}:
+            import torch
+            torch.distributed.init_process_group("gloo")
         rondel.init()
         assert subprocess.run([sys.executable, "-c", "import rondel; rondel.init()"]).returncode
         """,
-        mpi="store",
+        mpi="hand" if has_group else "store",
+        env={"GLOO_SOCKET_IFNAME": "lo"},
     )
     assert job.status == 0 and job.output.count("was started by a rank") == 2, job.output
+
+
+@thorough
+def test_each_new_group_may_have_new_processes_that_train_in_a_thread(program):
+    job = program(
+        """
+        import multiprocessing, os, threading, time, torch
+        import rondel.torch as hvd
+
+        def join(rank, trial):
+            store = f"file://{os.getcwd()}/store-{trial}"
+            torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+            hvd.init()
+
+        def guest(trial):
+            join(1, trial)
+            threading.Thread(target=lambda: (time.sleep(0.5), hvd.allgather_object(trial))).start()
+
+        if __name__ == "__main__":
+            for trial in range(2):
+                child = multiprocessing.get_context("spawn").Process(target=guest, args=(trial,))
+                child.start()
+                join(0, trial)
+                print(hvd.allgather_object("host"))
+                hvd.shutdown()
+                torch.distributed.destroy_process_group()
+                child.join()
+        """,
+        mpi=None,
+        env={"GLOO_SOCKET_IFNAME": "lo"},
+    )
+    assert (job.status, job.output) == (0, "['host', 0]\n['host', 1]\n")
+
+
+@thorough
+def test_ctrl_c_ends_the_wait_for_ranks_that_never_start(program):
+    job = program(
+        """
+        import os, signal, threading, torch
+        import rondel
+
+        if os.environ["RANK"] == "0":
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            try:
+                rondel.init()
+            except KeyboardInterrupt:
+                print("interrupted")
+        """,
+        mpi="hand",
+    )
+    assert (job.status, job.output) == (0, "interrupted\n")
+
+
+@thorough
+def test_a_rank_with_no_descriptors_left_says_so(program):
+    job = program(
+        """
+        import contextlib, os, resource
+        import numpy as np
+        import rondel
+
+        rondel.init()
+        rondel.allreduce(np.ones(1))  # That opens only the first of the flows.
+        if rondel.rank() == 0:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+            with contextlib.suppress(OSError):
+                while True:
+                    os.dup(0)
+        rondel.allreduce(np.ones(500_000))
+        """,
+        mpi="store",
+        env={"RONDEL_TRANSPORT": "tcp", "RONDEL_TCP_FLOWS": 4},
+    )
+    assert job.status == 1 and "Raise `ulimit -n`" in job.output, job.output
 
 
 def test_mpi_is_not_replaced_in_silence(program):
@@ -275,7 +355,7 @@ ip link add aaa type veth peer name nowhere; ip addr add 10.5.0.$n/24 dev aaa
 for name in docker0 inside aaa nowhere; do ip link set $name up; done
 ip addr add 10.6.0.$n/24 dev lo; ip addr add 127.0.1.1/8 dev lo label lo:1
 """
-SECOND = "ip addr add 10.88.0.$n/24 dev eth0; ip addr add fd77::$n/64 dev eth0 nodad"
+SECOND = "ip addr add 10.88.0.$n/24 dev eth0 label eth0:1; ip addr add fd77::$n/64 dev eth0 nodad"
 ONLY_IPV6 = "ip addr del 10.77.0.$n/24 dev eth0; ip addr add fd77::$n/64 dev eth0 nodad"
 
 
@@ -301,8 +381,9 @@ def on_hosts(folder, setup, master="10.77.0.1", store=True, **variables):
         (ONLY_IPV6, {"master": "fd77::1"}, "fd77::"),
         pytest.param(ONLY_IPV6, {"master": "fd77::1", "store": False}, "fd77::", marks=thorough),
         pytest.param(SECOND, {"RONDEL_NETWORK_INTERFACE": "fd77::/64"}, "fd77::", marks=thorough),
+        pytest.param(SECOND, {"RONDEL_NETWORK_INTERFACE": "eth0:1"}, "10.88.0.", marks=thorough),
     ],
-    ids=["decoys", "chosen", "IPv6", "IPv6 and torch", "IPv6 chosen"],
+    ids=["decoys", "chosen", "IPv6", "IPv6 and torch", "IPv6 chosen", "an alias"],
 )
 def test_the_ranks_find_a_network_that_joins_all_hosts(tmp_path, setup, options, address):
     output = on_hosts(tmp_path, setup, **options)

@@ -372,12 +372,15 @@ def test_every_other_collective_is_checked_against_each_peer(program):
 @pytest.mark.thorough
 def test_a_sweep_launches_its_jobs_and_fills_one_folder(tmp_path, capsys):
     flags = "--benchmarks allgather -b 4K -e 64K -f 16 -n 1 -w 0 --contenders auto,mpi"
-    job = shell.run(f"rondel bench sweep --out 'a b' -np 2 {flags}", tmp_path)
+    env = {"RONDEL_SECRET": "not for the results", "RONDEL_TIMEOUT": "77"}
+    job = shell.run(f"rondel bench sweep --out 'a b' -np 2 {flags}", tmp_path, env=env)
     assert job.status == 0, job.output
     assert "1/1" in job.output
     folder = tmp_path / "a b"
     names = [f"allgather-2.{kind}" for kind in ("json", "log", "svg")]
     assert sorted(path.name for path in folder.iterdir()) == [*names, "machine.json"]
+    assert json.loads((folder / "machine.json").read_text())["settings"]["RONDEL_TIMEOUT"] == "77"
+    assert not any(env["RONDEL_SECRET"] in path.read_text() for path in folder.iterdir())
     rows = json.loads((folder / names[0]).read_text())["rows"]
     assert [(row["size"], row["contender"]) for row in rows] == [
         (size, name) for size in (4096, 65536) for name in ("auto", "mpi")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from rondel._bootstrap import mpi
+from rondel._bootstrap import launchers, mpi
 from rondel.bench.cases import COLLECTIVES
 from rondel.bench.outcome import BenchError, Outcome
 from rondel.bench.standalone import plots
@@ -69,7 +69,11 @@ def machine() -> dict[str, object]:
         "memory_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE"),
         "python": platform.python_version(),
         **{name: importlib.metadata.version(name) for name in packages},
-        "settings": {name: os.environ[name] for name in os.environ if name.startswith("RONDEL_")},
+        "settings": {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith("RONDEL_") and name != launchers.SECRET
+        },
     }
 
 

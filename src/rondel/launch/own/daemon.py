@@ -23,7 +23,7 @@ from rondel.launch import meeting, rank_wrapper, start
 from rondel.launch.own import protocol
 
 _LINGER = 1.0
-"""The processes that a rank leaves behind, such as a `tee`, get so many seconds to finish."""
+"""The processes that a failed rank leaves behind, such as a `tee`, get so many seconds to finish."""
 _sending = threading.Lock()
 
 
@@ -32,7 +32,7 @@ class Rank:
 
     def __init__(self, number: int, words: Sequence[str], variables: Mapping[str, str]) -> None:
         self._number, self._token = number, rank_wrapper.decode(words)[0].token
-        self.is_stopping = False
+        self.is_stopping = self._has_succeeded = False
         self.process = subprocess.Popen(
             [*start.command("rank_wrapper"), *words],
             env={**os.environ, **variables},
@@ -45,8 +45,10 @@ class Rank:
         self.follower = threading.Thread(target=self._follow, daemon=True)
 
     def signal(self, number: int) -> None:
+        """What a successful rank has left in the background, such as an upload, may go on."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, number)
+            if not self._has_succeeded:
+                os.killpg(self.process.pid, number)
 
     def _follow(self) -> None:
         pipes = selectors.PollSelector()
@@ -59,7 +61,7 @@ class Rank:
                     _send(key.data, data, self._number)
                 else:
                     pipes.unregister(key.fd)
-            if kill_at == math.inf and (status := self._status(os.WNOHANG)) is not None:
+            if kill_at == math.inf and (status := self._status(os.WNOHANG)):
                 kill_at = time.monotonic() + (0 if status < 0 else _LINGER)
             elif time.monotonic() > kill_at:
                 self.signal(signal.SIGKILL)
@@ -67,6 +69,7 @@ class Rank:
                     break
         status = self._status()
         assert status is not None
+        self._has_succeeded = status == 0 and not self.is_stopping
         self.signal(signal.SIGKILL)
         if status < 0 and self._token and not self.is_stopping:  # The wrapper could say nothing.
             for kind, text in (("started", socket.gethostname()), ("failed", str(status))):

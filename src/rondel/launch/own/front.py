@@ -20,6 +20,7 @@ import sys
 import threading
 from collections.abc import Sequence
 
+from rondel._bootstrap import launchers
 from rondel._reporting import messages
 from rondel._reporting.messages import Message
 from rondel.launch import environment, hosts, rank_wrapper, stdin
@@ -102,7 +103,7 @@ class Front:
 
     def _connect(self) -> bool:
         names = [host.name for host in self._hosts]
-        secret = {rank_wrapper.SECRET: secrets.token_hex(32)}
+        secret = {launchers.SECRET: secrets.token_hex(32)}
         portable = {
             name: os.environb[name.encode()].decode("latin-1")
             for name in environment.forwarded(os.environ)

@@ -29,7 +29,7 @@ from rondel._reporting import messages
 from rondel._reporting.messages import Message
 
 PING_SECONDS, MOST_MISSED_PINGS = 30, 10
-"""Each end gives up on the other after so many pings have failed to come."""
+"""A daemon gives up on the front after so many pings have failed to come. ssh does likewise."""
 GRACE = 1.0
 """When a job is stopped, its ranks get so many seconds between SIGTERM and SIGKILL."""
 MOST_BYTES = 720

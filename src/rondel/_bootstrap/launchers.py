@@ -121,7 +121,7 @@ def torch_variables(environment: Mapping[str, str]) -> TorchVariables | None:
 
 
 def is_alone_under_torchrun(environment: Mapping[str, str]) -> bool:
-    """Return whether torchrun has started this process as a job of one, whatever started torchrun."""
+    """Return whether torchrun has started this process as a job of one, inside any launcher."""
     if TORCHRUN not in environment or environment.get("WORLD_SIZE", "").strip() != "1":
         return False
     if not has_mpi_peers(environment) or _parent_lacks(TORCHRUN):

@@ -23,7 +23,7 @@ from rondel.launch import meeting, rank_wrapper, start
 from rondel.launch.own import protocol
 
 _LINGER = 1.0
-"""The processes that a failed rank leaves behind, such as a `tee`, get so many seconds to finish."""
+"""What a failed rank leaves running, such as a `tee`, gets so many seconds to finish."""
 _sending = threading.Lock()
 
 

@@ -36,8 +36,9 @@ TOPICS = {
     "Elastic training": "elastic.run elastic.TorchState elastic.*",
     "The job": "init shutdown rank size local_* cross_* is_* select_gpu describe *_timeline "
     "init_process_group rondel.run",
-    "Collectives": "allreduce* broadcast* allgather* reducescatter* *alltoall* grouped_* sparse_* "
-    "send* recv* barrier poll synchronize Average Sum Min Max Product Adasum",
+    "Collectives": "allreduce* broadcast* allgather* reducescatter* *alltoall* reduce* gather* "
+    "scatter* grouped_* sparse_* send* recv* barrier poll synchronize Average Sum Min Max Product "
+    "Adasum Bitwise*",
     "Process sets": "ProcessSet *_process_set",
     "Errors": "RondelError *Error",
     "What is installed": "*_built *_enabled *_supported",
@@ -50,6 +51,9 @@ CONSTANTS = {
     "Max": "The `op` that takes the largest value.",
     "Product": "The `op` that multiplies the ranks' values.",
     "Adasum": "The `op` that [sums adaptively](usage.md#adasum).",
+    "BitwiseAnd": "The `op` that keeps the bits which every rank has set.",
+    "BitwiseOr": "The `op` that keeps the bits which any rank has set.",
+    "BitwiseXor": "The `op` that keeps the bits which an odd number of ranks have set.",
     "global_process_set": "The process set of all ranks, which is the default `process_set`.",
     "HorovodInternalError": "Horovod's name for `RondelError`.",
 }

@@ -42,6 +42,7 @@ const Allreduce& cheapest_allreduce(const Topology& topology, std::uint64_t byte
 
 // `fanout` is 1 for a chain and 2 for a binary tree.
 Schedule broadcast(const Topology& topology, std::uint64_t count, int root, int fanout);
+Schedule reduce(const Topology& topology, std::uint64_t count, int root, int fanout);
 int cheapest_fanout(const Topology& topology, std::uint64_t bytes);
 
 // counts[r] is what rank r gives, or gets.

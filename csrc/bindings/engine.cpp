@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings/group.hpp"
@@ -20,6 +21,9 @@ void bind_descriptions(nb::module_& module) {
       .value("BROADCAST", Kind::Broadcast)
       .value("REDUCESCATTER", Kind::ReduceScatter)
       .value("ALLTOALL", Kind::Alltoall)
+      .value("REDUCE", Kind::Reduce)
+      .value("GATHER", Kind::Gather)
+      .value("SCATTER", Kind::Scatter)
       .value("TRANSFER", Kind::Transfer)
       .value("BARRIER", Kind::Barrier)
       .value("JOIN", Kind::Join);
@@ -29,14 +33,16 @@ void bind_descriptions(nb::module_& module) {
           "__init__",
           [](CollectiveSpec* self, Kind kind, std::string_view dtype, std::uint64_t item_bytes,
              int op, double prescale, double postscale, std::string_view algorithm,
-             std::string_view wire, int root, bool despite_join, bool gives_zeros) {
-            new (self) CollectiveSpec(
-                CollectiveSpec::make(kind, {dtype, item_bytes, Reduction(op), prescale, postscale,
-                                            algorithm, wire, root, despite_join, gives_zeros}));
+             std::string_view wire, int root, bool despite_join, bool gives_zeros, bool equal_rows,
+             bool in_order) {
+            new (self) CollectiveSpec(CollectiveSpec::make(
+                kind, {dtype, item_bytes, Reduction(op), prescale, postscale, algorithm, wire, root,
+                       despite_join, gives_zeros, equal_rows, in_order}));
           },
           "kind"_a, "dtype"_a = "", "item_bytes"_a = 1, "op"_a = int(Reduction::Sum),
           "prescale"_a = 1.0, "postscale"_a = 1.0, "algorithm"_a = "auto", "wire"_a = "",
-          "root"_a = 0, "despite_join"_a = false, "gives_zeros"_a = false);
+          "root"_a = 0, "despite_join"_a = false, "gives_zeros"_a = false, "equal_rows"_a = false,
+          "in_order"_a = false);
 
   nb::class_<Shared<Manifest>>(module, "Manifest")
       .def("__init__", [](Shared<Manifest>* self, std::vector<std::string> entries, Numbers bytes) {
@@ -55,6 +61,7 @@ void bind_wiring(nb::module_& module) {
                                              : std::make_shared<SharedMemory>(bytes)};
           },
           "bytes"_a, "address"_a = nb::none())
+      .def("close_file", [](const Shared<SharedMemory>& self) { self.pointer->close_file(); })
       .def_prop_ro("address",
                    [](const Shared<SharedMemory>& self) { return self.pointer->address(); });
 
@@ -120,7 +127,11 @@ void bind_engine(nb::module_& module) {
   });
 
   nb::class_<Handle>(module, "Handle")
-      .def("wait", &Handle::wait, "stream"_a = nb::none())
+      .def(
+          "wait", [](Handle& self, const Stream* stream) { self.wait(stream); },
+          "stream"_a = nb::none())
+      .def("block", &Handle::wait_until_done)
+      .def_prop_ro("source", [](const Handle& self) { return self.operation().source; })
       .def_prop_ro("over",
                    [](const Handle& self) {
                      Operation& operation = self.operation();
@@ -141,11 +152,16 @@ void bind_engine(nb::module_& module) {
 
   nb::class_<GroupRef>(module, "Group")
       .def("start", &GroupRef::start, "spec"_a, "name"_a.none(), "shape"_a, "input"_a, "output"_a,
-           "owners"_a.none(), "wait"_a, "stream"_a = nb::none(), "splits"_a = nb::none())
+           "owners"_a.none(), "wait"_a, "stream"_a = nb::none(), "splits"_a = nb::none(),
+           "room"_a = nb::none())
       .def("leave", &GroupRef::leave, "how"_a, "exit_status"_a = 0)
       .def("start_many", &GroupRef::start_many, "spec"_a, "name"_a.none(), "manifest"_a,
            "addresses"_a, "owners"_a, "step"_a = -1, "flags"_a = nb::bytes(""),
            "stream"_a = nb::none(), "shares"_a = Numbers());
+
+  module.def("receive_from_any", &receive_from_any, "senders"_a, "name"_a, "shape"_a, "address"_a,
+             "owners"_a, "stream"_a.none());
+  module.def("work_in_background", &work_in_background);
 
   nb::class_<EngineRef>(module, "Engine")
       .def(

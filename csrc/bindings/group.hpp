@@ -34,16 +34,19 @@ inline void set_name(Call& call, const Name& name) {
 }
 
 struct GroupRef {
+  static void begin(Operation& operation, const Stream* stream) {
+    operation.call.site = call_site();
+    if (!stream) return;
+    operation.call.on_gpu = true;
+    operation.call.is_captured = stream->graph != nullptr;
+    operation.access = stream->access;
+    operation.graph = stream->graph;
+    operation.input_ready = stream->access->gpu.mark(stream->stream);
+  }
+
   Handle submit(std::shared_ptr<Operation> operation, nb::object owners, bool wait,
-                const Stream* stream) const {
-    operation->call.site = call_site();
-    if (stream) {
-      operation->call.on_gpu = true;
-      operation->call.is_captured = stream->graph != nullptr;
-      operation->access = stream->access;
-      operation->graph = stream->graph;
-      operation->input_ready = stream->access->gpu.mark(stream->stream);
-    }
+                const Stream* stream, double limit = INFINITY) const {
+    begin(*operation, stream);
     // NCCL pairs kernels in the order of their launches, and the hosts cannot see replays. So
     // beside a graph, a call begins only once the earlier replays are over, which shows that every
     // rank has made them. It returns only once it is queued, so that no later replay overtakes it.
@@ -56,22 +59,24 @@ struct GroupRef {
     Handle handle(engine, operation, std::move(owners));
     engine->submit(group, std::move(operation), wait || is_queued_at_once);
     if (wait) {
-      handle.wait(stream);
+      handle.wait(stream, limit);
     } else if (is_queued_at_once) {
       handle.wait_until_done();
     }
     return handle;
   }
 
-  // Only an alltoall has `splits`.
+  // An alltoall, a gather and a scatter have `splits`. `room` is the output's rows, where the size
+  // of the result is not known yet.
   Handle start(const CollectiveSpec& spec, const Name& name, Numbers shape, Address input,
                Address output, nb::object owners, bool wait, const Stream* stream,
-               std::optional<Numbers> splits) const {
+               std::optional<Numbers> splits, std::optional<std::uint64_t> room) const {
     auto operation = describe(spec, std::move(shape), input, output);
     set_name(operation->call, name);
+    if (room) operation->output = Buffer(at(output), *room * operation->call.row_bytes());
     if (splits) operation->splits = std::move(*splits);
     const Numbers& rows = operation->splits;
-    if (spec.kind == Kind::Alltoall &&
+    if ((spec.kind == Kind::Alltoall || spec.kind == Kind::Gather || spec.kind == Kind::Scatter) &&
         (std::ssize(rows) != group->topology().size() ||
          std::reduce(rows.begin(), rows.end()) != operation->call.shape.at(0))) {
       throw nb::value_error("the splits are not those of this tensor and process set");
@@ -134,6 +139,8 @@ struct GroupRef {
         return ranks * call.bytes();
       case Kind::ReduceScatter:
         return (call.shape.at(0) / ranks + (rank < call.shape[0] % ranks)) * call.row_bytes();
+      case Kind::Reduce:
+        return int(rank) == call.spec.root ? call.bytes() : 0;
       default:
         return call.bytes();
     }
@@ -142,5 +149,29 @@ struct GroupRef {
   std::shared_ptr<Engine> engine;  // first, so that it outlives the group
   std::shared_ptr<Group> group;
 };
+
+// Each sender is its pair, and the spec and name that a receive from it would have.
+using Senders = std::vector<std::tuple<GroupRef, CollectiveSpec, std::string>>;
+
+inline Handle receive_from_any(const Senders& senders, std::string name, Numbers shape,
+                               Address address, nb::object owners, const Stream* stream) {
+  const auto& [first, spec, _] = senders.at(0);
+  const auto receive = first.describe(spec, std::move(shape), address, address);
+  receive->call.name = std::move(name);
+  GroupRef::begin(*receive, stream);
+  Engine::Inbox probes;
+  for (const auto& [pair, own_spec, own_name] : senders) {
+    if (stream && (stream->graph || stream->access->watch.has_graph(pair.group->id())))
+      throw nb::value_error("a receive from any rank cannot run in a CUDA graph, or beside one");
+    Call& call = probes.emplace_back(pair.group, std::make_shared<Operation>()).second->call;
+    call = receive->call;
+    call.spec = own_spec;
+    call.name = own_name;
+    call.is_probe = true;
+  }
+  Handle handle(first.engine, receive, std::move(owners));
+  first.engine->submit_any(receive, std::move(probes));
+  return handle;
+}
 
 }  // namespace rondel

@@ -26,9 +26,22 @@ void release_finished() {
   }
 }
 
+thread_local bool is_in_background = false;
+
+Error timeout(const std::string& call, double limit, const std::string& diagnosis) {
+  char seconds[32];
+  std::snprintf(seconds, sizeof(seconds), "%g", limit);
+  return Error(call + " has not finished within its timeout of " + seconds + " s.\n" + diagnosis +
+                   "Look for what keeps the other ranks, or raise the timeout.",
+               Cause::Stall);
+}
+
 }  // namespace
 
+void work_in_background() { is_in_background = true; }
+
 void count_this_thread() {
+  if (is_in_background) return;
   thread_local const std::unique_ptr<Callers::Member> member =
       nb::cast<bool>(nb::module_::import_("rondel._runtime.stacks").attr("is_pythons_thread")())
           ? std::make_unique<Callers::Member>()
@@ -59,28 +72,44 @@ Handle::~Handle() {
   abandoned().emplace_back(operation_, std::move(owners_));
 }
 
-void Handle::wait_until_done() {
-  constexpr auto kBetweenSignalChecks = std::chrono::milliseconds(50);
+void Handle::wait_until_done(double limit) {
+  using Seconds = std::chrono::duration<double>;
+  constexpr double kBetweenSignalChecks = 0.05, kTimeForDiagnosis = 1;
+  Operation& operation = *operation_;
   count_this_thread();
-  if (engine_->is_traced())
-    operation_->awaited_since.store(Clock::now(), std::memory_order_relaxed);
-  operation_->awaited.store(true, std::memory_order_relaxed);
-  for (const Callers::Blocked blocked; !operation_->is_done();) {
+  if (engine_->is_traced()) operation.awaited_since.store(Clock::now(), std::memory_order_relaxed);
+  if (operation.is_done()) return;
+  operation.limit.store(limit, std::memory_order_relaxed);
+  std::atomic<bool>& wanted = is_in_background ? operation.polled : operation.awaited;
+  std::optional<Callers::Blocked> blocked;
+  if (!is_in_background) blocked.emplace();
+  // The clock stands still while the process is suspended.
+  for (double waited = 0;;) {
+    wanted.store(true, std::memory_order_relaxed);
+    const double turn = std::min(kBetweenSignalChecks, limit);
     {
       const nb::gil_scoped_release released;
-      if (engine_->wait(*operation_, kBetweenSignalChecks)) break;
+      if (engine_->wait(operation, std::chrono::ceil<Clock::duration>(Seconds(turn)))) return;
     }
     if (PyErr_CheckSignals() != 0) {
-      operation_->awaited.store(false, std::memory_order_relaxed);
+      wanted.store(false, std::memory_order_relaxed);
       throw nb::python_error();
     }
+    if ((waited += turn) < limit) continue;
+    const std::string diagnosis = engine_->diagnosis_since(
+        Clock::now() - std::chrono::ceil<Clock::duration>(Seconds(waited)));
+    // A program that polls with a short limit would not want to wait for the watchdog.
+    if (diagnosis.empty() && limit >= 0.5 && waited < limit + kTimeForDiagnosis) continue;
+    wanted.store(false, std::memory_order_relaxed);
+    const nb::gil_scoped_release released;
+    throw timeout(engine_->describe(operation), limit, diagnosis);
   }
 }
 
-void Handle::wait(const Stream* stream) {
-  wait_until_done();
+void Handle::wait(const Stream* stream, double limit) {
+  wait_until_done(limit);
   if (operation_->error) throw *operation_->error;
-  if (!operation_->access || !operation_->call.shares_count()) return;
+  if (!operation_->access || !operation_->call.spec.carries_data()) return;
   if (!stream) throw nb::value_error("an operation on a GPU is awaited on a stream");
   if (stream->graph != operation_->graph) {
     throw Error(

@@ -10,6 +10,9 @@ namespace rondel {
 // As one that makes calls. One that Python did not start, such as autograd's, works for another.
 void count_this_thread();
 
+// For a thread that waits only on the program's behalf, and so is in no deadlock.
+void work_in_background();
+
 // Blocks without the GIL until the GPU has reached the event. Ctrl-C interrupts it.
 void wait_for_gpu(const Gpu& gpu, const Event& event);
 
@@ -23,9 +26,10 @@ class Handle {
   Operation& operation() const { return *operation_; }
   // Blocks without the GIL, and raises the operation's error. Ctrl-C abandons only the wait.
   // On a GPU it blocks only until the work is queued, and makes the stream wait for the rest.
-  void wait(const Stream* stream);
+  void wait(const Stream* stream, double limit = INFINITY);
   // Only the first part of `wait`: it neither raises the operation's error nor touches a stream.
-  void wait_until_done();
+  // After `limit` seconds it raises a StallError, and the operation stays in flight.
+  void wait_until_done(double limit = INFINITY);
   // Fetches a spilled result. It comes after `wait`, on the same stream.
   void copy_result(std::byte* to);
   // Makes the result include what has been queued on that stream since `wait`, such as a last copy.

@@ -23,6 +23,8 @@ Schedule schedule_of(std::string_view name, const Topology& topology,
   }
   if (name == "chain broadcast") return broadcast(topology, counts.at(0), root, 1);
   if (name == "tree broadcast") return broadcast(topology, counts.at(0), root, 2);
+  if (name == "chain reduce") return reduce(topology, counts.at(0), root, 1);
+  if (name == "tree reduce") return reduce(topology, counts.at(0), root, 2);
   if (name == "allgather") return allgather(topology, counts);
   if (name == "reducescatter") return reduce_scatter(topology, counts);
   if (name == "alltoall") {  // the counts are a matrix, with a row for each sender

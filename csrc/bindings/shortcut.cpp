@@ -22,7 +22,7 @@ class Shortcut {
 
   // Returns None, with nothing done, for a call that must take the general way.
   nb::object operator()(const GroupRef& ref, nb::handle tensor, nb::handle option,
-                        nb::handle algorithm) {
+                        nb::handle algorithm, bool flattens = false, double limit = INFINITY) {
     dlpack::Tensor view;
     if (!is_plain(tensor, view)) return nb::none();
     const std::optional<CollectiveSpec> spec = spec_for(tensor, view.dtype, option, algorithm);
@@ -38,6 +38,7 @@ class Shortcut {
     Call& call = operation->call;
     call.spec = *spec;
     call.shape.assign(view.shape, view.shape + view.rank);
+    if (flattens) call.shape.assign(1, call.bytes() / spec->item_bytes);
     if (call.bytes() == 0 || !view.data) return nb::none();
     operation->input = operation->output = Buffer(view.start(), call.bytes());
     const bool on_gpu = view.is_on_gpu();
@@ -57,9 +58,10 @@ class Shortcut {
       spare_ = std::move(operation);
       return result;
     }
-    Handle handle = stream.is_none() ? run_on_host(ref, operation, tensor, result)
-                                     : ref.submit(operation, nb::make_tuple(tensor, result), true,
-                                                  nb::cast<const Stream*>(stream));
+    const Stream* on_stream = stream.is_none() ? nullptr : nb::cast<const Stream*>(stream);
+    Handle handle =
+        on_stream ? ref.submit(operation, nb::make_tuple(tensor, result), true, on_stream, limit)
+                  : run_on_host(ref, operation, tensor, result, limit);
     if (operation->spill) {
       result = with_rows(tensor, call, std::reduce(operation->rows.begin(), operation->rows.end()));
       handle.copy_result(address_of(result));
@@ -77,7 +79,7 @@ class Shortcut {
   // The group may be standing still for this operation, so no finalizer must run, and nothing must
   // be left to throw before it is submitted.
   static Handle run_on_host(const GroupRef& ref, std::shared_ptr<Operation> operation,
-                            nb::handle tensor, nb::handle result) {
+                            nb::handle tensor, nb::handle result, double limit) {
     const bool collects = PyGC_Disable();
     nb::object owners;
     try {
@@ -89,7 +91,7 @@ class Shortcut {
     ref.engine->submit(ref.group, operation, true);
     if (collects) PyGC_Enable();
     Handle handle(ref.engine, std::move(operation), std::move(owners));
-    handle.wait(nullptr);
+    handle.wait(nullptr, limit);
     return handle;
   }
 
@@ -184,6 +186,13 @@ void bind_shortcut(nb::module_& module) {
   nb::class_<Shortcut>(module, "Shortcut")
       .def(nb::init<bool, nb::list, nb::handle, nb::object, nb::object, nb::object>(), "in_place"_a,
            "types"_a, "exchange"_a.none(), "plan"_a, "empty_like"_a, "stream_of"_a)
+      .def(
+          "run_flat",
+          [](Shortcut& self, const GroupRef& group, nb::handle tensor, nb::handle option,
+             nb::handle algorithm, double limit) {
+            return !self(group, tensor, option, algorithm, true, limit).is_none();
+          },
+          "group"_a, "tensor"_a, "option"_a.none(), "algorithm"_a.none(), "limit"_a)
       .def(
           "before",
           [](const Shortcut& self, nb::object general, nb::dict worlds, nb::object option,

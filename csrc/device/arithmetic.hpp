@@ -154,6 +154,14 @@ struct Product {
   }
 };
 
+template <KernelOp Op>
+struct Bitwise {
+  RONDEL_INLINE explicit Bitwise(const Kernel&) {}
+  RONDEL_INLINE unsigned char operator()(unsigned char a, unsigned char b) const {
+    return Op == KernelOp::And ? a & b : Op == KernelOp::Or ? a | b : a ^ b;
+  }
+};
+
 template <bool Least>
 struct Extreme {
   RONDEL_INLINE explicit Extreme(const Kernel&) {}

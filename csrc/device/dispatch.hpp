@@ -41,6 +41,15 @@ RONDEL_INLINE DType widened(DType type) { return size_of(type) < 8 ? DType::Int6
 template <class Narrow, class Wide>
 constexpr bool kWidens = sizeof(Narrow) < 8 ? kSame<Wide, long long> : kSame<Wide, Int128>;
 
+template <class T, KernelOp Op, class Target>
+RONDEL_INLINE void combine_bytes(Target& target) {
+  if constexpr (kSame<T, unsigned char>) {
+    target.template combine<T, Bitwise<Op>>();
+  } else {
+    target.refuse();
+  }
+}
+
 // Calls `target.combine<T, Combination>()` or `target.convert<From, To>()`, as the kernel says, or
 // `target.refuse()` if there is no such kernel.
 template <class T, class Target>
@@ -54,6 +63,12 @@ RONDEL_INLINE void dispatch_from(const Kernel& kernel, Target&& target) {
       return target.template combine<T, Extreme<true>>();
     case KernelOp::Max:
       return target.template combine<T, Extreme<false>>();
+    case KernelOp::And:
+      return combine_bytes<T, KernelOp::And>(target);
+    case KernelOp::Or:
+      return combine_bytes<T, KernelOp::Or>(target);
+    case KernelOp::Xor:
+      return combine_bytes<T, KernelOp::Xor>(target);
     case KernelOp::Mean:
       if constexpr (Traits<T>::is_float) {
         return (kernel.divisor & (kernel.divisor - 1)) == 0

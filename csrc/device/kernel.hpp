@@ -26,6 +26,10 @@ enum class KernelOp : int {
   Min,
   Max,
   Product,
+  // These take only bytes, whatever the integers are.
+  And,
+  Or,
+  Xor,
 };
 
 struct Kernel {

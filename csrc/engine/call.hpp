@@ -46,24 +46,29 @@ struct Call {
   bool is_captured = false;                 // in a CUDA graph
   std::shared_ptr<const Label> label{};     // null for a user's call
   int exit_status = 0;  // A rank that leaves says with which status it is exiting.
+  // A receive from any rank has a probe in each pair, which looks for that rank's send.
+  bool is_probe = false;
 
   // Each rank decides alone how many rows it gives.
   bool rows_may_differ() const {
-    return spec.kind == Kind::Allgather || spec.kind == Kind::Alltoall;
+    return spec.gathers() ? !spec.equal_rows
+                          : spec.kind == Kind::Alltoall || spec.kind == Kind::Scatter;
   }
 
   // Calls with the same key are meant for each other. Unnamed calls of all kinds share one count,
   // so that different kinds at the same point of a program are caught at once. Barriers do not,
   // since an asynchronous call may come before one on some ranks and after it on others.
   std::uint64_t key() const {
-    if (name) return Hash(spec.kind, *name).value();
+    if (is_probe) return Hash(wanted_key(), -1).value();
+    if (name) return wanted_key();
     return Hash(shares_count() ? Kind::Allreduce : spec.kind, number, -1).value();
   }
-  bool shares_count() const { return spec.kind < Kind::Barrier; }
+  std::uint64_t wanted_key() const { return Hash(spec.kind, *name).value(); }
+  bool shares_count() const { return spec.carries_data() || spec.in_order; }
 
   std::uint64_t signature() const {
     Hash hash(key(), spec.hash, shape.size(), step,
-              4 * flag_words + 2 * is_captured + (on_gpu && shares_count()));
+              4 * flag_words + 2 * is_captured + (on_gpu && spec.carries_data()));
     for (std::size_t axis = rows_may_differ(); axis < shape.size(); ++axis) hash.add(shape[axis]);
     if (manifest) hash.add(manifest->hash.value());
     return hash.value();

@@ -54,7 +54,12 @@ void plan_reduction(CollectiveSpec& spec, const CollectiveSpec::Options& options
                    : reduction == Reduction::Product ? KernelOp::Product
                    : average && is_float(*scalar)    ? KernelOp::Mean
                                                      : KernelOp::Sum;
-  if (reduction == Reduction::Adasum) {
+  if (reduction >= Reduction::And) {
+    if (is_float(*scalar)) refuse("only integers and truth values have bitwise reductions");
+    if (spec.prescale != 1 || spec.postscale != 1) refuse("bits cannot be scaled");
+    spec.scalar = spec.wire = DType::UInt8;
+    spec.kernel_op = KernelOp(int(KernelOp::And) + int(reduction) - int(Reduction::And));
+  } else if (reduction == Reduction::Adasum) {
     if (!is_float(*scalar)) refuse("convert it to a float type");
   } else if (options.dtype == "bool") {
     if (average) refuse("pass op=Max for 'any' or op=Min for 'all', or convert it to float");
@@ -76,15 +81,15 @@ void plan_reduction(CollectiveSpec& spec, const CollectiveSpec::Options& options
 }  // namespace
 
 std::string_view name_of(Kind kind) {
-  static constexpr std::string_view kNames[] = {"allreduce",     "allgather", "broadcast",
-                                                "reducescatter", "alltoall",  "send and recv",
-                                                "barrier",       "join",      "shutdown"};
+  static constexpr std::string_view kNames[] = {
+      "allreduce", "allgather", "broadcast",     "reducescatter", "alltoall", "reduce",
+      "gather",    "scatter",   "send and recv", "barrier",       "join",     "shutdown"};
   return kNames[int(kind)];
 }
 
 std::string_view name_of(Reduction reduction) {
-  static constexpr std::string_view kNames[] = {"Average", "Sum", "Adasum",
-                                                "Min",     "Max", "Product"};
+  static constexpr std::string_view kNames[] = {
+      "Average", "Sum", "Adasum", "Min", "Max", "Product", "BitwiseAnd", "BitwiseOr", "BitwiseXor"};
   return kNames[int(reduction)];
 }
 
@@ -104,10 +109,13 @@ CollectiveSpec CollectiveSpec::make(Kind kind, const Options& options) {
   spec.item_bytes = options.item_bytes;
   spec.despite_join = options.despite_join || kind == Kind::Allreduce || kind == Kind::Barrier;
   spec.gives_zeros = options.gives_zeros;
+  spec.equal_rows = options.equal_rows;
+  spec.in_order = options.in_order;
   options.dtype.copy(spec.dtype, sizeof(spec.dtype) - 1);
   if (spec.reduces()) plan_reduction(spec, options);
   spec.hash = Hash(kind, spec.reduction, spec.algorithm, spec.root, spec.prescale, spec.postscale,
-                   spec.item_bytes, options.dtype, spec.wire, spec.despite_join, spec.gives_zeros)
+                   spec.item_bytes, options.dtype, spec.wire, spec.despite_join, spec.gives_zeros,
+                   spec.equal_rows)
                   .value();
   return spec;
 }

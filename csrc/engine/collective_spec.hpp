@@ -14,6 +14,9 @@ enum class Kind : int {
   Broadcast,
   ReduceScatter,
   Alltoall,
+  Reduce,
+  Gather,
+  Scatter,
   Transfer,  // a send and its receive: a broadcast between two ranks
   // These carry no data.
   Barrier,
@@ -21,7 +24,8 @@ enum class Kind : int {
   Leave,
 };
 
-enum class Reduction : int { Average, Sum, Adasum, Min, Max, Product };  // numbered as in Horovod
+// The first six are numbered as in Horovod.
+enum class Reduction : int { Average, Sum, Adasum, Min, Max, Product, And, Or, Xor };
 
 std::string_view name_of(Kind kind);
 std::string_view name_of(Reduction reduction);
@@ -40,11 +44,17 @@ struct CollectiveSpec {  // plain data, since ranks send it to each other
     int root = 0;
     bool despite_join = false;
     bool gives_zeros = false;
+    bool equal_rows = false;
+    bool in_order = false;
   };
   // Throws std::invalid_argument for a combination that has no meaning.
   static CollectiveSpec make(Kind kind, const Options& options);
 
-  bool reduces() const { return kind == Kind::Allreduce || kind == Kind::ReduceScatter; }
+  bool reduces() const {
+    return kind == Kind::Allreduce || kind == Kind::ReduceScatter || kind == Kind::Reduce;
+  }
+  bool gathers() const { return kind == Kind::Allgather || kind == Kind::Gather; }
+  bool carries_data() const { return kind < Kind::Barrier; }
   bool spreads() const { return kind == Kind::Broadcast || kind == Kind::Transfer; }
   // Whether nothing that was started earlier may be left pending behind it.
   bool comes_last() const { return kind == Kind::Join || kind == Kind::Leave; }
@@ -58,6 +68,8 @@ struct CollectiveSpec {  // plain data, since ranks send it to each other
   char dtype[32];
   bool despite_join;  // it runs while ranks have joined, which give nothing
   bool gives_zeros;   // for a join: the rank still counts, with zeros, as it does in Horovod
+  bool equal_rows;    // for gathering: ranks that give different numbers of rows disagree
+  bool in_order;      // for a barrier: it takes its turn among the unnamed calls
 
   // How a reduction is carried out: an item is one scalar or, if complex, two.
   DType scalar, wire;

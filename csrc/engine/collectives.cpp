@@ -103,6 +103,25 @@ Routine run_reduce_scatter(Operation& operation, const Context& context, const P
   path.device.run(from_wire(operation, combination.ranks), operation.output.all(), result.all());
 }
 
+Routine run_reduce(Operation& operation, const Context& context, const Path& path) {
+  const CollectiveSpec& spec = operation.call.spec;
+  const Topology& topology = context.topology;
+  const std::uint64_t bytes = wire_bytes(spec, operation.input);
+  Schedule schedule =
+      reduce(topology, bytes / size_of(spec.wire), spec.root, cheapest_fanout(topology, bytes));
+  const bool is_root = topology.rank() == spec.root, converts = !only_copies(to_wire(spec));
+  const bool needs_room =
+      is_root ? spec.wire != spec.scalar : converts || schedule.blocks[0].output != kNowhere;
+  const Scratch scratch = needs_room ? Scratch(path.device, bytes) : Scratch();
+  const Buffer& work = needs_room ? scratch.buffer : operation.output;
+  if (converts) path.device.run(to_wire(spec), work.all(), operation.input.all());
+  path.executor.start(std::move(schedule), converts ? work : operation.input, work,
+                      combination_of(spec, context));
+  co_await path.executor;
+  if (is_root)
+    path.device.run(from_wire(operation, topology.size()), operation.output.all(), work.all());
+}
+
 std::vector<std::uint64_t> in_bytes(std::vector<std::uint64_t> rows, const Call& call) {
   for (std::uint64_t& count : rows) count *= call.row_bytes();
   return rows;
@@ -119,6 +138,15 @@ std::vector<std::uint64_t> make_room(Operation& operation, Device& device) {
   return counts;
 }
 
+// A gather or a scatter is this too, with nothing to send between most ranks.
+Routine send_splits(Operation& operation, const Context& context, const Path& path) {
+  const std::vector<std::uint64_t> received = make_room(operation, path.device);
+  path.executor.start(
+      alltoall(context.topology, in_bytes(operation.splits, operation.call), received),
+      operation.input, operation.output);
+  co_await path.executor;
+}
+
 Routine run_alltoall(Operation& operation, const Context& context, const Path& path) {
   const Topology& topology = context.topology;
   operation.rows.resize(topology.size());
@@ -129,11 +157,7 @@ Routine run_alltoall(Operation& operation, const Context& context, const Path& p
   const std::vector<std::uint64_t> one_number(topology.size(), 8);
   context.host.executor.start(alltoall(topology, one_number, one_number), splits, rows);
   co_await context.host.executor;
-
-  const std::vector<std::uint64_t> received = make_room(operation, path.device);
-  path.executor.start(alltoall(topology, in_bytes(operation.splits, operation.call), received),
-                      operation.input, operation.output);
-  co_await path.executor;
+  co_await send_splits(operation, context, path);
 }
 
 Routine gather_rows(Operation& operation, const Context& context, const Path& path) {
@@ -193,6 +217,11 @@ Routine move_data(Operation& operation, const Context& context, const Path& path
                  : allreduce(operation, context, path);
     case Kind::Alltoall:
       return run_alltoall(operation, context, path);
+    case Kind::Gather:
+    case Kind::Scatter:
+      return send_splits(operation, context, path);
+    case Kind::Reduce:
+      return run_reduce(operation, context, path);
     case Kind::Allgather:
       return operation.call.manifest ? run_allgather_shares(operation, context, path)
                                      : gather_rows(operation, context, path);
@@ -207,9 +236,14 @@ Routine move_data(Operation& operation, const Context& context, const Path& path
 }  // namespace
 
 Routine perform(Operation& operation, const Context& context) {
+  if (operation.call.is_probe) {  // The other rank never agrees, so the two will negotiate.
+    context.exchange.open(operation.call.signature());
+    co_await context.exchange;
+    co_return;
+  }
   if (operation.is_proxy && !operation.call.on_gpu) fill_on_host(operation, context.host.device);
   if (context.is_traced) operation.offered = Clock::now();
-  const bool is_whole = rides(operation, context) || !operation.call.shares_count();
+  const bool is_whole = rides(operation, context) || !operation.call.spec.carries_data();
   if (!std::exchange(operation.is_offered, false)) open_exchange(operation, context);
   co_await context.exchange;
   if (!context.exchange.agreed()) co_return;

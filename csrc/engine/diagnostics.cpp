@@ -25,6 +25,7 @@ std::string number(double value) {
 std::string kind(const Call& call) { return std::string(name_of(call.spec.kind)); }
 
 std::string title(const Call& call) {
+  if (call.is_probe) return "the message " + *call.name + ", or any other rank's";
   if (call.spec.kind == Kind::Transfer) return "the message " + call.name.value_or("");
   if (call.name) return kind(call) + " \"" + *call.name + "\"";
   if (!call.shares_count()) return kind(call);
@@ -41,7 +42,7 @@ std::string shape(const Call& call) {
 }
 
 std::string tensor(const Call& call) {
-  return call.manifest || !call.shares_count() ? "" : call.spec.dtype + (" " + shape(call));
+  return call.manifest || !call.spec.carries_data() ? "" : call.spec.dtype + (" " + shape(call));
 }
 
 std::string site(const Call& call) { return call.site ? *call.site : ""; }

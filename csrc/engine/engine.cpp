@@ -3,6 +3,7 @@
 #include "algorithms/algorithms.hpp"
 #include "device/instructions.hpp"
 #include "engine/callers.hpp"
+#include "engine/diagnostics.hpp"
 #include "transport/thread.hpp"
 
 namespace rondel {
@@ -54,6 +55,20 @@ void Engine::submit(std::shared_ptr<Group> group, std::shared_ptr<Operation> ope
     has_mail_ = true;
   }
   if (then_waits) return;
+  doorbell_.ring();
+  wake_progress_thread();
+}
+
+void Engine::submit_any(std::shared_ptr<Operation> receive, Inbox probes) {
+  const auto choice = std::make_shared<Choice>(Choice{receive, probes.size()});
+  for (const auto& [group, probe] : probes) probe->choice = choice;
+  {
+    const std::lock_guard lock(inbox_mutex_);
+    if (receive->access && !gpu_) gpu_ = receive->access;
+    std::ranges::move(probes, std::back_inserter(inbox_));
+    ++unfinished_;
+    has_mail_ = true;
+  }
   doorbell_.ring();
   wake_progress_thread();
 }
@@ -255,6 +270,21 @@ void Engine::give_up(const Error& error, std::chrono::seconds pause) {
     fail(error, pause);
     advance();
   });
+}
+
+void Engine::set_diagnosis(std::string text) {
+  const std::lock_guard lock(inbox_mutex_);
+  diagnosis_ = std::move(text);
+  diagnosed_at_ = Clock::now();
+}
+
+std::string Engine::diagnosis_since(Clock::time_point time) {
+  const std::lock_guard lock(inbox_mutex_);
+  return diagnosed_at_ >= time ? diagnosis_ : "";
+}
+
+std::string Engine::describe(const Operation& operation) {
+  return exclusively([&] { return describe_call(operation.call); });
 }
 
 std::vector<Span> Engine::trace(bool on) {

@@ -25,6 +25,9 @@ class Engine {
 
   // With `then_waits`, the caller promises to go straight on to `wait`.
   void submit(std::shared_ptr<Group> group, std::shared_ptr<Operation> operation, bool then_waits);
+  using Inbox = std::vector<std::pair<std::shared_ptr<Group>, std::shared_ptr<Operation>>>;
+  // Submits a receive from any rank, as its probes in the pairs.
+  void submit_any(std::shared_ptr<Operation> receive, Inbox probes);
   // Runs an operation whose data rides on its signature, if nothing else is in flight and the other
   // ranks are about as far. If this returns false, the caller must submit it, and soon.
   bool try_at_once(Group& group, Operation& operation);
@@ -40,6 +43,11 @@ class Engine {
   // Fails what is pending and all that comes later. If that ends the process, it does so after the
   // `pause`: see `GpuAccess::abort`.
   void give_up(const Error& error, std::chrono::seconds pause = {});
+  // The watchdog says here why the job stands still, for a wait that is about to reach its limit.
+  void set_diagnosis(std::string text);
+  std::string diagnosis_since(Clock::time_point time);
+  // Describes a call in flight, whose fields only the engine may touch.
+  std::string describe(const Operation& operation);
   std::map<std::string, std::uint64_t> statistics();
   // Turns tracing on or off, and returns what was traced since the last call.
   std::vector<Span> trace(bool on);
@@ -70,12 +78,13 @@ class Engine {
   EngineShared shared_;
   std::vector<std::shared_ptr<Group>> groups_;
   std::optional<Error> failure_;
-  using Inbox = std::vector<std::pair<std::shared_ptr<Group>, std::shared_ptr<Operation>>>;
   Inbox taken_;
 
   std::mutex inbox_mutex_;  // guards this paragraph
   Inbox inbox_;
   std::shared_ptr<GpuAccess> gpu_;  // once an operation has used it
+  std::string diagnosis_;
+  Clock::time_point diagnosed_at_;
 
   // All sequentially consistent: a thread writes one and then reads another, to decide who drives.
   std::atomic<bool> has_mail_ = false, stopping_ = false, is_broken_ = false;

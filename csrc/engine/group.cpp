@@ -20,6 +20,10 @@ constexpr Clock::duration kDeadlockGrace = 2s;
 
 Error removal() { return Error("the process set was removed before the operation could run"); }
 
+bool is_spent_probe(const std::shared_ptr<Operation>& operation) {
+  return operation->choice && operation->choice->is_made;
+}
+
 }  // namespace
 
 Group::Group(Topology topology, GroupMembers members, Wiring wiring, EngineShared& shared)
@@ -63,7 +67,8 @@ void Group::accept(std::shared_ptr<Operation> operation) {
   Call& call = operation->call;
   if (shared_.trace.is_on || call.spec.kind == Kind::Join) operation->accepted = Clock::now();
   if (!call.name && call.shares_count()) call.number = counts_.calls++;
-  if (call.spec.kind == Kind::Barrier) call.number = counts_.barriers++;
+  has_had_probes_ |= call.is_probe;
+  if (call.spec.kind == Kind::Barrier && !call.shares_count()) call.number = counts_.barriers++;
   if (any_deferred_) {
     // It must not overtake an earlier call with its key, nor leave any behind a join or a shutdown.
     operation->deferred = std::ranges::any_of(pending_, [&, key = call.key()](const auto& earlier) {
@@ -78,6 +83,8 @@ void Group::accept(std::shared_ptr<Operation> operation) {
 }
 
 bool Group::advance() {
+  // An offer that a probe has made stays open, and leads to a negotiation some day.
+  if (has_had_probes_ && !is_negotiating_) std::erase_if(pending_, is_spent_probe);
   if (!turn_) {
     if (pending_.empty() || is_reserved_) return false;
     auto next = std::ranges::find(pending_, false, &Operation::deferred);
@@ -117,8 +124,10 @@ Status::Queue Group::status(double now, bool whole) {
   constexpr double kLongestPause = 5;  // between the polls of a program that is waiting
   Status::Queue queue{members_.id, sequence_};
   if (whole && members_.id != 0 && members_.ranks.size() == 2) queue.ranks = members_.ranks;
-  for (const std::shared_ptr<Operation>& operation : pending_) {
-    const Call& call = operation->call;
+  for (const std::shared_ptr<Operation>& entry : pending_) {
+    if (is_spent_probe(entry)) continue;
+    const Call& call = entry->call;
+    const std::shared_ptr<Operation>& operation = entry->choice ? entry->choice->receive : entry;
     if (whole) queue.keys.push_back(call.key());
     queue.has_joined |= call.spec.kind == Kind::Join;
     queue.has_left |= call.spec.kind == Kind::Leave;
@@ -132,23 +141,33 @@ Status::Queue Group::status(double now, bool whole) {
     if (!operation->wanted_since) continue;
     const double seconds = operation->wanted_until - *operation->wanted_since;
     if (!blocks && queue.waits.size() >= kMostWaits) continue;
-    queue.add_wait({call, seconds, blocks, operation->is_running});
+    const double limit = operation->limit.load(std::memory_order_relaxed);
+    queue.add_wait({call, seconds, blocks, operation->is_running, limit});
   }
   return queue;
 }
 
 void Group::abandon(const Error& error) {
-  for (std::shared_ptr<Operation>& operation : std::exchange(pending_, {})) {
-    operation->error = error;
-    operation->is_cut_short = operation->is_running;
-    shared_.finished.push_back(std::move(operation));
+  for (std::shared_ptr<Operation>& operation : std::exchange(pending_, {}))
+    fail(std::move(operation), error);
+}
+
+void Group::fail(std::shared_ptr<Operation> operation, const Error& error) {
+  if (const std::shared_ptr<Choice> choice = operation->choice) {
+    if (--choice->probes_left > 0 || std::exchange(choice->is_made, true)) return;
+    operation = choice->receive;
   }
+  operation->error = error;
+  operation->is_cut_short = operation->is_running;
+  shared_.finished.push_back(std::move(operation));
 }
 
 Routine Group::take_turn(std::shared_ptr<Operation> operation) {
   co_await perform(*operation, context_);
   if (!exchange_.agreed()) {
+    is_negotiating_ = true;
     co_await negotiate();
+    is_negotiating_ = false;
     co_return;
   }
   retire(std::move(operation));
@@ -230,12 +249,14 @@ void Group::settle(std::span<const Report> reports) {
     kept.back()->deferred = false;
     kept.back()->absent = absent;
   }
-  for (auto& [entry, error] : verdict.failed) {
-    pending_[entry]->error = std::move(error);
-    shared_.finished.push_back(std::move(pending_[entry]));
+  const bool has_chosen = has_had_probes_ && choose_sends(reports);
+  for (const auto& [entry, error] : verdict.failed) {
+    const bool was_probe = reports[topology_.rank()].entries[entry].call.is_probe;
+    if (was_probe && !pending_[entry]->choice) continue;  // It has found its send just in time.
+    fail(std::move(pending_[entry]), error);
     stuck_since_.reset();
   }
-  const bool news = pending_.size() > reports[topology_.rank()].entries.size();
+  const bool news = has_chosen || pending_.size() > reports[topology_.rank()].entries.size();
   for (std::shared_ptr<Operation>& operation : pending_) {
     if (!operation) continue;
     operation->deferred = any_deferred_ = true;
@@ -249,6 +270,28 @@ void Group::settle(std::span<const Report> reports) {
   }
   back_off_ = std::clamp(2 * back_off_, kLeastBackOff, kMostBackOff);
   retry_at_ = Clock::now() + (news || !verdict.ready.empty() ? Clock::duration() : back_off_);
+}
+
+// A receive takes the place of its probe, if the other rank has a send that no receive matches.
+bool Group::choose_sends(std::span<const Report> reports) {
+  const std::vector<Report::Entry>& own = reports[topology_.rank()].entries;
+  std::map<std::uint64_t, int> unmatched;
+  for (const Report::Entry& entry : reports[1 - topology_.rank()].entries)
+    ++unmatched[entry.call.key()];
+  for (const Report::Entry& entry : own) --unmatched[entry.call.key()];
+  bool has_chosen = false;
+  for (std::size_t entry = 0; entry < own.size(); ++entry) {
+    if (!own[entry].call.is_probe || is_spent_probe(pending_[entry])) continue;
+    if (unmatched[own[entry].call.wanted_key()]-- <= 0) continue;
+    const std::shared_ptr<Operation> probe = pending_[entry];
+    has_chosen = probe->choice->is_made = true;
+    Operation& receive = *(pending_[entry] = probe->choice->receive);
+    receive.call = probe->call;
+    receive.call.is_probe = false;
+    receive.accepted = probe->accepted;
+    receive.source = members_.ranks[receive.call.spec.root];
+  }
+  return has_chosen;
 }
 
 }  // namespace rondel

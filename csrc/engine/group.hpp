@@ -60,9 +60,11 @@ class Group {
  private:
   Routine take_turn(std::shared_ptr<Operation> operation);
   void retire(std::shared_ptr<Operation> operation);
+  void fail(std::shared_ptr<Operation> operation, const Error& error);
   Routine negotiate();
   Report report();
   void settle(std::span<const Report> reports);
+  bool choose_sends(std::span<const Report> reports);
 
   const Topology topology_;
   const GroupMembers members_;
@@ -78,7 +80,7 @@ class Group {
   std::uint64_t sequence_ = 0;
   bool is_closed_ = false, is_reserved_ = false;
   std::optional<Routine> turn_;
-  bool turn_is_vendors_ = false;
+  bool turn_is_vendors_ = false, is_negotiating_ = false, has_had_probes_ = false;
 
   bool any_deferred_ = false;
   Clock::duration back_off_{};

@@ -9,7 +9,8 @@ namespace {
 
 bool needs_only_zeros(const Operation& proxy) {
   const KernelOp op = proxy.call.spec.kernel_op;
-  const bool sums = op != KernelOp::Min && op != KernelOp::Max && op != KernelOp::Product;
+  const bool sums =
+      op != KernelOp::Min && op != KernelOp::Max && op != KernelOp::Product && op != KernelOp::And;
   return sums || proxy.absent == 0 || proxy.call.bytes() == 0;
 }
 
@@ -20,7 +21,7 @@ T identity_of(KernelOp op) {
   if constexpr (Traits<T>::is_float) {
     return store<T>(op == KernelOp::Min ? Limits::infinity() : -Limits::infinity());
   } else {
-    return op == KernelOp::Min ? Limits::max() : Limits::min();
+    return op == KernelOp::Max ? Limits::min() : Limits::max();
   }
 }
 

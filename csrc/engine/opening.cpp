@@ -42,10 +42,14 @@ void open_exchange(const Operation& operation, const Context& context) {
     if (has_data && context.topology.rank() == spec.root) {
       cpu.copy(words_as_bytes(exchange, operation.output.bytes()), operation.input.all());
     }
+  } else if (spec.gathers()) {
+    exchange.open(call.signature(), context.topology.size());
+    exchange.words()[context.topology.rank()] = call.shape[0];
+  } else if (spec.kind == Kind::Scatter) {  // Only the root's splits are not zeros.
+    exchange.open(call.signature(), context.topology.size());
+    std::ranges::copy(operation.splits, exchange.words().begin());
   } else {
-    const bool gathers = spec.kind == Kind::Allgather;
-    exchange.open(call.signature(), gathers ? context.topology.size() : 0);
-    if (gathers) exchange.words()[context.topology.rank()] = call.shape[0];
+    exchange.open(call.signature());
   }
 }
 
@@ -63,8 +67,13 @@ void read_exchange(Operation& operation, const Context& context, bool is_whole) 
     const bool is_root = context.topology.rank() == spec.root;  // what it sends may be read-only
     cpu.copy(operation.output.all(),
              is_root ? operation.input.all() : words_as_bytes(exchange, operation.output.bytes()));
-  } else if (spec.kind == Kind::Allgather) {
+  } else if (spec.gathers()) {
     operation.rows.assign(exchange.words().begin(), exchange.words().end());
+    if (spec.kind == Kind::Gather && context.topology.rank() != spec.root)
+      std::ranges::fill(operation.rows, 0);
+  } else if (spec.kind == Kind::Scatter) {
+    operation.rows.assign(context.topology.size(), 0);
+    operation.rows[spec.root] = exchange.words()[context.topology.rank()];
   }
 }
 

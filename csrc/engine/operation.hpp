@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <cmath>
 
 #include "device/device.hpp"
 #include "device/error.hpp"
@@ -12,6 +13,15 @@
 namespace rondel {
 
 using Clock = std::chrono::steady_clock;
+
+struct Operation;
+
+// A receive from any rank waits here, until one of its probes finds a send or all have failed.
+struct Choice {
+  std::shared_ptr<Operation> receive;
+  std::size_t probes_left;
+  bool is_made = false;
+};
 
 struct Operation {
   Call call;
@@ -31,6 +41,9 @@ struct Operation {
   std::uint64_t calls_missed = 0;  // by a join, while it waited
   int last_to_join = 0;
 
+  std::shared_ptr<Choice> choice;  // of a probe
+  int source = -1;                 // the rank that a receive from any rank has chosen
+
   Clock::time_point accepted, offered, agreed;  // only for a join, or while a trace is taken
 
   // For memory on a GPU.
@@ -41,11 +54,12 @@ struct Operation {
   GpuWatch::Result result;
 
   std::optional<Error> error;
-  std::atomic<bool> done = false;      // its release publishes all of the above
-  std::atomic<bool> awaited = false;   // a thread is blocked on it; only a hint, so relaxed
-  std::atomic<bool> polled = false;    // likewise, a thread has asked whether it is over
-  std::optional<double> wanted_since;  // when the watchdog first saw either, by its clock
-  double wanted_until = 0;             // and when it last did
+  std::atomic<bool> done = false;        // its release publishes all of the above
+  std::atomic<bool> awaited = false;     // a thread is blocked on it; only a hint, so relaxed
+  std::atomic<bool> polled = false;      // likewise, a thread has asked whether it is over
+  std::atomic<double> limit = INFINITY;  // likewise, the seconds after which that thread gives up
+  std::optional<double> wanted_since;    // when the watchdog first saw either, by its clock
+  double wanted_until = 0;               // and when it last did
   std::atomic<Clock::time_point> awaited_since{};  // only while a trace is taken
   bool is_offered = false;    // its exchange was opened before it was submitted
   bool is_running = false;    // the ranks have agreed on it

@@ -1,6 +1,8 @@
 // What a rank's watchdog says of it: what it has pending in each group, and what it waits for.
 #pragma once
 
+#include <cmath>
+
 #include "engine/call.hpp"
 
 namespace rondel {
@@ -12,8 +14,9 @@ struct Status {
   struct Wait {
     Call call;
     double seconds;
-    bool blocks;      // a thread; otherwise the program polls it, or only a GPU waits
-    bool is_running;  // so every rank has made it; on a GPU, this rank's GPU has begun it
+    bool blocks;              // a thread; otherwise the program polls it, or only a GPU waits
+    bool is_running;          // so every rank has made it; on a GPU, this rank's GPU has begun it
+    double limit = INFINITY;  // after which the program gives up this wait
   };
 
   struct Queue {
@@ -45,6 +48,14 @@ struct Status {
       if (queue.group == group && queue.stage == stage) return &queue;
     }
     return nullptr;
+  }
+
+  double shortest_limit() const {
+    double shortest = INFINITY;
+    for (const Queue& queue : queues) {
+      for (const Wait& wait : queue.waits) shortest = std::min(shortest, wait.limit);
+    }
+    return shortest;
   }
 
   double longest_wait() const {

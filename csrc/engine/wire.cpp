@@ -21,6 +21,7 @@ void Writer::operator()(const Call& call) {
   put(call.flag_words);
   put(call.on_gpu);
   put(call.is_captured);
+  put(call.is_probe);
   put(call.site ? *call.site : std::string());
   put(call.label != nullptr);
   if (call.label) {
@@ -39,10 +40,11 @@ Call Reader::call() {
     return reinterpret_cast<const unsigned char&>(flag) <= 1;
   };
   require(unsigned(spec.kind) <= unsigned(Kind::Leave) &&
-          unsigned(spec.reduction) <= unsigned(Reduction::Product) &&
+          unsigned(spec.reduction) <= unsigned(Reduction::Xor) &&
           spec.algorithm >= CollectiveSpec::kVendor && spec.algorithm < std::ssize(allreduces()) &&
           std::end(spec.dtype)[-1] == 0 && is_bool(spec.despite_join) &&
-          is_bool(spec.gives_zeros) && is_bool(spec.divides));
+          is_bool(spec.gives_zeros) && is_bool(spec.divides) && is_bool(spec.equal_rows) &&
+          is_bool(spec.in_order));
   if (get<bool>()) call.name = get<std::string>();
   call.number = get<std::uint64_t>();
   call.exit_status = get<int>();
@@ -55,6 +57,8 @@ Call Reader::call() {
   call.flag_words = get<std::uint64_t>();
   call.on_gpu = get<bool>();
   call.is_captured = get<bool>();
+  call.is_probe = get<bool>();
+  require(call.name || !call.is_probe);
   call.site = std::make_shared<std::string>(get<std::string>());
   if (get<bool>()) {  // Braces evaluate their items in order.
     call.label =

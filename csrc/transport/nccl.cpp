@@ -107,6 +107,7 @@ bool Nccl::flush() {
 
 // ncclAvg multiplies by 1/n rounded to the dtype, which is a bias unless n is a power of two.
 bool Nccl::has(Kind, DType dtype, KernelOp kernel_op) const {
+  if (kernel_op >= KernelOp::And) return false;
   return type_of(dtype) && (kernel_op != KernelOp::Mean || std::has_single_bit(peers_.size()));
 }
 

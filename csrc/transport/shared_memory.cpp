@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <random>
 #include <system_error>
+#include <utility>
 
 #include "device/error.hpp"
 
@@ -44,7 +45,11 @@ SharedMemory::SharedMemory(std::size_t bytes, const std::string& address) : byte
 
 SharedMemory::~SharedMemory() {
   munmap(data_, bytes_);
-  close(file_);
+  close_file();
+}
+
+void SharedMemory::close_file() {
+  if (file_ >= 0) close(std::exchange(file_, -1));
 }
 
 std::string SharedMemory::address() const {

@@ -20,6 +20,8 @@ class SharedMemory {
   ~SharedMemory();
 
   std::string address() const;
+  // Frees the descriptor, once the other processes have mapped the memory.
+  void close_file();
   std::byte* data() const { return data_; }
   std::size_t bytes() const { return bytes_; }
 

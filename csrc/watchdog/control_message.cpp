@@ -31,6 +31,7 @@ std::vector<std::byte> ControlMessage::encode() const {
       put(wait.seconds);
       put(wait.blocks);
       put(wait.is_running);
+      put(wait.limit);
     }
   }
   if (put.bytes.size() <= kMostBytes) return std::move(put.bytes);
@@ -57,7 +58,8 @@ ControlMessage ControlMessage::decode(std::span<const std::byte> bytes, int rank
     in.require(std::ranges::all_of(queue.ranks, is_rank) &&
                unsigned(queue.stage) <= unsigned(Status::Stage::Replay));
     for (std::size_t waits = in.count(); waits > 0; --waits) {
-      queue.waits.push_back({in.call(), in.get<double>(), in.get<bool>(), in.get<bool>()});
+      queue.waits.push_back(
+          {in.call(), in.get<double>(), in.get<bool>(), in.get<bool>(), in.get<double>()});
     }
     message.status.queues.push_back(std::move(queue));
   }

@@ -12,7 +12,8 @@ struct ControlMessage {
   static constexpr std::size_t kMostBytes = 64 << 10;
 
   enum class Topic : int {
-    Question,  // `flag`: send your Python stack too
+    Question,  // `flag`: send your Python stack too; `text`: a diagnosis, if a wait is near its
+               // limit
     Answer,    // `status`, and in `text` the stack once it has been taken
     Verdict,   // the job fails with `cause` and `text`
     Claim,     // this rank has an uncaught exception

@@ -36,7 +36,8 @@ std::optional<ControlMessage> DeadlockProbe::question(int rank, double now) {
   if (asked_at_[rank]) return std::nullopt;
   asked_at_[rank] = now;
   return ControlMessage{.topic = ControlMessage::Topic::Question,
-                        .flag = rank == stack_of_ && stack_.empty()};
+                        .flag = rank == stack_of_ && stack_.empty(),
+                        .text = diagnosis_};
 }
 
 void DeadlockProbe::take(ControlMessage answer) {
@@ -59,6 +60,7 @@ DeadlockProbe::Outcome DeadlockProbe::conclude(double now) {
   const std::vector<Edge> edges = edges_of(statuses_);
   if (std::optional<Error> error = find_deadlock(edges)) return {.failure = std::move(error)};
   if (std::optional<Error> error = find_lost_replay(edges)) return {.failure = std::move(error)};
+  diagnose(edges, silent);
 
   // Ranks that have finished may wait for any length of time, while another saves.
   const auto order = [](const Edge& edge) {
@@ -131,7 +133,10 @@ std::optional<Error> DeadlockProbe::find_deadlock(std::span<const Edge> edges) {
   }
   if (std::exchange(suspected_, mark.value()) != mark.value() || stuck.empty()) return std::nullopt;
   const std::size_t members = stuck[0]->members->size();
-  if (groups.size() == 1 && sides.size() == members) return std::nullopt;  // the group sees to it
+  const bool has_probe =
+      std::ranges::any_of(sides, [](const Side& side) { return side.call->is_probe; });
+  if (groups.size() == 1 && sides.size() == members && !has_probe)
+    return std::nullopt;  // the group sees to it
   return Error(describe_deadlock(sides), Cause::Mismatch);
 }
 
@@ -162,6 +167,16 @@ std::optional<Error> DeadlockProbe::find_lost_replay(std::span<const Edge> edges
     }
   }
   return std::nullopt;
+}
+
+void DeadlockProbe::diagnose(std::span<const Edge> edges, const std::vector<int>& silent) {
+  const auto time_left = [](const Edge& edge) { return edge.wait->limit - edge.wait->seconds; };
+  const auto nearest = std::ranges::min_element(edges, {}, time_left);
+  diagnosis_.clear();
+  if (nearest == edges.end() || !(time_left(*nearest) < kStackTime)) return;
+  const std::vector<int> late = culprits(*nearest, edges, int(statuses_.size()));
+  has_stack(late, 0);
+  if (!late.empty() || !silent.empty()) diagnosis_ = describe(*nearest, edges, late, silent);
 }
 
 bool DeadlockProbe::has_stack(std::span<const int> late, double overdue) {

@@ -36,6 +36,8 @@ class DeadlockProbe {
   bool has_stack(std::span<const int> late, double overdue);
   std::string describe(const Edge& edge, std::span<const Edge> edges, const std::vector<int>& late,
                        const std::vector<int>& silent) const;
+  // Explains the wait that is nearest to a limit of its own, if one is near.
+  void diagnose(std::span<const Edge> edges, const std::vector<int>& silent);
   std::string with_hosts(const std::vector<int>& ranks) const;
 
   const int rank_;
@@ -44,7 +46,7 @@ class DeadlockProbe {
   std::vector<Status> statuses_;
   std::vector<std::optional<double>> asked_at_;  // for ranks that owe an answer
   int stack_of_ = -1;
-  std::string stack_;
+  std::string stack_, diagnosis_;
   std::uint64_t suspected_ = 0;  // a deadlock counts once it has been seen twice
   double warned_at_[2] = {};  // how long the wait had lasted: in a shutdown, and in any other call
 };

@@ -76,6 +76,7 @@ void Watchdog::handle(ControlMessage message) {
   switch (message.topic) {
     case Topic::Question:
       if (message.sender < rank_) deferring_until_ = now_ + 4 * period();
+      if (!message.text.empty()) engine_->set_diagnosis(std::move(message.text));
       return channel_->send(message.sender, {.topic = Topic::Answer,
                                              .text = message.flag ? take_stack_() : "",
                                              .status = engine_->status(now_, true)});
@@ -103,8 +104,9 @@ void Watchdog::probe_if_waiting() {
   const Status own = engine_->status(now_, false);
   if (!own.is_known && own.longest_wait() == 0) return;
   // Lower ranks begin sooner, so that few ever have to. Each that does connects to all others.
-  const double patience = std::min({1.0, limits_.warning / 2, limits_.timeout / 4}) *
-                          (1 + 0.2 * std::bit_width(unsigned(rank_)));
+  const double patience =
+      std::min({1.0, limits_.warning / 2, limits_.timeout / 4, own.shortest_limit() / 8}) *
+      (1 + 0.2 * std::bit_width(unsigned(rank_)));
   if (own.longest_wait() < patience || now_ < deferring_until_) return probe_.reset();
   if (now_ < next_questions_) return;
   next_questions_ = now_ + period();

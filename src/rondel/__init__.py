@@ -16,11 +16,14 @@ from rondel._interface.collectives import allreduce_ as allreduce_
 from rondel._interface.collectives import alltoall as alltoall
 from rondel._interface.collectives import broadcast as broadcast
 from rondel._interface.collectives import broadcast_ as broadcast_
+from rondel._interface.collectives import gather as gather
 from rondel._interface.collectives import grouped_allgather as grouped_allgather
 from rondel._interface.collectives import grouped_allreduce as grouped_allreduce
 from rondel._interface.collectives import grouped_reducescatter as grouped_reducescatter
 from rondel._interface.collectives import join as join
+from rondel._interface.collectives import reduce as reduce
 from rondel._interface.collectives import reducescatter as reducescatter
+from rondel._interface.collectives import scatter as scatter
 from rondel._interface.collectives import select_gpu as select_gpu
 from rondel._interface.shared import *  # noqa: F403
 from rondel._run.function import run as run

@@ -14,6 +14,9 @@ class Kind(enum.Enum):
     BROADCAST = ...
     REDUCESCATTER = ...
     ALLTOALL = ...
+    REDUCE = ...
+    GATHER = ...
+    SCATTER = ...
     TRANSFER = ...
     BARRIER = ...
     JOIN = ...
@@ -35,6 +38,8 @@ class CollectiveSpec:
         root: int = 0,
         despite_join: bool = False,
         gives_zeros: bool = False,
+        equal_rows: bool = False,
+        in_order: bool = False,
     ) -> None: ...
 
 class Manifest:
@@ -48,6 +53,8 @@ class SharedMemory:
     def __init__(self, bytes: int, address: str | None = None) -> None: ...
     @property
     def address(self) -> str: ...
+    def close_file(self) -> None:
+        """Free the descriptor, once the other processes have mapped the memory."""
 
 class Network:
     """The core reaches ranks on other hosts through this: see csrc/transport/network.hpp."""
@@ -127,6 +134,11 @@ class Gpu:
 class Handle:
     def wait(self, stream: Stream | None = None) -> None:
         """Block until done: on a GPU, until the work is queued. `stream` waits for the rest."""
+    def block(self, limit: float, /) -> None:
+        """Only block until done. After so many seconds, raise `StallError` but leave it running."""
+    @property
+    def source(self) -> int:
+        """The rank that a `receive_from_any` has chosen."""
     @property
     def done(self) -> bool: ...
     @property
@@ -134,7 +146,7 @@ class Handle:
         """The operation is done, and on a GPU it has run and is not only queued."""
     @property
     def rows(self) -> list[int]:
-        """The number of rows that each rank gave to an allgather or an alltoall."""
+        """The number of rows that each rank gave to this one, in a call that moves rows."""
     @property
     def last_to_join(self) -> int: ...
     @property
@@ -161,8 +173,12 @@ class Group:
         wait: bool,
         stream: Stream | None = None,
         splits: Sequence[int] | None = None,
+        room: int | None = None,
     ) -> Handle:
-        """Start a call on one tensor. `name` may be a `Label`. Only an alltoall has `splits`."""
+        """Start a call on one tensor. `name` may be a `Label`.
+
+        An alltoall, a gather and a scatter have `splits`. `room` is the output's number of rows.
+        """
     def leave(self, how: str, exit_status: int = 0) -> Handle:
         """Leave the group. Both arguments go into the error of a rank that waits for this one."""
     def start_many(
@@ -182,6 +198,19 @@ class Group:
         An allgather's tensors are in the order of their owners, who have `shares` bytes each.
         """
 
+def receive_from_any(
+    senders: Sequence[tuple[Group, CollectiveSpec, str]],
+    name: str,
+    shape: Sequence[int],
+    address: int,
+    owners: object,
+    stream: Stream | None,
+) -> Handle:
+    """Each sender is its pair, and the spec and name that a receive from it would have."""
+
+def work_in_background() -> None:
+    """Say that this thread waits only on the program's behalf, and so is in no deadlock."""
+
 class Shortcut:
     """One kind of blocking call, on tensors of exactly these types: see `fast_path.py`."""
 
@@ -195,6 +224,10 @@ class Shortcut:
         empty_like: Callable[[Any], Any],
         stream_of: Callable[[Any], Stream | None],
     ) -> None: ...
+    def run_flat(
+        self, group: Group, tensor: Any, option: Any, algorithm: str | None, limit: float, /
+    ) -> bool:
+        """Make the call on the tensor as one row of elements, or do nothing and return `False`."""
     def before(
         self,
         general: Callable,

@@ -7,12 +7,13 @@ in float64 or Python's integers.
 import numpy as np
 import torch
 
-from rondel import Average, Max, Min, Product, Sum
+from rondel import Average, BitwiseAnd, BitwiseOr, BitwiseXor, Max, Min, Product, Sum
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
 UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 COMPLEX = (torch.complex64, torch.complex128)
+BITWISE = {BitwiseAnd: np.bitwise_and, BitwiseOr: np.bitwise_or, BitwiseXor: np.bitwise_xor}
 DTYPES = (*FLOATS, *SIGNED, *UNSIGNED, torch.bool, *COMPLEX)
 
 
@@ -24,7 +25,8 @@ def reductions(dtype):
     """Those that mean something for the type."""
     if dtype.is_complex:
         return Sum, Average
-    return (Sum, Min, Max, Product) + (() if dtype is torch.bool else (Average,))
+    bitwise = () if dtype.is_floating_point else BITWISE
+    return Sum, Min, Max, Product, *[Average] * (dtype is not torch.bool), *bitwise
 
 
 def sample(rank, shape, dtype=torch.float32, seed=0):
@@ -83,7 +85,9 @@ def assert_reduced(result, inputs, op, note="", factor=1.0):
     _assert_same_kind(result, inputs[0], note)
     stack = np.stack([_widen(tensor) for tensor in inputs])
     tolerance = None
-    if dtype is torch.bool:
+    if op in BITWISE:
+        expected = BITWISE[op].reduce(stack)
+    elif dtype is torch.bool:
         expected = stack.any(0) if op in (Sum, Max) else stack.all(0)
     elif op in (Min, Max):
         expected = stack.min(0) if op == Min else stack.max(0)

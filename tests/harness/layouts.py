@@ -56,6 +56,7 @@ _BY_FOLDER = {
         full=("openmpi-2-shm", "mpich-h1h1h2-auto", "openmpi-5-mpi", GPUS[0], "alone"),
         sampled=(GPUS[1], "openmpi-1-auto", "torchrun-h1h1h2-auto", "store-5-tcp"),
     ),
+    "c10d": Coverage(full=("mpich-h1h1h2-auto",), sampled=(GPUS[0], "torchrun-h1h1h2-auto")),
     "training": _TRAINING,
     "state": _TRAINING._replace(sampled=(GPUS[0], "torchrun-h1h1h2-auto")),
 }

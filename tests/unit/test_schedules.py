@@ -190,6 +190,16 @@ def test_broadcast(shape, size):
     assert max(outcome.sent) <= (7 if shape == "chain" else 14)
 
 
+@pytest.mark.parametrize("size", [*SIZES, 1000])
+@pytest.mark.parametrize("shape", ["chain", "tree"])
+def test_reduce(shape, size):
+    root = size * 2 // 3
+    outcome = simulate(f"{shape} reduce", scattered(size, size), [7], root)
+    assert outcome.values[root][0][0] == 2**size - 1
+    assert outcome.rounds == (size - 1 if shape == "chain" else size.bit_length() - 1)
+    assert outcome.sent == [7 * (rank != root) for rank in range(size)]
+
+
 @pytest.mark.parametrize("size", [*SIZES, 257])
 def test_allgather(size):
     counts = [rank * 7 % 5 for rank in range(size)]

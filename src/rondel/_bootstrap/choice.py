@@ -23,7 +23,7 @@ def start() -> Bootstrap:
     met, through = _met.get(os.getpid(), (None, None))
     if met is not None and (group is None or _is_same(met, through, group)):
         return met
-    if group is None and launchers.is_alone_under_torchrun(environment):
+    if group == (0, 1) or (group is None and launchers.is_alone_under_torchrun(environment)):
         return SINGLE
     if open_store := _store(environment):
         launchers.reserve_rank(has_own_group=group is not None)
@@ -46,7 +46,9 @@ def _is_same(met: Bootstrap, through: object, group: tuple[int, int]) -> bool:
 
 
 def _default_group() -> object:
-    """Return a token for torch's default group, which does not keep the group alive."""
+    """Return a token for torch's default group, which does not keep a whole group alive."""
+    if launchers.forming:
+        return launchers.forming.store
     return weakref.ref(sys.modules["torch.distributed"].group.WORLD)
 
 
@@ -58,6 +60,7 @@ def _store(environment: Mapping[str, str]) -> Callable[[Mapping[str, str]], Stor
     is_torchrun = variables is not None and launchers.TORCHRUN in environment
     is_ours = variables is not None and launchers.OWN_STORE in environment and not is_torchrun
     is_inner = is_torchrun or is_ours or (group is not None and group[1] > outer)
+    is_inner |= launchers.forming is not None and launchers.forming.size != outer
     is_inner |= variables is not None and launched is not None and variables.size > outer
     if not is_inner and _has_mpi(environment):
         return None

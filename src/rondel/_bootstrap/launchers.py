@@ -79,6 +79,16 @@ class TorchVariables(NamedTuple):
         return _number_in("MASTER_PORT", self.port_text, _PORTS)
 
 
+class FormingGroup(NamedTuple):
+    rank: int
+    size: int
+    store: object
+
+
+forming: FormingGroup | None = None
+"""torch is making this default group with Rondel as its back end, and does not show it yet."""
+
+
 def launched_size(environment: Mapping[str, str]) -> tuple[str, int] | None:
     """Return the MPI launcher that started this process, and how many ranks it started."""
     return next(((s.launcher, s.value) for s in _signs(_MPI_SIZES, environment)), None)
@@ -136,6 +146,8 @@ def is_alone_under_torchrun(environment: Mapping[str, str]) -> bool:
 def torchs_group() -> tuple[int, int] | None:
     """Return this process's rank in torch's default group and its size, if that is more than 1."""
     dist = sys.modules.get("torch.distributed")
+    if forming is not None:
+        return forming.rank, forming.size
     if dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         return dist.get_rank(), dist.get_world_size()
     return None

@@ -46,8 +46,7 @@ class MpiBootstrap(Bootstrap):
         return self._comm.Iallgather(own, everyone).Test
 
     def subgroup(self, ranks: Sequence[int]) -> Bootstrap | None:
-        comm = self._comm.Split(0 if self.rank in ranks else self._mpi.UNDEFINED, self.rank)
-        return MpiBootstrap(comm) if comm else None
+        return self.select(ranks) if self.rank in ranks else None
 
     def select(self, comm: Any) -> Bootstrap:
         if isinstance(comm, self._mpi.Intracomm) and comm != self._mpi.COMM_NULL:

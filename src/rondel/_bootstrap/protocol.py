@@ -54,7 +54,7 @@ class Bootstrap(Protocol):
         return self.select(None)
 
     def subgroup(self, ranks: Sequence[int]) -> "Bootstrap | None":
-        """Return a bootstrap for these ascending ranks, or None on a rank that is not in them."""
+        """Return a bootstrap for these ranks. A rank that is not in them need not call."""
 
     def select(self, comm: Any) -> "Bootstrap":
         """Return a new bootstrap for `init(comm)`. Only the ranks in `comm` call this method."""

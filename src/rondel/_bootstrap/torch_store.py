@@ -125,6 +125,8 @@ class TorchStore(Store):
 
 
 def of_live_group(environment: Mapping[str, str]) -> TorchStore:
+    if forming := launchers.forming:
+        return TorchStore(forming.store, forming.rank, forming.size, given_secret(environment))
     import torch.distributed as dist
 
     store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]

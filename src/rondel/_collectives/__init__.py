@@ -1,8 +1,9 @@
 """Each collective is written once here, for the arrays of any library. All front ends call them.
 
-`ops` has the calls on one array, `grouped` those on several, and `objects` those on Python objects.
-A call gets its checked options from `specs`, and reaches its arrays through an adapter of
-`rondel._arrays`. `handles` tracks the calls in flight, and `labels` names Rondel's own calls.
+`ops`, `rooted` and `transfers` have the calls on one array, `grouped` those on several, and
+`objects` those on Python objects. A call gets its checked options from `specs` and the place for
+its result from `outputs`, and reaches its arrays through an adapter of `rondel._arrays`.
+`handles` tracks the calls in flight, and `labels` names Rondel's own calls.
 """
 
 from rondel._collectives.ops import allgather as allgather

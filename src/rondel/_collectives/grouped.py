@@ -6,11 +6,17 @@ from typing import Any
 
 from rondel import _checks, _core
 from rondel._arrays.adapter import Array, ArrayAdapter, adapter_of
-from rondel._collectives import handles, labels, ops, specs
+from rondel._collectives import handles, labels, ops, outputs, specs
 from rondel._core import Kind
 from rondel._errors import RondelError
 from rondel._runtime import world
-from rondel._runtime.process_sets import ProcessSet, global_process_set, group_of
+from rondel._runtime.process_sets import (
+    ProcessSet,
+    global_process_set,
+    group_of,
+    group_rank,
+    ranks_of,
+)
 
 
 class Fused:
@@ -47,6 +53,7 @@ def start_allreduce(
     process_set: ProcessSet = global_process_set,
     *,
     in_place: bool = False,
+    out: Iterable[Array] | None = None,
     wire: str = "",
     algorithm: str | None = None,
 ) -> int:
@@ -57,6 +64,10 @@ def start_allreduce(
     prescale, postscale = _checks.factors(prescale, postscale)
     algorithm = world.current().settings.algorithm if algorithm is None else algorithm
     parts: dict[tuple[str, int], tuple[ArrayAdapter, _core.CollectiveSpec, list[Array]]] = {}
+    outs = _outs(out, len(members))
+    for (adapter, _, dense), own in zip(members, outs, strict=True):
+        if own is not None:
+            outputs.checked(adapter, dense, dense.shape, own, any_rows=False)
     entries, work, addresses = [], [], set()
     for index, (adapter, _, dense) in enumerate(members):
         element = adapter.element(dense.dtype)
@@ -78,10 +89,11 @@ def start_allreduce(
 
     def finish(_: object) -> tuple[Array, ...]:
         results = []
-        for (adapter, array, _), reduced in zip(members, work, strict=True):
-            if in_place and reduced is not array:
-                adapter.store(array, reduced)
-            results.append(array if in_place else adapter.result(array, reduced))
+        for (adapter, array, _), reduced, own in zip(members, work, outs, strict=True):
+            target = array if in_place else own
+            if target is not None and reduced is not target:
+                adapter.store(target, reduced)
+            results.append(adapter.result(array, reduced) if target is None else target)
         return tuple(results)
 
     return _start_all([partial(start, element) for element in parts], name, finish)
@@ -92,6 +104,7 @@ def start_allgather(
     name: str | None,
     process_set: ProcessSet,
     *,
+    out: Iterable[Array] | None = None,
     rows: list[list[int]] | None = None,
 ) -> int:
     """Start an allgather of each array. If `rows` is given, fill it with each one's row counts."""
@@ -99,9 +112,14 @@ def start_allgather(
     members = _members(tensors, writes=False)
     rows = [] if rows is None else rows
     rows[:] = [[] for _ in members]
+    outs = _outs(out, len(members))
+    for (adapter, _, dense), own in zip(members, outs, strict=True):
+        if own is not None:  # All arrays are checked before any is started.
+            outputs.checked(adapter, dense, tuple(dense.shape) or (1,), own, any_rows=True)
+    start = partial(ops.allgather, process_set=process_set, wait=False)
     starts = [
-        partial(ops.allgather, adapter, array, process_set=process_set, wait=False, rows=own)
-        for (adapter, array, _), own in zip(members, rows, strict=True)
+        partial(start, adapter, array, out=own, rows=counts)
+        for (adapter, array, _), own, counts in zip(members, outs, rows, strict=True)
     ]
     return _start_all(starts, name, tuple)
 
@@ -114,16 +132,23 @@ def start_reducescatter(
     postscale: float,
     process_set: ProcessSet,
     *,
+    out: Iterable[Array] | None = None,
     wire: str = "",
 ) -> int:
     group_of(process_set)
     members = _members(tensors, writes=False)
-    for adapter, _, dense in members:  # All arrays are checked before any is started.
+    outs = _outs(out, len(members))
+    for (adapter, _, dense), own in zip(members, outs, strict=True):
+        # All arrays are checked before any is started.
         ops.scatter_spec(adapter, dense, op, prescale, postscale, wire)
+        if own is not None:
+            each, extra = divmod(dense.shape[0], len(ranks_of(process_set)))
+            shape = each + (group_rank(process_set) < extra), *dense.shape[1:]
+            outputs.checked(adapter, dense, shape, own, any_rows=False)
     start = partial(ops.reducescatter, op=op, prescale=prescale, postscale=postscale, wire=wire)
     starts = [
-        partial(start, adapter, array, process_set=process_set, wait=False)
-        for adapter, array, _ in members
+        partial(start, adapter, array, process_set=process_set, out=own, wait=False)
+        for (adapter, array, _), own in zip(members, outs, strict=True)
     ]
     return _start_all(starts, name, tuple)
 
@@ -136,6 +161,13 @@ def _members(tensors: Iterable[Array], *, writes: bool) -> list[tuple[ArrayAdapt
     if len({adapter.stream(dense) is None for adapter, _, dense in members}) > 1:
         raise RondelError("the tensors of a grouped call must be all on the CPU or all on the GPU")
     return members
+
+
+def _outs(out: Iterable[Array] | None, count: int) -> list[Array | None]:
+    outs = [None] * count if out is None else listed(out)
+    if len(outs) != count:
+        raise ValueError(f"out has {len(outs)} arrays, but must have {count}: one for each input")
+    return outs
 
 
 def listed(tensors: Iterable[Array]) -> list[Array]:

@@ -137,6 +137,20 @@ def complete(handle: int) -> None:
     _calls[handle].complete()
 
 
+def take(handle: int) -> tuple[list[_core.Handle], Callable[[], Any]]:
+    """Give up an unnamed call's handle for its operations, and a function like `synchronize`.
+
+    That function may be called again, as on another stream. Dropping it abandons the call.
+    """
+    call = _calls.pop(handle)
+
+    def result() -> Any:
+        call.complete()
+        return call.result
+
+    return [one.operation for one in _parts(call)], result
+
+
 def operations_of(handle: int) -> list[_core.Handle]:
     return [call.operation for call in _parts(_calls[handle])]
 

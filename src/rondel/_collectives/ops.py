@@ -12,6 +12,7 @@ from typing import Any
 from rondel import _checks, _core
 from rondel._arrays.adapter import Array, ArrayAdapter
 from rondel._collectives import handles, specs
+from rondel._collectives.outputs import Output
 from rondel._core import Kind
 from rondel._errors import RondelError
 from rondel._runtime import world
@@ -39,6 +40,7 @@ def allreduce(
     *,
     algorithm: str | None = None,
     in_place: bool = False,
+    out: Array | None = None,
     wait: bool = True,
     wire: str = "",
 ) -> Any:
@@ -53,14 +55,16 @@ def allreduce(
     spec = specs.reduction(
         _ALLREDUCE, adapter, source.dtype, op, prescale, postscale, algorithm, wire
     )
-    if wait and name is None and source is array:  # Microseconds count on this usual path.
+    if (
+        wait and name is None and source is array and out is None
+    ):  # Microseconds count on this usual path.
         shape, address, stream = source.shape, adapter.address(source), adapter.stream(source)
         output = source if in_place else adapter.empty(source, None)
         target = address if in_place else adapter.address(output)
         group.start(spec, None, shape, address, target, (source, output), wait=True, stream=stream)
         return output
     return _same_shape(
-        group, _ALLREDUCE, spec, name, adapter, array, source, in_place=in_place, wait=wait
+        group, _ALLREDUCE, spec, name, adapter, array, source, out, in_place=in_place, wait=wait
     )
 
 
@@ -72,6 +76,7 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
     *,
     in_place: bool = False,
+    out: Array | None = None,
     wait: bool = True,
 ) -> Any:
     group, kind = group_of(process_set), Kind.BROADCAST
@@ -79,7 +84,7 @@ def broadcast(
     root = to_group_rank(process_set, root_rank, "root_rank")
     spec = specs.movement(kind, adapter, source.dtype, root)
     return _same_shape(
-        group, kind, spec, name, adapter, array, source, in_place=in_place, wait=wait
+        group, kind, spec, name, adapter, array, source, out, in_place=in_place, wait=wait
     )
 
 
@@ -89,27 +94,32 @@ def allgather(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
     *,
+    out: Array | None = None,
     wait: bool = True,
     rows: list[int] | None = None,
     despite_join: bool = False,
     claims: bool = True,
+    equal_rows: bool = False,
 ) -> Any:
     """Join all ranks' rows. If `rows` is given, fill it with each rank's row count.
 
     With `despite_join`, a rank that has joined gives no rows, where the call would otherwise fail.
     With `claims=False` the name is not reserved, so several calls in flight may share it.
+    With `equal_rows`, ranks that give different numbers of rows disagree.
     """
-    group = group_of(process_set)
+    ranks, kind = len(ranks_of(process_set)), Kind.ALLGATHER
     source = adapter.dense(array, writes=False)
-    spec = specs.movement(Kind.ALLGATHER, adapter, source.dtype, despite_join=despite_join)
-    own, *rest = shape = tuple(source.shape) or (1,)
-    guess = adapter.empty(source, (own * len(ranks_of(process_set)), *rest))
-
-    def finish(operation: _core.Handle) -> Array:
-        return adapter.result(array, _received(operation, adapter, guess, rows))
-
-    kind = Kind.ALLGATHER if claims else None
-    return _start(group, kind, spec, name, shape, adapter, source, guess, finish, wait=wait)
+    spec = specs.movement(
+        kind, adapter, source.dtype, despite_join=despite_join, equal_rows=equal_rows
+    )
+    own, *row = tuple(source.shape) or (1,)
+    # Only equal shares tell in advance where this rank's rows will lie.
+    shift = -group_rank(process_set) * source.nbytes if equal_rows else None
+    output = Output(adapter, array, source, (own * ranks, *row), out, any_rows=True, shift=shift)
+    claimed = kind if claims else None
+    return move_rows(
+        claimed, spec, name, process_set, adapter, source, output, None, rows, wait=wait
+    )
 
 
 def alltoall(
@@ -119,6 +129,7 @@ def alltoall(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
     *,
+    out: Array | None = None,
     wait: bool = True,
     rows: list[int] | None = None,
 ) -> Any:
@@ -126,23 +137,28 @@ def alltoall(
 
     If `rows` is given, fill it with those counts too.
     """
-    group, kind = group_of(process_set), Kind.ALLTOALL
+    ranks, kind = len(ranks_of(process_set)), Kind.ALLTOALL
     source = adapter.dense(array, writes=False)
     spec = specs.movement(kind, adapter, source.dtype)
     if not source.shape:
         raise ValueError("alltoall splits the first dimension, but a scalar has none")
-    counts = _checked_splits(splits, source.shape[0], len(ranks_of(process_set)))
-    shape = sum(counts), *source.shape[1:]
-    guess = adapter.empty(source, shape)
+    counts, rows = checked_splits(splits, source.shape[0], ranks), [] if rows is None else rows
+    guess = sum(counts), *source.shape[1:]
+    output = Output(adapter, array, source, guess, out, any_rows=True, shift=None)
 
-    def finish(operation: _core.Handle) -> tuple[Array, Array]:
-        output = adapter.result(array, _received(operation, adapter, guess, rows))
-        return output, adapter.counts(operation.rows, splits)
+    def with_counts(result: Array) -> tuple[Array, Array]:
+        return result, adapter.counts(rows, splits)
 
-    return _start(group, kind, spec, name, shape, adapter, source, guess, finish, counts, wait=wait)
+    outcome = move_rows(
+        kind, spec, name, process_set, adapter, source, output, counts, rows, wait=wait
+    )
+    if wait:
+        return with_counts(outcome)
+    handles.then(outcome, with_counts)
+    return outcome
 
 
-def _checked_splits(splits: Any, rows: int, ranks: int) -> list[int]:
+def checked_splits(splits: Any, rows: int, ranks: int) -> list[int]:
     listed = [] if splits is None else splits.tolist() if hasattr(splits, "tolist") else splits
     try:
         counts = list(map(operator.index, listed))
@@ -163,18 +179,32 @@ def _checked_splits(splits: Any, rows: int, ranks: int) -> list[int]:
     return counts
 
 
-def _received(
-    operation: _core.Handle, adapter: ArrayAdapter, guess: Array, rows: list[int] | None
-) -> Array:
-    """Return the rows that came. They are in `guess`, unless its length was guessed wrong."""
-    if rows is not None:
-        rows[:] = operation.rows
-    total = sum(operation.rows)
-    if total == guess.shape[0]:
-        return guess
-    output = adapter.empty(guess, (total, *guess.shape[1:]))
-    operation.copy_result(adapter.address(output))
-    return output
+def move_rows(
+    kind: Kind | None,
+    spec: _core.CollectiveSpec,
+    name: str | None,
+    process_set: ProcessSet,
+    adapter: ArrayAdapter,
+    source: Array,
+    output: Output,
+    splits: list[int] | None,
+    rows: list[int] | None,
+    *,
+    wait: bool,
+) -> Any:
+    """Start an operation whose result has as many rows as the other ranks decide."""
+    group, ranks, target = group_of(process_set), ranks_of(process_set), output.dense
+    length, *row = tuple(source.shape) or (1,)
+    shape, room = (length if splits is None else sum(splits), *row), target.shape[0]
+
+    def finish(operation: _core.Handle) -> Array:
+        if rows is not None:
+            rows[:] = operation.rows
+        return output.deliver_rows(operation, ranks)
+
+    return start(
+        group, kind, spec, name, shape, adapter, source, target, finish, splits, room, wait=wait
+    )
 
 
 def reducescatter(
@@ -186,64 +216,35 @@ def reducescatter(
     postscale: float = 1.0,
     process_set: ProcessSet = global_process_set,
     *,
+    out: Array | None = None,
     wait: bool = True,
     wire: str = "",
 ) -> Any:
     group, kind = group_of(process_set), Kind.REDUCESCATTER
     source = adapter.dense(array, writes=False)
     spec = scatter_spec(adapter, source, op, prescale, postscale, wire)
-    each, extra = divmod(source.shape[0], len(ranks_of(process_set)))
-    output = adapter.empty(source, (each + (group_rank(process_set) < extra), *source.shape[1:]))
+    (length, *row), own = source.shape, group_rank(process_set)
+    each, extra = divmod(length, len(ranks_of(process_set)))
+    shift = (own * each + min(own, extra)) * source.nbytes // max(length, 1)
+    output = Output(adapter, array, source, (each + (own < extra), *row), out, shift=shift)
 
     def finish(operation: _core.Handle) -> Array:
-        return adapter.result(array, output)
+        return output.deliver()
 
-    return _start(group, kind, spec, name, source.shape, adapter, source, output, finish, wait=wait)
+    shape = source.shape
+    return start(group, kind, spec, name, shape, adapter, source, output.dense, finish, wait=wait)
 
 
 def scatter_spec(
     adapter: ArrayAdapter, source: Array, op: int, prescale: float, postscale: float, wire: str
 ) -> _core.CollectiveSpec:
     op = specs.op_of(None, op)
-    if op in list(specs.ReduceOp) and op not in (specs.Average, specs.Sum):
-        raise RondelError(f"reducescatter takes Sum or Average, not {specs.ReduceOp(op).name}")
+    if op == specs.Adasum:
+        raise RondelError("reducescatter does not take Adasum, which only allreduce has")
     if not source.shape:
         raise ValueError("reducescatter splits the first dimension, but a scalar has none")
     kind, (prescale, postscale) = Kind.REDUCESCATTER, _checks.factors(prescale, postscale)
     return specs.reduction(kind, adapter, source.dtype, op, prescale, postscale, "auto", wire)
-
-
-def transfer(
-    adapter: ArrayAdapter,
-    array: Array,
-    peer: int,
-    name: str | None,
-    process_set: ProcessSet,
-    *,
-    sends: bool,
-    wait: bool = True,
-) -> Any:
-    """Send the array to `peer`, or receive into it. Messages with one name keep their order."""
-    argument = "dst" if sends else "src"
-    peer, own = ranks_of(process_set)[to_group_rank(process_set, peer, argument)], world.rank()
-    if peer == own:
-        raise ValueError(f"{argument} is {peer}, which is this rank itself")
-    if not isinstance(name, str | None):
-        raise TypeError(f"name must be a string or None, not {name!r}")
-    sender, receiver = (own, peer) if sends else (peer, own)
-    source = adapter.dense(array, writes=not sends)
-    spec = specs.movement(Kind.TRANSFER, adapter, source.dtype, int(sender > receiver))
-    name = ("" if name is None else f'"{name}" ') + f"from rank {sender} to rank {receiver}"
-    if process_set.process_set_id:
-        name += f" in process set {process_set.process_set_id}"
-
-    def finish(operation: _core.Handle) -> Array:
-        if not sends and source is not array:
-            adapter.store(array, source)
-        return None if sends else array
-
-    group = world.current().groups.pair(peer)
-    return _start(group, None, spec, name, source.shape, adapter, source, source, finish, wait=wait)
 
 
 def start_averaging_with(
@@ -254,7 +255,9 @@ def start_averaging_with(
     spec = specs.reduction(
         kind, adapter, dense.dtype, specs.Average, 1 / predivide, predivide, "ring"
     )
-    return _same_shape(group, kind, spec, name, adapter, dense, dense, in_place=True, wait=False)
+    return _same_shape(
+        group, kind, spec, name, adapter, dense, dense, None, in_place=True, wait=False
+    )
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
@@ -296,24 +299,26 @@ def _same_shape(
     adapter: ArrayAdapter,
     array: Array,
     source: Array,
+    out: Array | None,
     *,
     in_place: bool,
     wait: bool,
 ) -> Any:
     """Start an operation whose result has the shape of `source`, the dense form of `array`."""
-    output = source if in_place else adapter.empty(source, None)
+    output = None if in_place else Output(adapter, array, source, source.shape, out)
 
     def finish(operation: _core.Handle) -> Array:
-        if not in_place:
-            return adapter.result(array, output)
+        if output is not None:
+            return output.deliver()
         if source is not array:
             adapter.store(array, source)
         return array
 
-    return _start(group, kind, spec, name, source.shape, adapter, source, output, finish, wait=wait)
+    target = source if output is None else output.dense
+    return start(group, kind, spec, name, source.shape, adapter, source, target, finish, wait=wait)
 
 
-def _start(
+def start(
     group: _core.Group,
     kind: Kind | None,
     spec: _core.CollectiveSpec,
@@ -324,6 +329,7 @@ def _start(
     output: Array,
     finish: handles.Finish,
     splits: list[int] | None = None,
+    room: int | None = None,
     *,
     wait: bool,
 ) -> Any:
@@ -333,7 +339,16 @@ def _start(
     claim = None if name is None or kind is None else handles.claim(group, kind, name)
     try:
         operation = group.start(
-            spec, name, shape, address, target, owners, wait=wait, stream=stream, splits=splits
+            spec,
+            name,
+            shape,
+            address,
+            target,
+            owners,
+            wait=wait,
+            stream=stream,
+            splits=splits,
+            room=room,
         )
     except BaseException:
         handles.release(claim)

@@ -18,6 +18,9 @@ class ReduceOp(enum.IntEnum):
     Min = 3
     Max = 4
     Product = 5
+    BitwiseAnd = 6
+    BitwiseOr = 7
+    BitwiseXor = 8
 
     __module__ = "rondel"
 
@@ -27,6 +30,7 @@ class ReduceOp(enum.IntEnum):
 
 Average, Sum, Adasum = ReduceOp.Average, ReduceOp.Sum, ReduceOp.Adasum
 Min, Max, Product = ReduceOp.Min, ReduceOp.Max, ReduceOp.Product
+BitwiseAnd, BitwiseOr, BitwiseXor = ReduceOp.BitwiseAnd, ReduceOp.BitwiseOr, ReduceOp.BitwiseXor
 
 
 def op_of(average: object, op: int | None) -> int:
@@ -51,16 +55,26 @@ def reduction(
     postscale: float = 1.0,
     algorithm: str = "auto",
     wire: str = "",
+    *,
+    root: int = 0,
 ) -> _core.CollectiveSpec:
     if not _checks.is_whole(op) or op not in list(ReduceOp):
-        raise ValueError(f"op is {op!r}, but must be Average, Sum, Adasum, Min, Max or Product")
+        raise ValueError(f"op is {op!r}, but must be one of: {', '.join(ReduceOp.__members__)}")
     if not (math.isfinite(prescale) and math.isfinite(postscale)):
         raise ValueError(f"scale factors must be finite, but are {prescale} and {postscale}")
     if not isinstance(algorithm, str):
         raise TypeError(f"algorithm must be a name such as 'ring', not {algorithm!r}")
     name, item_bytes = adapter.element(dtype)
     return _core.CollectiveSpec(
-        kind, name, item_bytes, int(op), prescale, postscale, algorithm.strip().lower(), wire
+        kind,
+        name,
+        item_bytes,
+        int(op),
+        prescale,
+        postscale,
+        algorithm.strip().lower(),
+        wire,
+        root=root,
     )
 
 
@@ -72,6 +86,9 @@ def movement(
     root: int = 0,
     *,
     despite_join: bool = False,
+    equal_rows: bool = False,
 ) -> _core.CollectiveSpec:
     """Return the spec of a call that only moves its data. `root` is a group rank."""
-    return _core.CollectiveSpec(kind, *adapter.element(dtype), root=root, despite_join=despite_join)
+    return _core.CollectiveSpec(
+        kind, *adapter.element(dtype), root=root, despite_join=despite_join, equal_rows=equal_rows
+    )

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from rondel._arrays.adapter import Array, adapter_of
-from rondel._collectives import grouped, ops
+from rondel._collectives import grouped, ops, rooted, transfers
 from rondel._collectives.handles import synchronize
 from rondel._collectives.specs import Average, op_of
 from rondel._errors import RondelError
@@ -31,6 +31,7 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     *,
     algorithm: str | None = None,
+    out: Array | None = None,
 ) -> Array:
     """Return the element-wise reduction of every rank's tensor: by default, the average.
 
@@ -39,7 +40,9 @@ def allreduce(
     """
     adapter, op = adapter_of(tensor), op_of(average, op)
     pre, post = prescale_factor, postscale_factor
-    return ops.allreduce(adapter, tensor, name, op, pre, post, process_set, algorithm=algorithm)
+    return ops.allreduce(
+        adapter, tensor, name, op, pre, post, process_set, algorithm=algorithm, out=out
+    )
 
 
 def allreduce_(
@@ -71,12 +74,13 @@ def allreduce_async(
     process_set: ProcessSet = global_process_set,
     *,
     algorithm: str | None = None,
+    out: Array | None = None,
 ) -> int:
     """Start an `allreduce`. Leave `tensor` unchanged until the handle is synchronized."""
     adapter, op = adapter_of(tensor), op_of(average, op)
     pre, post = prescale_factor, postscale_factor
     return ops.allreduce(
-        adapter, tensor, name, op, pre, post, process_set, algorithm=algorithm, wait=False
+        adapter, tensor, name, op, pre, post, process_set, algorithm=algorithm, out=out, wait=False
     )
 
 
@@ -109,17 +113,25 @@ def allreduce_async_(
 
 
 def allgather(
-    tensor: Array, name: str | None = None, process_set: ProcessSet = global_process_set
+    tensor: Array,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    *,
+    out: Array | None = None,
 ) -> Array:
     """Return all ranks' tensors joined along the first dimension, whose length may differ."""
-    return ops.allgather(adapter_of(tensor), tensor, name, process_set)
+    return ops.allgather(adapter_of(tensor), tensor, name, process_set, out=out)
 
 
 def allgather_async(
-    tensor: Array, name: str | None = None, process_set: ProcessSet = global_process_set
+    tensor: Array,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    *,
+    out: Array | None = None,
 ) -> int:
     """Start an `allgather`. Leave `tensor` unchanged until the handle is synchronized."""
-    return ops.allgather(adapter_of(tensor), tensor, name, process_set, wait=False)
+    return ops.allgather(adapter_of(tensor), tensor, name, process_set, out=out, wait=False)
 
 
 def broadcast(
@@ -127,9 +139,11 @@ def broadcast(
     root_rank: int,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
+    *,
+    out: Array | None = None,
 ) -> Array:
     """Return the root's tensor. Every rank must pass the same shape and dtype."""
-    return ops.broadcast(adapter_of(tensor), tensor, root_rank, name, process_set)
+    return ops.broadcast(adapter_of(tensor), tensor, root_rank, name, process_set, out=out)
 
 
 def broadcast_(
@@ -147,9 +161,13 @@ def broadcast_async(
     root_rank: int,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
+    *,
+    out: Array | None = None,
 ) -> int:
     """Start a `broadcast`. Leave `tensor` unchanged until the handle is synchronized."""
-    return ops.broadcast(adapter_of(tensor), tensor, root_rank, name, process_set, wait=False)
+    return ops.broadcast(
+        adapter_of(tensor), tensor, root_rank, name, process_set, out=out, wait=False
+    )
 
 
 def broadcast_async_(
@@ -171,13 +189,15 @@ def reducescatter(
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    *,
+    out: Array | None = None,
 ) -> Array:
-    """Return this rank's rows of the sum or average of every rank's tensor.
+    """Return this rank's rows of the reduction of every rank's tensor.
 
     If the rows do not divide evenly, the first ranks get one more.
     """
     adapter, pre, post = adapter_of(tensor), prescale_factor, postscale_factor
-    return ops.reducescatter(adapter, tensor, name, op, pre, post, process_set)
+    return ops.reducescatter(adapter, tensor, name, op, pre, post, process_set, out=out)
 
 
 def reducescatter_async(
@@ -187,10 +207,12 @@ def reducescatter_async(
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    *,
+    out: Array | None = None,
 ) -> int:
     """Start a `reducescatter`. Leave `tensor` unchanged until the handle is synchronized."""
     adapter, pre, post = adapter_of(tensor), prescale_factor, postscale_factor
-    return ops.reducescatter(adapter, tensor, name, op, pre, post, process_set, wait=False)
+    return ops.reducescatter(adapter, tensor, name, op, pre, post, process_set, out=out, wait=False)
 
 
 def alltoall(
@@ -198,12 +220,14 @@ def alltoall(
     splits: Any = None,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
+    *,
+    out: Array | None = None,
 ) -> Any:
     """Send `splits[r]` rows to each rank r, by default equally many, and return the rows that came.
 
     If `splits` is given, the result is a pair: the rows, and how many came from each rank.
     """
-    pair = ops.alltoall(adapter_of(tensor), tensor, splits, name, process_set)
+    pair = ops.alltoall(adapter_of(tensor), tensor, splits, name, process_set, out=out)
     return pair[0] if splits is None else pair
 
 
@@ -212,37 +236,150 @@ def alltoall_async(
     splits: Any = None,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
+    *,
+    out: Array | None = None,
 ) -> int:
     """Start an `alltoall`, whose result is always the pair. Leave `tensor` unchanged till then."""
-    return ops.alltoall(adapter_of(tensor), tensor, splits, name, process_set, wait=False)
+    return ops.alltoall(adapter_of(tensor), tensor, splits, name, process_set, out=out, wait=False)
+
+
+def reduce(
+    tensor: Array,
+    root_rank: int,
+    name: str | None = None,
+    op: int = Average,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    *,
+    out: Array | None = None,
+) -> Array:
+    """Return the reduction of every rank's tensor on the root, and an empty array on the others."""
+    adapter, pre, post = adapter_of(tensor), prescale_factor, postscale_factor
+    return rooted.reduce(adapter, tensor, root_rank, name, op, pre, post, process_set, out=out)
+
+
+def reduce_async(
+    tensor: Array,
+    root_rank: int,
+    name: str | None = None,
+    op: int = Average,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    *,
+    out: Array | None = None,
+) -> int:
+    """Start a `reduce`. Leave `tensor` unchanged until the handle is synchronized."""
+    adapter, pre, post = adapter_of(tensor), prescale_factor, postscale_factor
+    return rooted.reduce(
+        adapter, tensor, root_rank, name, op, pre, post, process_set, out=out, wait=False
+    )
+
+
+def gather(
+    tensor: Array,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    *,
+    out: Array | None = None,
+) -> Array:
+    """Return all ranks' rows on the root, as `allgather` joins them, and no rows on the others."""
+    return rooted.gather(adapter_of(tensor), tensor, root_rank, name, process_set, out=out)
+
+
+def gather_async(
+    tensor: Array,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    *,
+    out: Array | None = None,
+) -> int:
+    """Start a `gather`. Leave `tensor` unchanged until the handle is synchronized."""
+    adapter = adapter_of(tensor)
+    return rooted.gather(adapter, tensor, root_rank, name, process_set, out=out, wait=False)
+
+
+def scatter(
+    tensor: Array,
+    root_rank: int,
+    splits: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    *,
+    out: Array | None = None,
+) -> Array:
+    """Return this rank's rows of the root's tensor.
+
+    Rank r gets the root's `splits[r]` rows. By default the rows are divided as by `reducescatter`.
+    The other ranks' tensors give only the dtype and the shape of a row, so they may have no rows.
+    """
+    adapter = adapter_of(tensor)
+    return rooted.scatter(adapter, tensor, root_rank, splits, name, process_set, out=out)
+
+
+def scatter_async(
+    tensor: Array,
+    root_rank: int,
+    splits: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    *,
+    out: Array | None = None,
+) -> int:
+    """Start a `scatter`. Leave `tensor` unchanged until the handle is synchronized."""
+    adapter = adapter_of(tensor)
+    return rooted.scatter(
+        adapter, tensor, root_rank, splits, name, process_set, out=out, wait=False
+    )
 
 
 def send(
     tensor: Array, dst: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> None:
     """Send `tensor` to rank `dst`, waiting until that rank has called `recv`."""
-    ops.transfer(adapter_of(tensor), tensor, dst, name, process_set, sends=True)
+    transfers.transfer(adapter_of(tensor), tensor, dst, name, process_set, sends=True)
 
 
 def send_async(
     tensor: Array, dst: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
     """Start a `send`. Leave `tensor` unchanged until the handle is synchronized."""
-    return ops.transfer(adapter_of(tensor), tensor, dst, name, process_set, sends=True, wait=False)
+    return transfers.transfer(
+        adapter_of(tensor), tensor, dst, name, process_set, sends=True, wait=False
+    )
 
 
 def recv(
     tensor: Given, src: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Given:
     """Fill `tensor` with what rank `src` sends, which has its shape and dtype, and return it."""
-    return ops.transfer(adapter_of(tensor), tensor, src, name, process_set, sends=False)
+    return transfers.transfer(adapter_of(tensor), tensor, src, name, process_set, sends=False)
 
 
 def recv_async(
     tensor: Array, src: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
     """Start a `recv`. Leave `tensor` alone until the handle is synchronized."""
-    return ops.transfer(adapter_of(tensor), tensor, src, name, process_set, sends=False, wait=False)
+    return transfers.transfer(
+        adapter_of(tensor), tensor, src, name, process_set, sends=False, wait=False
+    )
+
+
+def recv_any(
+    tensor: Array, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> int:
+    """Fill `tensor` with the next message of this name from any rank, and return that rank."""
+    return synchronize(recv_any_async(tensor, name, process_set))
+
+
+def recv_any_async(
+    tensor: Array, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> int:
+    """Start a `recv_any`. Leave `tensor` alone until the handle is synchronized."""
+    return transfers.start_receiving_from_any(adapter_of(tensor), tensor, name, process_set)
 
 
 def grouped_allreduce(
@@ -253,10 +390,12 @@ def grouped_allreduce(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
+    *,
+    out: Iterable[Array] | None = None,
 ) -> list[Array]:
     """Return the `allreduce` of each tensor. Tensors of one dtype travel as one operation."""
     op, pre, post = op_of(average, op), prescale_factor, postscale_factor
-    handle = grouped_allreduce_async(tensors, None, name, op, pre, post, process_set)
+    handle = grouped_allreduce_async(tensors, None, name, op, pre, post, process_set, out=out)
     return list(synchronize(handle))
 
 
@@ -283,10 +422,12 @@ def grouped_allreduce_async(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
+    *,
+    out: Iterable[Array] | None = None,
 ) -> int:
     """Start a `grouped_allreduce`, whose result is a tuple."""
     op, pre, post = op_of(average, op), prescale_factor, postscale_factor
-    return grouped.start_allreduce(tensors, name, op, pre, post, process_set)
+    return grouped.start_allreduce(tensors, name, op, pre, post, process_set, out=out)
 
 
 def grouped_allreduce_async_(
@@ -304,17 +445,25 @@ def grouped_allreduce_async_(
 
 
 def grouped_allgather(
-    tensors: Iterable[Array], name: str | None = None, process_set: ProcessSet = global_process_set
+    tensors: Iterable[Array],
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    *,
+    out: Iterable[Array] | None = None,
 ) -> tuple[Array, ...]:
     """Return the `allgather` of each tensor."""
-    return synchronize(grouped_allgather_async(tensors, name, process_set))
+    return synchronize(grouped_allgather_async(tensors, name, process_set, out=out))
 
 
 def grouped_allgather_async(
-    tensors: Iterable[Array], name: str | None = None, process_set: ProcessSet = global_process_set
+    tensors: Iterable[Array],
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    *,
+    out: Iterable[Array] | None = None,
 ) -> int:
     """Start a `grouped_allgather`. Leave the tensors unchanged until it is synchronized."""
-    return grouped.start_allgather(tensors, name, process_set)
+    return grouped.start_allgather(tensors, name, process_set, out=out)
 
 
 def grouped_reducescatter(
@@ -324,10 +473,14 @@ def grouped_reducescatter(
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    *,
+    out: Iterable[Array] | None = None,
 ) -> list[Array]:
     """Return the `reducescatter` of each tensor."""
     pre, post = prescale_factor, postscale_factor
-    return list(synchronize(grouped_reducescatter_async(tensors, name, op, process_set, pre, post)))
+    return list(
+        synchronize(grouped_reducescatter_async(tensors, name, op, process_set, pre, post, out=out))
+    )
 
 
 def grouped_reducescatter_async(
@@ -337,10 +490,12 @@ def grouped_reducescatter_async(
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    *,
+    out: Iterable[Array] | None = None,
 ) -> int:
     """Start a `grouped_reducescatter`. Leave the tensors unchanged until it is synchronized."""
     pre, post = prescale_factor, postscale_factor
-    return grouped.start_reducescatter(tensors, name, op, pre, post, process_set)
+    return grouped.start_reducescatter(tensors, name, op, pre, post, process_set, out=out)
 
 
 def join(device: int = -1, *, process_set: ProcessSet = global_process_set) -> int:

@@ -2,23 +2,28 @@
 sends to or receives from. Each has links and a queue of its own, so none can block another.
 """
 
+import hashlib
 import itertools
 import math
 import threading
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rondel import _core
-from rondel._bootstrap import topology
+from rondel._bootstrap import tcp, topology
 from rondel._bootstrap.control_channel import ControlChannel, Topic
 from rondel._bootstrap.protocol import Bootstrap
 from rondel._bootstrap.topology import Place
 from rondel._errors import RondelError
 
 _FIRST_PAIR_ID = 1 << 32
+_PRIVATE_IDS = range(1 << 48, 1 << 52)
+"""A timeline is JSON, whose readers keep only 53 bits of a number."""
+_BARRIER = _core.CollectiveSpec(_core.Kind.BARRIER)
 _PAIR_BYTES = _core.channel_bytes(0, [0, 0])
 
 
@@ -69,6 +74,12 @@ class Groups:
         self.world = self._open(0, everyone, bootstrap.network(), self._channels)
         self.sets = {0: Membership(everyone, self.world, bootstrap)}
 
+        self.private: dict[int, Membership] = {}
+        self._private_counts: Counter[tuple[int, ...]] = Counter()
+        self._dropped: list[tuple[_core.Handle, Bootstrap]] = []
+        # Open MPI makes a subgroup by messages on its parent, which must not meet the core's.
+        self._parent = bootstrap.duplicate()
+
         self._pair_bootstrap = bootstrap.duplicate()
         self._pair_network = self._pair_bootstrap.network()
         self._pairs: dict[int, _core.Group] = {}
@@ -77,12 +88,48 @@ class Groups:
     def add_set(self, ranks: list[int]) -> None:
         """Every rank of the job calls this method at once, whether it is in the set or not."""
         number = next(n for n in itertools.count(1) if n not in self.sets)
-        group = None
-        if (bootstrap := self._bootstrap.subgroup(ranks)) is not None:
-            size = _core.channel_bytes(bootstrap.rank, self._hosts_of(ranks))
-            (channels,) = self._share(bootstrap, ranks, size)
-            group = self._open(number, ranks, bootstrap.network(), channels)
-        self.sets[number] = Membership(ranks, group, bootstrap)
+        self.sets[number] = self._join(number, ranks) if self._rank in ranks else Membership(ranks)
+
+    def add_private(self, ranks: list[int], title: str, timeout: float) -> tuple[int, Membership]:
+        """Only the members call this method. They arrive at one id, since each counts its calls."""
+        self._reap()
+        self._meet(ranks, f"making {title} of {_core.rank_list(ranks)}", timeout)
+        self._private_counts[tuple(ranks)] += 1
+        seed = repr((ranks, self._private_counts[tuple(ranks)])).encode()
+        digest = int.from_bytes(hashlib.sha256(seed).digest(), "little")
+        number = _PRIVATE_IDS[digest % len(_PRIVATE_IDS)]
+        self.private[number] = self._join(number, ranks)
+        return number, self.private[number]
+
+    def drop_private(self, number: int, how: str) -> None:
+        membership = self.private.pop(number)
+        assert membership.group is not None and membership.bootstrap is not None
+        self._dropped.append((membership.group.leave(how), membership.bootstrap))
+
+    def _reap(self) -> None:
+        for entry in [entry for entry in self._dropped if entry[0].done]:
+            self._dropped.remove(entry)
+            entry[1].close()
+
+    def _meet(self, ranks: list[int], name: str, timeout: float) -> None:
+        """Make a barrier of pairs along a tree. Unlike the bootstrap's waits, these are watched."""
+        own = ranks.index(self._rank)
+        below, above = tcp.children(own, len(ranks)), [tcp.parent(own)] * (own > 0)
+        for other in [*below, *above, *above, *below]:
+            barrier = self.pair(ranks[other]).start(_BARRIER, name, (0,), 0, 0, None, wait=False)
+            barrier.block(timeout)
+            barrier.wait()
+
+    def _join(self, number: int, ranks: list[int]) -> Membership:
+        bootstrap = self._parent.subgroup(ranks)
+        assert bootstrap is not None
+        size = _core.channel_bytes(bootstrap.rank, self._hosts_of(ranks))
+        (channels,) = self._share(bootstrap, ranks, size)
+        if channels is not None:
+            channels.close_file()
+        return Membership(
+            ranks, self._open(number, ranks, bootstrap.network(), channels), bootstrap
+        )
 
     def remove_set(self, number: int) -> None:
         """Operations that all ranks of the set have started finish first."""
@@ -102,8 +149,9 @@ class Groups:
     def leave(self, departure: Departure) -> None:
         """Wait until every rank leaves. A call that needs this rank meanwhile gets `PeerError`."""
         self._leave = lambda group: group.leave(departure.how, departure.exit_status)
-        groups = [*(s.group for s in self.sets.values() if s.group), *self._pairs.values()]
-        self._leaving = [self._leave(group) for group in groups]
+        sets = [*self.sets.values(), *self.private.values()]
+        groups = [*(s.group for s in sets if s.group), *self._pairs.values()]
+        self._leaving = [*map(self._leave, groups), *(leaving for leaving, _ in self._dropped)]
         pause = 5e-5
         while not self._leaving[0].over:
             self._leave_pairs(self._control.receive(Topic.HELLO))
@@ -116,7 +164,9 @@ class Groups:
         self._leave_pairs(hellos)
         for operation in self._leaving:
             operation.wait()
-        for bootstrap in (self._pair_bootstrap, *(s.bootstrap for s in self.sets.values())):
+        self._reap()
+        sets = [*self.sets.values(), *self.private.values()]
+        for bootstrap in (self._pair_bootstrap, self._parent, *(s.bootstrap for s in sets)):
             if bootstrap is not None:
                 bootstrap.close()
 
@@ -144,7 +194,7 @@ class Groups:
         channels: _core.SharedMemory | None,
         offset: int = 0,
     ) -> _core.Group:
-        host = self._hosts[self._rank]
+        host, is_pair = self._hosts[self._rank], _FIRST_PAIR_ID <= number < _PRIVATE_IDS.start
         return self.engine.add_group(
             id=number,
             ranks=ranks,
@@ -155,7 +205,7 @@ class Groups:
             doorbells=[self._local_ranks[rank] for rank in ranks if self._hosts[rank] == host],
             network=network,
             # A set has a network of its own, but all pairs share one that spans the world.
-            network_ranks=ranks if number >= _FIRST_PAIR_ID else list(range(len(ranks))),
+            network_ranks=ranks if is_pair else list(range(len(ranks))),
         )
 
     def _hosts_of(self, ranks: Sequence[int]) -> list[int]:

@@ -98,6 +98,26 @@ class _GlobalSet(ProcessSet):
 global_process_set = _GlobalSet([])
 
 
+class PrivateSet(ProcessSet):
+    """A set that only its members know. Its ranks have any order, and may repeat another set's."""
+
+    def __init__(self, ranks: list[int], title: str, timeout: float) -> None:
+        """Every member calls this at once, and waits at most `timeout` seconds for the others."""
+        self.mpi_comm, self._ranks, self.title = None, ranks, title
+        self.world = _world.current()
+        self._number, self.membership = self.world.groups.add_private(ranks, title, timeout)
+
+    @property
+    def process_set_id(self) -> int | None:
+        is_open = self.world is _world.active and self._number in self.world.groups.private
+        return self._number if is_open else None
+
+    def close(self) -> None:
+        """Wait for nobody. Operations that all members have started still finish."""
+        if self.process_set_id is not None:
+            self.world.groups.drop_private(self._number, f"destroyed {self.title}")
+
+
 def _with_ranks(ranks: list[int]) -> ProcessSet:
     """Version 1 pickles of a process set call this function."""
     return attach(ProcessSet(ranks))
@@ -111,6 +131,10 @@ def attach(process_set: ProcessSet) -> ProcessSet:
 
 def registered(process_set: ProcessSet) -> Membership:
     sets = _world.current().groups.sets
+    if isinstance(process_set, PrivateSet):
+        if process_set.process_set_id is None:
+            raise ValueError(f"{process_set.title} has been destroyed, or Rondel was shut down")
+        return process_set.membership
     number = process_set.process_set_id if isinstance(process_set, ProcessSet) else None
     if number is None:
         raise ValueError(
@@ -136,6 +160,12 @@ def ranks_of(process_set: ProcessSet) -> list[int]:
     """Return the ranks of a set that this rank may communicate in."""
     group_of(process_set)
     return registered(process_set).ranks
+
+
+def title_of(process_set: ProcessSet) -> str:
+    if isinstance(process_set, PrivateSet):
+        return process_set.title
+    return f"process set {process_set.process_set_id}"
 
 
 def group_rank(process_set: ProcessSet) -> int:

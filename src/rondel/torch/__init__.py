@@ -8,6 +8,7 @@ The public modules have Horovod's names. `optimizer` builds on the private folde
 averages gradients in buckets, each feature has a folder above it, and `_comm` moves the tensors.
 """
 
+import _rondel_backend
 from rondel import _interface
 from rondel._collectives.objects import allgather_object as allgather_object
 from rondel._collectives.objects import broadcast_object as broadcast_object
@@ -17,9 +18,9 @@ from rondel._errors import RondelError as RondelError
 from rondel._errors import StallError as StallError
 from rondel._runtime.world import describe as describe
 from rondel.torch import elastic as elastic
+from rondel.torch._c10d.default_group import init_process_group as init_process_group
 from rondel.torch._comm import fast_path as _fast_path
 from rondel.torch._comm.async_alltoall import start_alltoall as start_alltoall
-from rondel.torch._comm.process_group import init_process_group as init_process_group
 from rondel.torch._comm.streams import select_gpu as select_gpu
 from rondel.torch._training.checkpoint import load_checkpoint as load_checkpoint
 from rondel.torch._training.checkpoint import save_checkpoint as save_checkpoint
@@ -38,5 +39,6 @@ from rondel.torch.optimizer import distribute as distribute
 from rondel.torch.optimizer import mark_local as mark_local
 from rondel.torch.sync_batch_norm import SyncBatchNorm as SyncBatchNorm
 
+_rondel_backend.register()  # torch has done so already, unless its loading of plug-ins is off.
 _interface.export(__name__, "elastic")
 _fast_path.keep_compiler_out(globals())

@@ -52,6 +52,14 @@ def needs_graph(tensor: Any) -> bool:
     return trains or _internals.is_transformed()
 
 
+def refuse_out(out: object, tensors: Sequence[Tensor]) -> None:
+    if out is not None and any(map(needs_graph, tensors)):
+        raise ValueError(
+            "a call with out= has no derivative, but a tensor requires one. Detach the tensor, or "
+            "leave out= out."
+        )
+
+
 def apply(run: Run, adjoint: Adjoint, tensors: Sequence[Tensor], *, keeps: bool = False) -> tuple:
     """Run a collective, as a node of the graph if a tensor needs one."""
     if any(map(needs_graph, tensors)):

@@ -294,5 +294,39 @@ def stream_reader(ordinal: int) -> Callable[[], int]:
     return functools.partial(torch._C._cuda_getCurrentRawStream, ordinal)
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def is_called_by_autograd() -> bool:
+    """Test whether native code in a backward pass has called Rondel, with no Python between."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("rondel."):
+        frame = frame.f_back
+    in_node = torch._C._current_autograd_node() is not None
+    return in_node and (frame is None or frame.f_code.co_name == "_engine_run_backward")
+
+
+def at_end_of_pass(callback: Callable[[], None]) -> None:
+    """Run the callback when the running pass ends, even if that is a reentrant one."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def typed_future(tensors: list[torch.Tensor]) -> Any:
+    """Return a complete future in which C++ finds a list of tensors, and not a Python object."""
+    return cast(Any, torch._C).fork(lambda: tensors)
+
+
+def settled(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the plain tensor behind the result of a functional collective."""
+    is_pending = type(tensor).__name__ == "AsyncCollectiveTensor"
+    return cast(Any, tensor).trigger_wait() if is_pending else tensor
+
+
+def factor_of(op: Any) -> Any:
+    """Return the number or tensor by which a `PREMUL_SUM` multiplies."""
+    return op.__getstate__()[1]
+
+
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 """The base of torch's batch norms, by which other libraries know one."""

@@ -35,6 +35,7 @@ def _with_derivative(plain: Function) -> Function:
         given, rest = (args[0], args[1:]) if args else (kwargs.pop(first), ())
         tensors = grouped.listed(given) if first == "tensors" else [given]
         given = tensors if first == "tensors" else given
+        _derivatives.refuse_out(kwargs.get("out"), tensors)
         if not any(map(needs_node, tensors)) or world.follows_horovod():
             return plain(given, *rest, **kwargs)
         bound = signature.bind(given, *rest, **kwargs)
@@ -63,12 +64,20 @@ def _adjoint(
         return _differentiable.allgather_adjoint(tensors, rows, ranks), False
     if "alltoall" in name:
         return _differentiable.alltoall_adjoint(tensors[0], rows, ranks), False
+    if name == "gather_async":
+        return _differentiable.gather_adjoint(tensors[0], options["root_rank"], rows, ranks), False
+    if name == "scatter_async":
+        return _differentiable.scatter_adjoint(tensors[0], options["root_rank"], ranks), False
     by_average = Sum if options.get("average") is False else Average
     op = by_average if options["op"] is None else options["op"]
     pre, post = options["prescale_factor"], options["postscale_factor"]
+    keeps = not _derivatives.is_linear(op)
     if "reducescatter" in name:
-        return _differentiable.reducescatter_adjoint(op, pre, post, ranks), False
-    return _differentiable.allreduce_adjoint(op, pre, post, ranks), not _derivatives.is_linear(op)
+        return _differentiable.reducescatter_adjoint(op, pre, post, ranks), keeps
+    if name == "reduce_async":
+        root = options["root_rank"]
+        return _differentiable.reduce_adjoint(tensors[0], root, op, pre, post, ranks), keeps
+    return _differentiable.allreduce_adjoint(op, pre, post, ranks), keeps
 
 
 def _attach_later(handle: int, attach: Callable, rows: list[list[int]]) -> None:
@@ -91,6 +100,9 @@ broadcast_async_ = _with_derivative(collectives.broadcast_async_)
 allgather_async = _with_derivative(collectives.allgather_async)
 alltoall_async = _with_derivative(collectives.alltoall_async)
 reducescatter_async = _with_derivative(collectives.reducescatter_async)
+reduce_async = _with_derivative(collectives.reduce_async)
+gather_async = _with_derivative(collectives.gather_async)
+scatter_async = _with_derivative(collectives.scatter_async)
 grouped_allreduce_ = _with_derivative(collectives.grouped_allreduce_)
 grouped_allreduce_async = _with_derivative(collectives.grouped_allreduce_async)
 grouped_allreduce_async_ = _with_derivative(collectives.grouped_allreduce_async_)

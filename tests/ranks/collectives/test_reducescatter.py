@@ -30,7 +30,7 @@ def test_every_type(api, rank, size):
     for dtype in filter(api.has, data.DTYPES):
         for rows in 7, 3001:
             inputs = data.samples(size, (rows, 3), dtype)
-            for op in (op for op in data.reductions(dtype) if op in (Sum, Average)):
+            for op in data.reductions(dtype):
                 result = api.reducescatter(api.array(inputs[rank]), op=op)
                 data.assert_reduced(result, own_rows(inputs, rank), op, f"{dtype}, {rows} rows")
 

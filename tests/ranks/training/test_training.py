@@ -35,7 +35,7 @@ def test_optimizers(like_one_process, kind, bucket_bytes):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_large_and_small_gradients_by_each_algorithm(like_one_process, algorithm, counted, size):
+def test_large_and_small_gradients_by_each_algorithm(like_one_process, algorithm, counted, layout):
     def train(run):
         model = network(width=301)
         optimizer = run.wrap(model, sgd(model.parameters(), lr=0.01), algorithm=algorithm)
@@ -44,8 +44,9 @@ def test_large_and_small_gradients_by_each_algorithm(like_one_process, algorithm
 
     with counted() as counts:
         like_one_process(train)
-    if size > 1 and algorithm != "auto":
-        assert counts[algorithm] >= STEPS
+    has_vendor = layout.has_mpi or layout.transport == "nccl"
+    if layout.ranks > 1 and algorithm != "auto":
+        assert counts[algorithm if has_vendor or algorithm != "vendor" else "ring"] >= STEPS
 
 
 def test_a_horovod_script(like_one_process):

@@ -28,7 +28,7 @@ _KEYWORDS = {
     Kind.REDUCESCATTER: ("op", None),
     Kind.BROADCAST: ("root_rank", None),
 }
-_COLLECTIVES = "allreduce", "allgather", "alltoall", "broadcast", "reducescatter", "send", "recv"
+_COLLECTIVES = "reduce", "gather", "alltoall", "broadcast", "scatter", "send", "recv"
 _WAITS = "barrier", "join", "poll", "synchronize"
 
 
@@ -40,9 +40,7 @@ def keep_compiler_out(names: Mapping[str, Any]) -> None:
             _internals.not_traced(function)
 
 
-def shortcut(kind: Kind, *, in_place: bool = False) -> Callable[[Function], Function]:
-    """Return a decorator that puts the native path before a function of `rondel.torch.mpi_ops`."""
-
+def native(kind: Kind, *, in_place: bool) -> _core.Shortcut:
     @_internals.not_traced
     def plan(tensor: Tensor, option: Any, algorithm: Any) -> _core.CollectiveSpec | None:
         if tensor.is_complex():  # DLPack does not say whether a tensor is conjugated.
@@ -58,22 +56,26 @@ def shortcut(kind: Kind, *, in_place: bool = False) -> Callable[[Function], Func
         how = algorithm if kind is Kind.ALLREDUCE else "auto"
         return specs.reduction(kind, ADAPTER, tensor.dtype, op, algorithm=how)
 
+    return _core.Shortcut(
+        in_place=in_place,
+        types=_TYPES,
+        exchange=getattr(Tensor, "__dlpack_c_exchange_api__", None),
+        plan=plan,
+        empty_like=torch.empty_like,
+        stream_of=ADAPTER.stream,
+    )
+
+
+def shortcut(kind: Kind, *, in_place: bool = False) -> Callable[[Function], Function]:
+    """Return a decorator that puts the native path before a function of `rondel.torch.mpi_ops`."""
+
     def wrap(general: Function) -> Function:
-        exchange = getattr(Tensor, "__dlpack_c_exchange_api__", None)
-        shortcut = _core.Shortcut(
-            in_place=in_place,
-            types=_TYPES,
-            exchange=exchange,
-            plan=plan,
-            empty_like=torch.empty_like,
-            stream_of=ADAPTER.stream,
-        )
         option, algorithm = _KEYWORDS.get(kind, (None, None))
-        native = shortcut.before(
+        front = native(kind, in_place=in_place).before(
             general, vars(world), option, algorithm, option_is_second=kind is Kind.BROADCAST
         )
-        functools.update_wrapper(native, general)
-        native.__module__ = "rondel.torch.mpi_ops"  # A pickle looks the function up there.
-        return cast(Function, native)
+        functools.update_wrapper(front, general)
+        front.__module__ = "rondel.torch.mpi_ops"  # A pickle looks the function up there.
+        return cast(Function, front)
 
     return wrap

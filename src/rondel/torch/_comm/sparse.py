@@ -18,6 +18,11 @@ def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
     """Start the sum or average of sparse tensors, and return a function that waits for it."""
+    handle = start(tensor, name, op, process_set)
+    return functools.cache(lambda: handles.synchronize(handle))
+
+
+def start(tensor: Tensor, name: str | None, op: int, process_set: ProcessSet) -> int:
     ADAPTER.check(tensor)
     if not tensor.is_sparse:
         raise ValueError(f"expected a sparse COO tensor, but its layout is {tensor.layout}")
@@ -43,8 +48,7 @@ def sparse_allreduce_async(
     indices = gather(own.indices().T, name=labels.name_of_part(name, 0, ".indices"))
     values = gather(own.values(), name=labels.name_of_part(name, 1, ".values"))
     (operation,) = handles.operations_of(values)
-    handle = handles.combine([indices, values], finish)
-    return functools.cache(lambda: handles.synchronize(handle))
+    return handles.combine([indices, values], finish)
 
 
 def nothing_like(parameter: Tensor, dtype: torch.dtype, sparse_dim: int) -> Tensor:

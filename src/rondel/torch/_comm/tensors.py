@@ -31,8 +31,8 @@ class TorchAdapter:
             self.check(array)
         if array.layout is not torch.strided:
             raise ValueError(
-                f"a tensor of layout {array.layout} must be made dense first, or go to "
-                "sparse_allreduce_async"
+                f"a tensor of layout {array.layout} must be made dense first. Only allreduce "
+                "and sparse_allreduce_async take sparse COO tensors"
             )
         if not (array.is_cpu or array.is_cuda):
             raise ValueError(

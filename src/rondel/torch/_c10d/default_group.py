@@ -1,11 +1,10 @@
-"""`torch.distributed` can run beside Rondel, on the same ranks."""
+"""Makes torch's default group from Rondel's ranks, which needs none of torchrun's variables."""
 
 import contextlib
 import os
 import socket
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from rondel._collectives.objects import allgather_object, broadcast_object
@@ -17,7 +16,7 @@ from rondel._runtime import world
 def init_process_group(backend: str | None = None, **options: Any) -> None:
     """Call `init()`, and make torch's default process group with the same ranks.
 
-    The backend is Gloo, and NCCL as well where there is a GPU. `options` go to torch's function of
+    The back end is Rondel, unless `backend` names another. `options` go to torch's function of
     this name. If the group exists already, it must have these ranks.
     """
     init()
@@ -29,14 +28,13 @@ def init_process_group(backend: str | None = None, **options: Any) -> None:
                 f"of {dist.get_world_size()}, but it is rank {rank} of {size}"
             )
         return
-    if backend is None:
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     if max(world.current().hosts) == 0:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         address = "127.0.0.1"
     else:
         address = _address_of_rank_zero()
-    dist.init_process_group(backend, store=_store(address), rank=rank, world_size=size, **options)
+    store = _store(address)
+    dist.init_process_group(backend or "rondel", store=store, rank=rank, world_size=size, **options)
 
 
 def _address_of_rank_zero() -> str:

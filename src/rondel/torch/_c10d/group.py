@@ -1,0 +1,397 @@
+"""torch's `ProcessGroup`, whose methods are Rondel's collectives on a private process set.
+
+torch counts roots and peers within the group, and Rondel within the job. The methods' names and
+arguments are torch's, and its C++ calls them too.
+"""
+
+import datetime
+from collections import deque
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rondel import _core
+from rondel._collectives import grouped, handles, ops, rooted, transfers
+from rondel._collectives.specs import ReduceOp
+from rondel._core import Kind
+from rondel._errors import MismatchError
+from rondel._runtime.process_sets import PrivateSet, group_of
+from rondel.torch import _internals
+from rondel.torch._c10d.buffers import Target, flat
+from rondel.torch._c10d.futures import Completer
+from rondel.torch._c10d.work import Finish, Receive, Work
+from rondel.torch._comm import fast_path, sparse
+from rondel.torch._comm.tensors import ADAPTER
+
+_OPS = {
+    dist.ReduceOp.SUM: ReduceOp.Sum,
+    dist.ReduceOp.AVG: ReduceOp.Average,
+    dist.ReduceOp.MIN: ReduceOp.Min,
+    dist.ReduceOp.MAX: ReduceOp.Max,
+    dist.ReduceOp.PRODUCT: ReduceOp.Product,
+    dist.ReduceOp.BAND: ReduceOp.BitwiseAnd,
+    dist.ReduceOp.BOR: ReduceOp.BitwiseOr,
+    dist.ReduceOp.BXOR: ReduceOp.BitwiseXor,
+    dist.ReduceOp.PREMUL_SUM: ReduceOp.Sum,
+}
+_BARRIER = _core.CollectiveSpec(Kind.BARRIER, in_order=True)
+_allreduce_at_once = fast_path.native(Kind.ALLREDUCE, in_place=True).run_flat
+_broadcast_at_once = fast_path.native(Kind.BROADCAST, in_place=True).run_flat
+
+
+class RondelGroup(dist.ProcessGroup):
+    def __init__(self, members: PrivateSet, store: dist.Store, timeout: float) -> None:
+        self._ranks: list[int] = members.membership.ranks
+        self._rank = self._ranks.index(members.world.rank)
+        super().__init__(self._rank, len(self._ranks))  # type: ignore[call-arg]
+        self._members, self._store, self._timeout = members, store, timeout
+        self._name = self._description = ""
+        self._completer = Completer()
+        self._batch: Work | None = None
+        self._unfinished: deque[Work] = deque()
+
+    # The base class leaves all this to C++ back ends, of which this group has none.
+
+    def getBackendName(self) -> str:
+        return "rondel"
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    name = _get_backend_name = getBackendName
+    _set_group_name, _set_group_desc = setGroupName, setGroupDesc
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), *[torch.device("cuda")] * torch.cuda.is_available()]
+
+    def _get_backend(self, device: torch.device) -> Any:
+        abilities = "splitting", "coalescing", "time_estimate", "shrinking"
+        return SimpleNamespace(
+            name=self.name,
+            supports_tensor_alloc=lambda _: False,
+            **{f"supports_{ability}": False for ability in abilities},
+        )
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        self._timeout = timeout.total_seconds() or float("inf")
+
+    def shutdown(self) -> None:
+        self._completer.close()
+        self._members.close()
+
+    abort = shutdown
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._batch = Work([], [], self._timeout, None)
+
+    def _end_coalescing(self, device: torch.device) -> Any:
+        batch, self._batch = self._batch, None
+        return batch
+
+    # The collectives.
+
+    def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None) -> Work:
+        tensors, op = _listed(tensors), getattr(opts, "reduceOp", opts)
+        if len(tensors) == 1 and _is_blocking(opts) and op.op != dist.ReduceOp.PREMUL_SUM:
+            group, algorithm = group_of(self._members), self._members.world.settings.algorithm
+            if _allreduce_at_once(group, tensors[0], _OPS[op.op], algorithm, self._limit(opts)):
+                return self._work([], tensors, opts)
+        if tensors[0].is_sparse:
+            return self._allreduce_sparse(tensors, _op(op), opts)
+        targets = [Target([tensor]) for tensor in tensors]
+        rows = [_premultiplied(target.row, op, in_place=True) for target in targets]
+        options: Any = {"op": _op(op), "process_set": self._members, "in_place": True}
+        if len(rows) == 1:
+            call = ops.allreduce(ADAPTER, rows[0], wait=False, **options)
+        else:
+            call = grouped.start_allreduce(rows, **options)
+        return self._work([call], tensors, opts, targets)
+
+    allreduce_coalesced = allreduce
+
+    def _allreduce_sparse(self, tensors: list[Tensor], op: int, opts: Any) -> Work:
+        def finish(totals: list[Tensor]) -> None:
+            for tensor, total in zip(tensors, totals, strict=True):
+                with torch.no_grad():
+                    tensor.copy_(total)
+
+        calls = [sparse.start(tensor, None, op, self._members) for tensor in tensors]
+        return self._work(calls, tensors, opts, finish=finish)
+
+    def reduce(self, tensors: Any, opts: Any, op: Any = None, timeout: Any = None) -> Work:
+        (tensor,) = tensors = _listed(tensors)
+        root, op = getattr(opts, "rootRank", opts), getattr(opts, "reduceOp", op)
+        targets = [Target([tensor])] * (root == self._rank)
+        row = _premultiplied(targets[0].row if targets else flat([tensor]), op)
+        out, place = targets[0].row if targets else None, self._ranks[root]
+        call = rooted.reduce(
+            ADAPTER, row, place, None, _op(op), 1.0, 1.0, self._members, out=out, wait=False
+        )
+        return self._work([call], tensors, opts, targets)
+
+    def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None) -> Work:
+        tensors, root = _listed(tensors), getattr(opts, "rootRank", opts or 0)
+        (tensor,) = tensors
+        if _is_blocking(opts) and _broadcast_at_once(
+            group_of(self._members), tensor, root, None, self._limit(opts)
+        ):
+            return self._work([], tensors, opts)
+        targets = [Target([tensor])] * (root != self._rank)
+        row, place = targets[0].row if targets else flat([tensor]), self._ranks[root]
+        call = ops.broadcast(ADAPTER, row, place, None, self._members, in_place=True, wait=False)
+        return self._work([call], tensors, opts, targets)
+
+    def barrier(self, opts: Any = None, timeout: Any = None) -> Work:
+        operation = group_of(self._members).start(_BARRIER, None, (0,), 0, 0, None, wait=False)
+        return self._work([handles.register(operation, lambda _: None, None, None)], [], opts)
+
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Work:
+        lists = [outputs] if isinstance(inputs, Tensor) else outputs
+        return self._allgather(lists, _listed(inputs), lists[0], opts)
+
+    def allgather_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        results = [tensor for of_one_rank in outputs for tensor in of_one_rank]
+        return self._allgather(list(zip(*outputs, strict=True)), inputs, results, opts)
+
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        for output, own in zip(outputs, inputs, strict=True):
+            self._require_whole(output, own, "output", "input")
+        return self._allgather([[output] for output in outputs], inputs, outputs, opts)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self.all_gather_single_coalesced([output], [input], opts)
+
+    def _allgather(
+        self, lists: Sequence[Sequence[Tensor]], inputs: list[Tensor], results: Any, opts: Any
+    ) -> Work:
+        """Each input has a list of outputs: one for each rank, or one for all."""
+        calls, targets, checks = [], [Target(outputs) for outputs in lists], []
+        for outputs, target, own in zip(lists, targets, inputs, strict=True):
+            sizes = self._sizes(outputs) if len(outputs) > 1 else [own.numel()] * self.size()
+            rows: list[int] = []
+            options: Any = {"out": target.row, "rows": rows, "equal_rows": len(set(sizes)) == 1}
+            calls.append(
+                ops.allgather(ADAPTER, flat([own]), None, self._members, wait=False, **options)
+            )
+            checks.append((rows, sizes))
+        return self._work(calls, list(results), opts, targets, self._checking(checks))
+
+    def gather(self, outputs: Any, inputs: Any, opts: Any, timeout: Any = None) -> Work:
+        root = getattr(opts, "rootRank", opts)
+        lists = ([outputs] if isinstance(inputs, Tensor) else outputs)[: root == self._rank]
+        rows: list[int] = []
+        targets, checks = list(map(Target, lists)), [(rows, self._sizes(one)) for one in lists]
+        options: Any = {"out": targets[0].row if targets else None, "rows": rows, "wait": False}
+        own, place = flat(_listed(inputs)), self._ranks[root]
+        call = rooted.gather(ADAPTER, own, place, None, self._members, equal_rows=True, **options)
+        return self._work([call], lists[0] if lists else [], opts, targets, self._checking(checks))
+
+    def scatter(self, outputs: Any, inputs: Any, opts: Any, timeout: Any = None) -> Work:
+        root, target = getattr(opts, "rootRank", opts), Target(_listed(outputs))
+        row, sizes = target.row[:0], None
+        if root == self._rank:
+            parts = inputs if isinstance(outputs, Tensor) else inputs[0]
+            row, sizes = flat(parts), self._sizes(parts)
+        call = rooted.scatter(
+            ADAPTER, row, self._ranks[root], sizes, None, self._members, out=target.row, wait=False
+        )
+        return self._work([call], _listed(outputs), opts, [target])
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None, **_: Any) -> Work:
+        (parts,) = [inputs] if isinstance(outputs, Tensor) else inputs
+        (output,) = _listed(outputs)
+        if len(set(self._sizes(parts))) == 1:
+            return self.reduce_scatter_single(output, flat(parts), opts)
+        op, target, calls = getattr(opts, "reduceOp", opts), Target([output]), []
+        for place, part in zip(self._ranks, parts, strict=True):
+            row, options = _premultiplied(flat([part]), op), (_op(op), 1.0, 1.0, self._members)
+            calls.append(
+                rooted.reduce(ADAPTER, row, place, None, *options, out=target.row, wait=False)
+            )
+        return self._work(calls, [output], opts, [target])
+
+    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        op, targets = getattr(opts, "reduceOp", opts), [Target([output]) for output in outputs]
+        for output, own in zip(outputs, inputs, strict=True):
+            self._require_whole(own, output, "input", "output")
+        options: Any = {"op": _op(op), "process_set": self._members, "wait": False}
+        calls = [
+            ops.reducescatter(ADAPTER, _premultiplied(flat([own]), op), out=target.row, **options)
+            for target, own in zip(targets, inputs, strict=True)
+        ]
+        return self._work(calls, outputs, opts, targets)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [input], opts)
+
+    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        return self._alltoall(outputs, inputs, self._sizes(outputs), self._sizes(inputs), opts)
+
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, received: Any, sent: Any, opts: Any = None
+    ) -> Work:
+        sizes = self._split(output, received, "output"), self._split(input, sent, "input")
+        return self._alltoall([output], [input], *sizes, opts)
+
+    def _alltoall(
+        self, outputs: Any, inputs: Any, received: list[int], sent: list[int], opts: Any
+    ) -> Work:
+        target, rows = Target(outputs), list[int]()
+        call = ops.alltoall(
+            ADAPTER, flat(inputs), sent, None, self._members, out=target.row, rows=rows, wait=False
+        )
+        return self._work([call], outputs, opts, [target], self._checking([(rows, received)]))
+
+    # Releases before 2.13 call the methods by these names.
+    _allgather_base, allgather_into_tensor_coalesced = (
+        all_gather_single,
+        all_gather_single_coalesced,
+    )
+    _reduce_scatter_base, alltoall_base = reduce_scatter_single, all_to_all_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+    # Messages between two ranks.
+
+    def send(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Work:
+        place, name = self._ranks[peer], _name(tag)
+        call = transfers.transfer(
+            ADAPTER, flat(tensors), place, name, self._members, sends=True, wait=False
+        )
+        return self._batched(Work([call], tensors, self._timeout, None))
+
+    def recv(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Work:
+        target, place = Target(tensors), self._ranks[peer]
+        call = transfers.transfer(
+            ADAPTER, target.row, place, _name(tag), self._members, sends=False, wait=False
+        )
+        return self._receive(call, tensors, target, lambda _: peer)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
+        target = Target(tensors)
+        call = transfers.start_receiving_from_any(ADAPTER, target.row, _name(tag), self._members)
+        return self._receive(call, tensors, target, self._ranks.index)
+
+    def _receive(
+        self, call: int, tensors: list[Tensor], target: Target, source_of: Callable[[Any], int]
+    ) -> Work:
+        def finish(results: list[Any]) -> int:
+            if target.is_copy:
+                target.store()
+            return source_of(results[0])
+
+        return self._batched(Receive([call], tensors, self._timeout, None, finish))
+
+    # What the calls have in common.
+
+    def _work(
+        self,
+        calls: Sequence[int],
+        tensors: list[Tensor],
+        opts: Any,
+        targets: Sequence[Target] = (),
+        finish: Finish | None = None,
+    ) -> Work:
+        copies = [target for target in targets if target.is_copy]
+
+        def finish_all(results: list[Any]) -> None:
+            if finish is not None:
+                finish(results)
+            for target in copies:
+                target.store()
+
+        last = finish_all if copies or finish else None
+        work = Work(calls, tensors, self._limit(opts), self._completer, last, self._unfinished)
+        return self._batched(work)
+
+    def _batched(self, work: Work) -> Work:
+        if self._batch is not None:
+            self._batch.absorb(work)
+        return work
+
+    def _limit(self, opts: Any) -> float:
+        seconds = opts.timeout.total_seconds() if hasattr(opts, "timeout") else 0
+        return seconds if seconds > 0 else self._timeout
+
+    def _sizes(self, tensors: Sequence[Tensor]) -> list[int]:
+        if len(tensors) != len(self._ranks):
+            raise ValueError(
+                f"the list has {len(tensors)} tensors, but must have {self.size()}: one a rank"
+            )
+        return [tensor.numel() for tensor in tensors]
+
+    def _split(self, tensor: Tensor, rows: Sequence[int], what: str) -> list[int]:
+        """Return how many elements belong to each rank."""
+        length, ranks = len(tensor), len(self._ranks)
+        counts = list(rows) or [length // ranks] * ranks
+        if len(counts) != ranks or sum(counts) != length or min(counts) < 0:
+            how = f"as {list(rows)}" if rows else "equally"
+            raise ValueError(f"cannot split the {what}'s {length} rows {how} among {ranks} ranks")
+        return [count * tensor.shape[1:].numel() for count in counts]
+
+    def _require_whole(self, whole: Tensor, part: Tensor, *names: str) -> None:
+        if whole.numel() != len(self._ranks) * part.numel():
+            raise ValueError(
+                f"the {names[0]} has {whole.numel()} elements, but must have {self.size()} times "
+                f"the {names[1]}'s {part.numel()}"
+            )
+
+    def _checking(self, checks: Sequence[tuple[list[int], list[int]]]) -> Finish:
+        """Each check is how many elements will have come from each rank, and how many should."""
+
+        def check(_: object) -> None:
+            for came, expected in checks:
+                for rank, count, room in zip(self._ranks, came, expected, strict=True):
+                    if count != room:
+                        raise MismatchError(
+                            f"rank {rank} has sent {count} elements, but rank "
+                            f"{self._ranks[self._rank]} expected {room} from it.\nEach rank's "
+                            "output sizes must be the other ranks' input sizes."
+                        )
+
+        return check
+
+
+def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
+
+
+def _is_blocking(opts: Any) -> bool:
+    return not getattr(opts, "asyncOp", True)
+
+
+def _op(op: Any) -> int:
+    return ReduceOp.Sum if op is None else _OPS[getattr(op, "op", op)]
+
+
+def _premultiplied(row: Tensor, op: Any, *, in_place: bool = False) -> Tensor:
+    """Each rank may have a factor of its own, so the core cannot apply it."""
+    if getattr(op, "op", None) != dist.ReduceOp.PREMUL_SUM:
+        return row
+    factor = _internals.factor_of(op)
+    return _internals.data_of(row).mul_(factor) if in_place else row * factor
+
+
+def _name(tag: int) -> str | None:
+    return f"tag {tag}" if tag else None
+
+
+for _method in vars(RondelGroup).values():
+    if callable(_method) and hasattr(_method, "__code__"):
+        _internals.not_traced(_method)

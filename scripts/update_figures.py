@@ -327,6 +327,23 @@ def sockets() -> None:
     table("sockets", headers, rows)
 
 
+def backend() -> None:
+    command = "rondel", "run", "-np", 2, sys.executable, PROBES / "backend.py", "backend.json"
+    run("backend", *command, OMP_NUM_THREADS="1")
+    results, rows = json.loads((WORK / "backend.json").read_text()), []
+    for size, seconds in results["allreduce"].items():
+        ours, gloo, direct = (1e6 * seconds[name] for name in ("rondel", "gloo", "direct"))
+        times = map(number, (ours, gloo, direct))
+        rows.append([size_text(int(size)), *times, over(ours, gloo), over(ours, direct)])
+    headers = ["Size", "Rondel (µs)", "Gloo (µs)", "`hvd` (µs)", "/ Gloo", "/ `hvd`"]
+    table("backend-allreduce", headers, rows)
+    rows = []
+    for row in results["steps"]:
+        times = 1e3 * row["rondel"], 1e3 * row["gloo"]
+        rows.append([row["way"], f"`{row['workload']}`", *map(number, times), over(*times)])
+    table("backend-step", ["Step of", "Workload", "Rondel (ms)", "Gloo (ms)", "/ Gloo"], rows)
+
+
 def overlap() -> None:
     (row,) = bench("overlap", "step --workloads transformer -n 7 -w 2", 2, 1)["rows"]
     command = "rondel", "run", "-np", 2, "-H", "h1,h2", "--timeline-filename", "trace.json"
@@ -412,7 +429,7 @@ def elastic() -> None:
 
 
 SECTIONS = allreduce, collectives, step, memory, overhead, links, overlap
-SECTIONS += tcp_loopback, tcp_links, tcp_flows, torchrun, start, sockets
+SECTIONS += tcp_loopback, tcp_links, tcp_flows, torchrun, start, sockets, backend
 SECTIONS += slow_step, power_sgd, digits, model, gpt2, elastic
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ class PeerError(RondelError):
 
 
 class StallError(RondelError):
-    """A rank answers, but has not made a call within `RONDEL_TIMEOUT`."""
+    """A rank answers, but has not made a call within `RONDEL_TIMEOUT` or torch's `timeout`."""
 
 
 class HostsUpdatedInterrupt(RuntimeError):

@@ -83,6 +83,7 @@ class FormingGroup(NamedTuple):
     rank: int
     size: int
     store: object
+    timeout: float
 
 
 forming: FormingGroup | None = None

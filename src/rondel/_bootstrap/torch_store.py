@@ -10,7 +10,9 @@ Anybody may write to the store, so every request and reply bears a seal that nee
 import contextlib
 import datetime
 import hmac
+import itertools
 import json
+import math
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -21,7 +23,7 @@ from rondel import _core
 from rondel._bootstrap import launchers
 from rondel._bootstrap.launchers import SECRET
 from rondel._bootstrap.store import Decide, Store, derive, given_secret, polling
-from rondel._errors import RondelError
+from rondel._errors import RondelError, StallError
 
 _TICKETS, _STRANGER = "tickets", "stranger"
 _PATIENCE = datetime.timedelta(days=7)
@@ -32,7 +34,9 @@ _READING_SECONDS = 5.0
 class TorchStore(Store):
     origin = "met through torch's store"
 
-    def __init__(self, store: Any, rank: int, size: int, key: bytes) -> None:
+    def __init__(
+        self, store: Any, rank: int, size: int, key: bytes, timeout: float = math.inf
+    ) -> None:
         from torch.distributed import PrefixStore
 
         self._store: Any = PrefixStore("rondel", store)
@@ -40,7 +44,7 @@ class TorchStore(Store):
         self._badge = derive(key, "badge").hex()[:16]
         self._ticket, self._name = f"{self._badge}-{secrets.token_hex(8)}", secrets.token_hex(8)
         self._answered: set[str] = set()
-        self._round = 0
+        self._round, self._timeout = 0, timeout
 
     def confer(self, request: Any, decide: Decide) -> Any:
         self._round += 1
@@ -81,7 +85,7 @@ class TorchStore(Store):
 
     def _answer(self, request: Any, decide: Decide) -> tuple[Any, str]:
         log = f"{self._name}/{self._round}"
-        for _ in polling():
+        for _ in self._polling():
             if self._round == 1:
                 self._answer_tickets()
             if len(lines := self._unsealed(log, self._lines(log))) >= self.size - 1:
@@ -104,6 +108,13 @@ class TorchStore(Store):
             self._store.multi_set(new, names)
             self._answered.update(new)
 
+    def _polling(self) -> Iterator[float]:
+        yield from itertools.takewhile(lambda waited: waited < self._timeout, polling())
+        raise StallError(
+            f"rank {self.rank} has waited {self._timeout:g} s for all {self.size} ranks to call "
+            "init_process_group. Look for one that has not started, or raise the timeout."
+        )
+
     def _sealed(self, key: str, text: str) -> str:
         return f"{derive(self.key, f'{key} {text}').hex()} {text}"
 
@@ -118,7 +129,7 @@ class TorchStore(Store):
 
     def _take(self, key: str) -> str:
         """Poll, since torch's own wait is deaf to Ctrl-C, and has the limit of the user's group."""
-        next(_ for _ in polling() if self._store.check([key]))
+        next(_ for _ in self._polling() if self._store.check([key]))
         value = self._store.get(key).decode(errors="replace")
         self._store.delete_key(key)
         return value
@@ -126,7 +137,8 @@ class TorchStore(Store):
 
 def of_live_group(environment: Mapping[str, str]) -> TorchStore:
     if forming := launchers.forming:
-        return TorchStore(forming.store, forming.rank, forming.size, given_secret(environment))
+        rank, size, store, timeout = forming
+        return TorchStore(store, rank, size, given_secret(environment), timeout)
     import torch.distributed as dist
 
     store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
@@ -178,5 +190,7 @@ def _disagreement(ranks: list[int], sizes: list[int]) -> str:
 def _failing_clearly(what: str) -> Iterator[None]:
     try:
         yield
+    except RondelError:
+        raise
     except (ImportError, RuntimeError, ValueError) as error:
         raise RondelError(f"{what}: {str(error).splitlines()[0]}") from None

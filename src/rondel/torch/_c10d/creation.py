@@ -19,14 +19,16 @@ _started: world.World | None = None
 def create(options: Any) -> RondelGroup:
     """torch calls this function on the group's members alone."""
     ranks, name = list(options.global_ranks_in_group), options.group_id
+    seconds = options.timeout.total_seconds() or float("inf")
     if not ranks:
-        _join(launchers.FormingGroup(options.group_rank, options.group_size, options.store))
+        _join(
+            launchers.FormingGroup(options.group_rank, options.group_size, options.store, seconds)
+        )
         _require_same_place(options.group_rank, options.group_size)
     else:
         _join_beside_another_back_end(ranks)
         _require_same_place(dist.get_rank(), dist.get_world_size())
     title = f"torch's group {name[:8]}" if ranks else "torch's default group"
-    seconds = options.timeout.total_seconds() or float("inf")
     members = PrivateSet(ranks or list(range(options.group_size)), title, seconds)
     return RondelGroup(members, options.store, seconds)
 

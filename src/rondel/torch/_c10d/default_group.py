@@ -11,6 +11,7 @@ from rondel._collectives.objects import allgather_object, broadcast_object
 from rondel._errors import RondelError
 from rondel._interface.lifecycle import init
 from rondel._runtime import world
+from rondel.torch._c10d.group import RondelGroup
 
 
 def init_process_group(backend: str | None = None, **options: Any) -> None:
@@ -21,6 +22,8 @@ def init_process_group(backend: str | None = None, **options: Any) -> None:
     """
     init()
     rank, size = world.rank(), world.size()
+    if isinstance(old := dist.group.WORLD, RondelGroup) and old.is_closed():
+        dist.destroy_process_group()  # It belonged to a world that has been shut down.
     if dist.is_initialized():
         if (dist.get_rank(), dist.get_world_size()) != (rank, size):
             raise RondelError(

@@ -18,7 +18,7 @@ from rondel import _core
 from rondel._collectives import grouped, handles, ops, rooted, transfers
 from rondel._collectives.specs import ReduceOp
 from rondel._core import Kind
-from rondel._errors import MismatchError
+from rondel._errors import MismatchError, StallError
 from rondel._runtime.process_sets import PrivateSet, group_of
 from rondel.torch import _internals
 from rondel.torch._c10d.buffers import Target, flat
@@ -38,6 +38,7 @@ _OPS = {
     dist.ReduceOp.BXOR: ReduceOp.BitwiseXor,
     dist.ReduceOp.PREMUL_SUM: ReduceOp.Sum,
 }
+_SHORTEST = datetime.timedelta(microseconds=1)
 _BARRIER = _core.CollectiveSpec(Kind.BARRIER, in_order=True)
 _allreduce_at_once = fast_path.native(Kind.ALLREDUCE, in_place=True).run_flat
 _broadcast_at_once = fast_path.native(Kind.BROADCAST, in_place=True).run_flat
@@ -97,6 +98,9 @@ class RondelGroup(dist.ProcessGroup):
         self._members.close()
 
     abort = shutdown
+
+    def is_closed(self) -> bool:
+        return self._members.process_set_id is None
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._batch = Work([], [], self._timeout, None)
@@ -161,6 +165,13 @@ class RondelGroup(dist.ProcessGroup):
     def barrier(self, opts: Any = None, timeout: Any = None) -> Work:
         operation = group_of(self._members).start(_BARRIER, None, (0,), 0, 0, None, wait=False)
         return self._work([handles.register(operation, lambda _: None, None, None)], [], opts)
+
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:  # noqa: FBT001, FBT002
+        """Any of Rondel's barriers names all late ranks. A timeout of zero waits for nobody."""
+        try:
+            self.barrier().wait(None if timeout is None else max(timeout, _SHORTEST))
+        except StallError as error:
+            raise StallError(f"Rank {self._rank} timed out in monitoredBarrier: {error}") from None
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Work:
         lists = [outputs] if isinstance(inputs, Tensor) else outputs

@@ -49,6 +49,7 @@ def install():
     torch.Tensor.is_cuda = property(lambda tensor: ordinal(tensor) >= 0)
     torch.Tensor.record_stream = record_stream
     torch.cuda.device_count = lambda: int(os.environ.get("STANDIN_GPUS", "8"))
+    torch.cuda.get_device_capability = lambda device=None: (9, 0)
     torch.cuda.set_device = lambda device: setattr(state, "gpu", device.index)
     torch.cuda.current_stream = lambda device=None: SimpleNamespace(cuda_stream=state.stream)
     torch._C._cuda_getCurrentRawStream = lambda device: state.stream

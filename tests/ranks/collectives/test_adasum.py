@@ -55,7 +55,7 @@ def test_orthogonal_tensors_add_and_equal_ones_stay(api, rank, size):
 def test_what_it_refuses(added):
     with pytest.raises(ValueError, match="Adasum of int64"):
         hvd.allreduce(torch.ones(2, dtype=torch.int64), op=hvd.Adasum)
-    with pytest.raises(hvd.HorovodInternalError, match="not Adasum"):
+    with pytest.raises(hvd.HorovodInternalError, match="does not take Adasum"):
         hvd.reducescatter(torch.ones(2), op=hvd.Adasum)
     if (first := added([0])).included():
         with pytest.raises(NotImplementedError, match="process set"):

@@ -74,10 +74,15 @@ def test_a_reduction_that_the_type_lacks(api, refused):
     refused(ValueError, "bool", api.allreduce, api.array(data.sample(0, 4, torch.bool)))
 
 
-def test_reducescatter_takes_rows_and_sums_them(api, refused, array):
+def test_only_rows_can_be_scattered(api, refused):
     refused(ValueError, "dimension", api.reducescatter, api.array(data.sample(0, ())))
-    for op in api.Min, api.Max, api.Product:
-        refused(api.RondelError, "Sum", api.reducescatter, array, op=op)
+    refused(ValueError, "dimension", api.scatter, api.array(data.sample(0, ())), 0)
+
+
+def test_only_whole_integers_have_bitwise_reductions(api, refused):
+    floats, integers = (api.array(data.sample(0, 3, d)) for d in (torch.float32, torch.int32))
+    refused(ValueError, "BitwiseOr of float32", api.allreduce, floats, op=api.BitwiseOr)
+    refused(ValueError, "scaled", api.allreduce, integers, op=api.BitwiseOr, prescale_factor=2)
 
 
 def test_an_unknown_handle(api, refused):
@@ -104,7 +109,9 @@ def test_the_other_byte_order_is_never_added_as_ours(rank, size):
 
 
 def test_a_tensor_without_dense_memory(refused):
-    refused(ValueError, "sparse", hvd.allreduce, torch.eye(3).to_sparse())
+    refused(ValueError, "sparse", hvd.allgather, torch.eye(3).to_sparse())
+    refused(ValueError, "sparse", hvd.allreduce, torch.eye(3).to_sparse(), op=hvd.Max)
+    refused(ValueError, "takes no out", hvd.allreduce, torch.eye(3).to_sparse(), out=torch.eye(3))
     refused(ValueError, "meta", hvd.allreduce, torch.empty(3, device="meta"))
 
 

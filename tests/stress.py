@@ -16,9 +16,12 @@ from typing import NamedTuple
 import numpy as np
 
 import rondel
+from rondel._collectives import handles
 
 THREADS = 3
-KINDS = ["allreduce", "grouped", "broadcast", "allgather", "reducescatter", "alltoall", "send"]
+KINDS = ["allreduce", "grouped", "broadcast", "allgather", "reducescatter", "alltoall"]
+KINDS += ["reduce", "gather", "scatter"]
+MESSAGES = ["send", "send to any"]
 FAULTS = [None] * 12 + ["shape", "dtype", "bad argument", "dropped handle"]
 DTYPES = np.float16, np.float32, np.float64, np.int8, np.int64
 
@@ -43,7 +46,7 @@ def plan(draw, sets, thread, turn):
             f"{turn}.{thread}.{index}",
             draw.randrange(2**32),
             members,
-            draw.choice(KINDS if members.size() > 1 else KINDS[:-1]),
+            draw.choice(KINDS + MESSAGES * (members.size() > 1)),
             draw.choice([0, 1, 3, 300, 5000, 70_001]),
             draw.choice(DTYPES),
             draw.choice([rondel.Sum, rondel.Min, rondel.Max]),
@@ -54,7 +57,7 @@ def plan(draw, sets, thread, turn):
 
 
 def data(call, place):
-    rows = call.rows + place * (call.kind in ("allgather", "alltoall"))
+    rows = call.rows + place * (call.kind in ("allgather", "alltoall", "gather"))
     return np.random.default_rng([call.seed, place]).integers(-3, 4, (rows, 2)).astype(call.dtype)
 
 
@@ -89,14 +92,28 @@ def start(call):
     if call.kind == "allgather":
         return rondel.allgather_async(own, **options), np.concatenate(inputs)
     if call.kind == "reducescatter":
-        handle = rondel.reducescatter_async(own, op=rondel.Sum, **options)
-        return handle, np.array_split(reduced(rondel.Sum), size)[place]
+        handle = rondel.reducescatter_async(own, op=call.op, **options)
+        return handle, np.array_split(reduced(call.op), size)[place]
     if call.kind == "alltoall":
         handle = rondel.alltoall_async(own, list(map(len, np.array_split(own, size))), **options)
         return handle, np.concatenate([np.array_split(rows, size)[place] for rows in inputs])
+    if call.kind == "reduce":
+        handle = rondel.reduce_async(own, root, op=call.op, **options)
+        return handle, reduced(call.op) if place == call.chosen else np.empty(0)
+    if call.kind == "gather":
+        whole = np.concatenate(inputs)
+        return rondel.gather_async(own, root, **options), whole[
+            : len(whole) * (place == call.chosen)
+        ]
+    if call.kind == "scatter":
+        handle = rondel.scatter_async(own, root, **options)
+        return handle, np.array_split(inputs[call.chosen], size)[place]
     receiver = members.ranks[call.chosen - 1]
     if place == call.chosen:
         return rondel.send_async(own, receiver, **options), None
+    if rondel.rank() == receiver and call.kind == "send to any":
+        handles.then(handle := rondel.recv_any_async(own, **options), {root: own}.__getitem__)
+        return handle, inputs[call.chosen]
     if rondel.rank() == receiver:
         return rondel.recv_async(own, root, **options), inputs[call.chosen]
     return None

@@ -226,7 +226,7 @@ def test_the_wheel_holds_the_package_and_nothing_else(wheel):
         names = {name for name in archive.namelist() if not name.endswith("/")}
     information = f"rondel-{rondel.__version__}.dist-info/"
     assert f"{information}licenses/LICENSE" in names
-    expected = {str(path.relative_to(ROOT / "src")) for path in ROOT.glob("src/rondel/**/*.py")}
+    expected = {str(path.relative_to(ROOT / "src")) for path in ROOT.glob("src/**/*.py")}
     core = f"rondel/_core{sysconfig.get_config_var('EXT_SUFFIX')}"
     expected |= {core, "rondel/_core.pyi", "rondel/py.typed", "rondel/report/page.html"}
     assert {name for name in names if not name.startswith(information)} == expected

@@ -12,6 +12,9 @@ from harness import data
 
 import rondel.torch as hvd
 
+IS_OLD = torch.__version__ < "2.13"
+all_gather_single = dist.all_gather_into_tensor if IS_OLD else dist.all_gather_single
+reduce_scatter_single = dist.reduce_scatter_tensor if IS_OLD else dist.reduce_scatter_single
 OPS = {
     hvd.Sum: dist.ReduceOp.SUM,
     hvd.Average: dist.ReduceOp.AVG,
@@ -75,7 +78,7 @@ def test_moves(make, place, rank, size):
     data.assert_equal(tensor, inputs[-1])
     make(dist.all_gather, list(tensor := place(blank)), own[0])
     data.assert_equal(tensor, firsts := torch.stack([whole[0] for whole in inputs]))
-    make(dist.all_gather_single, tensor := place(blank), own[0])
+    make(all_gather_single, tensor := place(blank), own[0])
     data.assert_equal(tensor, firsts)
     tensor = place(blank)
     make(dist.gather, own[0], list(tensor) if rank == size - 1 else None, size - 1)
@@ -86,7 +89,7 @@ def test_moves(make, place, rank, size):
     data.assert_equal(tensor, mine)
     make(dist.all_to_all_single, tensor := place(blank), own)
     data.assert_equal(tensor, mine)
-    make(dist.reduce_scatter_single, tensor := place(blank[0]), own)
+    make(reduce_scatter_single, tensor := place(blank[0]), own)
     data.assert_reduced(tensor, list(mine), hvd.Sum)
     data.assert_equal(own, inputs[rank], "the input")
 
@@ -105,9 +108,9 @@ def test_unequal_parts(make, rank, size):
 def test_a_shard_may_lie_in_the_whole(rank, size):
     whole = torch.zeros(size, 40_000)
     whole[rank] = rank + 1
-    dist.all_gather_single(whole, whole[rank])
+    all_gather_single(whole, whole[rank])
     assert whole[:, -1].tolist() == [other + 1 for other in range(size)]
-    dist.reduce_scatter_single(whole[rank], whole)
+    reduce_scatter_single(whole[rank], whole)
     assert whole[rank].unique().tolist() == [size * (rank + 1)]
 
 
@@ -121,7 +124,7 @@ def test_only_the_number_of_elements_must_agree(rank, size):
 def test_each_rank_may_premultiply_by_its_own_factor(rank, size):
     op = dist._make_nccl_premul_sum(float(rank))
     dist.all_reduce(tensor := torch.ones(size), op)
-    dist.reduce_scatter_single(part := torch.empty(1), whole := torch.ones(size), op)
+    reduce_scatter_single(part := torch.empty(1), whole := torch.ones(size), op)
     assert {*tensor.tolist(), part.item()} == {sum(range(size))} and whole.min() == 1
 
 
@@ -141,7 +144,7 @@ def test_coalesced_calls(rank, size, device):
         with dist._coalescing_manager(device=where, async_ops=True) as batch:
             outputs = [tensor.new_empty(size, *tensor.shape) for tensor in tensors]
             for output, tensor in zip(outputs, tensors, strict=True):
-                dist.all_gather_single(output, tensor)
+                all_gather_single(output, tensor)
         batch.wait()
         assert [output.flatten()[-1] for output in outputs] == [size - 1, (size - 1) / 2]
 
@@ -176,12 +179,13 @@ def test_groups_in_any_order_and_number(rank, size):
     shared, own, groups = random.Random(0), random.Random(rank), []
     for _ in range(40):
         ranks = shared.sample(range(size), shared.randint(1, size))
-        if (group := dist.new_group(ranks, sort_ranks=False)) != dist.GroupMember.NON_GROUP_MEMBER:
+        ranks, order = (sorted(ranks), {}) if IS_OLD else (ranks, {"sort_ranks": False})
+        if (group := dist.new_group(ranks, **order)) != dist.GroupMember.NON_GROUP_MEMBER:
             groups.append((group, ranks, torch.empty(len(ranks), dtype=torch.int64)))
     own.shuffle(groups)
     works = []
     for group, ranks, room in groups:
-        works.append(dist.all_gather_single(room, torch.tensor([rank]), group, async_op=True))
+        works.append(all_gather_single(room, torch.tensor([rank]), group, async_op=True))
         works.append(dist.broadcast(root := torch.tensor([rank]), ranks[-1], group, async_op=True))
         works[-1].expected = root, ranks[-1]
     for work in works:
@@ -226,9 +230,7 @@ def test_groups_of_gloo_and_rondels_own_sets_stay_apart(added, size, monkeypatch
             r"different calls.* allreduce .*rank 1 +barrier",
         ),
         (
-            lambda odd: dist.all_gather_single(
-                torch.ones(hvd.size() * (2 + odd)), torch.ones(2 + odd)
-            ),
+            lambda odd: all_gather_single(torch.ones(hvd.size() * (2 + odd)), torch.ones(2 + odd)),
             r"allgather .*rank 1 +float32 \[3\]",
         ),
     ],
@@ -275,7 +277,8 @@ def test_a_timeout_names_the_late_rank_and_leaves_the_call_in_flight(rank, size)
         with pytest.raises(hvd.StallError, match=r"(?s)timeout of 1.5 s.*rank 1 on \S+ is late"):
             dist.all_reduce(tensor, group=group)
         assert time.monotonic() - start >= 1.5
-    dist.barrier(group, timeout=datetime.timedelta(seconds=60))
+    group.set_timeout(datetime.timedelta(seconds=60))
+    dist.barrier(group)
     assert tensor.item() == size
 
 

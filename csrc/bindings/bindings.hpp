@@ -33,6 +33,7 @@ void bind_network(nb::module_& module);
 void bind_tcp(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_shortcut(nb::module_& module);
+void bind_profiler(nb::module_& module);
 void bind_gpu(nb::module_& module);
 void bind_watchdog(nb::module_& module);
 void bind_exits(nb::module_& module);

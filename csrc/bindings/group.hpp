@@ -44,8 +44,19 @@ struct GroupRef {
     operation.input_ready = stream->access->gpu.mark(stream->stream);
   }
 
-  Handle submit(std::shared_ptr<Operation> operation, nb::object owners, bool wait,
-                const Stream* stream, double limit = INFINITY) const {
+  Subject subject_of(const Operation& operation, const Name& name = {}) const {
+    const Call& call = operation.call;
+    Subject subject{name_of(call.spec.kind), call.bytes(), name ? nb::object(*name) : nb::object()};
+    const bool is_root = call.spec.root == group->topology().rank();
+    if (call.spec.kind == Kind::Transfer) subject.kind = is_root ? "send" : "recv";
+    if (call.spec.kind == Kind::Scatter && !is_root) subject.bytes = operation.output.bytes();
+    return subject;
+  }
+
+  Handle submit(std::shared_ptr<Operation> operation, const Name& name, nb::object owners,
+                bool wait, const Stream* stream, double limit = INFINITY) const {
+    Subject subject = subject_of(*operation, name);
+    const ProfilerEvent event(ProfilerEvent::kCall, subject);
     begin(*operation, stream);
     // NCCL pairs kernels in the order of their launches, and the hosts cannot see replays. So
     // beside a graph, a call begins only once the earlier replays are over, which shows that every
@@ -56,7 +67,7 @@ struct GroupRef {
     if (is_beside_graph) wait_for_gpu(stream->access->gpu, operation->input_ready);
     // A capture may end at any moment, as by an exception, and must not leave work behind then.
     const bool is_queued_at_once = is_captured || is_beside_graph;
-    Handle handle(engine, operation, std::move(owners));
+    Handle handle(engine, operation, std::move(owners), std::move(subject));
     engine->submit(group, std::move(operation), wait || is_queued_at_once);
     if (wait) {
       handle.wait(stream, limit);
@@ -81,7 +92,7 @@ struct GroupRef {
          std::reduce(rows.begin(), rows.end()) != operation->call.shape.at(0))) {
       throw nb::value_error("the splits are not those of this tensor and process set");
     }
-    return submit(std::move(operation), std::move(owners), wait, stream);
+    return submit(std::move(operation), name, std::move(owners), wait, stream);
   }
 
   Handle leave(std::string how, int exit_status) const {
@@ -129,7 +140,7 @@ struct GroupRef {
     call.manifest = manifest.pointer;
     call.step = step;
     call.flag_words = operation->flags.size();
-    return submit(std::move(operation), std::move(owners), false, stream);
+    return submit(std::move(operation), name, std::move(owners), false, stream);
   }
 
   std::uint64_t output_bytes(const Call& call) const {
@@ -153,11 +164,13 @@ struct GroupRef {
 // Each sender is its pair, and the spec and name that a receive from it would have.
 using Senders = std::vector<std::tuple<GroupRef, CollectiveSpec, std::string>>;
 
-inline Handle receive_from_any(const Senders& senders, std::string name, Numbers shape,
-                               Address address, nb::object owners, const Stream* stream) {
+inline Handle receive_from_any(const Senders& senders, nb::str name, Numbers shape, Address address,
+                               nb::object owners, const Stream* stream) {
   const auto& [first, spec, _] = senders.at(0);
   const auto receive = first.describe(spec, std::move(shape), address, address);
-  receive->call.name = std::move(name);
+  receive->call.name = text_of(name);
+  Subject subject{"recv", receive->call.bytes(), name};
+  const ProfilerEvent event(ProfilerEvent::kCall, subject);
   GroupRef::begin(*receive, stream);
   Engine::Inbox probes;
   for (const auto& [pair, own_spec, own_name] : senders) {
@@ -169,7 +182,7 @@ inline Handle receive_from_any(const Senders& senders, std::string name, Numbers
     call.name = own_name;
     call.is_probe = true;
   }
-  Handle handle(first.engine, receive, std::move(owners));
+  Handle handle(first.engine, receive, std::move(owners), std::move(subject));
   first.engine->submit_any(receive, std::move(probes));
   return handle;
 }

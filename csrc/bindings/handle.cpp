@@ -26,7 +26,7 @@ void release_finished() {
   }
 }
 
-thread_local bool is_in_background = false;
+thread_local bool is_in_background = false, has_called = false;
 
 Error timeout(const std::string& call, double limit, const std::string& diagnosis) {
   char seconds[32];
@@ -42,11 +42,15 @@ void work_in_background() { is_in_background = true; }
 
 void count_this_thread() {
   if (is_in_background) return;
-  thread_local const std::unique_ptr<Callers::Member> member =
-      nb::cast<bool>(nb::module_::import_("rondel._runtime.stacks").attr("is_pythons_thread")())
-          ? std::make_unique<Callers::Member>()
-          : nullptr;
+  thread_local const std::unique_ptr<Callers::Member> member = [] {
+    has_called = true;
+    const nb::object stacks = nb::module_::import_("rondel._runtime.stacks");
+    return nb::cast<bool>(stacks.attr("is_pythons_thread")()) ? std::make_unique<Callers::Member>()
+                                                              : nullptr;
+  }();
 }
+
+bool is_calling_thread() { return has_called; }
 
 void wait_for_gpu(const Gpu& gpu, const Event& event) {
   using namespace std::chrono_literals;
@@ -61,8 +65,11 @@ void wait_for_gpu(const Gpu& gpu, const Event& event) {
 }
 
 Handle::Handle(std::shared_ptr<Engine> engine, std::shared_ptr<Operation> operation,
-               nb::object owners)
-    : engine_(std::move(engine)), operation_(std::move(operation)), owners_(std::move(owners)) {
+               nb::object owners, Subject subject)
+    : engine_(std::move(engine)),
+      operation_(std::move(operation)),
+      owners_(std::move(owners)),
+      subject_(std::move(subject)) {
   count_this_thread();
   if (!abandoned().empty()) release_finished();
 }
@@ -78,6 +85,9 @@ void Handle::wait_until_done(double limit) {
   Operation& operation = *operation_;
   count_this_thread();
   if (engine_->is_traced()) operation.awaited_since.store(Clock::now(), std::memory_order_relaxed);
+  // The first wait has its event even if it takes no time, which shows that the call was hidden.
+  if (std::exchange(was_awaited_, true) && operation.is_done()) return;
+  const ProfilerEvent event(ProfilerEvent::kWait, subject_);
   if (operation.is_done()) return;
   operation.limit.store(limit, std::memory_order_relaxed);
   std::atomic<bool>& wanted = is_in_background ? operation.polled : operation.awaited;

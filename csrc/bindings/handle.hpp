@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bindings/bindings.hpp"
+#include "bindings/profiler.hpp"
 #include "bindings/stream.hpp"
 #include "engine/engine.hpp"
 
@@ -9,6 +10,9 @@ namespace rondel {
 
 // As one that makes calls. One that Python did not start, such as autograd's, works for another.
 void count_this_thread();
+
+// Whether this thread has made a call or waited for one, other than in the background.
+bool is_calling_thread();
 
 // For a thread that waits only on the program's behalf, and so is in no deadlock.
 void work_in_background();
@@ -18,7 +22,8 @@ void wait_for_gpu(const Gpu& gpu, const Event& event);
 
 class Handle {
  public:
-  Handle(std::shared_ptr<Engine> engine, std::shared_ptr<Operation> operation, nb::object owners);
+  Handle(std::shared_ptr<Engine> engine, std::shared_ptr<Operation> operation, nb::object owners,
+         Subject subject = {});
   Handle(Handle&&) = default;
   // If the operation is still in flight, its memory is kept until it is not.
   ~Handle();
@@ -39,6 +44,8 @@ class Handle {
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<Operation> operation_;
   nb::object owners_;
+  Subject subject_;
+  bool was_awaited_ = false;
   std::optional<Stream> waiter_;
 };
 

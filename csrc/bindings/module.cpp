@@ -36,6 +36,7 @@ NB_MODULE(_core, module) {
   rondel::bind_tcp(module);
   rondel::bind_engine(module);
   rondel::bind_shortcut(module);
+  rondel::bind_profiler(module);
   rondel::bind_watchdog(module);
   rondel::bind_exits(module);
   rondel::bind_thin(module);

@@ -54,14 +54,15 @@ class Shortcut {
 
     count_this_thread();
     const nb::object stream = on_gpu ? stream_of_(tensor) : nb::none();
-    if (keeps_shape && stream.is_none() && ref.engine->try_at_once(*ref.group, *operation)) {
+    const bool is_bare = stream.is_none() && !is_profiled();
+    if (keeps_shape && is_bare && ref.engine->try_at_once(*ref.group, *operation)) {
       spare_ = std::move(operation);
       return result;
     }
     const Stream* on_stream = stream.is_none() ? nullptr : nb::cast<const Stream*>(stream);
     Handle handle =
-        on_stream ? ref.submit(operation, nb::make_tuple(tensor, result), true, on_stream, limit)
-                  : run_on_host(ref, operation, tensor, result, limit);
+        is_bare ? run_on_host(ref, operation, tensor, result, limit)
+                : ref.submit(operation, {}, nb::make_tuple(tensor, result), true, on_stream, limit);
     if (operation->spill) {
       result = with_rows(tensor, call, std::reduce(operation->rows.begin(), operation->rows.end()));
       handle.copy_result(address_of(result));

@@ -208,6 +208,15 @@ def receive_from_any(
 ) -> Handle:
     """Each sender is its pair, and the spec and name that a receive from it would have."""
 
+def set_profiler(record: Callable[..., Any] | None) -> None:
+    """Put each call and each wait in `with record(name, (), fields)`, or with `None` stop that.
+
+    `record` must be native, and its errors are ignored.
+    """
+
+def is_calling_thread() -> bool:
+    """Return whether this thread has made a call or waited for one, other than in background."""
+
 def work_in_background() -> None:
     """Say that this thread waits only on the program's behalf, and so is in no deadlock."""
 

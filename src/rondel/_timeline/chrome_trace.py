@@ -16,9 +16,13 @@ from typing import Any, NamedTuple
 
 from rondel._reporting import supervision
 from rondel._storage.durable import set_aside
+from rondel._timeline.marks import Mark
 
-VERSION = 2
-"""A file states its version, except that version 1 did not, and had some fields only in names."""
+VERSION = 3
+"""Version 2 had no marks. Version 1 also stated no version, and had some fields only in names."""
+FIRST_PAIR, FIRST_PRIVATE = 1 << 32, 1 << 48
+"""A process set's id is below these. Pairs of ranks follow, and then torch.distributed's groups."""
+_ROW_OF_MARKS = 1 << 20
 _END = b"\n]\n"
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT
 
@@ -81,6 +85,13 @@ class TraceFile:
     def add(self, rank: int, spans: Iterable[Span], offset: int) -> None:
         """Write a rank's spans. Adding `offset` turns that rank's times into this rank's."""
         self._write(event for span in spans for event in self._events(rank, span, offset))
+
+    def add_marks(self, rank: int, marks: Iterable[Mark], offset: int) -> None:
+        self._write(
+            _mark_event(rank, mark, offset - self._start)
+            for mark in marks
+            if mark.end + offset >= self._start
+        )
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
@@ -155,6 +166,15 @@ class TraceFile:
 
 def _metadata(rank: int, event: str, **details: object) -> dict[str, Any]:
     return {"ph": "M", "pid": rank, "name": event, "args": details}
+
+
+def _mark_event(rank: int, mark: Mark, offset: int) -> dict[str, Any]:
+    start, end = (max(time + offset, 0) // 1000 for time in (mark.start, mark.end))
+    where = {"pid": rank, "tid": _ROW_OF_MARKS, "ts": start}
+    if mark.optimizer is None:
+        return where | {"ph": "X", "name": "DATA_LOADING", "cat": "loading", "dur": end - start}
+    details = {"torch_optimizer": mark.optimizer}
+    return where | {"ph": "i", "name": "STEP_END", "cat": "step", "args": details}
 
 
 def _details(span: Span) -> dict[str, Any]:

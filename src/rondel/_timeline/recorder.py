@@ -13,8 +13,9 @@ from typing import NamedTuple
 from rondel import _core
 from rondel._bootstrap.control_channel import ControlChannel, Topic
 from rondel._bootstrap.topology import Place
-from rondel._timeline import clocks
-from rondel._timeline.chrome_trace import Span, TraceFile
+from rondel._timeline import clocks, marks
+from rondel._timeline.chrome_trace import FIRST_PRIVATE, Span, TraceFile
+from rondel._timeline.marks import Mark
 
 _PERIOD = 0.1
 _GRACE = 1.0
@@ -30,6 +31,7 @@ class _Batch(NamedTuple):
     epoch: int
     """The rank's own clock was zero at this time of day."""
     spans: list[tuple]
+    marks: list[Mark]
     is_last: bool
 
 
@@ -48,13 +50,17 @@ class _Merger:
         self._places = places
         self._offsets: dict[int, int] = {}
         self._matched: set[int] = set()
-        self._agreements: OrderedDict[int, clocks.Agreement] = OrderedDict()
+        self._agreements: OrderedDict[tuple[int, int], clocks.Agreement] = OrderedDict()
+        self._newest = {0: 0}
+        """This dict holds rank 0's latest sequence number in each group that aligns the clocks."""
 
     def add_own(self, spans: list[Span]) -> None:
         self.file.add(0, spans, 0)
         for span in spans:
-            if span.group == 0:
-                self._agreements[span.sequence] = span.offered, span.agreed
+            # Another process set's id may be given out again, and with it the sequence numbers.
+            if span.group == 0 or span.group >= FIRST_PRIVATE:
+                self._agreements[span.group, span.sequence] = span.offered, span.agreed
+                self._newest[span.group] = span.sequence
         while len(self._agreements) > _REMEMBERED:
             self._agreements.popitem(last=False)
 
@@ -62,20 +68,20 @@ class _Merger:
         """Write a rank's batches, but leave those of a later trace, or that are ahead of rank 0."""
         while queue and (rank := queue[0].rank) not in self.complete:
             spans = list(map(Span._make, queue[0].spans))
-            common = [span for span in spans if span.group == 0]
-            newest = next(reversed(self._agreements), 0)
-            if common and common[0].sequence > newest and not at_once:
+            common = [span for span in spans if span.group in self._newest]
+            if common and common[0].sequence > self._newest[common[0].group] and not at_once:
                 return
             batch = queue.popleft()
             pairs = [
-                ((span.offered, span.agreed), self._agreements[span.sequence])
+                ((span.offered, span.agreed), self._agreements[span.group, span.sequence])
                 for span in common
-                if span.sequence in self._agreements
+                if (span.group, span.sequence) in self._agreements
             ]
             guess = self._offsets.get(rank, batch.epoch - _epoch())
             same_clock = self._places[rank].kernel == self._places[0].kernel
             self._offsets[rank] = clocks.offset(guess, pairs, is_trusted=same_clock)
             self.file.add(rank, spans, self._offsets[rank])
+            self.file.add_marks(rank, batch.marks, self._offsets[rank])
             self.running[rank] = batch.trace
             if pairs:
                 self._matched.add(rank)
@@ -111,6 +117,7 @@ class Timeline:
             self._path = path
             self._traces += 1
             self._engine.trace(on=True)
+            marks.switch(on=True)
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="timeline", daemon=True)
                 self._thread.start()
@@ -134,6 +141,9 @@ class Timeline:
 
     def close(self) -> None:
         self._end_thread()
+        if self._path is not None:
+            self._path = None
+            marks.switch(on=False)
         self._close_file()
 
     def _end_thread(self) -> None:
@@ -157,11 +167,14 @@ class Timeline:
     def _pass_on(self) -> None:
         is_last = self._path is None
         batches = self._channel.receive(Topic.TRACE)  # Rank 0's own spans must be newer than these.
-        spans = self._engine.trace(on=not is_last)
+        spans, own_marks = self._engine.trace(on=not is_last), marks.take()
+        marks.switch(on=not is_last)
+        if self._merger is not None:
+            self._merger.file.add_marks(0, own_marks, 0)
         if self._rank == 0:
             self.merge(batches, spans)
-        elif spans or is_last:
-            batch = _Batch(self._rank, self._traces, _epoch(), spans, is_last)
+        elif spans or own_marks or is_last:
+            batch = _Batch(self._rank, self._traces, _epoch(), spans, own_marks, is_last)
             self._channel.send(0, Topic.TRACE, batch)
 
     def merge(self, batches: list[_Batch], own: Sequence[tuple] = ()) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rondel.report.blame import Blame, blame
-from rondel.report.steps import Activity, OptimizerId, Parts, Roles, Windows, windows
+from rondel.report.steps import Activity, OptimizerId, Parts, Roles, Windows, plain_windows, windows
 from rondel.report.trace import SECOND, Integers, Trace, runs
 from rondel.report.traffic import Traffic, traffic
 
@@ -23,6 +23,7 @@ class Lane(NamedTuple):
     start: float
     backward_end: float
     end: float
+    loading: list[tuple[float, float]]
     blocked: list[tuple[float, float]]
     transfers: list[tuple[float, float]]
 
@@ -41,7 +42,7 @@ class Report(NamedTuple):
     others: list[Traffic]
     blame: Blame
     optimizers: list[OptimizerId]
-    """These optimizers set the steps. Other optimizers' calls count in the step they fall in."""
+    """These optimizers' buckets set the steps. Other calls count in the step they fall in."""
     reductions: int
     """Most steps reduce the same gradients so many times."""
     typical: int | None
@@ -52,6 +53,10 @@ class Report(NamedTuple):
     left_out: float
     """This share of the calls lies outside whole steps."""
     is_cut_short: bool
+    knows_loading: bool
+    """Without waits for data in the trace, any that there were count as compute."""
+    torch_groups: dict[int, list[int]]
+    """These ranks have calls in each group of `torch.distributed`."""
 
 
 def analyse(trace: Trace) -> Report:
@@ -62,8 +67,13 @@ def analyse(trace: Trace) -> Report:
         int(calls.rank[first]): slice(first, first + count)
         for first, count in zip(*runs(calls.rank), strict=True)
     }
-    activities = {rank: Activity(calls[own]) for rank, own in rows.items()}
+    activities = {rank: Activity(calls[own], trace.loading.get(rank)) for rank, own in rows.items()}
     stepping = {rank: found for rank, own in rows.items() if (found := windows(calls[own], roles))}
+    stepping = stepping or {
+        rank: found
+        for rank in rows
+        if rank in trace.step_ends and (found := plain_windows(trace.step_ends[rank]))
+    }
 
     whole = np.array([calls.made.min()]), np.array([calls.finished.max()])
     edges = {rank: (own.start, own.end) for rank, own in stepping.items()}
@@ -100,7 +110,7 @@ def analyse(trace: Trace) -> Report:
         buckets=[each for each in moved if each.series.bucket is not None],
         others=[each for each in moved if each.series.bucket is None],
         blame=blame(calls, trace.series, step_ends, seconds),
-        optimizers=sorted({own.optimizer for own in stepping.values()}),
+        optimizers=sorted({own.optimizer for own in stepping.values() if own.optimizer}),
         reductions=int(np.median(np.concatenate(reductions))) if reductions else 0,
         typical=typical.number if typical else None,
         lanes={
@@ -111,7 +121,14 @@ def analyse(trace: Trace) -> Report:
         absent=[rank for rank in trace.hosts if rank not in rows],
         left_out=1 - float(is_covered.mean()),
         is_cut_short=trace.is_cut_short,
+        knows_loading=bool(trace.loading),
+        torch_groups=_torch_groups(trace, {each.series.torch_group for each in moved} - {0}),
     )
+
+
+def _torch_groups(trace: Trace, numbers: set[int]) -> dict[int, list[int]]:
+    of_call = np.array([each.torch_group for each in trace.series])[trace.calls.series]
+    return {n: np.unique(trace.calls.rank[of_call == n]).tolist() for n in sorted(numbers)}
 
 
 def _across_ranks(
@@ -137,8 +154,8 @@ def _parts(microseconds: np.ndarray) -> Parts:
 def _lane(own: Windows, activity: Activity, number: int) -> Lane:
     index = np.argmax(own.number == number)
     start, backward_end, end = (int(x[index]) for x in (own.start, own.backward_end, own.end))
-    blocked, transfers = (
+    loading, blocked, transfers = (
         [(since / SECOND, until / SECOND) for since, until in intervals.between(start, end)]
-        for intervals in (activity.blocked, activity.transfers)
+        for intervals in (activity.loading, activity.blocked, activity.transfers)
     )
-    return Lane(start / SECOND, backward_end / SECOND, end / SECOND, blocked, transfers)
+    return Lane(start / SECOND, backward_end / SECOND, end / SECOND, loading, blocked, transfers)

@@ -25,6 +25,7 @@ def page(report: Report, name: str) -> str:
         headline=advice.headline(report),
         advice=advice.advice(report),
         notes=advice.notes(report),
+        has_buckets=bool(report.optimizers),
         typical=report.typical,
         overview=tables.overview(report),
         steps=tables.steps(report, _ROWS // 2),

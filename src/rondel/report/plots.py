@@ -16,7 +16,8 @@ from rondel.report.analysis import Report
 from rondel.report.words import title
 
 # Colour-blind readers can tell Okabe and Ito's colours apart. The order is that of `Parts`.
-_COLOURS = _COMPUTE, _WAITING, _TRANSFER, _HIDDEN = "#c9d3dd", "#d55e00", "#0072b2", "#009e73"
+_COLOURS = "#f0e442", "#c9d3dd", "#d55e00", "#0072b2", "#009e73"
+_LOADING, _COMPUTE, _WAITING, _TRANSFER, _HIDDEN = _COLOURS
 _STYLE = {
     "text.parse_math": False,
     "svg.hashsalt": "rondel",
@@ -64,15 +65,16 @@ def _stack(axes: Axes, numbers: Sequence[int], parts: np.ndarray, noun: str) -> 
     each = -(-len(numbers) // _MOST_BARS)
     firsts = np.arange(0, len(numbers), each)
     counts = np.diff(np.append(firsts, len(numbers)))
-    scale, unit = _unit(parts[:, :3].sum(1).max())
-    compute, waiting, transfer, hidden = np.add.reduceat(parts, firsts).T / counts * scale
+    scale, unit = _unit(parts[:, :4].sum(1).max())
+    loading, compute, waiting, transfer, hidden = np.add.reduceat(parts, firsts).T / counts * scale
     positions = np.array(numbers)[firsts] + (counts - 1) / 2
-    # Hidden time lies within compute, so it is drawn over the end of that.
-    bottoms = 0, compute, compute + waiting, compute - hidden
-    heights = compute, waiting, transfer, hidden
+    # Hidden time lies within the time that is not blocked, so it is drawn over the end of that.
+    free = loading + compute
+    bottoms = 0, loading, free, free + waiting, free - hidden
+    heights = loading, compute, waiting, transfer, hidden
     for height, bottom, colour in zip(heights, bottoms, _COLOURS, strict=True):
         axes.bar(positions, height, 0.8 * counts, bottom, color=colour)
-    axes.set_ylim(0, 1.05 * (compute + waiting + transfer).max() or 1)
+    axes.set_ylim(0, 1.05 * (free + waiting + transfer).max() or 1)
     axes.margins(x=0.01)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(xlabel=noun if each == 1 else f"{noun} (a bar is the mean of {each})", ylabel=unit)
@@ -90,18 +92,20 @@ def _lanes(axes: Axes, report: Report) -> None:
         both = [(max(a, c), min(b, d)) for a, b in blocked for c, d in transfers if a < d and c < b]
         for spans, colour, top in (
             ([(lane.start, lane.end)], _COMPUTE, -0.35),
+            (_longest(lane.loading), _LOADING, -0.35),
             (transfers, _HIDDEN, 0),
             (blocked, _WAITING, -0.35),
             (both, _TRANSFER, -0.35),
         ):
             bars = [((start - zero) * scale, (end - start) * scale) for start, end in spans]
             axes.broken_barh(bars, (row + top, 0.35 - top), facecolor=colour)
-        axes.vlines((lane.backward_end - zero) * scale, row - 0.45, row + 0.45, "black", lw=1.2)
+        if report.optimizers:
+            axes.vlines((lane.backward_end - zero) * scale, row - 0.45, row + 0.45, "black", lw=1.2)
     axes.set_yticks(range(len(ranks)), [f"rank {rank}" for rank in ranks])
     axes.set(xlabel=unit, ylim=(len(ranks) - 0.5, -0.5))
     axes.margins(x=0.005)
     mark = Line2D([], [], color="black", marker="|", ms=11, ls="", label="end of backward")
-    _legend(axes, mark)
+    _legend(axes, *[mark] * bool(report.optimizers))
 
 
 def _buckets(axes: Axes, report: Report) -> None:
@@ -115,7 +119,7 @@ def _buckets(axes: Axes, report: Report) -> None:
 
 def _legend(axes: Axes, *more: Line2D) -> None:
     keys = [Patch(color=c, label=name) for c, name in zip(_COLOURS, tables.PARTS, strict=True)]
-    axes.legend(handles=[*keys, *more], loc="lower left", bbox_to_anchor=(0, 1), ncols=5)
+    axes.legend(handles=[*keys, *more], loc="lower left", bbox_to_anchor=(0, 1), ncols=6)
 
 
 def _longest(spans: list[tuple[float, float]]) -> list[tuple[float, float]]:

@@ -1,11 +1,12 @@
 """One rank's time is cut into steps, and each step into its parts.
 
-    thread    | compute                       | waiting | transfer |
+    thread    | loading | compute             | waiting | transfer |
     transfers       | hidden |   | hidden |             | transfer |
               ^ the last step's end           ^ backward's end     ^ this step's end
 
 A step ends with its last bucket or, if the optimizer is sharded, with the gathering of its weights.
 So the first step of a trace has no beginning. It is left out, wherever in it the trace started.
+A job that has no buckets, as with DDP, is cut where its `optimizer.step()` returns.
 """
 
 from collections.abc import Sequence
@@ -17,10 +18,12 @@ from rondel.report.trace import Calls, Integers, Series, runs
 
 
 class Parts(NamedTuple):
-    """A step's parts in seconds. The first three add up to it, and `hidden` lies in `compute`."""
+    """A step's parts in seconds. The first four add up to it, and `hidden` is in the first two."""
 
+    loading: float
+    """The loop waited for its data, and no thread was blocked on a call."""
     compute: float
-    """No thread was blocked on a call. This includes loading data, and all other work."""
+    """No thread was blocked, on a call or on data."""
     waiting: float
     """A thread was blocked while no transfer ran: a rank was late, or the ranks were agreeing."""
     transfer: float
@@ -34,7 +37,7 @@ class Parts(NamedTuple):
 
     @property
     def whole(self) -> float:
-        return self.compute + self.exposed
+        return self.loading + self.compute + self.exposed
 
 
 class Intervals:
@@ -69,9 +72,10 @@ class Intervals:
 
 
 class Activity:
-    """The intervals in which one rank was blocked, and those in which its transfers ran."""
+    """The intervals in which one rank was blocked, waited for data, and had transfers running."""
 
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: Calls, loading: Integers | None) -> None:
+        self.loading = Intervals(*(np.zeros((2, 0), np.int64) if loading is None else loading.T))
         self.blocked = Intervals(calls.blocked, calls.finished)
         self.transfers = Intervals(calls.agreed, calls.finished)
 
@@ -82,7 +86,9 @@ class Activity:
             for intervals in (self.blocked, self.transfers, self.blocked | self.transfers)
         )
         waiting = either - transfers
-        return np.stack([ends - starts - blocked, waiting, blocked - waiting, either - blocked], 1)
+        idle = (self.blocked | self.loading).within(starts, ends)
+        parts = idle - blocked, ends - starts - idle, waiting, blocked - waiting, either - blocked
+        return np.stack(parts, 1)
 
 
 class OptimizerId(NamedTuple):
@@ -95,7 +101,8 @@ class OptimizerId(NamedTuple):
 class Windows(NamedTuple):
     """One rank's whole steps."""
 
-    optimizer: OptimizerId
+    optimizer: OptimizerId | None
+    """There is none if the steps are those of a plain optimizer."""
     number: Integers
     start: Integers
     backward_end: Integers
@@ -137,6 +144,19 @@ def windows(calls: Calls, roles: Roles) -> Windows | None:
         key=lambda each: (len(each.end), each.end[-1]),
         default=None,
     )
+
+
+def plain_windows(step_ends: Integers) -> Windows | None:
+    """Return the steps of the plain optimizer that took the most, numbered within the trace."""
+    times, optimizers = step_ends.T
+    ends = max(
+        (np.sort(times[optimizers == number]) for number in np.unique(optimizers)),
+        key=lambda own: (len(own), own[-1]),
+    )
+    if len(ends) < 2:
+        return None
+    numbers = np.arange(2, len(ends) + 1)
+    return Windows(None, numbers, ends[:-1], ends[1:], ends[1:], np.zeros_like(numbers))
 
 
 def _windows_of(optimizer: OptimizerId, calls: Calls, roles: Roles) -> Windows:

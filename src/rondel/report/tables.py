@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rondel.report.analysis import Report
+from rondel.report.steps import Parts
 from rondel.report.traffic import Traffic
 from rondel.report.words import counted, duration, printable, rate, share, size, title
 
-PARTS = ("compute", "exposed: waiting", "exposed: transfer", "hidden transfer")
-_COLUMNS = ("compute", "waiting", "transfer", "hidden")
+PARTS = ("data loading", "compute", "exposed: waiting", "exposed: transfer", "hidden transfer")
+_COLUMNS = ("loading", "compute", "waiting", "transfer", "hidden")
 
 
 class Table(NamedTuple):
@@ -41,13 +42,17 @@ def overview(report: Report) -> Table:
         headers += "median", "longest"
         for row, column in zip(rows, times.T, strict=True):
             row += duration(float(np.median(column))), duration(column.max())
-    rows[3:] = rows[4], ["hidden in compute", *rows[3][1:]]
+    rows[4:] = rows[5], rows[4]
+    if not report.knows_loading:
+        del rows[0]
     return Table("A step" if report.steps else "The whole trace", headers, rows)
 
 
 def steps(report: Report, most: int) -> Table:
     longest = sorted(report.steps, key=lambda step: -step.parts.whole)[:most]
-    rows = [[f"{n:,}", *map(duration, (parts.whole, *parts))] for n, parts in sorted(longest)]
+    rows = [
+        [f"{n:,}", duration(parts.whole), *_cells(report, parts)] for n, parts in sorted(longest)
+    ]
     heading = _heading("Steps", most, len(report.steps), "longest")
     return Table(heading, ("step", "whole", *_COLUMNS), rows)
 
@@ -66,7 +71,7 @@ def ranks(report: Report, most: int) -> Table:
     rows = [
         [
             f"{rank} on {printable(report.hosts[rank], 24)}" if report.hosts[rank] else str(rank),
-            *(map(duration, report.ranks[rank]) if rank in report.ranks else "----"),
+            *(_cells(report, report.ranks[rank]) if rank in report.ranks else "-----"),
             share(blame.last[rank], 1) if rank in blame.last else "-",
             duration(blame.caused[rank] / count) if rank in blame.caused else "-",
         ]
@@ -111,6 +116,11 @@ def _traffic(heading: str, noun: str, shown: Sequence[Traffic], report: Report) 
     ]
     blocked = "blocks a step" if report.steps else "blocks"
     return Table(heading, (noun, "count", "size", "transfer", "bandwidth", "hidden", blocked), rows)
+
+
+def _cells(report: Report, parts: Parts) -> list[str]:
+    loading, *others = map(duration, parts)
+    return [loading if report.knows_loading else "-", *others]
 
 
 def _heading(name: str, most: int, total: int, which: str) -> str:

@@ -3,6 +3,7 @@
 import os
 import re
 from array import array
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rondel._timeline.chrome_trace import VERSION
+from rondel._timeline.chrome_trace import FIRST_PRIVATE, VERSION
 from rondel.report.events import FOREIGN, MOST_BYTES, TOO_LARGE, TraceError, events
 
 Integers = NDArray[np.int64]
@@ -39,6 +40,8 @@ class Series(NamedTuple):
     role: str
     optimizer: int | None
     bucket: int | None
+    torch_group: int = 0
+    """The groups of `torch.distributed` count from 1 here, since their ids are too long to read."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,10 @@ class Trace(NamedTuple):
     series: list[Series]
     calls: Calls
     is_cut_short: bool
+    loading: dict[int, Integers]
+    """Each row of a rank's array is the start and the end of a wait for data."""
+    step_ends: dict[int, Integers]
+    """Each row of a rank's array is the time at which a `step()` ended, and whose it was."""
 
 
 def runs(*columns: Integers) -> tuple[Integers, Integers]:
@@ -117,10 +124,22 @@ def _gather(stream: Iterable[dict[str, Any] | None]) -> Trace:
         raise TraceError("it holds no finished calls. Was the timeline on while the job ran?")
     rows = np.frombuffer(table.numbers, np.int64).reshape(-1, len(fields(Calls)))
     calls = Calls(*rows.T)
-    if rows.min() < 0 or rows.max() > _LARGEST or calls.rank.max() >= _MOST_RANKS:
+    loading, step_ends = (
+        {rank: np.frombuffer(own, np.int64).reshape(-1, 2) for rank, own in marks.items()}
+        for marks in (table.loading, table.step_ends)
+    )
+    arrays = rows, *loading.values(), *step_ends.values()
+    if any(x.min() < 0 or x.max() > _LARGEST for x in arrays) or calls.rank.max() >= _MOST_RANKS:
         raise TraceError("it holds a rank, a time or a size that is out of range")
     hosts = dict.fromkeys(np.unique(calls.rank).tolist(), "") | table.hosts
-    return Trace(dict(sorted(hosts.items())), list(table.series), calls, is_cut_short)
+    series = _with_torch_groups(list(table.series))
+    return Trace(dict(sorted(hosts.items())), series, calls, is_cut_short, loading, step_ends)
+
+
+def _with_torch_groups(series: list[Series]) -> list[Series]:
+    ids = dict.fromkeys(each.process_set for each in series if each.process_set >= FIRST_PRIVATE)
+    numbers = {process_set: number for number, process_set in enumerate(ids, 1)}
+    return [each._replace(torch_group=numbers.get(each.process_set, 0)) for each in series]
 
 
 class _Table:
@@ -130,6 +149,8 @@ class _Table:
         self.hosts: dict[int, str] = {}
         self.series: dict[Series, int] = {}
         self.numbers = array("q")
+        self.loading: defaultdict[int, array[int]] = defaultdict(lambda: array("q"))
+        self.step_ends: defaultdict[int, array[int]] = defaultdict(lambda: array("q"))
         self._version = 1
         self._group_of: dict[int, int] = {}
         self._open: dict[tuple[Any, Any], tuple[int, ...]] = {}
@@ -139,11 +160,15 @@ class _Table:
         self._version = details.get("timeline_version", self._version)
         if self._version == 1:
             _add_fields_to_version_1(event, details)
-        elif self._version != VERSION:
+        elif self._version not in range(2, VERSION + 1):
             raise TraceError("a newer version of Rondel wrote it")
         row = event.get("pid"), event.get("tid")
         if event.get("cat") == "negotiation" and (call := self._open.pop(row, None)):
             self.numbers.extend((*call, min(event["ts"] + event["dur"], call[-1])))
+        elif event.get("cat") == "loading" and self._version > 2:
+            self.loading[int(event["pid"])].extend((event["ts"], event["ts"] + event["dur"]))
+        elif event.get("cat") == "step" and self._version > 2:
+            self.step_ends[int(event["pid"])].extend((event["ts"], details["torch_optimizer"]))
         elif "sequence" in details and details.get("kind", "shutdown") != "shutdown":
             self._open[row] = self._call(event, details)
         elif "host" in details:

@@ -48,10 +48,12 @@ def traffic(calls: Calls, hidden: Integers, series: Sequence[Series], ranks: int
     def total(values: Integers) -> Integers:
         return np.add.reduceat(values, starts[firsts])
 
+    # Only the root of a scatter knows its size, so there the largest size stands for the call.
+    is_scatter = np.array([each.kind == "scatter" for each in series])[of_repeat[firsts]]
     columns = (
         of_repeat[firsts],
         repeats[of_repeat[firsts]],
-        median(calls.bytes),
+        np.where(is_scatter, np.maximum.reduceat(calls.bytes, starts[firsts]), median(calls.bytes)),
         median(transfers) / SECOND,
         total(hidden) / np.maximum(total(transfers), 1),
         total(calls.finished - calls.blocked) / SECOND / ranks,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from rondel._timeline.chrome_trace import FIRST_PAIR
 from rondel.report.trace import Series
 
 _MOST_LISTED = 8
@@ -65,6 +66,7 @@ def title(series: Series) -> str:
         text = printable(series.kind, 16) + (
             f" at {printable(series.line, 36)}" * bool(series.line)
         )
-    # A message's name has its ranks, and its process set is one that the program never sees.
-    is_in_set = series.process_set and series.kind != "send and recv"
-    return f"{text} (set {series.process_set})" if is_in_set else text
+    if series.torch_group:
+        return f"{text} (group {series.torch_group})"
+    # A call between two ranks has them in its name, and the program never sees its process set.
+    return f"{text} (set {series.process_set})" if 0 < series.process_set < FIRST_PAIR else text

@@ -17,6 +17,7 @@ from rondel._errors import PeerError as PeerError
 from rondel._errors import RondelError as RondelError
 from rondel._errors import StallError as StallError
 from rondel._runtime.world import describe as describe
+from rondel.torch import _profiling
 from rondel.torch import elastic as elastic
 from rondel.torch._c10d.default_group import init_process_group as init_process_group
 from rondel.torch._comm import fast_path as _fast_path
@@ -40,5 +41,6 @@ from rondel.torch.optimizer import mark_local as mark_local
 from rondel.torch.sync_batch_norm import SyncBatchNorm as SyncBatchNorm
 
 _rondel_backend.register()  # torch has done so already, unless its loading of plug-ins is off.
+_profiling.install()
 _interface.export(__name__, "elastic")
 _fast_path.keep_compiler_out(globals())

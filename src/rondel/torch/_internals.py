@@ -330,3 +330,23 @@ def factor_of(op: Any) -> Any:
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 """The base of torch's batch norms, by which other libraries know one."""
+
+
+def follow_profiler(listener: Callable[[Any], None]) -> None:
+    """Pass on the native class of an event when a profiler starts, and `None` when it stops."""
+    profiler: Any = torch.autograd.profiler
+    plain = profiler._set_is_profiler_enabled
+
+    def set_enabled(enable: bool) -> None:  # noqa: FBT001
+        plain(enable)
+        listener(torch._C._profiler._RecordFunctionFast if enable else None)
+
+    profiler._set_is_profiler_enabled = set_enabled
+    set_enabled(profiler._is_profiler_enabled)
+
+
+WAITS_FOR_DATA = (
+    (torch.utils.data.DataLoader, "__iter__"),
+    (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__"),
+)
+"""A loop waits in these methods for a `DataLoader`: to start its workers, and for each batch."""

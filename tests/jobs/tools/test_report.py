@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 
 from rondel._timeline.chrome_trace import Span, TraceFile
+from rondel._timeline.marks import Mark
 from rondel.cli import main
 from rondel.report import TraceError, analyse, events, read
-from rondel.report.advice import advice
+from rondel.report.advice import advice, headline
 from rondel.report.page import page
 from rondel.report.terminal import summary
 
@@ -38,11 +39,16 @@ class Job:
             times = [round(time * MS) + 1000 for time in (at, at, agreed, finished)]
             awaited = 0 if since is None else round(since * MS) + 1000
             sequence, joined = self.sequences[group], rank in more.get("joined", ())
-            what = "allreduce", name, sequence, "float32", [1], more.get("size", 10**6), step - 1
+            size = more["sizes"][rank] if "sizes" in more else more.get("size", 10**6)
+            what = more.get("kind", "allreduce"), name, sequence, "float32", [1], size, step - 1
             span = Span(
                 *what, "train.py:7", joined, group, sequence, *times, awaited, more.get("label")
             )
             self.file.add(rank, [span], self.file._start)
+
+    def mark(self, rank, start, end, optimizer=None):
+        times = (round(time * MS) + 1000 for time in (start, end))
+        self.file.add_marks(rank, [Mark(*times, optimizer)], self.file._start)
 
     def own(self, role, *times, optimizer=1, bucket=-1, part=0, **more):
         """An optimizer's call. Its name says nothing, and differs every time."""
@@ -88,7 +94,7 @@ def test_a_step_is_split_into_its_parts_and_buckets_have_bandwidths(tmp_path):
     report = job.report()
     assert [step.number for step in report.steps] == [2, 3]
     for parts in report.mean, *(step.parts for step in report.steps), *report.ranks.values():
-        assert [*parts, parts.exposed, parts.whole] == ms(70, 20, 10, 20, 30, 100)
+        assert [*parts, parts.exposed, parts.whole] == ms(0, 70, 20, 10, 20, 30, 100)
     buckets = sorted(report.buckets, key=lambda each: each.series.bucket)
     assert [each.bandwidth for each in buckets] == [pytest.approx(1e8), pytest.approx(2e8), None]
     assert [each.hidden for each in buckets] == pytest.approx([1, 2 / 3, 0])
@@ -105,7 +111,7 @@ def test_steps_that_the_trace_starts_or_ends_in_are_left_out(tmp_path):
     job.bucket(1, 44, 4430, 4432, 4442)
     report = job.report()
     assert [step.number for step in report.steps] == [42, 43]
-    assert list(report.mean) == ms(70, 20, 10, 20)
+    assert list(report.mean) == ms(0, 70, 20, 10, 20)
     assert report.left_out == 2 / 8
 
 
@@ -118,7 +124,7 @@ def test_a_sharded_step_ends_with_its_weights(tmp_path):
         if step < 7:
             job.own("weights", zero + 80, zero + 80, zero + 100, zero + 80)
     report = job.report()
-    assert [(step.number, list(step.parts)) for step in report.steps] == [(6, ms(68, 2, 30, 0))]
+    assert [(step.number, list(step.parts)) for step in report.steps] == [(6, ms(0, 68, 2, 30, 0))]
     assert "shard=True" in advice(report)[0]
 
 
@@ -161,13 +167,68 @@ def test_a_timeline_of_version_1_gives_its_report():
     report = analyse(read(Path(__file__).parents[2] / "fixtures" / "timeline_1.json"))
     assert report.hosts == {0: "vm", 1: "vm"}
     assert [step.number for step in report.steps] == [2, 3, 4]
-    assert list(report.mean) == ms(44.019, 18.706, 3.855167, 1.774333)
+    assert list(report.mean) == ms(0, 44.019, 18.706, 3.855167, 1.774333)
     assert (report.optimizers, report.reductions) == ([(0, 2)], 1)
     buckets = [(x.series.optimizer, x.series.bucket, x.repeats, x.bytes) for x in report.buckets]
     assert buckets == [(1, 1, 3, 65_536), (2, 1, 3, 16_512 + 4)]
     text = page(report, "trace.json")
     for title in "weights of optimizer 1", "checksums of optimizer 2", "loss", "write_timeline.py:":
         assert title in text
+
+
+def test_a_timeline_of_version_2_gives_its_report():
+    """Commit df3cf8c wrote the trace with write_timeline.py, and reported these times for it."""
+    report = analyse(read(Path(__file__).parents[2] / "fixtures" / "timeline_2.json"))
+    assert [step.number for step in report.steps] == [2, 3, 4]
+    assert list(report.mean) == ms(0, 7.4933333, 7.3001667, 1.0803333, 0.7931667)
+    assert (report.optimizers, report.reductions) == ([(0, 2)], 1)
+    assert "any data loading counts as compute" in summary(report)
+
+
+def test_loading_is_neither_compute_nor_blocked_time(tmp_path):
+    job = Job(tmp_path)
+    for step, zero in (1, 100), (2, 200), (3, 300):
+        overlapped(job, step)
+        job.mark(0, zero, zero + 35)
+        job.mark(0, zero + 1, zero + 2)  # A loader within the loader's data set.
+        job.call("indices", zero + 5, zero + 10, zero + 10, zero + 5)
+    report = job.report()
+    assert [*report.mean, report.mean.whole] == ms(30, 35, 25, 10, 20, 100)
+    assert "waits for its data for 30 ms a step, or 30% of its time" in advice(report)[0]
+
+
+def test_each_straggler_has_its_own_cause(tmp_path):
+    job = Job(tmp_path, 8).train(41, lambda step: {1: 29, 2: 29} | {1 + step % 2: 30})
+    for zero in range(100, 4200, 100):
+        for rank in range(8):
+            job.mark(rank, zero, zero + (32 if rank == 1 else 2))
+    report = job.report()
+    assert "data loading on rank 1." in headline(report)
+    assert "compute on rank 2." in headline(report)
+    loads, computes = sorted(text for text in advice(report) if text.startswith("Waiting for"))
+    assert "Data loading takes up to 30 ms longer" in loads and "num_workers" in loads
+    assert "Compute takes up to 29.5 ms longer" in computes and "loading" not in computes
+
+
+def test_plain_optimizers_set_the_steps_of_calls_in_torchs_groups(tmp_path):
+    job = Job(tmp_path, 3)
+    job.call("making", {0: 0, 1: 0}, 1, 1, 0, kind="barrier", group=1 << 32, size=0)
+    for zero in range(0, 400, 100):
+        job.call(None, zero + 50, zero + 50, zero + 90, zero + 50, group=(1 << 52) - 1)
+        pair, sizes = {0: zero + 10, 2: zero + 10}, {0: 0, 2: 2048}
+        job.call(None, pair, zero + 10, zero + 11, kind="scatter", group=1 << 48, sizes=sizes)
+        job.call("new", {0: zero, 1: zero}, zero + 1, zero + 1, kind="barrier", group=1 << 32)
+        for rank in range(3):
+            job.mark(rank, zero + 95, zero + 95, optimizer=2)
+            job.mark(rank, zero + 99, zero + 99, optimizer=1)
+    report = job.report()
+    assert [step.number for step in report.steps] == [2, 3, 4]
+    assert [report.mean.transfer, report.mean.whole] == ms(40, 100)
+    assert report.torch_groups == {1: [0, 1, 2], 2: [0, 2]}
+    assert "bucket_cap_mb" in advice(report)[0]
+    text = summary(report)
+    assert re.search(r"scatter at train.py:7 \(group 2\) +3 +2.0 KiB", text)
+    assert 'barrier "new"' in text and not re.search("[0-9]{10}", text)
 
 
 def test_two_optimizers_share_a_step_and_needless_reductions_are_named(tmp_path):
@@ -178,7 +239,7 @@ def test_two_optimizers_share_a_step_and_needless_reductions_are_named(tmp_path)
             job.bucket(1, step, at, at, at + 5, at, optimizer=2)
     report = job.report()
     assert (report.optimizers, len(report.steps), len(report.buckets)) == ([(0, 2)], 2, 2)
-    assert list(report.mean) == ms(80, 0, 20, 0)
+    assert list(report.mean) == ms(0, 80, 0, 20, 0)
     assert report.lanes[0].backward_end - report.lanes[0].start == pytest.approx(0.095)
     assert "reduced 2 times a step" in " ".join(advice(report))
 
@@ -190,7 +251,7 @@ def test_optimizers_of_two_process_sets_may_have_one_number(tmp_path):
         job.bucket(1, step + 5, zero + 95, zero + 95, zero + 100, zero + 95, group=1)
     report = job.report()
     assert (report.optimizers, report.reductions) == ([(1, 1)], 1)
-    assert list(report.mean) == ms(85, 0, 15, 0)
+    assert list(report.mean) == ms(0, 85, 0, 15, 0)
 
 
 def test_blocking_may_begin_before_the_call_or_after_its_end(tmp_path):
@@ -198,7 +259,7 @@ def test_blocking_may_begin_before_the_call_or_after_its_end(tmp_path):
     job.call("early", 12, 15, 20, 10)
     job.call("late", 30, 30, 40, 40.002)
     report = job.report()
-    assert list(report.mean) == ms(20, 5, 5, 10)
+    assert list(report.mean) == ms(0, 20, 5, 5, 10)
     assert "no ranks to compare" in " ".join(summary(report).split())
 
 
@@ -223,7 +284,7 @@ def test_the_parts_add_up_to_the_step_and_match_a_count_of_moments(tmp_path, see
     for number, parts in steps:
         moments = set(range(ends[number - 1], ends[number]))
         sets = moments - blocked, blocked - moving, blocked & moving, moving - blocked
-        assert [*parts, parts.whole] == ms(*(len(moments & x) for x in (*sets, moments)))
+        assert [*parts, parts.whole] == ms(0, *(len(moments & x) for x in (*sets, moments)))
 
 
 @pytest.mark.parametrize("ranks, slow", [(2, [1]), (3, [0]), (16, [4, 5])])
@@ -274,7 +335,7 @@ def test_without_steps_the_calls_and_the_straggler_are_still_reported(tmp_path):
         job.call(None, made, zero + 8, zero + 10, made)
     report = job.report()
     assert (report.steps, report.blame.stragglers) == ([], [0])
-    assert list(report.ranks[1]) == ms(0, 80, 20, 0)
+    assert list(report.ranks[1]) == ms(0, 0, 80, 20, 0)
     assert re.search(r"allreduce at train.py:7 +10 ", summary(report))
     for text in summary(report), page(report, "trace.json"):
         assert "no whole optimizer step" in text and "times of queueing" in text
@@ -348,7 +409,7 @@ BAD = [
     (CALL % (0, '"soon"', 0), "event 1 is not as Rondel writes it"),
     (CALL % (0, "1.5", 0), "not as Rondel writes it"),
     (CALL % (0, "NaN", 0), "not valid JSON"),
-    ('[{"args": {"timeline_version": 3}}]', "a newer version of Rondel"),
+    ('[{"args": {"timeline_version": 4}}]', "a newer version of Rondel"),
     ('[{"name": "' + "a" * (2 << 20), "not a timeline that Rondel wrote"),
     (CALL % (-1, 1, -1), "out of range"),
 ]
@@ -425,6 +486,80 @@ def test_a_planted_straggler_is_found_in_a_real_job(program, tmp_path, capsys):
     assert main(["report", str(tmp_path / "trace.json"), "-o", str(tmp_path / "page.html")]) == 0
     for text in capsys.readouterr().out, (tmp_path / "page.html").read_text():
         assert "The others wait for rank 1." in " ".join(text.split())
+
+
+def test_slow_data_is_told_from_slow_compute_in_real_jobs(program, tmp_path, capsys):
+    source = """
+    import threading, time
+    import torch
+    import torch.distributed as dist
+    from torch.utils.data import DataLoader
+    import rondel.torch as hvd
+
+    class Data(torch.utils.data.Dataset):
+        def __init__(self, pause):
+            self.pause = pause
+
+        def __len__(self):
+            return 15
+
+        def __getitem__(self, _):
+            time.sleep(self.pause)
+            return torch.ones(64)
+
+    class Twice(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    def methods():
+        return DataLoader.__iter__, type(iter(DataLoader([]))).__next__
+
+    def train(name, model, optimizer, loading, compute):
+        batches, before = iter(DataLoader(Data(loading * hvd.rank()))), methods()
+        hvd.start_timeline(name)
+        beside = threading.Thread(target=list, args=[DataLoader(Data(0.05))])
+        beside.start()
+        for batch in batches:
+            time.sleep(compute * hvd.rank())
+            optimizer.zero_grad()
+            model(batch).sum().backward()
+            optimizer.step()
+            if dist.is_initialized():
+                one, two = torch.ones(2), [torch.ones(2), torch.ones(2)]
+                dist.reduce(one, 0)
+                dist.gather(one, None if hvd.rank() else two)
+                dist.scatter(one, None if hvd.rank() else two)
+                dist.barrier()
+        beside.join()
+        hvd.stop_timeline()
+        assert methods() == before
+
+    model = torch.nn.Linear(64, 64)
+    optimizer = hvd.distribute(model, torch.optim.SGD(model.parameters(), lr=0.01))
+    train("compute.json", model, optimizer, 0, 0.08)
+    hvd.init_process_group()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+    train("loading.json", model, Twice(model.parameters(), lr=0.01), 0.08, 0)
+    """
+    job = program(source, ranks=2)
+    assert job.status == 0, job.output
+    for name, cause in ("compute", "compute"), ("loading", "data loading"):
+        report = analyse(read(tmp_path / f"{name}.json"))
+        assert len(report.steps) == 14 and report.blame.stragglers == [1]
+        assert getattr(report.ranks[1], name) >= 0.08 > 4 * report.ranks[0].loading
+        assert f"{cause.capitalize()} takes up to" in advice(report)[0]
+        assert main(["report", str(tmp_path / f"{name}.json")]) == 0
+        for text in capsys.readouterr().out, (tmp_path / f"{name}.html").read_text():
+            assert f"The cause is {cause} on rank 1." in " ".join(text.split())
+    sizes = {each.series.kind: each.bytes for each in report.others if each.repeats == 14}
+    assert sizes == {
+        "allreduce": 4 * 64 * 65,
+        "reduce": 8,
+        "gather": 8,
+        "scatter": 16,
+        "barrier": 0,
+    }
+    assert report.torch_groups == {1: [0, 1]}
 
 
 @pytest.mark.parametrize(

@@ -131,6 +131,31 @@ def test_traces_start_and_stop_on_all_ranks_or_on_the_first_alone(program, tmp_p
     assert not (tmp_path / "DYNAMIC").exists()
 
 
+def test_the_calls_of_a_private_group_align_the_clocks(program, tmp_path):
+    run(
+        program,
+        """
+        from rondel._runtime.process_sets import PrivateSet
+
+        true_time, shift = time.time_ns, int(os.environ["OMPI_COMM_WORLD_RANK"]) * 10**13
+        time.time_ns = lambda: true_time() + shift
+        rondel.init()
+        members = PrivateSet([0, 1], "torch's default group", 30)
+        rondel.allreduce(np.ones(1), process_set=members)
+        rondel.start_timeline("trace.json")
+        for _ in range(4):
+            time.sleep(0.1)
+            rondel.allreduce(np.ones(1), name="loss", process_set=members)
+        rondel.stop_timeline()
+        """,
+        ranks=2,
+        mpi="openmpi",
+    )
+    spans = read(tmp_path / "trace.json")
+    calls = spans[0, "allreduce.loss"][-1], spans[1, "allreduce.loss"][-1]
+    assert max(c["ts"] for c in calls) <= min(c["ts"] + c["dur"] for c in calls) + 1
+
+
 def test_a_job_that_is_killed_leaves_a_trace_that_opens(program, tmp_path):
     source = """
     rondel.init()

@@ -25,6 +25,7 @@ CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.hpp' -o -name '*.c
 MPICH := mpich==5.0.2
 NVIDIA := nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88 \
 	nvidia-cuda-cccl==13.0.85 nvidia-nccl-cu13==2.29.7
+CLUSTERS := ray[train]==2.61.0 pyspark==4.3.0
 WHEEL_TOOLS := auditwheel==6.8.2 patchelf==0.19.3.0 ziglang==0.15.2
 
 # Whatever writes to .venv takes turns, and so does whatever writes to one folder of build/. So two
@@ -84,7 +85,7 @@ test: setup ## Run the tests; ARGS goes to pytest
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
 
 # Some of the slow tests measure time, so here each worker has a core.
-test-all: $(VENV)/.gpt2 ## The same, with the slow tests and at every layout of ranks
+test-all: $(VENV)/.gpt2 $(VENV)/.clusters ## The same, with the slow tests and at every layout of ranks
 	$(MAKE) test WORKERS=$(JOBS) ARGS="--thorough $(ARGS)"
 
 stress: build ## Check random collectives from several threads, for SECONDS
@@ -170,6 +171,11 @@ $(VENV)/.tools: $(VENV)/.build-tools
 
 $(VENV)/.gpt2: $(VENV)/.rondel
 	$(LOCKED) $(PIP) install --quiet transformers
+	@touch $@
+
+# Spark also needs Java 17 or later, which pip does not bring.
+$(VENV)/.clusters: Makefile $(VENV)/.rondel
+	$(LOCKED) $(PIP) install --quiet $(CLUSTERS:%='%')
 	@touch $@
 
 $(VENV)/.mpich: Makefile | $(BIN)/pip

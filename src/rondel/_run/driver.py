@@ -18,18 +18,12 @@ from rondel._elastic.supervisor.options import ElasticOptions
 from rondel._elastic.supervisor.supervisor import Supervisor
 from rondel._errors import RondelError
 from rondel._reporting.messages import Message
-from rondel._run import pickling, worker
+from rondel._run import failures, pickling
+from rondel._run.failures import RankTraceback as RankTraceback
 from rondel.launch import plan, stdin
 from rondel.launch.config import LaunchConfig
 from rondel.launch.job import Job, Outcome
 from rondel.launch.output import JobOutput
-
-_ROOT_CAUSE_WAIT = 2.0
-"""After a `PeerError`, the driver waits so many seconds for the exception that caused it."""
-
-
-class RankTraceback(Exception):
-    """The cause of an exception that came from a rank."""
 
 
 def worker_command(python: str) -> list[str]:
@@ -67,7 +61,7 @@ class _ResultCollector:
         self._pickled = pickled
         self._job: Job | None = None
         self._results: dict[int, bytearray] = {}
-        self._errors: dict[str, worker.RemoteError] = {}
+        self._errors: dict[str, failures.RemoteError] = {}
 
     def on_message(self, job: Job, message: Message) -> None:
         if job is not self._job:
@@ -87,15 +81,14 @@ class _ResultCollector:
         elif kind == "raised":
             error = pickle.loads(self._parts.pop(rank))
             self._errors[f"rank {rank} on {job.hosts[rank]}"] = error
-            job.stop_in(_ROOT_CAUSE_WAIT if error.is_secondary else 0)
+            job.stop_in(failures.ROOT_CAUSE_WAIT if error.is_secondary else 0)
 
     def results(self, job: Job | None, outcome: Outcome, late: str = "") -> list[Any]:
         if job is not self._job:  # No rank of the latest attempt has started.
             self._results, self._errors = {}, {}
         for where, error in sorted(self._errors.items(), key=lambda item: item[1].is_secondary):
             if not (error.is_secondary and outcome.failure):
-                cause = RankTraceback(f"{where} raised this:\n\n{error.traceback}")
-                raise _rebuild(error, where) from cause
+                failures.throw(error, where)
         ranks = range(job.plan.size if job else 1)
         missing = [rank for rank in ranks if rank not in self._results]
         if outcome.status or missing:
@@ -104,14 +97,6 @@ class _ResultCollector:
                 outcome.failure or silent or f"the job ended with status {outcome.status}"
             )
         return [pickle.loads(self._results.pop(rank)) for rank in ranks]
-
-
-def _rebuild(remote: worker.RemoteError, where: str) -> Exception:
-    with contextlib.suppress(Exception):  # Many classes cannot be rebuilt from their `args`.
-        # A rank's SystemExit must not end the caller's notebook.
-        if isinstance(error := pickle.loads(remote.pickled), Exception):
-            return error
-    return RondelError(f"{where}: {remote.summary}")
 
 
 @contextlib.contextmanager

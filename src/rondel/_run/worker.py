@@ -4,27 +4,17 @@ import contextlib
 import os
 import pickle
 import time
-import traceback
 from collections.abc import Callable
-from typing import NamedTuple
 
 import cloudpickle
 
 from rondel._bootstrap import choice
-from rondel._errors import PeerError, RondelError
+from rondel._errors import RondelError
 from rondel._interface.lifecycle import shutdown
 from rondel._reporting import messages, supervision
-from rondel._run import pickling
+from rondel._run import failures, pickling
 from rondel._runtime import watchdog, world
 from rondel.launch import stdin
-
-
-class RemoteError(NamedTuple):
-    pickled: bytes
-    summary: str
-    traceback: str
-    is_secondary: bool
-    """An error is secondary if the rank has failed only because another rank had."""
 
 
 def main() -> None:
@@ -48,7 +38,7 @@ def main() -> None:
         if os.getpid() != pid or isinstance(error, KeyboardInterrupt) or supervision.has_paused:
             raise
         supervision.tell_failure(error, engine_is_broken=world.is_broken())
-        failure = _describe(error)
+        failure = failures.describe(error)
         report("raised", pickle.dumps(failure))
         if failure.is_secondary:  # The rank at fault may be waiting in a `finally: shutdown()`.
             with contextlib.suppress(Exception):
@@ -70,17 +60,3 @@ def _receive(tell: Callable[[str], None]) -> bytes:
     with open(os.devnull) as nothing:  # input() would otherwise wait for ever.
         os.dup2(nothing.fileno(), 0)
     return data
-
-
-def _describe(error: BaseException) -> RemoteError:
-    try:
-        pickled = cloudpickle.dumps(error)
-    except Exception:
-        pickled = b""
-    below_main = error.__traceback__ and error.__traceback__.tb_next
-    return RemoteError(
-        pickled,
-        "".join(traceback.format_exception_only(error)).strip(),
-        "".join(traceback.format_exception(type(error), error, below_main)).rstrip(),
-        is_secondary=isinstance(error, PeerError),
-    )

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 # Rondel has this release's interface. Libraries compare it to decide which calls they may make.
 _VERSION = "0.28.1"
-_UNSUPPORTED = ("tensorflow", "keras", "_keras", "mxnet", "spark", "ray")
+_UNSUPPORTED = ("tensorflow", "keras", "_keras", "mxnet")
+_ESTIMATORS = ("spark.torch", "spark.keras", "spark.lightning", "spark.common")
 # These two modules cannot be Rondel's own: one has another version, and one has no counterpart.
 _FRONTS = ("horovod", "horovod.runner")
 
@@ -35,6 +36,11 @@ class _Horovod:
             raise ModuleNotFoundError(
                 f"{name} is not supported: under `rondel run --as-horovod`, Horovod is Rondel, "
                 "which serves PyTorch (horovod.torch) only"
+            )
+        if rest in _ESTIMATORS:
+            raise ModuleNotFoundError(
+                f"{name} is not supported: Rondel has no estimators for Spark. Write the training "
+                "as a function, and pass it to horovod.spark.run"
             )
         if name.startswith("horovod.runner."):
             return None
@@ -83,6 +89,17 @@ class _Horovod:
         return [Horovod()]
 
 
+def is_installed() -> bool:
+    """This file may be loaded twice, under two names, so the class is known by its own name."""
+    return any(type(finder).__name__ == _Horovod.__name__ for finder in sys.meta_path)
+
+
+def install() -> None:
+    """A process that was running before it became a rank, such as Ray's, calls this itself."""
+    if not is_installed():
+        sys.meta_path.insert(0, _Horovod())
+
+
 def _run_next_sitecustomize() -> None:
     """Run the file that this one hides. Python runs only the first sitecustomize on its path."""
     here = os.path.dirname(os.path.realpath(__file__))
@@ -95,5 +112,5 @@ def _run_next_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _Horovod())
+    install()
     _run_next_sitecustomize()

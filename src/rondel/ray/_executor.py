@@ -157,10 +157,9 @@ class RayExecutor:
     ) -> list[Any]:
         """Start what `run` does, and return each rank's `ObjectRef`. They are ready together."""
         calls = self._unawaited = self._submit(Worker.run, _function(fn), *_arguments(args, kwargs))
-        relay: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_calls.relay)
-        results = relay.options(num_returns=len(calls), scheduling_strategy="DEFAULT").remote(
-            calls, self._names, self._placement.actors, as_horovod=self._as_horovod
-        )
+        remote: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0)
+        relay = remote(_calls.relay).options(num_returns=len(calls), scheduling_strategy="DEFAULT")
+        results = relay.remote(calls, self._names, self._actors(), as_horovod=self._as_horovod)
         return results if len(calls) > 1 else [results]
 
     def execute(

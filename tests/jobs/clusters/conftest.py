@@ -35,6 +35,9 @@ def ray(private):
     patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     # Ray would otherwise replace loopback with its address on the route to a public host.
     patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    # These would only start more processes.
+    patch.setenv("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
+    patch.setenv("RAY_TRAIN_METRICS_ENABLED", "0")
     patch.setenv("RAY_enable_worker_prestart", "0")
     patch.setenv("RAY_prestart_worker_first_driver", "0")
     patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

@@ -160,7 +160,7 @@ def test_the_workers_use_the_current_placement_group(ray):
         ({"num_workers": 2, "num_workers_per_host": 2}, ValueError, "goes with num_hosts"),
         ({"num_workers": 2, "gpus_per_worker": 1}, ValueError, "needs use_gpu"),
         ({"num_workers": 2, "cpus_per_worker": "1"}, ValueError, "cpus_per_worker must be"),
-        ({"min_workers": 1}, NotImplementedError, "min_workers .* rondel run --min-np"),
+        ({"min_workers": 1}, NotImplementedError, "min_workers .*rondel run --min-np"),
         ({"num_workers": 2, "reset_limit": 0}, NotImplementedError, "reset_limit"),
         ({"settings": {"ssh_str": "key"}}, ValueError, "no ssh"),
         ({"settings": {"timeout_s": 0}}, ValueError, "timeout_s must be"),

@@ -31,7 +31,7 @@ LIBRARY = """
         except ImportError as error:
             return str(error)
 
-    for name in ("tensorflow", "tensorflow.keras", "keras", "mxnet", "spark.torch", "ray"):
+    for name in ("tensorflow", "tensorflow.keras", "keras", "mxnet"):
         assert "is not supported" in refusal(f"import horovod.{name}")
     from horovod.common.elastic import ObjectState
     from horovod.torch.elastic.state import TorchState

@@ -106,15 +106,18 @@ class PrivateSet(ProcessSet):
         self.mpi_comm, self._ranks, self.title = None, ranks, title
         self.world = _world.current()
         self._number, self.membership = self.world.groups.add_private(ranks, title, timeout)
+        self.group = self.membership.group
+        """The group is `None` once the set is closed."""
 
     @property
     def process_set_id(self) -> int | None:
-        is_open = self.world is _world.active and self._number in self.world.groups.private
+        is_open = self.world is _world.active and self.group is not None
         return self._number if is_open else None
 
     def close(self) -> None:
         """Wait for nobody. Operations that all members have started still finish."""
         if self.process_set_id is not None:
+            self.group = None
             self.world.groups.drop_private(self._number, f"destroyed {self.title}")
 
 
@@ -147,6 +150,8 @@ def registered(process_set: ProcessSet) -> Membership:
 def group_of(process_set: ProcessSet) -> _core.Group:
     if process_set is global_process_set:
         return _world.current().group
+    if type(process_set) is PrivateSet and process_set.world is _world.active and process_set.group:
+        return process_set.group
     membership = registered(process_set)
     if membership.group is None:
         raise ValueError(

@@ -5,9 +5,7 @@ arguments are torch's, and its C++ calls them too.
 """
 
 import datetime
-from collections import deque
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,15 +17,15 @@ from rondel._collectives import grouped, handles, ops, rooted, transfers
 from rondel._collectives.specs import ReduceOp
 from rondel._core import Kind
 from rondel._errors import MismatchError, StallError
-from rondel._runtime.process_sets import PrivateSet, group_of
+from rondel._runtime.process_sets import group_of
 from rondel.torch import _internals
+from rondel.torch._c10d.bare_group import BareGroup
 from rondel.torch._c10d.buffers import Target, flat
-from rondel.torch._c10d.futures import Completer
 from rondel.torch._c10d.work import Finish, Receive, Work
 from rondel.torch._comm import fast_path, sparse
 from rondel.torch._comm.tensors import ADAPTER
 
-_OPS = {
+_PLAIN_OPS = {
     dist.ReduceOp.SUM: ReduceOp.Sum,
     dist.ReduceOp.AVG: ReduceOp.Average,
     dist.ReduceOp.MIN: ReduceOp.Min,
@@ -36,87 +34,24 @@ _OPS = {
     dist.ReduceOp.BAND: ReduceOp.BitwiseAnd,
     dist.ReduceOp.BOR: ReduceOp.BitwiseOr,
     dist.ReduceOp.BXOR: ReduceOp.BitwiseXor,
-    dist.ReduceOp.PREMUL_SUM: ReduceOp.Sum,
 }
+_OPS = _PLAIN_OPS | {dist.ReduceOp.PREMUL_SUM: ReduceOp.Sum}
 _SHORTEST = datetime.timedelta(microseconds=1)
 _BARRIER = _core.CollectiveSpec(Kind.BARRIER, in_order=True)
 _allreduce_at_once = fast_path.native(Kind.ALLREDUCE, in_place=True).run_flat
 _broadcast_at_once = fast_path.native(Kind.BROADCAST, in_place=True).run_flat
 
 
-class RondelGroup(dist.ProcessGroup):
-    def __init__(self, members: PrivateSet, store: dist.Store, timeout: float) -> None:
-        self._ranks: list[int] = members.membership.ranks
-        self._rank = self._ranks.index(members.world.rank)
-        super().__init__(self._rank, len(self._ranks))  # type: ignore[call-arg]
-        self._members, self._store, self._timeout = members, store, timeout
-        self._name = self._description = ""
-        self._completer = Completer()
-        self._batch: Work | None = None
-        self._unfinished: deque[Work] = deque()
-
-    # The base class leaves all this to C++ back ends, of which this group has none.
-
-    def getBackendName(self) -> str:
-        return "rondel"
-
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
-
-    name = _get_backend_name = getBackendName
-    _set_group_name, _set_group_desc = setGroupName, setGroupDesc
-
-    @property
-    def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu"), *[torch.device("cuda")] * torch.cuda.is_available()]
-
-    def _get_backend(self, device: torch.device) -> Any:
-        abilities = "splitting", "coalescing", "time_estimate", "shrinking"
-        return SimpleNamespace(
-            name=self.name,
-            supports_tensor_alloc=lambda _: False,
-            **{f"supports_{ability}": False for ability in abilities},
-        )
-
-    def get_group_store(self) -> dist.Store:
-        return self._store
-
-    def set_timeout(self, timeout: datetime.timedelta) -> None:
-        self._timeout = timeout.total_seconds() or float("inf")
-
-    def shutdown(self) -> None:
-        self._completer.close()
-        self._members.close()
-
-    abort = shutdown
-
-    def is_closed(self) -> bool:
-        return self._members.process_set_id is None
-
-    def _start_coalescing(self, device: torch.device) -> None:
-        self._batch = Work([], [], self._timeout, None)
-
-    def _end_coalescing(self, device: torch.device) -> Any:
-        batch, self._batch = self._batch, None
-        return batch
-
-    # The collectives.
-
-    def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None) -> Work:
+class RondelGroup(BareGroup):
+    def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None) -> Work | None:
+        """As with NCCL, a blocking call may have no work. Microseconds count on that path."""
+        if type(opts) is dist.AllreduceOptions and not (opts.asyncOp or self._unfinished):
+            op, algorithm = _PLAIN_OPS.get(opts.reduceOp.op), self._algorithm
+            if op is not None and len(tensors) == 1:
+                group = group_of(self._members)
+                if _allreduce_at_once(group, tensors[0], op, algorithm, self._limit(opts)):
+                    return None
         tensors, op = _listed(tensors), getattr(opts, "reduceOp", opts)
-        if len(tensors) == 1 and _is_blocking(opts) and op.op != dist.ReduceOp.PREMUL_SUM:
-            group, algorithm = group_of(self._members), self._members.world.settings.algorithm
-            if _allreduce_at_once(group, tensors[0], _OPS[op.op], algorithm, self._limit(opts)):
-                return self._work([], tensors, opts)
         if tensors[0].is_sparse:
             return self._allreduce_sparse(tensors, _op(op), opts)
         targets = [Target([tensor]) for tensor in tensors]
@@ -150,13 +85,13 @@ class RondelGroup(dist.ProcessGroup):
         )
         return self._work([call], tensors, opts, targets)
 
-    def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None) -> Work:
+    def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None) -> Work | None:
         tensors, root = _listed(tensors), getattr(opts, "rootRank", opts or 0)
         (tensor,) = tensors
-        if _is_blocking(opts) and _broadcast_at_once(
-            group_of(self._members), tensor, root, None, self._limit(opts)
-        ):
-            return self._work([], tensors, opts)
+        if type(opts) is dist.BroadcastOptions and not (opts.asyncOp or self._unfinished):
+            group = group_of(self._members)
+            if _broadcast_at_once(group, tensor, root, None, self._limit(opts)):
+                return None
         targets = [Target([tensor])] * (root != self._rank)
         row, place = targets[0].row if targets else flat([tensor]), self._ranks[root]
         call = ops.broadcast(ADAPTER, row, place, None, self._members, in_place=True, wait=False)
@@ -309,36 +244,7 @@ class RondelGroup(dist.ProcessGroup):
 
         return self._batched(Receive([call], tensors, self._timeout, None, finish))
 
-    # What the calls have in common.
-
-    def _work(
-        self,
-        calls: Sequence[int],
-        tensors: list[Tensor],
-        opts: Any,
-        targets: Sequence[Target] = (),
-        finish: Finish | None = None,
-    ) -> Work:
-        copies = [target for target in targets if target.is_copy]
-
-        def finish_all(results: list[Any]) -> None:
-            if finish is not None:
-                finish(results)
-            for target in copies:
-                target.store()
-
-        last = finish_all if copies or finish else None
-        work = Work(calls, tensors, self._limit(opts), self._completer, last, self._unfinished)
-        return self._batched(work)
-
-    def _batched(self, work: Work) -> Work:
-        if self._batch is not None:
-            self._batch.absorb(work)
-        return work
-
-    def _limit(self, opts: Any) -> float:
-        seconds = opts.timeout.total_seconds() if hasattr(opts, "timeout") else 0
-        return seconds if seconds > 0 else self._timeout
+    # These methods check the tensors' sizes.
 
     def _sizes(self, tensors: Sequence[Tensor]) -> list[int]:
         if len(tensors) != len(self._ranks):
@@ -381,10 +287,6 @@ class RondelGroup(dist.ProcessGroup):
 
 def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else tensors
-
-
-def _is_blocking(opts: Any) -> bool:
-    return not getattr(opts, "asyncOp", True)
 
 
 def _op(op: Any) -> int:

@@ -25,6 +25,7 @@ from rondel.torch._optimizer import (
     ddp,
     plain_optimizers,
     torch_batch_norm,
+    trainers,
 )
 from rondel.torch._optimizer import options as checked
 from rondel.torch._optimizer.grad_scaler import wrap_grad_scaler
@@ -82,6 +83,7 @@ def DistributedOptimizer(
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")
+    trainers.refuse_wrapper(optimizer)
     if not _internals.runs_step_hooks(optimizer):
         raise TypeError(
             f"{type(optimizer).__name__} does not call Optimizer.__init__, so Rondel cannot see "

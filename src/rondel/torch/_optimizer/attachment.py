@@ -17,7 +17,7 @@ from rondel._runtime.process_sets import registered
 from rondel.torch import _internals
 from rondel.torch._comm.tensors import parameters_of
 from rondel.torch._comm.wire import wire_dtype
-from rondel.torch._optimizer import compatibility, ddp
+from rondel.torch._optimizer import compatibility, ddp, trainers
 from rondel.torch._optimizer.options import Options
 from rondel.torch._overlap import deferred_step
 from rondel.torch._reducer.comm import BucketComm
@@ -45,8 +45,10 @@ def check(optimizer: Optimizer, options: Options) -> None:
     updates_copies = options.shard or options.master_weights
     if isinstance(options.compression, GradientCompressor):
         options.compression.check(optimizer, updates_copies=updates_copies)
-    if len(registered(options.process_set).ranks) > 1 and options.averaging is None:
-        ddp.refuse_wrapped(parameters_of(optimizer))
+    if len(registered(options.process_set).ranks) > 1:
+        if options.averaging is None:
+            ddp.refuse_wrapped(parameters_of(optimizer))
+        trainers.refuse_inside(optimizer)
     if options.overlap_forward:
         deferred_step.require_optimizer(options.optimizer_class)
     if updates_copies:
@@ -124,7 +126,8 @@ class Attachment(StateOwners):
         self.strategy, self.stateful = Strategy(self.strategy.config), None
         self.hooks, self.overlaps_forward = [], False
 
-    def _before_step(self, _: Optimizer, args: tuple, kwargs: dict[str, Any]) -> StepCall:
+    def _before_step(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> StepCall:
+        trainers.before_step(optimizer)
         was_synchronized, self.was_synchronized = self.was_synchronized, False
         is_unskipped = was_synchronized and not self.skips_synchronize
         if is_unskipped and self.strategy.reduces_gradients and world.follows_horovod():

@@ -10,14 +10,20 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from rondel.torch import _internals
+from rondel.torch._optimizer import trainers
 from rondel.torch._reducer import hooks
 from rondel.torch._state.local import is_local
 from rondel.torch._strategy.model import instances_of
 
-_REFUSAL = (
-    "DistributedDataParallel and Rondel would both reduce this model's gradients, in the same "
-    "memory. Remove the DistributedDataParallel wrapper: Rondel's optimizer takes its place."
-)
+
+def _refusal() -> ValueError:
+    remedy = "Remove the DistributedDataParallel wrapper: Rondel's optimizer takes its place."
+    if trainer := trainers.in_use():
+        remedy = f"The wrapper is that of {trainer.name}. {trainer.remedy}"
+    return ValueError(
+        "DistributedDataParallel and Rondel would both reduce this model's gradients, in the same "
+        f"memory. {remedy}"
+    )
 
 
 def refuse_wrapped(parameters: Iterable[Tensor]) -> None:
@@ -33,7 +39,7 @@ def refuse_wrapped(parameters: Iterable[Tensor]) -> None:
     if is_wrapped():
         gc.collect()  # The program may have dropped the wrapper.
         if is_wrapped():
-            raise ValueError(_REFUSAL)
+            raise _refusal()
 
 
 @functools.cache
@@ -49,7 +55,7 @@ def install() -> None:
         ):
             gc.collect()  # The program may have dropped the optimizer.
             if _is_distributed(module):
-                raise ValueError(_REFUSAL)
+                raise _refusal()
 
     register_module_module_registration_hook(on_registration)
 

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from rondel._errors import RondelError
 from rondel.torch import _internals
 from rondel.torch._comm.tensors import parameters_of
+from rondel.torch._optimizer import trainers
 from rondel.torch._reducer import hooks
 from rondel.torch._strategy.model import any_expects_averages
 
@@ -67,6 +68,7 @@ def _check(optimizer: Optimizer) -> None:
         )
     _owners[optimizer] = list(by_owner)
     for owner, owned in by_owner.items():
+        trainers.before_step(owner.config.optimizer() or optimizer)
         # An optimizer that wraps a distributed one has its groups, and that one's step will follow.
         groups = getattr(owner.config.optimizer(), "param_groups", None)
         if groups is not optimizer.param_groups:

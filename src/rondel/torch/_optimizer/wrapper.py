@@ -3,7 +3,8 @@
 import contextlib
 import copyreg
 import functools
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -182,4 +183,16 @@ def wrapped_class(plain: type, *, defers: bool) -> type:
     # The class keeps its name, since programs and profilers go by that.
     methods = {n: m for n, m in overrides_for(plain).items() if not hasattr(WrappedOptimizer, n)}
     mixin = DeferredOptimizer if defers else WrappedOptimizer
+    methods["zero_grad"] = _zero_grad_like(plain)
     return type(plain.__name__, (mixin, plain), methods | {"_plain_class": plain})
+
+
+def _zero_grad_like(plain: Any) -> Callable:
+    """Accelerate reads the signature, to learn whether it may pass `set_to_none`."""
+
+    @_internals.not_traced
+    def zero_grad(self: WrappedOptimizer, *args: Any, **kwargs: Any) -> None:
+        WrappedOptimizer.zero_grad(self, *args, **kwargs)
+
+    vars(zero_grad)["__signature__"] = inspect.signature(plain.zero_grad)
+    return zero_grad

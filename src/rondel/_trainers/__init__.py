@@ -1,0 +1,1 @@
+"""What Rondel's classes for Lightning, Accelerate and Hugging Face's Trainer have in common."""

@@ -1,0 +1,13 @@
+"""A strategy for Lightning's `Trainer` and for Fabric, with Rondel's optimizer in place of DDP.
+
+trainer = lightning.Trainer(strategy=rondel.lightning.RondelStrategy(shard=True))
+"""
+
+from rondel._trainers import extras
+
+extras.require("lightning", "lightning")
+
+from rondel.lightning._fabric import FabricStrategy  # noqa: E402
+from rondel.lightning._trainer import RondelStrategy  # noqa: E402
+
+__all__ = ["FabricStrategy", "RondelStrategy"]

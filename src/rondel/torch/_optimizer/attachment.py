@@ -23,7 +23,7 @@ from rondel.torch._overlap import deferred_step
 from rondel.torch._reducer.comm import BucketComm
 from rondel.torch._reducer.hooks import remove_all
 from rondel.torch._reducer.joining import JoinableReducer
-from rondel.torch._sharding import eligibility
+from rondel.torch._sharding import eligibility, torch_barrier
 from rondel.torch._sharding.shards import Shards
 from rondel.torch._sharding.update import ShardedUpdate
 from rondel.torch._state.stateful import Stateful, StateOwners
@@ -171,4 +171,6 @@ def attach(
         attachment.update = update = ShardedUpdate(optimizer, shards)
         if is_sharded:
             strategy.listeners.append(update.loads)
+            if shards.ranks == world.size():
+                torch_barrier.watch()
     return attachment

@@ -138,6 +138,15 @@ def replace_inner(decorated: Callable, wrap: Callable[[Callable], Callable]) -> 
     cell.cell_contents = wrap(cell.cell_contents)
 
 
+def timeout_of(group: Any) -> float:
+    """Return the time limit of one of torch's groups in seconds, if its back end tells it."""
+    for device in group._device_types:
+        options = getattr(group._get_backend(device), "options", None)
+        if timeout := getattr(options, "_timeout", None):
+            return timeout.total_seconds()
+    return float("inf")
+
+
 def is_transformed() -> bool:
     """Test whether the caller runs under a transform of `torch.func`."""
     return torch._C._are_functorch_transforms_active()

@@ -85,7 +85,7 @@ test: setup ## Run the tests; ARGS goes to pytest
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
 
 # Some of the slow tests measure time, so here each worker has a core.
-test-all: $(VENV)/.gpt2 $(VENV)/.clusters ## The same, with the slow tests and at every layout of ranks
+test-all: $(VENV)/.clusters ## The same, with the slow tests and at every layout of ranks
 	$(MAKE) test WORKERS=$(JOBS) ARGS="--thorough $(ARGS)"
 
 stress: build ## Check random collectives from several threads, for SECONDS
@@ -120,7 +120,7 @@ docs: build ## Write the API reference and the table of options that do not comb
 	$(BIN)/python scripts/write_compatibility.py
 	$(BIN)/python scripts/write_reference.py
 
-bench: build $(VENV)/.gpt2 ## Measure the docs' figures again, or only the sections in ARGS
+bench: build ## Measure the docs' figures again, or only the sections in ARGS
 	$(BIN)/python scripts/update_figures.py $(ARGS)
 
 gpu-wheels: | $(BIN)/pip ## Fetch all but torch that the next three need, for a machine with no network
@@ -167,10 +167,6 @@ $(VENV)/.build-tools: requirements-dev.txt | $(BIN)/pip
 
 $(VENV)/.tools: $(VENV)/.build-tools
 	$(LOCKED) $(PIP) install -r requirements-dev.txt
-	@touch $@
-
-$(VENV)/.gpt2: $(VENV)/.rondel
-	$(LOCKED) $(PIP) install --quiet transformers
 	@touch $@
 
 # Spark also needs Java 17 or later, which pip does not bring.

@@ -235,7 +235,10 @@ std::string describe_join_refusal(const Call& call, std::span<const Side> joined
 
 std::string describe_departure(const Call& call, std::span<const Side> gone) {
   // A shutdown's site says how it came about.
-  return ranks_of(gone) + " " + site(*gone[0].call) + " without making " + describe_call(call) +
+  const std::string text =
+      ranks_of(gone) + " " + site(*gone[0].call) + " without making " + describe_call(call);
+  if (call.label && !call.label->remedy.empty()) return text + "\n" + call.label->remedy;
+  return text +
          "\nEvery rank must make the same calls. Check that none leaves its loop early. If ranks "
          "get different numbers of batches, let each call join() after its loop.";
 }

@@ -162,6 +162,7 @@ void bind_engine(nb::module_& module) {
   module.def("receive_from_any", &receive_from_any, "senders"_a, "name"_a, "shape"_a, "address"_a,
              "owners"_a, "stream"_a.none());
   module.def("is_calling_thread", &is_calling_thread);
+  module.def("count_this_thread", &count_this_thread);
   module.def("work_in_background", &work_in_background);
 
   nb::class_<EngineRef>(module, "Engine")

@@ -217,6 +217,9 @@ def set_profiler(record: Callable[..., Any] | None) -> None:
 def is_calling_thread() -> bool:
     """Return whether this thread has made a call or waited for one, other than in background."""
 
+def count_this_thread() -> None:
+    """Count this thread among those that make calls, before it has made one."""
+
 def work_in_background() -> None:
     """Say that this thread waits only on the program's behalf, and so is in no deadlock."""
 

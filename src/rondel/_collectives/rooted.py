@@ -61,7 +61,8 @@ def gather(
     spec = specs.movement(Kind.GATHER, adapter, source.dtype, root, equal_rows=equal_rows)
     is_root, (own, *row) = root == group_rank(process_set), tuple(source.shape) or (1,)
     guess, out = (own * ranks * is_root, *row), out if is_root else None
-    output = Output(adapter, array, source, guess, out, any_rows=True, shift=-root * source.nbytes)
+    shift = -root * source.nbytes if equal_rows else None
+    output = Output(adapter, array, source, guess, out, any_rows=True, shift=shift)
     splits = [own * (rank == root) for rank in range(ranks)]
     return ops.move_rows(
         Kind.GATHER, spec, name, process_set, adapter, source, output, splits, rows, wait=wait

@@ -169,7 +169,8 @@ def ranks_of(process_set: ProcessSet) -> list[int]:
 
 def title_of(process_set: ProcessSet) -> str:
     if isinstance(process_set, PrivateSet):
-        return process_set.title
+        # A later set may have the same title, and must not get this one's messages.
+        return f"{process_set.title} (id {(process_set.process_set_id or 0) % 16**8:08x})"
     return f"process set {process_set.process_set_id}"
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import data
+from standin import posing
 
 import rondel.torch as hvd
 
@@ -36,9 +37,7 @@ WAYS = {
 
 
 @pytest.fixture(params=WAYS)
-def make(request, layout):
-    if request.param == "dropped" and layout.gpu:
-        return WAYS["waited"]  # On a GPU, only a wait orders the caller's stream.
+def make(request):
     return WAYS[request.param]
 
 
@@ -226,8 +225,8 @@ def test_groups_of_gloo_and_rondels_own_sets_stay_apart(added, size, monkeypatch
     [
         (lambda odd: dist.all_reduce(torch.ones(2 + odd)), r"\[2\] .*rank 1 +float32 \[3\]"),
         (
-            lambda odd: dist.barrier() if odd else dist.all_reduce(torch.ones(2)),
-            r"different calls.* allreduce .*rank 1 +barrier",
+            lambda odd: dist.broadcast(torch.ones(2), 0) if odd else dist.all_reduce(torch.ones(2)),
+            r"different calls.* allreduce .*rank 1 +broadcast",
         ),
         (
             lambda odd: all_gather_single(torch.ones(hvd.size() * (2 + odd)), torch.ones(2 + odd)),
@@ -253,6 +252,85 @@ def test_splits_that_add_up_but_differ_are_a_mismatch(rank, size):
             work.wait()
     else:
         work.wait()
+
+
+def test_any_number_of_works_may_be_dropped(rank, size):
+    outputs = torch.zeros(1000, size, 1)
+    for output in outputs:
+        dist.all_gather(list(output), torch.ones(1), async_op=True)
+    dist.barrier()
+    assert outputs.min() == 1
+
+
+@pytest.mark.several_ranks
+def test_a_dropped_works_error_is_raised_by_the_next_wait(rank):
+    dist.all_reduce(torch.ones(2 + (rank == 1)), async_op=True)
+    with pytest.raises(hvd.MismatchError, match="ranks disagree on allreduce"):
+        dist.barrier()
+    dist.barrier()
+
+
+@pytest.mark.several_ranks
+def test_a_message_does_not_reach_the_next_group_of_that_name(rank, restart):
+    if rank == 0:
+        dist.isend(torch.tensor([111]), 1)
+    dist.destroy_process_group()
+    hvd.init_process_group()
+    if rank == 0:
+        dist.send(torch.tensor([222]), 1)
+    elif rank == 1:
+        dist.recv(tensor := torch.tensor([0]), 0)
+        assert tensor.item() == 222
+    restart()
+
+
+@pytest.mark.gpu("standin")
+@pytest.mark.layouts("openmpi-3-nccl-standin")
+def test_the_cpu_and_the_gpu_have_their_own_orders(rank, size):
+    tensors = [posing.place(torch.ones(2), -1), torch.ones(3)]
+    for work in [dist.all_reduce(t, async_op=True) for t in tensors[:: 1 if rank else -1]]:
+        work.wait()
+    assert torch.cat(tensors).tolist() == [size] * 5
+
+
+def test_a_future_may_be_asked_for_after_its_group_has_gone(size):
+    work = dist.all_reduce(torch.ones(1), group=(group := dist.new_group()), async_op=True)
+    dist.destroy_process_group(group)
+    assert work.get_future().wait()[0].item() == size
+
+
+@pytest.mark.gpu(None)
+@pytest.mark.several_ranks
+def test_a_callback_that_waits_for_a_later_future_ends_with_the_timeout(rank, default_group):
+    if rank > 0:
+        hvd.barrier()  # Rank 0 attaches its callback first.
+        dist.barrier(), dist.barrier()
+        return
+    first = dist.barrier(async_op=True).get_future()
+    default_group.set_timeout(datetime.timedelta(seconds=2))
+    second = dist.barrier(async_op=True).get_future()
+    stuck = first.then(lambda _: second.wait())
+    hvd.barrier()
+    with pytest.raises(RuntimeError, match="must not wait for a later future"):
+        stuck.wait()
+
+
+@pytest.mark.thorough
+@pytest.mark.layouts("openmpi-2-shm")
+def test_a_slow_callback_is_no_deadlock(rank, size):
+    other, tensor = dist.new_group(), torch.ones(1)
+
+    def slowly(_):
+        time.sleep(6 * (rank == 0))
+        dist.all_reduce(tensor)
+
+    time.sleep(0.3 * rank)  # So rank 0's callback is attached in time to run in a thread.
+    future = dist.barrier(async_op=True).get_future().then(slowly)
+    if rank == 1:
+        future.wait()
+    dist.barrier(other)
+    future.wait()
+    assert tensor.item() == size
 
 
 @pytest.mark.several_ranks

@@ -50,6 +50,18 @@ def test_out_may_overlap_the_input_anywhere(api, call, rank, size):
         data.assert_equal(result, expected, f"shifted by {shift}")
 
 
+@pytest.mark.several_ranks
+def test_out_may_overlap_the_input_where_equal_rows_would_have_put_it(api, rank, size):
+    inputs = [data.sample(other, 150_000 if other == 0 else 100_000) for other in range(size)]
+    for call, options in ("allgather", {}), ("gather", {"root_rank": 1}):
+        out = api.array(torch.zeros(sum(map(len, inputs))))
+        own = out[rank * len(inputs[rank]) :][: len(inputs[rank])]
+        own[...] = api.array(inputs[rank])
+        getattr(api, call)(own, out=out, **options)
+        if rank == 1:
+            data.assert_equal(out, torch.cat(inputs))
+
+
 @pytest.mark.parametrize("call", ["allreduce", "allgather", "reducescatter"])
 @pytest.mark.parametrize("suffix", ["", "_async"])
 def test_grouped_calls(api, call, suffix, rank, size):

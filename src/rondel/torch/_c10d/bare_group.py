@@ -1,7 +1,6 @@
 """All of a `ProcessGroup` but its calls: its name, its timeout, its works and its end."""
 
 import datetime
-from collections import deque
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -12,21 +11,23 @@ from torch import Tensor
 
 from rondel._runtime.process_sets import PrivateSet
 from rondel.torch._c10d.buffers import Target
-from rondel.torch._c10d.futures import Completer
-from rondel.torch._c10d.work import Finish, Work
+from rondel.torch._c10d.work import Finish, Lane, Work
 
 
 class BareGroup(dist.ProcessGroup):
-    def __init__(self, members: PrivateSet, store: dist.Store, timeout: float) -> None:
+    def __init__(self, sets: Sequence[PrivateSet], store: dist.Store, timeout: float) -> None:
+        """A second set serves the tensors on GPUs, which then have an order of their own.
+
+        Scripts for Gloo beside NCCL rely on that, as when a thread saves a checkpoint.
+        """
+        self._members = members = sets[0]
         self._ranks: list[int] = members.membership.ranks
         self._rank = self._ranks.index(members.world.rank)
         super().__init__(self._rank, len(self._ranks))  # type: ignore[call-arg]
-        self._members, self._store, self._timeout = members, store, timeout
+        self._lanes, self._store, self._timeout = list(map(Lane, sets)), store, timeout
         self._algorithm = members.world.settings.algorithm
         self._name = self._description = ""
-        self._completer = Completer()
         self._batch: Work | None = None
-        self._unfinished: deque[Work] = deque()
 
     # The base class leaves all this to C++ back ends, of which this group has none.
 
@@ -67,8 +68,8 @@ class BareGroup(dist.ProcessGroup):
         self._timeout = timeout.total_seconds() or float("inf")
 
     def shutdown(self) -> None:
-        self._completer.close()
-        self._members.close()
+        for lane in self._lanes:
+            lane.members.close()
 
     abort = shutdown
 
@@ -84,8 +85,12 @@ class BareGroup(dist.ProcessGroup):
 
     # These methods serve the calls.
 
+    def _lane(self, tensor: Tensor) -> Lane:
+        return self._lanes[-1 if tensor.is_cuda else 0]
+
     def _work(
         self,
+        lane: Lane,
         calls: Sequence[int],
         tensors: list[Tensor],
         opts: Any,
@@ -101,8 +106,7 @@ class BareGroup(dist.ProcessGroup):
                 target.store()
 
         last = finish_all if copies or finish else None
-        work = Work(calls, tensors, self._limit(opts), self._completer, last, self._unfinished)
-        return self._batched(work)
+        return self._batched(Work(calls, tensors, self._limit(opts), lane, last))
 
     def _batched(self, work: Work) -> Work:
         if self._batch is not None:

@@ -10,6 +10,7 @@ from rondel._errors import RondelError
 from rondel._interface import lifecycle
 from rondel._runtime import world
 from rondel._runtime.process_sets import PrivateSet
+from rondel.torch import _internals
 from rondel.torch._c10d.group import RondelGroup
 
 _started: world.World | None = None
@@ -29,8 +30,9 @@ def create(options: Any) -> RondelGroup:
         _join_beside_another_back_end(ranks)
         _require_same_place(dist.get_rank(), dist.get_world_size())
     title = f"torch's group {name[:8]}" if ranks else "torch's default group"
-    members = PrivateSet(ranks or list(range(options.group_size)), title, seconds)
-    return RondelGroup(members, options.store, seconds)
+    titles = [title, *[f"{title} for GPUs"] * _internals.has_cuda()]
+    sets = [PrivateSet(ranks or list(range(options.group_size)), one, seconds) for one in titles]
+    return RondelGroup(sets, options.store, seconds)
 
 
 def _join(group: launchers.FormingGroup) -> None:

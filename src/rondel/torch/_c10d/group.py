@@ -6,7 +6,7 @@ arguments are torch's, and its C++ calls them too.
 
 import datetime
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -21,7 +21,7 @@ from rondel._runtime.process_sets import group_of
 from rondel.torch import _internals
 from rondel.torch._c10d.bare_group import BareGroup
 from rondel.torch._c10d.buffers import Target, flat
-from rondel.torch._c10d.work import Finish, Receive, Work
+from rondel.torch._c10d.work import Finish, Lane, Receive, Work
 from rondel.torch._comm import fast_path, sparse
 from rondel.torch._comm.tensors import ADAPTER
 
@@ -38,68 +38,72 @@ _PLAIN_OPS = {
 _OPS = _PLAIN_OPS | {dist.ReduceOp.PREMUL_SUM: ReduceOp.Sum}
 _SHORTEST = datetime.timedelta(microseconds=1)
 _BARRIER = _core.CollectiveSpec(Kind.BARRIER, in_order=True)
-_allreduce_at_once = fast_path.native(Kind.ALLREDUCE, in_place=True).run_flat
-_broadcast_at_once = fast_path.native(Kind.BROADCAST, in_place=True).run_flat
+_allreduce = fast_path.native(Kind.ALLREDUCE, in_place=True).run_flat
+_broadcast = fast_path.native(Kind.BROADCAST, in_place=True).run_flat
 
 
 class RondelGroup(BareGroup):
     def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None) -> Work | None:
         """As with NCCL, a blocking call may have no work. Microseconds count on that path."""
-        if type(opts) is dist.AllreduceOptions and not (opts.asyncOp or self._unfinished):
-            op, algorithm = _PLAIN_OPS.get(opts.reduceOp.op), self._algorithm
-            if op is not None and len(tensors) == 1:
-                group = group_of(self._members)
-                if _allreduce_at_once(group, tensors[0], op, algorithm, self._limit(opts)):
-                    return None
-        tensors, op = _listed(tensors), getattr(opts, "reduceOp", opts)
+        lane = self._lane((tensors := _listed(tensors))[0])
+        if type(opts) is dist.AllreduceOptions and not (opts.asyncOp or lane.works):
+            op, group = _PLAIN_OPS.get(cast(Any, opts.reduceOp).op), group_of(lane.members)
+            is_plain = op is not None and len(tensors) == 1
+            if is_plain and _allreduce(group, tensors[0], op, self._algorithm, self._limit(opts)):
+                return None
+        op = getattr(opts, "reduceOp", opts)
         if tensors[0].is_sparse:
-            return self._allreduce_sparse(tensors, _op(op), opts)
+            return self._allreduce_sparse(lane, tensors, _op(op), opts)
         targets = [Target([tensor]) for tensor in tensors]
         rows = [_premultiplied(target.row, op, in_place=True) for target in targets]
-        options: Any = {"op": _op(op), "process_set": self._members, "in_place": True}
+        options: Any = {"op": _op(op), "process_set": lane.members, "in_place": True}
         if len(rows) == 1:
             call = ops.allreduce(ADAPTER, rows[0], wait=False, **options)
         else:
             call = grouped.start_allreduce(rows, **options)
-        return self._work([call], tensors, opts, targets)
+        return self._work(lane, [call], tensors, opts, targets)
 
     allreduce_coalesced = allreduce
 
-    def _allreduce_sparse(self, tensors: list[Tensor], op: int, opts: Any) -> Work:
+    def _allreduce_sparse(self, lane: Lane, tensors: list[Tensor], op: int, opts: Any) -> Work:
         def finish(totals: list[Tensor]) -> None:
             for tensor, total in zip(tensors, totals, strict=True):
                 with torch.no_grad():
                     tensor.copy_(total)
 
-        calls = [sparse.start(tensor, None, op, self._members) for tensor in tensors]
-        return self._work(calls, tensors, opts, finish=finish)
+        calls = [sparse.start(tensor, None, op, lane.members) for tensor in tensors]
+        return self._work(lane, calls, tensors, opts, finish=finish)
 
     def reduce(self, tensors: Any, opts: Any, op: Any = None, timeout: Any = None) -> Work:
         (tensor,) = tensors = _listed(tensors)
         root, op = getattr(opts, "rootRank", opts), getattr(opts, "reduceOp", op)
-        targets = [Target([tensor])] * (root == self._rank)
-        row = _premultiplied(targets[0].row if targets else flat([tensor]), op)
-        out, place = targets[0].row if targets else None, self._ranks[root]
-        call = rooted.reduce(
-            ADAPTER, row, place, None, _op(op), 1.0, 1.0, self._members, out=out, wait=False
-        )
-        return self._work([call], tensors, opts, targets)
+        lane, targets = self._lane(tensor), [Target([tensor])] if root == self._rank else []
+        out = targets[0].row if targets else None
+        call = self._reduce(lane, flat([tensor]) if out is None else out, root, op, out)
+        return self._work(lane, [call], tensors, opts, targets)
+
+    def _reduce(self, lane: Lane, row: Tensor, root: int, op: Any, out: Tensor | None) -> int:
+        options = self._ranks[root], None, _op(op), 1.0, 1.0, lane.members
+        return rooted.reduce(ADAPTER, _premultiplied(row, op), *options, out=out, wait=False)
 
     def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None) -> Work | None:
-        tensors, root = _listed(tensors), getattr(opts, "rootRank", opts or 0)
-        (tensor,) = tensors
-        if type(opts) is dist.BroadcastOptions and not (opts.asyncOp or self._unfinished):
-            group = group_of(self._members)
-            if _broadcast_at_once(group, tensor, root, None, self._limit(opts)):
-                return None
-        targets = [Target([tensor])] * (root != self._rank)
+        (tensor,) = tensors = _listed(tensors)
+        lane, root = self._lane(tensor), getattr(opts, "rootRank", opts or 0)
+        is_plain = type(opts) is dist.BroadcastOptions and not (opts.asyncOp or lane.works)
+        if is_plain and _broadcast(group_of(lane.members), tensor, root, None, self._limit(opts)):
+            return None
+        targets = [] if root == self._rank else [Target([tensor])]
         row, place = targets[0].row if targets else flat([tensor]), self._ranks[root]
-        call = ops.broadcast(ADAPTER, row, place, None, self._members, in_place=True, wait=False)
-        return self._work([call], tensors, opts, targets)
+        call = ops.broadcast(ADAPTER, row, place, None, lane.members, in_place=True, wait=False)
+        return self._work(lane, [call], tensors, opts, targets)
 
     def barrier(self, opts: Any = None, timeout: Any = None) -> Work:
         operation = group_of(self._members).start(_BARRIER, None, (0,), 0, 0, None, wait=False)
-        return self._work([handles.register(operation, lambda _: None, None, None)], [], opts)
+        call = handles.register(operation, lambda _: None, None, None)
+        work = self._work(self._lanes[0], [call], [], opts)
+        for earlier in [one for lane in self._lanes[1:] for one in list(lane.works)[-1:]]:
+            work.absorb(earlier)
+        return work
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:  # noqa: FBT001, FBT002
         """Any of Rondel's barriers names all late ranks. A timeout of zero waits for nobody."""
@@ -128,16 +132,17 @@ class RondelGroup(BareGroup):
         self, lists: Sequence[Sequence[Tensor]], inputs: list[Tensor], results: Any, opts: Any
     ) -> Work:
         """Each input has a list of outputs: one for each rank, or one for all."""
-        calls, targets, checks = [], [Target(outputs) for outputs in lists], []
+        lane, targets = self._lane(inputs[0]), [Target(outputs) for outputs in lists]
+        calls, checks = [], []
         for outputs, target, own in zip(lists, targets, inputs, strict=True):
             sizes = self._sizes(outputs) if len(outputs) > 1 else [own.numel()] * self.size()
             rows: list[int] = []
             options: Any = {"out": target.row, "rows": rows, "equal_rows": len(set(sizes)) == 1}
             calls.append(
-                ops.allgather(ADAPTER, flat([own]), None, self._members, wait=False, **options)
+                ops.allgather(ADAPTER, flat([own]), None, lane.members, wait=False, **options)
             )
             checks.append((rows, sizes))
-        return self._work(calls, list(results), opts, targets, self._checking(checks))
+        return self._work(lane, calls, list(results), opts, targets, self._checking(checks))
 
     def gather(self, outputs: Any, inputs: Any, opts: Any, timeout: Any = None) -> Work:
         root = getattr(opts, "rootRank", opts)
@@ -146,43 +151,44 @@ class RondelGroup(BareGroup):
         targets, checks = list(map(Target, lists)), [(rows, self._sizes(one)) for one in lists]
         options: Any = {"out": targets[0].row if targets else None, "rows": rows, "wait": False}
         own, place = flat(_listed(inputs)), self._ranks[root]
-        call = rooted.gather(ADAPTER, own, place, None, self._members, equal_rows=True, **options)
-        return self._work([call], lists[0] if lists else [], opts, targets, self._checking(checks))
+        lane = self._lane(own)
+        call = rooted.gather(ADAPTER, own, place, None, lane.members, equal_rows=True, **options)
+        return self._work(
+            lane, [call], lists[0] if lists else [], opts, targets, self._checking(checks)
+        )
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any, timeout: Any = None) -> Work:
         root, target = getattr(opts, "rootRank", opts), Target(_listed(outputs))
-        row, sizes = target.row[:0], None
+        lane, row, sizes = self._lane(target.row), target.row[:0], None
         if root == self._rank:
             parts = inputs if isinstance(outputs, Tensor) else inputs[0]
             row, sizes = flat(parts), self._sizes(parts)
         call = rooted.scatter(
-            ADAPTER, row, self._ranks[root], sizes, None, self._members, out=target.row, wait=False
+            ADAPTER, row, self._ranks[root], sizes, None, lane.members, out=target.row, wait=False
         )
-        return self._work([call], _listed(outputs), opts, [target])
+        return self._work(lane, [call], _listed(outputs), opts, [target])
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None, **_: Any) -> Work:
         (parts,) = [inputs] if isinstance(outputs, Tensor) else inputs
         (output,) = _listed(outputs)
         if len(set(self._sizes(parts))) == 1:
             return self.reduce_scatter_single(output, flat(parts), opts)
-        op, target, calls = getattr(opts, "reduceOp", opts), Target([output]), []
-        for place, part in zip(self._ranks, parts, strict=True):
-            row, options = _premultiplied(flat([part]), op), (_op(op), 1.0, 1.0, self._members)
-            calls.append(
-                rooted.reduce(ADAPTER, row, place, None, *options, out=target.row, wait=False)
-            )
-        return self._work(calls, [output], opts, [target])
+        op, lane, target = getattr(opts, "reduceOp", opts), self._lane(output), Target([output])
+        rows = [flat([part]) for part in parts]
+        calls = [self._reduce(lane, row, root, op, target.row) for root, row in enumerate(rows)]
+        return self._work(lane, calls, [output], opts, [target])
 
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         op, targets = getattr(opts, "reduceOp", opts), [Target([output]) for output in outputs]
         for output, own in zip(outputs, inputs, strict=True):
             self._require_whole(own, output, "input", "output")
-        options: Any = {"op": _op(op), "process_set": self._members, "wait": False}
+        lane = self._lane(inputs[0])
+        options: Any = {"op": _op(op), "process_set": lane.members, "wait": False}
         calls = [
             ops.reducescatter(ADAPTER, _premultiplied(flat([own]), op), out=target.row, **options)
             for target, own in zip(targets, inputs, strict=True)
         ]
-        return self._work(calls, outputs, opts, targets)
+        return self._work(lane, calls, outputs, opts, targets)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
@@ -199,11 +205,11 @@ class RondelGroup(BareGroup):
     def _alltoall(
         self, outputs: Any, inputs: Any, received: list[int], sent: list[int], opts: Any
     ) -> Work:
-        target, rows = Target(outputs), list[int]()
+        lane, target, rows = self._lane(inputs[0]), Target(outputs), list[int]()
         call = ops.alltoall(
-            ADAPTER, flat(inputs), sent, None, self._members, out=target.row, rows=rows, wait=False
+            ADAPTER, flat(inputs), sent, None, lane.members, out=target.row, rows=rows, wait=False
         )
-        return self._work([call], outputs, opts, [target], self._checking([(rows, received)]))
+        return self._work(lane, [call], outputs, opts, [target], self._checking([(rows, received)]))
 
     # Releases before 2.13 call the methods by these names.
     _allgather_base, allgather_into_tensor_coalesced = (

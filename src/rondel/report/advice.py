@@ -92,7 +92,9 @@ def notes(report: Report) -> Iterator[str]:
             "The figures are for all of it."
         )
     if not report.knows_loading:
-        yield "It has no waits for a torch DataLoader, so any data loading counts as compute."
+        yield (
+            "It has few or no waits for a torch DataLoader, so any data loading counts as compute."
+        )
     if groups := report.torch_groups:
         shown = [f"{n} has {listed('rank', groups[n])}" for n in list(groups)[:_MOST_GROUPS]]
         more = ", and so on" * (len(groups) > len(shown))

@@ -54,7 +54,7 @@ class Report(NamedTuple):
     """This share of the calls lies outside whole steps."""
     is_cut_short: bool
     knows_loading: bool
-    """Without waits for data in the trace, any that there were count as compute."""
+    """Unless the trace shows the steps' waits for data, all such waits count as compute."""
     torch_groups: dict[int, list[int]]
     """These ranks have calls in each group of `torch.distributed`."""
 
@@ -67,13 +67,14 @@ def analyse(trace: Trace) -> Report:
         int(calls.rank[first]): slice(first, first + count)
         for first, count in zip(*runs(calls.rank), strict=True)
     }
-    activities = {rank: Activity(calls[own], trace.loading.get(rank)) for rank, own in rows.items()}
     stepping = {rank: found for rank, own in rows.items() if (found := windows(calls[own], roles))}
     stepping = stepping or {
         rank: found
         for rank in rows
         if rank in trace.step_ends and (found := plain_windows(trace.step_ends[rank]))
     }
+    loading = trace.loading if _shows_loading(trace, stepping) else {}
+    activities = {rank: Activity(calls[own], loading.get(rank)) for rank, own in rows.items()}
 
     whole = np.array([calls.made.min()]), np.array([calls.finished.max()])
     edges = {rank: (own.start, own.end) for rank, own in stepping.items()}
@@ -121,9 +122,19 @@ def analyse(trace: Trace) -> Report:
         absent=[rank for rank in trace.hosts if rank not in rows],
         left_out=1 - float(is_covered.mean()),
         is_cut_short=trace.is_cut_short,
-        knows_loading=bool(trace.loading),
+        knows_loading=bool(loading),
         torch_groups=_torch_groups(trace, {each.series.torch_group for each in moved} - {0}),
     )
+
+
+def _shows_loading(trace: Trace, stepping: dict[int, Windows]) -> bool:
+    """A prefetcher may leave one mark an epoch, for `iter`, and none for the waits for batches."""
+    for rank in stepping.keys() & trace.loading.keys():
+        own, starts = stepping[rank], np.sort(trace.loading[rank][:, 0])
+        is_marked = np.searchsorted(starts, own.start) < np.searchsorted(starts, own.end)
+        if is_marked.mean() >= 0.5:
+            return True
+    return not stepping
 
 
 def _torch_groups(trace: Trace, numbers: set[int]) -> dict[int, list[int]]:

@@ -197,6 +197,18 @@ def test_loading_is_neither_compute_nor_blocked_time(tmp_path):
     assert "waits for its data for 30 ms a step, or 30% of its time" in advice(report)[0]
 
 
+@pytest.mark.parametrize(("every", "is_known"), [(2, True), (3, False), (20, False)])
+def test_loading_is_known_only_if_half_the_steps_have_marks(tmp_path, every, is_known):
+    job = Job(tmp_path, 2).train(41, lambda step: {1: 30})
+    for zero in range(200, 4200, 100 * every):
+        job.mark(0, zero, zero + 1)
+    report = job.report()
+    assert report.blame.stragglers == [1]
+    assert report.knows_loading == (report.mean.loading > 0) == is_known
+    assert ("compute on rank 1" in headline(report)) == is_known
+    assert ("any data loading counts as compute" in summary(report)) != is_known
+
+
 def test_each_straggler_has_its_own_cause(tmp_path):
     job = Job(tmp_path, 8).train(41, lambda step: {1: 29, 2: 29} | {1 + step % 2: 30})
     for zero in range(100, 4200, 100):

@@ -19,10 +19,8 @@ from rondel._bootstrap.control_channel import ControlChannel, Topic
 from rondel._bootstrap.protocol import Bootstrap
 from rondel._bootstrap.topology import Place
 from rondel._errors import RondelError
+from rondel._timeline.group_ids import FIRST_PAIR_ID, PRIVATE_IDS
 
-_FIRST_PAIR_ID = 1 << 32
-_PRIVATE_IDS = range(1 << 48, 1 << 52)
-"""A timeline is JSON, whose readers keep only 53 bits of a number."""
 _BARRIER = _core.CollectiveSpec(_core.Kind.BARRIER)
 _PAIR_BYTES = _core.channel_bytes(0, [0, 0])
 
@@ -97,7 +95,7 @@ class Groups:
         self._private_counts[tuple(ranks)] += 1
         seed = repr((ranks, self._private_counts[tuple(ranks)])).encode()
         digest = int.from_bytes(hashlib.sha256(seed).digest(), "little")
-        number = _PRIVATE_IDS[digest % len(_PRIVATE_IDS)]
+        number = PRIVATE_IDS[digest % len(PRIVATE_IDS)]
         self.private[number] = self._join(number, ranks)
         return number, self.private[number]
 
@@ -182,7 +180,7 @@ class Groups:
         if self._hosts[low] == self._hosts[high]:
             index = math.comb(self._local_ranks[high], 2) + self._local_ranks[low]
             channels, offset = self._channels, self._pairs_start + index * _PAIR_BYTES
-        number = _FIRST_PAIR_ID + math.comb(high, 2) + low
+        number = FIRST_PAIR_ID + math.comb(high, 2) + low
         self._pairs[peer] = self._open(number, ranks, self._pair_network, channels, offset)
         return self._pairs[peer]
 
@@ -194,7 +192,7 @@ class Groups:
         channels: _core.SharedMemory | None,
         offset: int = 0,
     ) -> _core.Group:
-        host, is_pair = self._hosts[self._rank], _FIRST_PAIR_ID <= number < _PRIVATE_IDS.start
+        host, is_pair = self._hosts[self._rank], FIRST_PAIR_ID <= number < PRIVATE_IDS.start
         return self.engine.add_group(
             id=number,
             ranks=ranks,

@@ -20,8 +20,6 @@ from rondel._timeline.marks import Mark
 
 VERSION = 3
 """Version 2 had no marks. Version 1 also stated no version, and had some fields only in names."""
-FIRST_PAIR, FIRST_PRIVATE = 1 << 32, 1 << 48
-"""A process set's id is below these. Pairs of ranks follow, and then torch.distributed's groups."""
 _ROW_OF_MARKS = 1 << 20
 _END = b"\n]\n"
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT

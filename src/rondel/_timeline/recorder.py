@@ -14,7 +14,8 @@ from rondel import _core
 from rondel._bootstrap.control_channel import ControlChannel, Topic
 from rondel._bootstrap.topology import Place
 from rondel._timeline import clocks, marks
-from rondel._timeline.chrome_trace import FIRST_PRIVATE, Span, TraceFile
+from rondel._timeline.chrome_trace import Span, TraceFile
+from rondel._timeline.group_ids import PRIVATE_IDS
 from rondel._timeline.marks import Mark
 
 _PERIOD = 0.1
@@ -58,7 +59,7 @@ class _Merger:
         self.file.add(0, spans, 0)
         for span in spans:
             # Another process set's id may be given out again, and with it the sequence numbers.
-            if span.group == 0 or span.group >= FIRST_PRIVATE:
+            if span.group == 0 or span.group in PRIVATE_IDS:
                 self._agreements[span.group, span.sequence] = span.offered, span.agreed
                 self._newest[span.group] = span.sequence
         while len(self._agreements) > _REMEMBERED:

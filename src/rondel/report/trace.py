@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rondel._timeline.chrome_trace import FIRST_PRIVATE, VERSION
+from rondel._timeline.chrome_trace import VERSION
+from rondel._timeline.group_ids import PRIVATE_IDS
 from rondel.report.events import FOREIGN, MOST_BYTES, TOO_LARGE, TraceError, events
 
 Integers = NDArray[np.int64]
@@ -137,7 +138,7 @@ def _gather(stream: Iterable[dict[str, Any] | None]) -> Trace:
 
 
 def _with_torch_groups(series: list[Series]) -> list[Series]:
-    ids = dict.fromkeys(each.process_set for each in series if each.process_set >= FIRST_PRIVATE)
+    ids = dict.fromkeys(x.process_set for x in series if x.process_set >= PRIVATE_IDS.start)
     numbers = {process_set: number for number, process_set in enumerate(ids, 1)}
     return [each._replace(torch_group=numbers.get(each.process_set, 0)) for each in series]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rondel._timeline.chrome_trace import FIRST_PAIR
+from rondel._timeline.group_ids import FIRST_PAIR_ID
 from rondel.report.trace import Series
 
 _MOST_LISTED = 8
@@ -69,4 +69,4 @@ def title(series: Series) -> str:
     if series.torch_group:
         return f"{text} (group {series.torch_group})"
     # A call between two ranks has them in its name, and the program never sees its process set.
-    return f"{text} (set {series.process_set})" if 0 < series.process_set < FIRST_PAIR else text
+    return f"{text} (set {series.process_set})" if 0 < series.process_set < FIRST_PAIR_ID else text

@@ -1,7 +1,9 @@
 """The parts of `rondel.ray` and `rondel.spark` that need neither library."""
 
 import importlib
+import os
 import pickle
+import subprocess
 import sys
 
 import pytest
@@ -50,6 +52,8 @@ def test_machines_with_one_name_are_two_hosts():
         ([site("a", "5"), site("b", "0"), site("a", "2")], ["5,2", "5,2", "0"]),
         ([site("a", "0", "1"), site("a", "2", "3")], ["0,2,1,3"] * 2),
         ([site("a", "1"), site("a", "1")], ["1"] * 2),
+        ([site("a", gpu) for gpu in "0001"], ["0,1", "1,0", "0,1", "0,1"]),
+        ([site("a", gpu) for gpu in "00112"], ["0,1,2", "2,0,1", "2,0,1", "1,2,0", "1,2,0"]),
     ],
 )
 def test_a_rank_sees_its_hosts_gpus_with_its_own_at_its_local_rank(sites, visible):
@@ -115,6 +119,22 @@ def test_an_answer_counts_only_once_it_is_whole():
         assert child.take_answer(received) is None
         received.append(byte)
     assert child.take_answer(received) == b"result" and not received
+
+
+def test_a_rank_whose_task_has_ended_does_not_start():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = child.command(sys.executable, writer)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[writer]) as rank:
+        os.close(writer)
+        assert rank.wait(30) == 1
+
+
+@pytest.mark.parametrize(("parent", "status"), [(os.getpid, 0), (os.getppid, 1)])
+def test_a_process_that_has_another_parent_ends_before_its_program(parent, status):
+    expected = parent()
+    process = subprocess.run(["true"], preexec_fn=lambda: child.end_with(expected), check=False)
+    assert process.returncode == status
 
 
 @pytest.mark.parametrize(("extra", "library"), [("ray", "ray"), ("spark", "pyspark")])

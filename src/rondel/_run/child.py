@@ -6,14 +6,15 @@ the pickled result, or a `RemoteError`.
 
 import os
 import pickle
+import select
 import signal
 import sys
-import time
 
 import cloudpickle
 
 from rondel._bootstrap import choice
-from rondel._run import failures, pickling
+from rondel._interface.lifecycle import shutdown
+from rondel._run import attempt, failures, pickling
 from rondel._runtime import tracebacks, watchdog
 from rondel.launch.rank_wrapper import signal_when_orphaned
 
@@ -34,9 +35,19 @@ def take_answer(received: bytearray) -> bytes | failures.RemoteError | None:
     return answer
 
 
-def main() -> None:
+def end_with(parent: int) -> None:
+    """Call this function between fork and exec, since Python takes long to get to `main`."""
     signal_when_orphaned(signal.SIGKILL)
-    descriptor, pid = int(sys.argv.pop()), os.getpid()
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def main() -> None:
+    descriptor = int(sys.argv.pop())
+    # The `executable` may be a script that forks. The signal is then unset, and the parent unknown.
+    signal_when_orphaned(signal.SIGKILL)
+    if _has_no_reader(descriptor):
+        os._exit(1)
     os.set_inheritable(descriptor, False)  # noqa: FBT003
 
     def report(outcome: bytes | failures.RemoteError) -> None:
@@ -45,18 +56,18 @@ def main() -> None:
             data = pickle.dumps(outcome)
             channel.writelines([len(data).to_bytes(_HEADER, "big"), data])
 
-    try:
+    with attempt.reporting_failure(report):
         call = sys.stdin.buffer.read()
         with watchdog.watching_init():  # Once the ranks have met, each notices another's end.
             choice.start()
         function, args, kwargs = pickling.loads(call)
         del call
         result = cloudpickle.dumps(function(*args, **kwargs))
-    except BaseException as error:
-        if os.getpid() != pid:
-            raise
-        report(failures.describe(error))
-        # The driver stops the job. Leaving first would bury this error under the other ranks'.
-        time.sleep(60)
-        os._exit(1)
+        shutdown()  # At exit, drifted weights would give the caller only a status.
     report(result)
+
+
+def _has_no_reader(pipe: int) -> bool:
+    poll = select.poll()
+    poll.register(pipe, select.POLLERR)
+    return bool(poll.poll(0))

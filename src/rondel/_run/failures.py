@@ -29,13 +29,15 @@ class RemoteError(NamedTuple):
     """An error is secondary if the rank has failed only because another rank had."""
 
 
-def describe(error: BaseException) -> RemoteError:
-    """The traceback leaves out the frame that has caught the error, which is Rondel's."""
+def describe(error: BaseException, own_frames: int = 1) -> RemoteError:
+    """The traceback leaves out the frames that have caught the error, which are Rondel's."""
     try:
         pickled = cloudpickle.dumps(error)
     except Exception:
         pickled = b""
-    below_main = error.__traceback__ and error.__traceback__.tb_next
+    below_main = error.__traceback__
+    for _ in range(own_frames):
+        below_main = below_main and below_main.tb_next
     return RemoteError(
         pickled,
         "".join(traceback.format_exception_only(error)).strip(),

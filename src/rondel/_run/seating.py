@@ -63,12 +63,15 @@ class Seating:
         found["HOROVOD_HOSTNAME"] = self._sites[rank].hostname
         found[launchers.OWN_STORE] = " ".join([str(venue.store_port), *venue.addresses])
         if gpus := _in_turn(self._sites[rank - local_rank :][:local_size]):
+            if own := self._sites[rank].gpus:  # Ranks that share GPUs are out of turn.
+                shift = (gpus.index(own[0]) - local_rank) % len(gpus)
+                gpus = gpus[shift:] + gpus[:shift]
             found["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         return found
 
 
 def _in_turn(sites: Sequence[Site]) -> list[str]:
-    """NCCL needs each rank to see its neighbours' GPUs. Its own first is at its local rank."""
+    """NCCL needs each rank to see its neighbours' GPUs. All ranks' first GPUs come first."""
     rounds = itertools.zip_longest(*(site.gpus for site in sites))
     return list(dict.fromkeys(gpu for gpu in itertools.chain(*rounds) if gpu is not None))
 

@@ -1,25 +1,22 @@
 """The program of each rank of `rondel.run`: it gets a function, calls it, and sends the result."""
 
-import contextlib
 import os
 import pickle
-import time
 from collections.abc import Callable
 
 import cloudpickle
 
 from rondel._bootstrap import choice
 from rondel._errors import RondelError
-from rondel._interface.lifecycle import shutdown
 from rondel._reporting import messages, supervision
-from rondel._run import failures, pickling
-from rondel._runtime import watchdog, world
+from rondel._run import attempt, pickling
+from rondel._runtime import watchdog
 from rondel.launch import stdin
 
 
 def main() -> None:
     rank = int(os.environ["HOROVOD_RANK"])
-    channel, pid = os.dup(1), os.getpid()  # The function may redirect its own output.
+    channel = os.dup(1)  # The function may redirect its own output.
 
     def tell(kind: str, data: bytes = b"") -> None:
         messages.write(channel, messages.own_line(kind, data))
@@ -29,23 +26,11 @@ def main() -> None:
             tell("part", data[start : start + messages.MOST_BYTES])
         tell(kind, str(len(data)).encode())
 
-    try:
+    with attempt.reporting_failure(lambda failure: report("raised", pickle.dumps(failure))):
         with watchdog.watching_init():  # The start waits for every rank.
             launched = choice.start()
         function, args, kwargs = pickling.loads(launched.broadcast(b"" if rank else _receive(tell)))
         result = cloudpickle.dumps(function(*args, **kwargs))
-    except BaseException as error:
-        if os.getpid() != pid or isinstance(error, KeyboardInterrupt) or supervision.has_paused:
-            raise
-        supervision.tell_failure(error, engine_is_broken=world.is_broken())
-        failure = failures.describe(error)
-        report("raised", pickle.dumps(failure))
-        if failure.is_secondary:  # The rank at fault may be waiting in a `finally: shutdown()`.
-            with contextlib.suppress(Exception):
-                shutdown()
-        # The driver stops the job. Leaving first would bury this error under the other ranks'.
-        time.sleep(60)
-        os._exit(1)
     report("returned", result)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -107,6 +108,8 @@ class RayExecutor:
             _checks.flag("use_current_placement_group", use_current_placement_group),
         )
         self._placement = Placement(self._demand)
+        # At exit, Ray frees all that the job holds.
+        weakref.finalize(self, self._placement.abandon).atexit = False
         self._names: list[str] = []
         self._as_horovod = False
         self._unawaited: list[Any] = []
@@ -157,10 +160,13 @@ class RayExecutor:
     ) -> list[Any]:
         """Start what `run` does, and return each rank's `ObjectRef`. They are ready together."""
         calls = self._unawaited = self._submit(Worker.run, _function(fn), *_arguments(args, kwargs))
-        remote: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0)
-        relay = remote(_calls.relay).options(num_returns=len(calls), scheduling_strategy="DEFAULT")
-        results = relay.remote(calls, self._names, self._actors(), as_horovod=self._as_horovod)
-        return results if len(calls) > 1 else [results]
+        relay = _calls.beside_caller(_calls.relay, len(calls) + 1)
+        *results, status = relay.remote(
+            calls, self._names, self._actors(), as_horovod=self._as_horovod
+        )
+        running = [one for one in self._placement.statuses if not _calls.are_done([one])]
+        self._placement.statuses = [*running, status]
+        return results
 
     def execute(
         self, fn: Callable[[Any], _Result], callbacks: Sequence[Callable[..., Any]] | None = None
@@ -172,7 +178,9 @@ class RayExecutor:
     def execute_single(self, fn: Callable[[Any], _Result]) -> _Result:
         """Call `fn` with rank 0's object, on that rank alone. An exception ends no worker."""
         call = self._actors()[0].attempt.remote(Worker.execute_alone, [_function(fn)])
-        return _calls.gather([call], self._names)[0]
+        with self._ending_on_failure():  # After an interrupt, rank 0 would still be busy.
+            ray.wait([call], fetch_local=False)
+        return _calls.gather([call], self._names, on_loss=self._placement.release)[0]
 
     def shutdown(self) -> None:
         """End the workers, and free their resources. `start` may follow again.
@@ -225,8 +233,12 @@ class RayExecutor:
 
     def _is_idle(self) -> bool:
         """A call of `run_remote` may still be running, or may have ended the workers."""
+        if not _calls.are_done(self._unawaited, 0.1):
+            return False
         try:
-            _calls.gather(self._unawaited, self._names, 0.1)
+            ray.get(self._placement.statuses, timeout=self.settings.timeout_s)
+        except ray.exceptions.GetTimeoutError:
+            pass  # The ranks have returned, and only their results are still on the way.
         except Exception:
             return False
         return True

@@ -1,6 +1,8 @@
 """This module gets the actors of a job from Ray, and gives them back."""
 
 import collections
+import contextlib
+import os
 import secrets
 from typing import Any, NamedTuple
 
@@ -36,7 +38,9 @@ class Demand(NamedTuple):
 class Placement:
     def __init__(self, demand: Demand) -> None:
         self.actors: list[Any] = []
-        self._demand = demand
+        self.statuses: list[Any] = []
+        """These are the statuses of the relays that may still be running, in order."""
+        self._demand, self._pid = demand, os.getpid()
         self._own_group: Any = None
 
     def acquire(self, seconds: float) -> seating.Seating:
@@ -81,12 +85,19 @@ class Placement:
 
     def release(self) -> None:
         actors, group, self.actors, self._own_group = self.actors, self._own_group, [], None
-        if not ray.is_initialized():  # Any call would start a new Ray.
+        self.statuses = []
+        if ray.is_initialized():  # Any call would start a new Ray.
+            _release([], actors, group)
+
+    def abandon(self) -> None:
+        """The executor is gone, but its caller may still want the results of `run_remote`."""
+        if not self.actors or os.getpid() != self._pid or not ray.is_initialized():
             return
-        for actor in actors:
-            ray.kill(actor)
-        if group is not None:
-            ray.util.remove_placement_group(group)
+        with contextlib.suppress(Exception):  # The actors may be those of an earlier `ray.init`.
+            if _calls.are_done(self.statuses):
+                self.release()
+            else:
+                _calls.beside_caller(_release).remote(self.statuses, self.actors, self._own_group)
 
     def _shortage(self, seconds: float) -> TimeoutError:
         def amounts(resources: dict[str, float]) -> str:
@@ -98,3 +109,12 @@ class Placement:
             f"{amounts(ray.cluster_resources())}, of which {amounts(ray.available_resources())} "
             "are free. Ask for less, or raise placement_group_timeout_s if nodes are on their way."
         )
+
+
+def _release(statuses: list[Any], actors: list[Any], group: Any) -> None:
+    if statuses:
+        ray.wait(statuses, num_returns=len(statuses), fetch_local=False)
+    for actor in actors:
+        ray.kill(actor)
+    if group is not None:
+        ray.util.remove_placement_group(group)

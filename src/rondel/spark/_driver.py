@@ -5,6 +5,7 @@ import math
 import pickle
 import secrets
 import time
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -68,6 +69,9 @@ class Driver:
         self._verdict = failures.Verdict()
         self._names: dict[int, str] = {}
         """This dict says what to call each task that has reported, by its index."""
+        self._ranks: dict[int, int] = {}
+        self._unshown: deque[Message] = deque()
+        """Output waits here, so that a slow stream holds up no other message."""
 
     def call(self, context: Any, terms: seat.Terms, executable: str | None, call: bytes) -> list:
         settings = context.getConf()
@@ -80,6 +84,9 @@ class Driver:
             except BaseException:
                 job.cancel()  # If the running tasks ended first, Spark would start those that wait.
                 raise
+            finally:
+                while self._unshown:
+                    self._show_next()
         results = job.results()
         return [pickle.loads(results[index]) for index in order]
 
@@ -92,7 +99,7 @@ class Driver:
                 sites[index], self._names[index] = body, f"task {index} on {body.hostname}"
                 if len(sites) == self._tasks:
                     seats = seating.Seating([sites[index] for index in range(self._tasks)])
-                    ranks = {index: rank for rank, index in enumerate(seats.order)}
+                    ranks = self._ranks = {index: rank for rank, index in enumerate(seats.order)}
                     self._names = {index: seats.name(rank) for index, rank in ranks.items()}
                     line.send(seats.order[0], "host", seats.peers())
             elif kind == "venue":
@@ -107,10 +114,13 @@ class Driver:
                 running.remove(index)
                 if not running:
                     break
-            else:
-                self._output.add(kind, ranks[index], body)
         self._verdict.raise_any()
         return seats.order
+
+    def _show_next(self) -> Message:
+        message = self._unshown.popleft()
+        self._output.add(message.kind, self._ranks[message.sender], message.body)
+        return message
 
     def _on_exit(self, name: str, status: int, has_returned: bool) -> None:  # noqa: FBT001
         if status or not has_returned:
@@ -118,11 +128,18 @@ class Driver:
             self._verdict.on_loss(f"{name} {describe_exit(status)}, {when} returned")
 
     def _messages(self, line: Line, job: SparkJob) -> Iterator[Message]:
-        """Yield what the tasks say, until the job has failed."""
+        """Yield what the tasks say and show their output, until the job has failed."""
         start_by, next_look = time.monotonic() + self._timeout, -math.inf
         while not self._verdict.is_due:
-            if message := line.receive(_TICK):
+            message = line.receive(0 if self._unshown else _TICK)
+            if message and message.kind in ("stdout", "stderr"):
+                self._unshown.append(message)
+                continue
+            if message:
                 yield message
+            elif self._unshown:
+                shown = self._show_next()
+                line.send(shown.sender, "shown", len(shown.body))
             if (now := time.monotonic()) < next_look:
                 continue
             next_look = now + _TICK

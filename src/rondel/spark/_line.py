@@ -4,6 +4,7 @@ Both ends prove the job's key before anything is read. The driver says:
 
     host       Open the venue, for these other hosts. Only rank 0's task is asked.
     start      Start the rank, with these variables.
+    shown      So many bytes of the rank's output have been written, so as many more may come.
 
 A task says:
 

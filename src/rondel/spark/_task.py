@@ -6,13 +6,14 @@ context would stay behind in one, and a rank that waits in a collective could no
 
 import contextlib
 import dataclasses
+import functools
 import os
-import selectors
+import select
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 import pyspark
@@ -23,6 +24,9 @@ from rondel.spark._line import DRIVER, Line
 _TICK = 0.1
 _MOST_HELD = 1 << 16
 """The start of a line waits for its end, unless the rank falls silent or it has so many bytes."""
+_MOST_UNSHOWN = 1 << 17
+"""Once the driver is so many bytes behind, the rank's pipes fill up, and its writes block."""
+_STREAMS = "stdout", "stderr"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +49,7 @@ class Order:
                 try:
                     if message and message.kind == "host":
                         line.send(DRIVER, "venue", seat.open_venue(self.terms, message.body, held))
-                    elif message:
+                    elif message and message.kind == "start":
                         result = self._run_rank(line, message.body)
                 except Exception as error:
                     line.send(DRIVER, "raised", failures.describe(error))
@@ -67,6 +71,7 @@ class Order:
                     stderr=subprocess.PIPE,
                     pass_fds=[writer],
                     start_new_session=True,
+                    preexec_fn=functools.partial(child.end_with, os.getpid()),
                 )
             with process:
                 try:
@@ -95,32 +100,63 @@ def _inherited() -> dict[str, str]:
 
 def _follow(process: subprocess.Popen[bytes], outcome: IO[bytes], line: Line) -> bytes:
     """Pass on the rank's output and error until it or the job ends, and return its result."""
-    pipes, result = selectors.PollSelector(), b""
-    held = {name: bytearray() for name in ("stdout", "stderr", "outcome")}
-    for name in held:
-        pipes.register(getattr(process, name, outcome), selectors.EVENT_READ, name)
-    has_ended = False
+    output, received, result = _Output(process, line), bytearray(), b""
+    answers = [outcome.fileno()]
     while not line.is_lost(DRIVER):
-        had_ended = has_ended
         has_ended = bool(os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
-        if has_ended and not had_ended:  # What the rank has started may keep the pipes open.
+        if has_ended:  # What the rank has started must write no more.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-        for key, _ in (ready := pipes.select(0 if has_ended else _TICK)):
-            held[key.data] += (data := os.read(key.fd, 1 << 20))
-            if not data:
-                pipes.unregister(key.fd)
-        for name in ("stdout", "stderr"):
-            text = held[name]
-            is_due = not ready or len(text) > _MOST_HELD
-            if end := len(text) if is_due else max(text.rfind(b"\n"), text.rfind(b"\r")) + 1:
-                line.send(DRIVER, name, bytes(text[:end]))
-                del text[:end]
-        if (answer := child.take_answer(held["outcome"])) is not None:
-            if isinstance(answer, failures.RemoteError):
-                line.send(DRIVER, "raised", answer)
-            else:
-                result = answer
-        if has_ended and not ready:
+        has_room = output.has_room()
+        pipes = [*answers, *output.pipes] if has_room else answers
+        ready = _readable(pipes, _TICK if has_room and not has_ended else 0)
+        if outcome.fileno() in ready:
+            received += (data := os.read(outcome.fileno(), 1 << 20))
+            answers = answers if data else []
+        answer = child.take_answer(received)
+        if has_ended or answer is not None:  # The rank's last words need no room.
+            output.pass_on(_readable(output.pipes, 0), is_due=True)
+        elif has_room:
+            output.pass_on(ready, is_due=not ready)
+        elif not ready:
+            output.has_room(_TICK)
+        if isinstance(answer, failures.RemoteError):
+            line.send(DRIVER, "raised", answer)
+        elif answer is not None:
+            result = answer
+        if has_ended:  # One read has emptied each pipe.
             break
     return result
+
+
+class _Output:
+    """The rank's output goes to the driver in whole lines, and as fast as the driver shows it."""
+
+    def __init__(self, process: subprocess.Popen[bytes], line: Line) -> None:
+        self.pipes = {getattr(process, name).fileno(): name for name in _STREAMS}
+        self._held = {name: bytearray() for name in _STREAMS}
+        self._line, self._unshown = line, 0
+
+    def has_room(self, seconds: float = 0) -> bool:
+        while shown := self._line.receive(seconds):
+            self._unshown, seconds = self._unshown - shown.body, 0
+        return self._unshown < _MOST_UNSHOWN
+
+    def pass_on(self, ready: Iterable[int], *, is_due: bool) -> None:
+        for pipe in self.pipes.keys() & ready:
+            self._held[self.pipes[pipe]] += (data := os.read(pipe, 1 << 20))
+            if not data:
+                del self.pipes[pipe]
+        for name, text in self._held.items():
+            takes_all = is_due or len(text) > _MOST_HELD
+            if end := len(text) if takes_all else max(text.rfind(b"\n"), text.rfind(b"\r")) + 1:
+                self._line.send(DRIVER, name, bytes(text[:end]))
+                self._unshown += end
+                del text[:end]
+
+
+def _readable(pipes: Iterable[int], seconds: float) -> list[int]:
+    poll = select.poll()
+    for pipe in pipes:
+        poll.register(pipe, select.POLLIN)
+    return [pipe for pipe, _ in poll.poll(seconds * 1000)]

@@ -13,6 +13,7 @@ import rondel
 
 FOLDER = Path(__file__).resolve().parent
 ROOT = FOLDER.parents[2]
+_KEPT = []
 
 
 def train(rank, size, wrap):
@@ -41,6 +42,29 @@ def train_with_rondel():
 
     hvd.init()
     return train(hvd.rank(), hvd.size(), wrap)
+
+
+def drift():
+    """Leave the ranks with different weights, which only the check at their end can find."""
+    import torch
+
+    import rondel.torch as hvd
+
+    def wrap(model, optimizer):
+        _KEPT.extend([model, hvd.distribute(model, optimizer)])
+        return model
+
+    hvd.init()
+    train(hvd.rank(), hvd.size(), wrap)
+    with torch.no_grad():
+        _KEPT[0].bias += hvd.rank()
+
+
+class Unreadable:
+    """It can be pickled, but not unpickled."""
+
+    def __reduce__(self):
+        return int, ("no number",)
 
 
 def assert_like_one_process(weights, ranks):

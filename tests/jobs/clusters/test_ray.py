@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import time
 
 import cluster_work as work
@@ -59,6 +60,8 @@ def test_ranks_train_like_one_process_and_keep_their_objects(executor, ray, priv
     assert job.execute_single(add) == 12
     with pytest.raises(ZeroDivisionError):
         job.execute_single(lambda _: 1 / 0)
+    with pytest.raises(rondel.RondelError, match=r"unpickle the result of rank 0 .*no number"):
+        job.execute_single(lambda _: work.Unreadable())
     assert job.execute(add) == [13, 112, 212]
     assert ray.get(job.run_remote(work.total), timeout=60) == [6, 7, 8]
     assert job.run(lambda: (rondel.shutdown(), work.total())[1]) == [6, 7, 8]
@@ -84,7 +87,21 @@ def test_each_node_gets_its_share_and_each_rank_its_gpu(executor, ray):
     for rank, (_, variables, _) in enumerate(places):
         visible = variables["CUDA_VISIBLE_DEVICES"].split(",")
         assert sorted(visible) == ["0", "1"] and variables["NCCL_SOCKET_IFNAME"] == "lo"
-        assert rank > 1 or [visible[rank]] == [str(gpu) for gpu in own[rank]]
+        assert [visible[rank % 2]] == [str(gpu) for gpu in own[rank]]
+
+    class Node:
+        def __reduce__(self):  # The relay is the first to unpickle a result.
+            return (lambda: ray.get_runtime_context().get_node_id()), ()
+
+    assert set(ray.get(job.run_remote(Node), timeout=60)) == {
+        ray.get_runtime_context().get_node_id()
+    }
+
+    pids = job.run(os.getpid)
+    with pytest.raises(rondel.RondelError, match=r"rank 0 on \S+ is lost"):
+        job.execute_single(lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    work.assert_ended(pids)
+    assert_all_is_free(ray)
 
 
 @pytest.mark.parametrize(
@@ -121,6 +138,42 @@ def test_any_result_of_run_remote_gives_the_cause_and_the_executor_starts_again(
     job.run_remote(time.sleep, [600])
     job.shutdown()
     work.assert_ended(pids)
+
+
+def test_a_slow_download_does_not_skip_the_check_of_the_weights(executor, ray, monkeypatch):
+    job = executor(num_workers=2)
+    job.start()
+    job.run_remote(work.drift)
+    calls, wait = job._unawaited, ray.wait
+    wait(calls, num_returns=2, timeout=120, fetch_local=False)
+
+    def slow_wait(refs, *, fetch_local=True, **options):
+        is_slow = fetch_local and set(refs) & set(calls)
+        return ([], refs) if is_slow else wait(refs, fetch_local=fetch_local, **options)
+
+    monkeypatch.setattr(ray, "wait", slow_wait)
+    with pytest.raises(rondel.MismatchError, match="bias"):
+        job.shutdown()
+
+
+@pytest.mark.parametrize("is_pending", [False, True])
+def test_a_dropped_executor_frees_its_resources_after_its_calls(ray, tmp_path, is_pending):
+    from rondel.ray import RayExecutor
+
+    def wait_for_file():
+        while not (tmp_path / "go").exists():
+            time.sleep(0.05)
+        return "done"
+
+    job = RayExecutor(num_workers=1)
+    job.start()
+    pids = job.run(os.getpid)
+    results = job.run_remote(wait_for_file) if is_pending else []
+    del job
+    (tmp_path / "go").touch()
+    assert ray.get(results, timeout=60) == ["done"] * is_pending
+    work.assert_ended(pids)
+    assert_all_is_free(ray)
 
 
 def test_too_few_resources_are_an_error_after_the_timeout(executor, ray):

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import time
 
 import cluster_work as work
 import pytest
@@ -90,6 +91,47 @@ def test_the_caller_gets_the_cause_of_a_failure(run, how, error, text):
     pids = re.findall(r"<stdout>:(\d+)", out.getvalue())
     assert pids
     work.assert_ended(map(int, pids))
+
+
+def test_drift_that_is_found_at_the_end_keeps_its_cause(run):
+    with pytest.raises(rondel.MismatchError, match="bias"):
+        run(work.drift, num_proc=2)
+
+
+def test_a_slow_stream_holds_back_the_output_but_not_a_failure(run, tmp_path):
+    written = tmp_path / "written"
+
+    class Slow(io.StringIO):
+        def write(self, text):
+            time.sleep(0.05)
+            return super().write(text)
+
+    def flood():
+        rondel.init()
+        if rondel.rank() == 1:
+            time.sleep(1)
+            print("last words")
+            raise KeyError("no such shard")
+        with written.open("wb", 0) as count:
+            for _ in range(1000):
+                print("x" * (1 << 15), flush=True)
+                count.write(b".")
+        time.sleep(60)
+
+    with pytest.raises(KeyError, match="no such shard"):
+        run(flood, num_proc=2, stdout=(out := Slow()))
+    shown = out.getvalue().count("x") >> 15
+    assert 10 < shown < 500 and written.stat().st_size < shown + 16
+    assert "last words" in out.getvalue()
+
+
+def test_a_task_that_is_lost_before_python_starts_leaves_no_rank(run, tmp_path):
+    python = tmp_path / "python"
+    python.write_text(f"#!/bin/sh\necho $$ > {tmp_path}/pid\nkill -9 $PPID\nexec sleep 60\n")
+    python.chmod(0o755)
+    with pytest.raises(rondel.RondelError, match=r"is lost|Spark's job has failed"):
+        run(work.total, num_proc=1, executable=python)
+    work.assert_ended([int((tmp_path / "pid").read_text())])
 
 
 def test_a_lost_task_ends_the_job(run):

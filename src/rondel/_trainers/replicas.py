@@ -1,11 +1,10 @@
 """Pairs a trainer's models with its optimizers, which may come apart and in any order."""
 
 import contextlib
-import functools
 import gc
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -18,8 +17,9 @@ from rondel._trainers import options as _options
 from rondel.torch._comm.tensors import parameters_of
 from rondel.torch._optimizer import trainers
 from rondel.torch._optimizer.wrapper import WrappedOptimizer
-from rondel.torch._reducer.hooks import remove_all
+from rondel.torch._reducer.hooks import owners_of, remove_all
 from rondel.torch._state import local
+from rondel.torch._strategy.base import DistributedStrategy
 from rondel.torch.functions import broadcast_parameters
 from rondel.torch.optimizer import distribute
 
@@ -38,6 +38,7 @@ class Replicas:
         self._roots: weakref.WeakKeyDictionary[Optimizer, nn.Module | None]
         self._roots = weakref.WeakKeyDictionary()
         """The module with which each optimizer has been distributed."""
+        self._trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._new_models: list[nn.Module] = []
         self._has_settled = False
 
@@ -47,9 +48,10 @@ class Replicas:
 
     def add_model(self, model: nn.Module, *, trains: bool = True) -> None:
         """A model that does not train is left alone, unless an optimizer turns out to have it."""
-        if model not in self._guards:
-            self._guards[model] = []
-            self._new_models += [model] * trains
+        self._guards.setdefault(model, [])
+        if trains and model not in self._trained:
+            self._trained.add(model)
+            self._new_models.append(model)
 
     def add_optimizer(self, optimizer: Optimizer, trainer: trainers.Trainer) -> None:
         if isinstance(optimizer, WrappedOptimizer) and optimizer not in trainers.adopted:
@@ -57,7 +59,8 @@ class Replicas:
                 f"this optimizer is distributed already, and would lose its options. "
                 f"{trainer.remedy}"
             )
-        self._roots.setdefault(optimizer, None)
+        if optimizer not in self._roots or not _is_open(optimizer):
+            self._roots[optimizer] = None
 
     def settle(self) -> None:
         """Distribute each optimizer that is new, or of whose parameters a new model has some."""
@@ -94,6 +97,11 @@ class Replicas:
                 "a trainer's checkpoints hold only rank 0's weights, so it cannot train parameters "
                 "that differ by rank. Use distribute() and save_checkpoint() in a loop of your own."
             )
+        if self.options.get("averaging") is not None and _is_averaged(optimizer):
+            raise ValueError(
+                "an earlier optimizer still averages this model's gradients in every backward "
+                "pass, which averaging= is meant to avoid. Drop its trainer, or close() it."
+            )
         for model in models:
             remove_all(self._guards[model])
         trainers.adopted.add(optimizer)
@@ -105,21 +113,52 @@ class Replicas:
         local.learn_ignored(model)
         broadcast_parameters([*model.named_parameters(), *model.named_buffers()], 0)
         self._guards[model] = [
-            parameter.register_post_accumulate_grad_hook(
-                functools.partial(_refuse_gradient, f"{type(model).__name__}'s {name}")
-            )
+            _Guard(f"{type(model).__name__}'s {name}", parameter).handle
             for name, parameter in model.named_parameters()
-            if parameter.requires_grad and not local.is_local(parameter)
+            if (parameter.is_floating_point() or parameter.is_complex())
+            and not (parameter.is_inference() or local.is_local(parameter))
         ]
+
+
+class _Guard:
+    """Refuses a parameter's gradient, unless `add_param_group` has given it an optimizer since."""
+
+    def __init__(self, name: str, parameter: Tensor) -> None:
+        self._name = name
+        # A frozen parameter refuses new hooks but keeps old ones, so it is ready to be unfrozen.
+        requires_grad = parameter.requires_grad
+        self.handle = parameter.requires_grad_().register_post_accumulate_grad_hook(self._check)
+        parameter.requires_grad_(requires_grad)
+
+    def _check(self, parameter: Tensor) -> None:
+        optimizers = filter(_is_open, trainers.adopted)
+        if not any(own is parameter for o in optimizers for own in parameters_of(o)):
+            raise RondelError(
+                f"{self._name} has a gradient, but nothing averages it. Rondel does that through "
+                "the optimizer, so give that to the trainer too. If the model is not trained, "
+                "freeze it with requires_grad_(False)."
+            )
+        self.handle.remove()
 
 
 def _has_any(model: nn.Module | None, ids: set[int]) -> bool:
     return model is not None and not ids.isdisjoint(map(id, model.parameters()))
 
 
-def _refuse_gradient(name: str, _: Tensor) -> NoReturn:
-    raise RondelError(
-        f"{name} has a gradient, but nothing averages it. Rondel does that through the optimizer, "
-        "so give that to the trainer too. If the model is not trained, freeze it with "
-        "requires_grad_(False)."
+def _is_open(optimizer: Optimizer) -> bool:
+    """Test whether the optimizer has been distributed among several ranks, and not closed since."""
+    return isinstance(optimizer, WrappedOptimizer) and isinstance(
+        optimizer._rondel.strategy, DistributedStrategy
     )
+
+
+def _is_averaged(optimizer: Optimizer) -> bool:
+    """Test whether another optimizer averages the gradients of one of this one's parameters."""
+
+    def has_other_owner() -> bool:
+        owners, _ = owners_of(parameters_of(optimizer))
+        return any(owner.config.optimizer() is not optimizer for owner in owners)
+
+    if has_other_owner():
+        gc.collect()  # The program may have dropped that optimizer.
+    return has_other_owner()

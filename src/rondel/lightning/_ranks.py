@@ -8,6 +8,7 @@ import torch.distributed as dist
 from lightning.fabric.plugins.environments import LightningEnvironment
 
 from rondel._bootstrap import launchers
+from rondel._errors import RondelError
 from rondel._interface.lifecycle import init
 from rondel._runtime import world
 from rondel._trainers.replicas import Replicas
@@ -67,6 +68,7 @@ class Ranks(trainers.Aware):
         job, devices = self.cluster_environment, self.parallel_devices
         if not isinstance(job, LaunchedEnvironment):
             if job.world_size() > 1:
+                _require_group_of(job.world_size())
                 base: Any = super()
                 base._configure_launcher()
             return
@@ -85,6 +87,8 @@ class Ranks(trainers.Aware):
         elif not dist.is_initialized():
             os.environ.update(MASTER_ADDR=job.main_address, MASTER_PORT=str(job.main_port))
             dist.init_process_group("rondel", rank=job.global_rank(), world_size=job.world_size())
+        else:
+            _require_group_of(job.world_size())
         base: Any = super()
         base.setup_environment()
 
@@ -98,6 +102,15 @@ def _is_launched(environment: Mapping[str, str]) -> bool:
         or launchers.torchs_group()
         or (world.is_initialized() and world.size() > 1)
     )
+
+
+def _require_group_of(size: int) -> None:
+    if dist.is_initialized() and dist.get_world_size() != size:
+        raise RondelError(
+            f"Lightning is to run {size} ranks, but an earlier trainer or init_process_group() "
+            f"has made a group of {dist.get_world_size()}, so they would not train together. "
+            f"Start the script with `rondel run -np {size}`."
+        )
 
 
 def _disagreement(name: str, given: int, found: int, where: str) -> str:

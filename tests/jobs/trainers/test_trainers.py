@@ -17,18 +17,21 @@ CASES = {
         "trainer_trains fabric_trains",
         "trainer_resumes fabric_resumes",
         "trainer_in_bfloat16 fabric_in_bfloat16 trainer_with_a_scaler trainer_with_other_options "
-        "trainer_fits_twice trainer_with_two_optimizers horovods_strategy_may_distribute",
+        "trainer_fits_twice trainer_with_two_optimizers horovods_strategy_may_distribute "
+        "trainer_averages_weights_after_another",
     ),
     "accelerate": (
         "trains",
         "resumes",
-        "in_bfloat16 prepares_in_any_order a_model_needs_its_optimizer "
+        "in_bfloat16 prepares_in_any_order a_model_needs_its_optimizer with_a_scaler "
+        "a_model_joins_an_optimizer_later distribute_is_right_once_the_accelerator_is_gone "
         "distribute_is_right_where_only_the_data_is_prepared",
     ),
     "transformers": (
         "trains",
         "resumes",
-        "in_bfloat16 evaluates_and_then_trains_twice combines_with_a_subclass",
+        "in_bfloat16 evaluates_and_then_trains_twice combines_with_a_subclass "
+        "trains_again_after_close distribute_is_right_once_the_trainer_is_gone",
     ),
 }
 each_library = pytest.mark.parametrize("library", CASES)

@@ -67,14 +67,15 @@ def refuse_inside(optimizer: Optimizer) -> None:
     """Raise if a trainer is wrapping or stepping this optimizer, or splits data for other ranks."""
     if sys.modules.keys().isdisjoint(_BY_MODULE) or optimizer in adopted:
         return
-    trainer = _on_stack()
+    trainer, otherwise = _on_stack(), ""
     if trainer is None and optimizer not in _compared:
         trainer = next((t for t, size in _sizes() if size != world.size()), None)
+        otherwise = " If it has no part in this training, delete it and its data loaders first."
     if trainer is not None:
         raise RondelError(
             f"{trainer.name} does not know that this model is distributed, so every rank would "
             f"train on the whole data set, or its gradients would be reduced twice. "
-            f"{trainer.remedy}"
+            f"{trainer.remedy}{otherwise}"
         )
 
 
@@ -85,7 +86,7 @@ def before_step(optimizer: Optimizer) -> None:
 
 
 def in_use() -> Trainer | None:
-    """Return the trainer that is running, or else one that the program has made."""
+    """Return the trainer that is running, or else one that the program holds."""
     return _on_stack() or next((trainer for trainer, _ in _sizes()), None)
 
 
@@ -106,19 +107,24 @@ def _on_stack() -> Trainer | None:
 
 
 def _sizes() -> list[tuple[Trainer, int]]:
-    """Return the number of processes by which Accelerate, and each Fabric, split their data."""
+    """Return the number of processes by which each idle, unmodified trainer splits its data."""
     sizes = []
     shared = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
     if size := getattr(shared, "_shared_state", {}).get("num_processes"):
-        kind = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
-        sizes.append((TRANSFORMERS if _alive(kind) else ACCELERATE, size))
+        # That state outlives the accelerators, and so may a loader that one of them has prepared.
+        users = _alive("accelerate.accelerator", "Accelerator")
+        users = users or _alive("accelerate.data_loader", "DataLoaderAdapter")
+        if not all(isinstance(user, Aware) for user in users):
+            has_trainer = _alive("transformers.trainer", "Trainer")
+            sizes.append((TRANSFORMERS if has_trainer else ACCELERATE, size))
     for package in _FABRICS:
-        kind = getattr(sys.modules.get(f"{package}.fabric"), "Fabric", None)
-        sizes += [(FABRIC, fabric.world_size) for fabric in _alive(kind)]
+        fabrics = _alive(f"{package}.fabric", "Fabric")
+        sizes += [(FABRIC, f.world_size) for f in fabrics if not isinstance(f.strategy, Aware)]
     return sizes
 
 
-def _alive(kind: type | None) -> list[Any]:
+def _alive(module: str, name: str) -> list[Any]:
+    kind = getattr(sys.modules.get(module), name, None)
     if kind is None or not instances_of(kind):
         return []
     gc.collect()  # The program may have dropped them.

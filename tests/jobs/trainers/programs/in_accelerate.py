@@ -79,6 +79,32 @@ def a_model_needs_its_optimizer():
     model = accelerator.prepare(Regression())
     with refused("Regression's layers.2", "give that to the trainer"):
         loop(accelerator, model, twin.sgd(model))
+    with refused("nothing averages it"):
+        loop(accelerator, teacher.requires_grad_(), twin.sgd(teacher))
+    model = accelerator.prepare(accelerator.prepare_model(Regression(), evaluation_mode=True))
+    with refused("nothing averages it"):
+        loop(accelerator, model, twin.sgd(model))
+
+
+def a_model_joins_an_optimizer_later():
+    for options in {"shard": True}, {"averaging": hvd.Averaging.local_sgd(STEPS)}:
+        accelerator, model = fresh(rondel=options), Regression()
+        first, last = model.layers[::2]
+        *_, optimizer = accelerator.prepare(first, last, twin.sgd(first))
+        optimizer.add_param_group({"params": list(last.parameters())})
+        loop(accelerator, model, optimizer)
+        twin.assert_same_on_all(model)
+        if "shard" in options:
+            twin.assert_like(model, twin.alone())
+
+
+def with_a_scaler():
+    accelerator, plain = fresh(rondel={"shard": True}), Regression()
+    accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=64)
+    accelerator.unscale_gradients = lambda: accelerator.scaler.unscale_(optimizer.optimizer)
+    model, optimizer = accelerator.prepare(plain, twin.sgd(plain))
+    loop(accelerator, model, optimizer)
+    twin.assert_like(model, twin.alone())
 
 
 def the_manual_runs():
@@ -100,6 +126,9 @@ def conflicts_are_refused():
         fresh(rondel={"process_set": hvd.global_process_set})
     with refused("rondel.torch.join()"):
         fresh().join_uneven_inputs([])
+    accelerator, model = fresh(), Regression()
+    with refused("Remove the DistributedDataParallel wrapper"):
+        accelerator.prepare(torch.nn.parallel.DistributedDataParallel(model), twin.sgd(model))
     fresh(accelerate.Accelerator)
     with refused("as process 0 of 1"):
         Accelerator()
@@ -133,6 +162,14 @@ def distribute_is_right_where_only_the_data_is_prepared():
             optimizer.step()
             optimizer.zero_grad()
     twin.assert_like(model, twin.alone())
+
+
+def distribute_is_right_once_the_accelerator_is_gone():
+    loader, model = fresh(accelerate.Accelerator).prepare(twin.loader(1)), Regression()
+    with refused("delete it and its data loaders"):
+        hvd.distribute(model, twin.sgd(model))
+    del loader
+    hvd.distribute(model, twin.sgd(model)).step()
 
 
 def alone():

@@ -108,6 +108,16 @@ def trainer_fits_twice():
     twin.assert_like(copy.deepcopy(module), expected)
 
 
+def trainer_averages_weights_after_another():
+    earlier, averaging = fit(module := Module(), RondelStrategy()), hvd.Averaging.local_sgd(3)
+    with refused("an earlier optimizer", "close()"):
+        fit(module, RondelStrategy(averaging=averaging))
+    earlier.optimizers[0].close()
+    module.model.were_local.clear()
+    fit(module, RondelStrategy(averaging=averaging))
+    assert all(module.model.were_local)
+
+
 def trainer_with_two_optimizers():
     class Manual(Module):
         def training_step(self, batch, batch_idx):
@@ -135,6 +145,10 @@ def trainer_alone():
     fit(module := Module(), RondelStrategy(shard=True))
     assert hvd.size() == 1
     twin.assert_like(module, twin.alone())
+    with refused("a group of 1", "rondel run -np 2"):
+        trainer_with(RondelStrategy(), devices=2)
+    with refused("a group of 1", "rondel run -np 2"):
+        fabric_with(RondelStrategy(), devices=2)
 
 
 def fabric_with(strategy, **flags):

@@ -141,6 +141,20 @@ def evaluates_and_then_trains_twice():
     twin.assert_like(model, alone(2 * STEPS), gpt2(0))
 
 
+def trains_again_after_close():
+    for shard in False, True:
+        trainer = trainer_for(model := gpt2(), arguments(), rondel={"shard": shard})
+        trainer.train()
+        trainer.optimizer.optimizer.close()
+        trainer.train()
+        twin.assert_like(model, alone(2 * STEPS), gpt2(0))
+
+
+def distribute_is_right_once_the_trainer_is_gone():
+    trainer_for(model := gpt2(), arguments(), transformers.Trainer).evaluate(texts()[:4])
+    hvd.distribute(model, twin.sgd(model)).step()
+
+
 def combines_with_a_subclass():
     kind = type("Both", (Trainer, transformers.Seq2SeqTrainer), {})
     args = arguments()

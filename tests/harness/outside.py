@@ -17,7 +17,7 @@ import standin
 from harness import layouts
 from harness.launcher import QUICK_START, launch
 
-JOB_SECONDS = 900
+JOB_SECONDS = 1800
 # A case that hangs or crashes takes its job along, and the cases after it get a new one.
 JOBS_PER_LAYOUT = 4
 

@@ -232,6 +232,12 @@ def test_the_wheel_holds_the_package_and_nothing_else(wheel):
     assert {name for name in names if not name.startswith(information)} == expected
 
 
+def test_the_wheel_tells_torch_of_the_back_end(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        text = archive.read(f"rondel-{rondel.__version__}.dist-info/entry_points.txt").decode()
+    assert "[torch.backends]\nrondel = _rondel_backend:register" in text
+
+
 def test_the_wheel_leaves_torch_free_and_offers_the_extras(wheel):
     with zipfile.ZipFile(wheel) as archive:
         text = archive.read(f"rondel-{rondel.__version__}.dist-info/METADATA")

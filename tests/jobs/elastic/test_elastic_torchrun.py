@@ -31,6 +31,14 @@ def test_a_failed_job_keeps_its_commit_for_a_later_one(tmp_path):
 
 
 @thorough
+def test_a_single_rank_that_exits_with_a_failure_keeps_its_commit(tmp_path):
+    script = "torchrun --standalone --nproc-per-node 1 --max-restarts 1 train.py"
+    job = elastic.run(script, tmp_path, "if step == 5 and once(step): time.sleep(0.5), sys.exit(3)")
+    assert_trained(job, tmp_path)
+    assert launches(job) == [(0, 1), (5, 1)] and commits_in(tmp_path) == []
+
+
+@thorough
 def test_a_failure_after_shutdown_keeps_the_commits(tmp_path):
     after = "\nrondel.shutdown()\nif rank == 1 and once('after'): time.sleep(1), sys.exit(3)"
     script = f"cat after >>train.py; {ONE_HOST} --max-restarts 1 train.py"

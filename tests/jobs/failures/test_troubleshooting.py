@@ -25,6 +25,7 @@ CAUSES = {
     "A rank is late": f"time.sleep(3600) if last else {LOSS}",
     "A rank does not answer": f"os.kill(os.getpid(), signal.SIGSTOP) if last else {LOSS}",
     "A rank is killed": f"os.kill(os.getpid(), signal.SIGKILL) if last else {LOSS}",
+    "A rank is gone": f"(time.sleep(0.3), os.kill(os.getpid(), signal.SIGKILL)) if last else {LOSS}",
     "init() waits": "",
 }
 SETTINGS = {
@@ -40,10 +41,13 @@ SECTIONS = {
 
 
 @pytest.mark.parametrize("title", SECTIONS)
-def test_the_job_prints_what_the_page_shows(title, tmp_path):
+def test_the_job_prints_what_the_page_shows(title, tmp_path, program):
     files = {"train.py": PROGRAM.format(CAUSES[title])}
     command = "rondel run -np 3 python train.py"
-    job = shell.run(command, tmp_path, files=files, env=SETTINGS.get(title))
+    if title == "A rank is gone":  # A launcher might end the others before they have said so.
+        job = program(files["train.py"], ranks=3, mpi="store", env={"HOROVOD_RANK": 0})
+    else:
+        job = shell.run(command, tmp_path, files=files, env=SETTINGS.get(title))
     printed = re.sub(r"\[\d\]<std\w+>:", "", job.output).replace(
         f"on {socket.gethostname()}", "on HOST"
     )

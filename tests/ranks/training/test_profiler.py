@@ -21,7 +21,7 @@ def events(profiler):
     calls, waits = Counter(), Counter()
     for row in profiler.key_averages():
         if found := re.fullmatch("rondel::(wait )?(.*)", row.key):
-            (waits if found[1] else calls)[found[2]] = row.count
+            (waits if found[1] else calls)[re.sub(r" \(id \w+\)", "", found[2])] = row.count
     return calls, waits
 
 

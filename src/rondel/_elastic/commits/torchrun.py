@@ -13,6 +13,7 @@ from rondel._elastic.commits.folder_lock import gather
 from rondel._errors import PeerError, RondelError
 from rondel._interface import lifecycle
 from rondel._reporting import supervision
+from rondel._runtime import exit_status
 from rondel._runtime import world as _world
 
 folder: Path | None = None
@@ -54,4 +55,5 @@ def settle_folder() -> None:
             if world.local_rank == 0:
                 shutil.rmtree(chosen, ignore_errors=True)
 
+    exit_status.watch()  # A job of one rank has not needed to know how it ends.
     lifecycle.after_success.append(remove)

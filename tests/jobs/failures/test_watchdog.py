@@ -369,7 +369,11 @@ def test_a_thread_that_only_waits_and_a_single_poll_are_no_stall(job_of):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("transport", ["shm", "mpi", "tcp"])
+@pytest.mark.parametrize(
+    ("job_of", "transport"),
+    [("mpi", "shm"), ("mpi", "mpi"), ("no_mpi", "shm"), ("no_mpi", "tcp")],
+    indirect=["job_of"],
+)
 def test_a_long_wait_in_a_call_takes_under_three_percent_of_a_core(job_of, transport):
     job = job_of(
         """
@@ -380,6 +384,5 @@ def test_a_long_wait_in_a_call_takes_under_three_percent_of_a_core(job_of, trans
         assert share < 0.03, share
         """,
         RONDEL_TRANSPORT=transport,
-        mpi="store" if transport == "tcp" else "openmpi",
     )
     assert job.status == 0, job.output

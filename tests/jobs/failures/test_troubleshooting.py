@@ -25,7 +25,7 @@ CAUSES = {
     "A rank is late": f"time.sleep(3600) if last else {LOSS}",
     "A rank does not answer": f"os.kill(os.getpid(), signal.SIGSTOP) if last else {LOSS}",
     "A rank is killed": f"os.kill(os.getpid(), signal.SIGKILL) if last else {LOSS}",
-    "A rank is gone": f"(time.sleep(0.3), os.kill(os.getpid(), signal.SIGKILL)) if last else {LOSS}",
+    "A rank is gone": f"(time.sleep(0.3), os.kill(os.getpid(), 9)) if last else {LOSS}",
     "init() waits": "",
 }
 SETTINGS = {

@@ -247,6 +247,22 @@ plain_tensors = torch._C.DisableTorchFunctionSubclass
 """In this block, torch calls no subclass's `__torch_function__`."""
 
 
+def hollow(kind: Any, like: torch.Tensor, dtype: torch.dtype) -> Any:
+    """Return a tensor of the subclass that has the form of `like`, but no memory."""
+    return torch.Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), dtype=dtype, device=like.device
+    )
+
+
+no_torch_function = torch._C._disabled_torch_function_impl
+"""With this as its `__torch_function__`, a subclass sees only the dispatcher's operations."""
+
+
+def is_accumulating() -> bool:
+    """Test whether autograd is adding to a parameter's gradient, in this thread."""
+    return type(torch._C._current_autograd_node()).__name__ == "AccumulateGrad"
+
+
 def map_tensors(function: Callable[[torch.Tensor], Any], values: Any) -> Any:
     """Apply the function to every tensor in nested lists, tuples and dicts."""
     return _pytree.tree_map_only(torch.Tensor, function, values)

@@ -57,7 +57,8 @@ def DistributedOptimizer(
     *,
     bucket_bytes: int | None = None,
     algorithm: str | None = None,
-    shard: bool = False,
+    shard: int = False,
+    shard_within_hosts: bool = False,
     master_weights: bool = False,
     averaging: Averaging | None = None,
     monitor: GradientMonitor | None = None,
@@ -75,7 +76,8 @@ def DistributedOptimizer(
     process_set                on a rank outside it, the optimizer works alone
     bucket_bytes               by default an eighth of the model, from 1 MiB to 25 MiB
     algorithm                  by default RONDEL_ALGORITHM
-    shard                      each rank keeps the state of its part, and updates only that
+    shard                      each rank keeps its part of the state (1), gradients (2), weights (3)
+    shard_within_hosts         each host holds all parts, which are shared out among its ranks
     master_weights             16-bit parameters are updated through float32 copies
     averaging                  such as `Averaging.local_sgd(8)`: weights travel, and no gradients
     monitor                    a `GradientMonitor`, which measures the gradients' noise
@@ -113,7 +115,8 @@ def DistributedOptimizer(
         groups=checked.groups(groups, num_groups),
         sparse_as_dense=_checks.flag("sparse_as_dense", sparse_as_dense),
         waits_in_step=settings.wait == "step",
-        shard=_checks.flag("shard", shard),
+        shard=checked.stage(shard),
+        shard_within_hosts=_checks.flag("shard_within_hosts", shard_within_hosts),
         master_weights=_checks.flag("master_weights", master_weights),
         averaging=averaging,
         monitor=monitor,

@@ -22,7 +22,8 @@ def elastic_sampler(**options):
 
 
 SWITCHES = [
-    *((wrap, name) for name in ("shard", "master_weights", "overlap_forward", "sparse_as_dense")),
+    *((wrap, name) for name in ("master_weights", "overlap_forward", "sparse_as_dense")),
+    (wrap, "shard_within_hosts"),
     *((shard_sampler, name) for name in ("shuffle", "pad", "drop_last")),
     (elastic_sampler, "shuffle"),
     (hvd.Compression.int8, "error_feedback"),
@@ -50,6 +51,12 @@ def test_a_switch_takes_only_true_or_false(call, name):
     for value in 3, "none", "False", 1.0, [], None:
         with pytest.raises(ValueError, match=f"{name} must be True or False, but is"):
             call(**{name: value})
+
+
+def test_shard_takes_a_switch_or_a_stage():
+    for value in 4, -1, "2", "False", 1.0, [], None:
+        with pytest.raises(ValueError, match="shard must be True or False, or the stage 1, 2 or 3"):
+            wrap(shard=value)
 
 
 @pytest.mark.parametrize(("call", "name"), NUMBERS)

@@ -23,7 +23,7 @@ from rondel.torch._overlap import deferred_step
 from rondel.torch._reducer.comm import BucketComm
 from rondel.torch._reducer.hooks import remove_all
 from rondel.torch._reducer.joining import JoinableReducer
-from rondel.torch._sharding import eligibility, torch_barrier
+from rondel.torch._sharding import eligibility, hosts, stages, torch_barrier
 from rondel.torch._sharding.shards import Shards
 from rondel.torch._sharding.update import ShardedUpdate
 from rondel.torch._state.stateful import Stateful, StateOwners
@@ -42,7 +42,7 @@ from rondel.torch.compression._work import CompressedComm
 def check(optimizer: Optimizer, options: Options) -> None:
     """Raise if the options conflict, or if a feature cannot serve this optimizer."""
     compatibility.require(options)
-    updates_copies = options.shard or options.master_weights
+    updates_copies = bool(options.shard) or options.master_weights
     if isinstance(options.compression, GradientCompressor):
         options.compression.check(optimizer, updates_copies=updates_copies)
     if len(registered(options.process_set).ranks) > 1:
@@ -52,10 +52,12 @@ def check(optimizer: Optimizer, options: Options) -> None:
     if options.overlap_forward:
         deferred_step.require_optimizer(options.optimizer_class)
     if updates_copies:
-        eligibility.require(optimizer, options.optimizer_class, is_sharded=options.shard)
+        eligibility.require(optimizer, options.optimizer_class, is_sharded=options.shard > 0)
         eligibility.require_apart(parameters_of(optimizer), options.names)
     if options.shard:
         eligibility.require_dense(parameters_of(optimizer), options.names)
+    if options.shard_within_hosts:
+        hosts.require(options)
 
 
 def choose_strategy(options: Options) -> tuple[Strategy, Stateful | None]:
@@ -83,6 +85,8 @@ def choose_strategy(options: Options) -> tuple[Strategy, Stateful | None]:
         reducer.listeners.append(feedback)
         return reducer, feedback
     is_custom = wire_dtype(compression) is None
+    if options.shard and not is_custom and options.monitor is None:
+        return stages.reducer_for(options), None
     reducer = JoinableReducer(options, HorovodComm(compression) if is_custom else BucketComm())
     if options.monitor is not None:
         reducer.listeners.append(NoiseEstimator(options.monitor, options))
@@ -164,13 +168,14 @@ def attach(
         attachment.hooks.append(pre_hook := optimizer.register_step_pre_hook(before))
         attachment.hooks.append(optimizer.register_step_post_hook(after))
         attachment.update.last_pre_hook = pre_hook if strategy.hooks_step_last else None
-    is_sharded = options.shard and strategy.reduces_gradients
+    is_sharded = options.shard > 0 and strategy.reduces_gradients
     if is_sharded or options.master_weights:
         masters = options.master_weights
         shards = Shards(optimizer, strategy.config, is_sharded=is_sharded, has_masters=masters)
         attachment.update = update = ShardedUpdate(optimizer, shards)
         if is_sharded:
             strategy.listeners.append(update.loads)
-            if shards.ranks == world.size():
+            stages.connect(strategy, shards)
+            if len(registered(options.process_set).ranks) == world.size():
                 torch_barrier.watch()
     return attachment

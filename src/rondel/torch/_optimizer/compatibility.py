@@ -70,7 +70,7 @@ _AVERAGED = {
 FEATURES = (
     Feature(
         "shard=True",
-        lambda options: options.shard,
+        lambda options: options.shard > 0,
         needs=[Need.ALL_GRADIENTS, Need.REPLICAS],
         lacks={
             Need.WHOLE_STEP: "each rank updates only its shard",

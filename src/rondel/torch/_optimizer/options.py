@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -27,7 +28,6 @@ class Options(Config):
 
     compression: Any
     chooses_algorithm: bool
-    shard: bool
     master_weights: bool
     averaging: Averaging | None
     monitor: GradientMonitor | None
@@ -46,6 +46,12 @@ def compression(given: Any) -> Any:
     """Return the compression. The class of a `GradientCompressor` stands for its defaults."""
     is_class = isinstance(given, type) and issubclass(given, GradientCompressor)
     return given() if is_class else given
+
+
+def stage(given: Any) -> int:
+    if not (_checks.is_whole(given) or type(given) in (bool, np.bool_)) or not 0 <= given <= 3:
+        raise ValueError(f"shard must be True or False, or the stage 1, 2 or 3, but is {given!r}")
+    return int(given)
 
 
 def predivide_factor(given: float) -> float:

@@ -40,6 +40,9 @@ class Config:
     groups: Groups
     sparse_as_dense: bool
     waits_in_step: bool
+    shard: int
+    """The stage of sharding, or 0 for none."""
+    shard_within_hosts: bool
     number: int | None = None
     """The optimizer's number, which is the same on all ranks. It is None if it trains alone."""
     join_refusal: str = ""

@@ -34,6 +34,7 @@ class Sample(NamedTuple):
 
 SAMPLES = {
     "shard=True": Sample("shard", True),
+    "shard=2 or 3": Sample("shard", 2),
     "master_weights=True": Sample("master_weights", True),
     "overlap_forward=True": Sample("overlap_forward", True),
     "monitor=": Sample("monitor", hvd.GradientMonitor(training.ROWS)),

@@ -30,6 +30,7 @@ class Need(enum.Enum):
     REPLICAS = "all of the optimizer's parameters to be the same on every rank"
     JOIN = "a rank to be able to sit out steps"
     CAPTURE = "a step in which the host decides nothing"
+    WHOLE_GRADIENTS = "each rank to have the whole gradients"
 
 
 @dataclass(frozen=True)
@@ -67,14 +68,33 @@ _AVERAGED = {
     Need.JOIN: "the steps that a rank has taken since the last average would be lost",
 }
 
+_SHARDED = {
+    Need.WHOLE_STEP: "each rank updates only its shard",
+    Need.JOIN: "a rank that has joined would no longer update its part of the weights",
+}
+
 FEATURES = (
     Feature(
         "shard=True",
-        lambda options: options.shard > 0,
+        lambda options: options.shard == 1,
         needs=[Need.ALL_GRADIENTS, Need.REPLICAS],
+        lacks=_SHARDED,
+    ),
+    Feature(
+        "shard=2 or 3",
+        lambda options: options.shard > 1,
+        needs=[
+            Need.ALL_GRADIENTS,
+            Need.REPLICAS,
+            Need.PLAIN_VALUES,
+            Need.SUM,
+            Need.GRADIENTS_IN_PLACE,
+        ],
         lacks={
-            Need.WHOLE_STEP: "each rank updates only its shard",
-            Need.JOIN: "a rank that has joined would no longer update its part of the weights",
+            **_SHARDED,
+            Need.WHOLE_GRADIENTS: "each rank has only its shard of them. Use shard=1",
+            Need.ALLREDUCE: "the gradients travel by reduce-scatter",
+            Need.CAPTURE: "the host frees gradients while the backward pass runs. Use shard=1",
         },
     ),
     Feature(
@@ -102,7 +122,13 @@ FEATURES = (
     Feature(
         "monitor=",
         lambda options: options.monitor is not None,
-        needs=[Need.GRADIENTS, Need.MEAN, Need.PLAIN_VALUES, Need.ALL_GRADIENTS],
+        needs=[
+            Need.GRADIENTS,
+            Need.MEAN,
+            Need.PLAIN_VALUES,
+            Need.ALL_GRADIENTS,
+            Need.WHOLE_GRADIENTS,
+        ],
         lacks={Need.CAPTURE: "its monitor counts steps on the host. Leave it out"},
     ),
     Feature(
@@ -149,7 +175,7 @@ FEATURES = (
     Feature(
         "op=Min, Max or Product",
         lambda options: options.op not in (Average, Sum, Adasum),
-        lacks=_op_other_than_average({Need.SUM: "a residual cannot be added to the next step"}),
+        lacks=_op_other_than_average({Need.SUM: "a result cannot be added to a later one"}),
     ),
     Feature(
         "op=Adasum",

@@ -31,7 +31,8 @@ TOPICS = {
     "Wrapping an optimizer": "distribute DistributedOptimizer mark_local",
     "Methods of a wrapped optimizer": "optimizer.*",
     "Data, losses and layers": "ShardSampler weighted_loss join SyncBatchNorm GradientMonitor",
-    "State and checkpoints": "broadcast_parameters *_optimizer_state sync_buffers *_checkpoint",
+    "State and checkpoints": "broadcast_parameters *_optimizer_state sync_buffers *_checkpoint "
+    "BackgroundSave* export_weights load_weights",
     "Compression and averaging": "Compression Codec Averaging",
     "Elastic training": "elastic.run elastic.TorchState elastic.*",
     "The job": "init shutdown rank size local_* cross_* is_* select_gpu describe *_timeline "

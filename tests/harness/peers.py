@@ -4,6 +4,7 @@ import collections
 import hashlib
 import os
 import pickle
+import socket
 import sys
 import time
 
@@ -49,6 +50,14 @@ def _gather_in_files(value, tag):
 def meet():
     """Wait for every rank."""
     gather(None)
+
+
+def on_first(action):
+    """Run the action on rank 0, while the other ranks stand still."""
+    own = os.getpid(), socket.gethostname()
+    if gather(own)[0] == own:
+        action()
+    meet()
 
 
 def fingerprint(*tensors):

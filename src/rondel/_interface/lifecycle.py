@@ -26,6 +26,8 @@ from rondel._runtime.process_sets import ProcessSet, global_process_set
 
 after_success: list[Callable[[], None]] = []
 """These functions run last of all, if the program ends well and this rank has left the job."""
+before_leaving: list[Callable[[], RondelError | None]] = []
+"""These functions finish work in the background, and return an error that nobody has seen yet."""
 _lock = threading.Lock()
 _latest: _world.World | None = None
 """The latest world stays here until this rank has left it in good order."""
@@ -70,16 +72,19 @@ def shutdown() -> None:
     """
     global _delayed
     with _lock:
-        world, _world.active = _world.active, None
-        if world is None:
+        if _world.active is None:
             return
+        unseen = _finish_background()
+        world, _world.active = _world.active, None
         handles.forget_names()
         error = sys.exc_info()[1]
         if error is None or world.size == 1:
             _leave(world, _SHUTDOWN)
-            if world.drift is not None:
-                raise world.drift
+            if failure := unseen or world.drift:
+                raise failure
             return
+        if unseen is not None:
+            traceback.print_exception(unseen)
         # In a `finally`, the exception may be about to end the job. It must get there, and be
         # printed, before this rank waits for the others and they fail for want of it.
         how = f"called shutdown() while handling {error!r:.200}"
@@ -87,6 +92,10 @@ def shutdown() -> None:
         _delayed = threading.Timer(1, _leave_quietly, (world, Departure(how, status)))
         _delayed.daemon = True
         _delayed.start()
+
+
+def _finish_background() -> RondelError | None:
+    return next(filter(None, [finish() for finish in before_leaving]), None)
 
 
 def _leave(world: _world.World, departure: Departure) -> None:
@@ -133,6 +142,9 @@ def _install_handlers(launched: Bootstrap) -> None:
         if failures.is_left_to_the_parent():
             return _abandon()
         try:
+            if unseen := _finish_background():
+                _core.exit_after_python(1)  # An exit handler's exception leaves the status at 0.
+                raise unseen
             with _lock, failures.leaving() as departure:
                 _leave_now(departure)
                 world, _world.active = _world.active, None

@@ -20,11 +20,14 @@ from rondel._runtime.world import describe as describe
 from rondel.torch import _profiling
 from rondel.torch import elastic as elastic
 from rondel.torch._c10d.default_group import init_process_group as init_process_group
+from rondel.torch._checkpoint.background import BackgroundSave as BackgroundSave
+from rondel.torch._checkpoint.export import export_weights as export_weights
+from rondel.torch._checkpoint.load import load_checkpoint as load_checkpoint
+from rondel.torch._checkpoint.load_weights import load_weights as load_weights
+from rondel.torch._checkpoint.save import save_checkpoint as save_checkpoint
 from rondel.torch._comm import fast_path as _fast_path
 from rondel.torch._comm.async_alltoall import start_alltoall as start_alltoall
 from rondel.torch._comm.streams import select_gpu as select_gpu
-from rondel.torch._training.checkpoint import load_checkpoint as load_checkpoint
-from rondel.torch._training.checkpoint import save_checkpoint as save_checkpoint
 from rondel.torch._training.noise_monitor import GradientMonitor as GradientMonitor
 from rondel.torch._training.sampler import ShardSampler as ShardSampler
 from rondel.torch._training.weighted_loss import weighted_loss as weighted_loss

@@ -108,6 +108,11 @@ def same_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
     return private._is_alias_of(one, other)
 
 
+def storage_of(tensor: torch.Tensor) -> int:
+    """Return a number that tensors share if they share a storage, even one of no bytes."""
+    return tensor.untyped_storage()._cdata
+
+
 def alias_constructor(wrapper: Callable, name: str) -> None:
     """Make `torch.device` blocks and TorchScript treat a wrapper as torch's own constructor."""
     _device._device_constructors().add(wrapper)

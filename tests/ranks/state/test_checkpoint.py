@@ -15,6 +15,7 @@ import pytest
 import torch
 from harness import peers
 from harness.layouts import LOOPS
+from harness.peers import on_first
 from harness.training import network
 from torch import nn, optim
 
@@ -27,11 +28,6 @@ from rondel._storage.lock import Lock
 pytestmark = [pytest.mark.layouts(*LOOPS), pytest.mark.several_ranks]
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return peers.gather(tmp_path)[0] / "a folder"
 
 
 def trained(run, width=16, **options):
@@ -115,7 +111,7 @@ def test_a_load_that_fails_names_the_cause_and_changes_nothing(run, folder, rank
     if rank == 0 and fault == "truncated":
         os.truncate(next(folder.glob("*/rank-1.pt")), 500)
     elif rank == 0 and fault in ("newer", "path"):
-        change = {"version": 3} if fault == "newer" else {"save": "../.."}
+        change = {"version": 4} if fault == "newer" else {"save": "../.."}
         index.write_text(json.dumps(json.loads(index.read_text()) | change))
     elif rank == 0 and fault == "none":
         shutil.rmtree(folder)
@@ -123,7 +119,7 @@ def test_a_load_that_fails_names_the_cause_and_changes_nothing(run, folder, rank
     weights = copy.deepcopy(model.state_dict())
     text = {
         "truncated": "rank-1.pt is damaged",
-        "newer": "version 3",
+        "newer": "version 4",
         "path": "no save",
         "other_model": r"0.weight has the shape \[17, 6\], but \[16, 6\]",
         "other_kind": "of Adam, not of SGD",
@@ -132,13 +128,6 @@ def test_a_load_that_fails_names_the_cause_and_changes_nothing(run, folder, rank
     with pytest.raises(FileNotFoundError if fault == "none" else hvd.RondelError, match=text):
         hvd.load_checkpoint(folder, model, optimizer)
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
-
-
-def on_first(action):
-    peers.meet()
-    if hvd.rank() == 0:
-        action()
-    peers.meet()
 
 
 def damaged(sound, draw):

@@ -1,7 +1,7 @@
 """This module finds damage in the files of a save.
 
 Each block of a file has its own checksum, so that the ranks can share the work on one file. The
-checksum is the core's, which runs at the speed of memory, and is thereby part of format 2.
+checksum is the core's, which runs at the speed of memory, and is thereby part of the format.
 """
 
 import mmap
@@ -29,9 +29,14 @@ def share(files: dict[str, Sums], rank: int, count: int) -> dict[str, range]:
     If as many ranks have saved, each rank checks the files that it is about to read anyway.
     """
     blocks, turn = {}, 0
+    writers: dict[str, set[str]] = {}
+    for name in files:
+        kind, _, writer = Path(name).stem.partition("-")
+        writers.setdefault(kind, set()).add(writer)
+    everyone = set(map(str, range(count)))
     for name, sums in files.items():
         kind, _, writer = Path(name).stem.partition("-")
-        if f"{kind}-{count - 1}.pt" in files and f"{kind}-{count}.pt" not in files:
+        if writers[kind] == everyone:
             blocks[name] = range(len(sums) - 1 if int(writer) == rank else 0)
         else:
             blocks[name] = range((rank - turn) % count, len(sums) - 1, count)
@@ -39,15 +44,20 @@ def share(files: dict[str, Sums], rank: int, count: int) -> dict[str, range]:
     return {name: numbers for name, numbers in blocks.items() if numbers}
 
 
-def check(save: Path, index: Index, rank: int, count: int) -> None:
-    """Between them, the `count` ranks that see this copy of the save check every byte of it."""
+def check(save: Path, index: Index, rank: int, count: int, unread: tuple[str, ...] = ()) -> None:
+    """Between them, the `count` ranks that see this copy of the save check every byte of it.
+
+    They leave out the files whose names begin as in `unread`.
+    """
     if index.version == 1:
-        for turn, path in enumerate(sorted(save.glob("*.pt"))):
+        paths = sorted(path for path in save.glob("*.pt") if not path.name.startswith(unread))
+        for turn, path in enumerate(paths):
             _check_zip(path, slice((rank - turn) % count, None, count))
         return
     if rank == 0 and (save / NAME).read_bytes() != index.encode():
         raise Damaged(f"{save / NAME} is damaged: copy {save.parent / NAME} in its place")
-    for name, blocks in share(index.files, rank, count).items():
+    files = {name: sums for name, sums in index.files.items() if not name.startswith(unread)}
+    for name, blocks in share(files, rank, count).items():
         path, (size, *expected) = save / name, index.files[name]
         if (found := path.stat().st_size) != size:
             raise _damaged(path, f"it has {found} bytes, but {size} were saved")

@@ -11,7 +11,7 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-VERSION = 2
+VERSION = 3
 NAME = "checkpoint.json"
 _SAVE = re.compile("save-[0-9a-f]{32}")
 
@@ -75,7 +75,7 @@ def _decode(text: bytes) -> Index:
             f"{NAME} has format version {version}, but this Rondel reads only up to {VERSION}: "
             "upgrade it. If no later Rondel has saved here, that file is damaged"
         )
-    if text == EMPTY.encode():
+    if version in (2, VERSION) and text == EMPTY._replace(version=version).encode():
         return EMPTY
     if not (isinstance(save, str) and _SAVE.fullmatch(save)):
         raise Damaged(f"it names {save!r}, which is no save")

@@ -97,6 +97,10 @@ class ShardedState(Update):
         self._load(optimizer, state_dict, is_local=True)
         self._loaded = None
 
+    def forget_state(self, optimizer: Optimizer) -> None:
+        super().forget_state(optimizer)
+        self.shards.forget_masters()
+
     def require_same_loads(self) -> None:
         if not self.is_sharded:
             return

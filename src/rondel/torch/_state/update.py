@@ -59,6 +59,11 @@ class Update:
     def load_local_state_dict(self, optimizer: Optimizer, state_dict: StateDict) -> None:
         optimizer.load_state_dict(unfolded(state_dict))
 
+    def forget_state(self, optimizer: Optimizer) -> None:
+        """Free the state before a load, so that the old and the new are never both in memory."""
+        for parameter in parameters_of(optimizer):
+            optimizer.state.pop(parameter, None)
+
     def require_same_loads(self) -> None:
         """Raise if only some ranks have loaded a state. Every rank calls this."""
 

@@ -380,3 +380,193 @@ WAITS_FOR_DATA = (
     (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__"),
 )
 """A loop waits in these methods for a `DataLoader`: to start its workers, and for each batch."""
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's part of a DTensor, outside autograd, or else the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def root_mesh_of(mesh: Any) -> Any:
+    """Return the device mesh of which this one is a slice, or else the mesh itself."""
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    return cast(Any, torch.distributed.device_mesh)._mesh_resources.get_root_mesh(mesh)
+
+
+def wrap_unscaling(wrap: Callable[[Callable], Callable]) -> None:
+    """Wrap the method in which a `GradScaler` goes through an optimizer's gradients.
+
+    That method takes the scaler and the optimizer first, and returns each device's overflow flag.
+    """
+    scaler: Any = torch.amp.GradScaler
+    scaler._unscale_grads_ = wrap(scaler._unscale_grads_)
+
+
+def handle_dtensor_item(read: Callable[[torch.Tensor], Any]) -> None:
+    """Let `read` turn a DTensor of one element into a number, for `item()`, `float()` and `if`."""
+    from torch.distributed.tensor import DTensor
+
+    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
+    handlers[torch.ops.aten._local_scalar_dense.default] = lambda _, args, __: read(args[0])
+
+
+def allocate_meta(module: torch.nn.Module, device: torch.device) -> None:
+    """Do what `to_empty` does, but only to the tensors that are on the meta device."""
+    module._apply(lambda t: torch.empty_like(t, device=device) if t.is_meta else t)
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the table in which a module looks up its parameters."""
+    return module._parameters
+
+
+def set_own_parameters(module: torch.nn.Module, table: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = table
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_saved(module: torch.nn.Module, buffer: str) -> bool:
+    """Test whether the module's `state_dict()` has this buffer of its own."""
+    return buffer not in module._non_persistent_buffers_set
+
+
+class FsdpState:
+    """What FSDP2 keeps for a module that has been given to `fully_shard`."""
+
+    def __init__(self, module: Any) -> None:
+        self._state = state = module._get_fsdp_state()
+        groups = getattr(state, "_fsdp_param_groups", None)  # Older versions have at most one.
+        groups = [state._fsdp_param_group] if groups is None else groups
+        self.groups = [FsdpGroup(group) for group in groups if group is not None]
+
+    def prepare(self) -> None:
+        """Make this module the root, as its first forward pass would."""
+        self._state._lazy_init()
+
+    @property
+    def is_in_forward(self) -> bool:
+        return self._state._training_state.name == "FORWARD"
+
+    def enter(self, module: torch.nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+        """Do what FSDP does before the forward pass, for a call of a module inside this one."""
+        return self._state._pre_forward(module, args, kwargs)
+
+    def leave(self, module: torch.nn.Module, args: tuple, output: Any) -> Any:
+        return self._state._post_forward(module, args, output)
+
+
+class FsdpGroup:
+    """The parameters that FSDP2 gathers and reduces together."""
+
+    def __init__(self, group: Any) -> None:
+        self._group, self._members = group, group.fsdp_params
+
+    @property
+    def owner(self) -> Any:
+        """An object that lives as long as the group does."""
+        return vars(self._group).get("_rondel_owner")
+
+    def intercept(self, owner: Any) -> None:
+        """Have FSDP call the owner's methods, each with a function that does the plain work."""
+        group = self._group
+        group._rondel_owner, group.reduce_scatter_unused_params = owner, False
+        for name, around in {
+            "unshard": owner.around_gather,
+            "wait_for_unshard": owner.around_arrival,
+            "pre_forward": owner.around_forward_start,
+            "post_forward": owner.around_forward_end,
+            "pre_backward": owner.around_backward_start,
+            "post_backward": owner.around_reduce,
+        }.items():
+            setattr(group, name, functools.partial(_call_around, around, getattr(group, name)))
+
+    def shards(self) -> list[torch.Tensor]:
+        return [member.sharded_param for member in self._members]
+
+    def wholes(self) -> list[torch.Tensor | None]:
+        """Return the parameters that the passes use. They exist from the first gather on."""
+        return [getattr(member, "_unsharded_param", None) for member in self._members]
+
+    def has_gradients(self) -> list[bool]:
+        """Say of each parameter whether this rank holds a gradient that is still to be reduced."""
+        return [
+            member.unsharded_accumulated_grad is not None
+            or (whole is not None and whole.grad is not None)
+            for member, whole in zip(self._members, self.wholes(), strict=True)
+        ]
+
+    @property
+    def reduces(self) -> bool:
+        """False after `set_requires_gradient_sync(False)`."""
+        return self._group.reduce_grads
+
+    @property
+    def is_gathered(self) -> bool:
+        return self._group.is_unsharded
+
+    @property
+    def would_gather(self) -> bool:
+        """True if a request for the weights would start a collective now."""
+        group = self._group
+        is_unwanted = not group.unshard_in_backward and group._training_state.name == "PRE_BACKWARD"
+        return group._all_gather_result is None and not (group.is_unsharded or is_unwanted)
+
+    def show(self, *, shards: bool) -> None:
+        """Put the shards or the gathered weights into the modules, and free nothing."""
+        for member in self._members:
+            member._setattr_on_modules(member.sharded_param if shards else member._unsharded_param)
+
+    def free(self) -> None:
+        """Drop the gathered weights, also those that were fetched ahead."""
+        self._group.wait_for_unshard()
+        self._group._to_sharded()
+
+    def gather_for_others(self) -> None:
+        """Take part in a gather that only other ranks need, and keep this rank's state."""
+        group, plain = self._group, type(self._group)
+        if group._use_post_forward_mesh:
+            raise RuntimeError(
+                "the ranks run different modules, which Rondel cannot follow when fully_shard's "
+                "reshard_after_forward is a number. Make it True or False."
+            )
+        if group.is_sharded and group._all_gather_result is None:
+            with self._idle():
+                plain.unshard(group)
+                self.free()
+            return
+        with self._idle(), contextlib.ExitStack() as stack:
+            sharded = type(group._sharded_state).SHARDED
+            stack.enter_context(_replaced(group, _sharded_state=sharded, _all_gather_result=None))
+            for member in self._members:
+                stack.enter_context(_replaced(member, sharded_state=sharded))
+            plain.unshard(group)
+
+    def reduce_now(self) -> None:
+        """Reduce the gradients that this rank holds, wherever the unit is in its passes."""
+        group = self._group
+        with self._idle(), _replaced(group, reshard_after_backward=False, reduce_grads=True):
+            type(group).post_backward(group)
+        group._wait_for_post_backward()
+
+    def _idle(self) -> contextlib.AbstractContextManager:
+        """In this state FSDP gathers on the current stream."""
+        return _replaced(self._group, _training_state=type(self._group._training_state).IDLE)
+
+
+@not_traced
+def _call_around(around: Callable, plain: Callable, *args: Any, **kwargs: Any) -> Any:
+    return around(functools.partial(plain, *args, **kwargs))
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, **attributes: object) -> Iterator[None]:
+    earlier = {name: getattr(owner, name) for name in attributes}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        vars(owner).update(earlier)

@@ -16,6 +16,7 @@ from rondel._runtime.process_sets import (
     ranks_of,
     to_group_rank,
 )
+from rondel.torch._comm import dtensors
 from rondel.torch._comm.broadcast import broadcast_tensors, without_repeats
 from rondel.torch._comm.parts import has_own_memory
 from rondel.torch._comm.tensors import parameters_of
@@ -62,7 +63,18 @@ def broadcast_parameters(
     local.mark_aliases(tensor for _, tensor in named)
     replicated = set(map(id, local.replicated([tensor for _, tensor in named], process_set)))
     named = [(name, tensor) for name, tensor in named if id(tensor) in replicated]
-    broadcast_tensors("parameters", named, root_rank, process_set)
+    broadcast_named("parameters", named, root_rank, process_set)
+
+
+def broadcast_named(
+    title: str, named: list[tuple[str, torch.Tensor]], root_rank: int, process_set: ProcessSet
+) -> None:
+    """Broadcast tensors in place. The parts of a DTensor together are the root's tensor."""
+    plain = [(name, tensor) for name, tensor in named if not dtensors.is_dtensor(tensor)]
+    broadcast_tensors(title, plain, root_rank, process_set)
+    for _, tensor in named:
+        if dtensors.is_dtensor(tensor) and not tensor.is_meta:
+            dtensors.equalize(tensor)
 
 
 def broadcast_optimizer_state(

@@ -1,7 +1,10 @@
 """Makes an optimizer data-parallel."""
 
+import inspect
+import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,9 +18,10 @@ from rondel._interface.lifecycle import init
 from rondel._runtime import world
 from rondel._runtime.process_sets import ProcessSet, global_process_set, registered
 from rondel.torch import _internals
-from rondel.torch._comm.broadcast import broadcast_tensors
 from rondel.torch._comm.tensors import parameters_of
 from rondel.torch._comm.wire import wire_dtype
+from rondel.torch._fsdp import forwarders, spreading
+from rondel.torch._fsdp.strategy import FullySharded
 from rondel.torch._optimizer import (
     attachment,
     clipping,
@@ -26,6 +30,7 @@ from rondel.torch._optimizer import (
     plain_optimizers,
     torch_batch_norm,
     trainers,
+    whole_model,
 )
 from rondel.torch._optimizer import options as checked
 from rondel.torch._optimizer.grad_scaler import wrap_grad_scaler
@@ -33,12 +38,12 @@ from rondel.torch._optimizer.wrapper import WrappedOptimizer, wrapped_class
 from rondel.torch._overlap.deferred_step import _before_forward
 from rondel.torch._reducer.hooks import owner_of
 from rondel.torch._state import extra_state, local, transfer
+from rondel.torch._state.state_dicts import StateDict
 from rondel.torch._state.stateful import state_owners
 from rondel.torch._strategy.base import DistributedStrategy
 from rondel.torch._training.noise_monitor import GradientMonitor
 from rondel.torch.averaging import Averaging
 from rondel.torch.compression import Compression
-from rondel.torch.functions import broadcast_optimizer_state
 
 __all__ = ["DistributedOptimizer", "distribute", "mark_local"]
 
@@ -83,6 +88,18 @@ def DistributedOptimizer(
     monitor                    a `GradientMonitor`, which measures the gradients' noise
     overlap_forward            the next forward pass starts while gradients are in flight
     """
+    options = _checked(**locals())
+    if options.shards_weights:
+        spreading.require_sharded(options)
+    wrapped = _wrap(optimizer, options)
+    if isinstance(strategy := wrapped._rondel.strategy, FullySharded):
+        strategy.find_model()
+    return wrapped
+
+
+def _checked(optimizer: Optimizer, **arguments: Any) -> checked.Options:
+    """Take all arguments of `DistributedOptimizer`. Whatever can raise for them does so here."""
+    given = SimpleNamespace(**arguments)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"expected a torch.optim.Optimizer, but got {type(optimizer).__name__}")
     trainers.refuse_wrapper(optimizer)
@@ -91,49 +108,52 @@ def DistributedOptimizer(
             f"{type(optimizer).__name__} does not call Optimizer.__init__, so Rondel cannot see "
             "its steps. If it wraps another optimizer, pass that one to Rondel first."
         )
+    forwarders.repoint(optimizer)
     local.learn_marks(parameters_of(optimizer))
-    compression = checked.compression(compression)
-    chosen = checked.algorithm(algorithm, op)
+    compression = checked.compression(given.compression)
+    chosen = checked.algorithm(given.algorithm, given.op)
     settings = world.known().settings
     options = checked.Options(
         optimizer=weakref.ref(optimizer),
         optimizer_class=getattr(optimizer, "_plain_class", type(optimizer)),
-        names=checked.names(optimizer, named_parameters),
-        process_set=process_set,
-        op=op,
-        predivide_factor=checked.predivide_factor(gradient_predivide_factor),
+        names=checked.names(optimizer, given.named_parameters),
+        process_set=given.process_set,
+        op=given.op,
+        predivide_factor=checked.predivide_factor(given.gradient_predivide_factor),
         algorithm=chosen,
-        chooses_algorithm=algorithm is not None and chosen != "auto",
+        chooses_algorithm=given.algorithm is not None and chosen != "auto",
         compression=compression,
         wire=wire_dtype(compression) or "",
-        passes_per_step=_checks.count("backward_passes_per_step", backward_passes_per_step),
+        passes_per_step=_checks.count("backward_passes_per_step", given.backward_passes_per_step),
         bucket_bytes=(
             settings.bucket_bytes
-            if bucket_bytes is None
-            else _checks.count("bucket_bytes", bucket_bytes)
+            if given.bucket_bytes is None
+            else _checks.count("bucket_bytes", given.bucket_bytes)
         ),
-        groups=checked.groups(groups, num_groups),
-        sparse_as_dense=_checks.flag("sparse_as_dense", sparse_as_dense),
+        groups=checked.groups(given.groups, given.num_groups),
+        sparse_as_dense=_checks.flag("sparse_as_dense", given.sparse_as_dense),
         waits_in_step=settings.wait == "step",
-        shard=checked.stage(shard),
-        shard_within_hosts=_checks.flag("shard_within_hosts", shard_within_hosts),
-        master_weights=_checks.flag("master_weights", master_weights),
-        averaging=averaging,
-        monitor=monitor,
-        overlap_forward=_checks.flag("overlap_forward", overlap_forward),
+        shard=checked.stage(given.shard),
+        shard_within_hosts=_checks.flag("shard_within_hosts", given.shard_within_hosts),
+        master_weights=_checks.flag("master_weights", given.master_weights),
+        averaging=given.averaging,
+        monitor=given.monitor,
+        overlap_forward=_checks.flag("overlap_forward", given.overlap_forward),
     )
-    return _wrap(optimizer, options)
-
-
-def _wrap(optimizer: Any, options: checked.Options) -> WrappedOptimizer:
-    # 1. Whatever can raise comes first, so that a refused optimizer stays as it was.
     registered(options.process_set)
-    if has_no_peers := world.known().has_no_peers:
+    if world.known().has_no_peers:
         launchers.refuse_torchs_group()
     _collectives.refuse_adasum(options.op, options.process_set)
     attachment.check(optimizer, options)
+    return options
+
+
+def _wrap(
+    optimizer: Any, options: checked.Options, whole: StateDict | None = None
+) -> WrappedOptimizer:
+    # 1. Whatever can raise comes first, so that a refused optimizer stays as it was.
     earlier = state_owners(optimizer).update
-    whole = earlier.state_to_rewrap(optimizer)
+    whole = whole or earlier.state_to_rewrap(optimizer)
     entry = extra_state.without_options(extra_state.save(optimizer))
     strategy, stateful = attachment.choose_strategy(options)
 
@@ -148,7 +168,7 @@ def _wrap(optimizer: Any, options: checked.Options) -> WrappedOptimizer:
     optimizer.gradient_predivide_factor = options.predivide_factor
     optimizer.sparse_as_dense, optimizer.process_set = options.sparse_as_dense, options.process_set
     attached = attachment.attach(optimizer, options, strategy, stateful)
-    if has_no_peers:
+    if world.known().has_no_peers:
         check = _internals.not_traced(launchers.refuse_torchs_group)
         attached.hooks.append(optimizer.register_step_pre_hook(check))
     if is_distributed := isinstance(strategy, DistributedStrategy):
@@ -167,11 +187,23 @@ def _wrap(optimizer: Any, options: checked.Options) -> WrappedOptimizer:
     return optimizer
 
 
-def distribute(model: torch.nn.Module, optimizer: Optimizer, **options: Any) -> Any:
+def distribute(
+    model: torch.nn.Module,
+    optimizer: Optimizer,
+    *,
+    shard_units: Any = None,
+    initialize: Callable[[torch.nn.Module], object] | str | os.PathLike | None = None,
+    **options: Any,
+) -> Any:
     """Make a model and its optimizer data-parallel, and return the optimizer.
 
     The call joins the job, wraps the optimizer as `DistributedOptimizer(optimizer, **options)`
     does, and gives every rank the first rank's weights, buffers and optimizer state.
+
+    shard_units  with `shard=3`, the modules whose weights are gathered together, in place of the
+                 repeated blocks: their classes, the modules, or a function that tests a module
+    initialize   for a model on the meta device, a function to apply after the modules' own
+                 initializers, or the path of a checkpoint or of safetensors
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"expected a model and an optimizer, but got {type(model).__name__} first")
@@ -184,21 +216,20 @@ def distribute(model: torch.nn.Module, optimizer: Optimizer, **options: Any) -> 
         )
     init()
     local.learn_ignored(model)
-    tensors = {id(t): (name, t) for name, t in [*model.named_parameters(), *model.named_buffers()]}
-    # The optimizer may also train tensors outside the model, such as a loss's temperature.
-    for group in getattr(optimizer, "param_groups", ()):
-        for parameter in group["params"]:
-            tensors.setdefault(id(parameter), (f"parameter {len(tensors)}", parameter))
-    options.setdefault("named_parameters", list(tensors.values()))
-    wrapped = DistributedOptimizer(optimizer, **options)
-    process_set = wrapped.process_set
+    forwarders.repoint(optimizer)
+    options.setdefault("named_parameters", whole_model.named_tensors(model, optimizer))
+    try:
+        arguments = inspect.signature(DistributedOptimizer).bind(optimizer, **options)
+    except TypeError as error:
+        raise TypeError(f"distribute() {error}") from None
+    arguments.apply_defaults()
+    chosen = _checked(**arguments.arguments)
+    whole = whole_model.prepare(model, optimizer, chosen, units=shard_units, initialize=initialize)
+    wrapped = _wrap(optimizer, chosen, whole)
     try:
         wrapped._rondel.attach_model(model)
-        if process_set.included():
-            first = process_set.ranks[0]
-            replicated = local.replicated([tensor for _, tensor in tensors.values()], process_set)
-            broadcast_tensors("model", [tensors[id(t)] for t in replicated], first, process_set)
-            broadcast_optimizer_state(optimizer, first, process_set=process_set)
+        if wrapped.process_set.included():
+            whole_model.broadcast(model, optimizer, wrapped.process_set)
             wrapped._rondel.strategy.note_broadcast()
     except BaseException:
         wrapped.close()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from harness import peers, training
+from harness import peers, stage3, training
 from harness.training import network, sgd
 from torch.nn.utils import parameters_to_vector
 
@@ -15,6 +15,7 @@ import rondel.torch as hvd
 from rondel.torch._optimizer import compatibility
 
 pytestmark = [pytest.mark.layouts("openmpi-2-shm"), pytest.mark.gpu(None)]
+without_torchs_group = stage3.without_torchs_group
 C, A = hvd.Compression, hvd.Averaging
 EXACT, ROUNDED = 1e-12, 2e-3
 
@@ -35,6 +36,7 @@ class Sample(NamedTuple):
 SAMPLES = {
     "shard=True": Sample("shard", True),
     "shard=2 or 3": Sample("shard", 2),
+    "shard=3": Sample("shard", 3),
     "master_weights=True": Sample("master_weights", True),
     "overlap_forward=True": Sample("overlap_forward", True),
     "monitor=": Sample("monitor", hvd.GradientMonitor(training.ROWS)),
@@ -59,6 +61,7 @@ SAMPLES = {
 BUCKETS = {"bucket_bytes": Sample("bucket_bytes", 256), "groups": Sample("groups", 2)}
 FEATURES = [*compatibility.FEATURES, *(compatibility.Feature(name, bool) for name in BUCKETS)]
 SAMPLES |= BUCKETS
+BOTH_STAGES = next(feature for feature in FEATURES if feature.name == "shard=2 or 3")
 PAIRS = [
     pytest.param(one, other, id=f"{one.name[:24]} + {other.name[:24]}")
     for one, other in itertools.combinations(FEATURES, 2)
@@ -80,7 +83,7 @@ def trained(run, samples):
     if run.distributed:
         optimizer.average_weights()
         optimizer.close()
-    return parameters_to_vector(model.parameters()).detach()
+    return parameters_to_vector(stage3.weights_of(model).values())
 
 
 @pytest.mark.parametrize(("one", "other"), PAIRS)
@@ -88,6 +91,9 @@ def test_a_pair_is_refused_or_works(run, request, one, other):
     samples = [SAMPLES[one.name], SAMPLES[other.name]]
     if settings := {s.keyword: s.value for s in samples if s.keyword.startswith("RONDEL_")}:
         request.getfixturevalue("restart")(**settings)
+    # Stage 3 also has the conflicts that it shares with stage 2.
+    if one.name == "shard=3" and compatibility.conflict(BOTH_STAGES, other):
+        one = BOTH_STAGES
     if compatibility.conflict(one, other):
         with pytest.raises(ValueError, match="cannot be used with") as caught:
             trained(run, samples)
@@ -113,10 +119,11 @@ def test_a_new_way_of_averaging_is_refused_as_the_others_are(run):
 def test_join_is_refused_or_works(run, rank, feature):
     sample, model = SAMPLES[feature.name], network()
     optimizer = run.wrap(model, sgd(model.parameters()), **{sample.keyword: sample.value})
+    feature = BOTH_STAGES if feature.name == "shard=3" else feature
     is_refused = compatibility.conflict(feature, compatibility.JOIN)
     run.steps(model, optimizer, range(2 if is_refused else 2 + rank))
     refusal = pytest.raises(hvd.RondelError, match=re.escape(feature.name))
     with refusal if is_refused else contextlib.nullcontext():
         hvd.join()
     optimizer.average_weights()
-    peers.assert_same_bits(*model.state_dict().values())
+    peers.assert_same_bits(*stage3.weights_of(model).values())

@@ -17,6 +17,8 @@ from rondel._runtime.process_sets import registered
 from rondel.torch import _internals
 from rondel.torch._comm.tensors import parameters_of
 from rondel.torch._comm.wire import wire_dtype
+from rondel.torch._fsdp.strategy import FullySharded
+from rondel.torch._fsdp.update import PartedUpdate
 from rondel.torch._optimizer import compatibility, ddp, trainers
 from rondel.torch._optimizer.options import Options
 from rondel.torch._overlap import deferred_step
@@ -51,6 +53,8 @@ def check(optimizer: Optimizer, options: Options) -> None:
         trainers.refuse_inside(optimizer)
     if options.overlap_forward:
         deferred_step.require_optimizer(options.optimizer_class)
+    if options.shard == 3:
+        eligibility.require_by_element(optimizer, options.optimizer_class)
     if updates_copies:
         eligibility.require(optimizer, options.optimizer_class, is_sharded=options.shard > 0)
         eligibility.require_apart(parameters_of(optimizer), options.names)
@@ -63,7 +67,8 @@ def check(optimizer: Optimizer, options: Options) -> None:
 def choose_strategy(options: Options) -> tuple[Strategy, Stateful | None]:
     """Return the strategy, and the feature that has state of its own, if there is one."""
     membership = registered(options.process_set)
-    if membership.group is None or (len(membership.ranks) == 1 and options.averaging is None):
+    is_alone = len(membership.ranks) == 1 and options.averaging is None
+    if membership.group is None or (is_alone and not options.shards_weights):
         return Strategy(options), None
     options = dataclasses.replace(
         options,
@@ -72,6 +77,8 @@ def choose_strategy(options: Options) -> tuple[Strategy, Stateful | None]:
         capture_refusal=compatibility.refusal(options, compatibility.CAPTURE),
     )
     compression = options.compression
+    if options.shards_weights:
+        return FullySharded(options), None
     if options.averaging is not None:
         averaging = options.averaging._kind(options, **options.averaging._options)
         return averaging, averaging
@@ -169,7 +176,13 @@ def attach(
         attachment.hooks.append(optimizer.register_step_post_hook(after))
         attachment.update.last_pre_hook = pre_hook if strategy.hooks_step_last else None
     is_sharded = options.shard > 0 and strategy.reduces_gradients
-    if is_sharded or options.master_weights:
+    if isinstance(strategy, FullySharded):
+        attachment.update = PartedUpdate(
+            optimizer, strategy.config, has_masters=options.master_weights
+        )
+        if len(registered(options.process_set).ranks) == world.size():
+            torch_barrier.watch()
+    elif is_sharded or options.master_weights:
         masters = options.master_weights
         shards = Shards(optimizer, strategy.config, is_sharded=is_sharded, has_masters=masters)
         attachment.update = update = ShardedUpdate(optimizer, shards)

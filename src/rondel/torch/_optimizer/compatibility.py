@@ -31,6 +31,7 @@ class Need(enum.Enum):
     JOIN = "a rank to be able to sit out steps"
     CAPTURE = "a step in which the host decides nothing"
     WHOLE_GRADIENTS = "each rank to have the whole gradients"
+    OWN_TYPE = "the gradients to travel in their own type"
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ FEATURES = (
             Need.CAPTURE: "the host frees gradients while the backward pass runs. Use shard=1",
         },
     ),
+    Feature("shard=3", lambda options: options.shard == 3, needs=[Need.MEAN, Need.OWN_TYPE]),
     Feature(
         "master_weights=True",
         lambda options: options.master_weights,
@@ -134,7 +136,7 @@ FEATURES = (
     Feature(
         "compression=fp16 or bf16",
         lambda options: bool(options.wire),
-        lacks={Need.FULL_PRECISION: "values are rounded to 16 bits"},
+        lacks=dict.fromkeys([Need.FULL_PRECISION, Need.OWN_TYPE], "values are rounded to 16 bits"),
     ),
     Feature(
         "compression=power_sgd or random_k",

@@ -15,6 +15,8 @@ from torch.optim import Optimizer
 from rondel import _checks, _core
 from rondel._collectives import specs
 from rondel._runtime import world
+from rondel._runtime.process_sets import registered
+from rondel.torch._comm.dtensors import is_dtensor
 from rondel.torch._comm.tensors import ADAPTER, parameters_of
 from rondel.torch._strategy.config import Config, Groups
 from rondel.torch._training.noise_monitor import GradientMonitor
@@ -32,6 +34,18 @@ class Options(Config):
     averaging: Averaging | None
     monitor: GradientMonitor | None
     overlap_forward: bool
+
+    @property
+    def has_peers(self) -> bool:
+        membership = registered(self.process_set)
+        return membership.group is not None and len(membership.ranks) > 1
+
+    @property
+    def shards_weights(self) -> bool:
+        """A rank that trains alone shards nothing, but may have been given DTensors."""
+        has_parts = any(map(is_dtensor, parameters_of(self.optimizer())))
+        is_member = registered(self.process_set).group is not None
+        return self.shard == 3 and (self.has_peers or (has_parts and is_member))
 
     def __post_init__(self) -> None:
         if not isinstance(self.averaging, Averaging | None):
@@ -69,7 +83,7 @@ def algorithm(given: str | None, op: int) -> str:
 
 def groups(given: Any, num_groups: int) -> Groups:
     if num_groups != 0:
-        warnings.warn("num_groups is deprecated: pass groups", DeprecationWarning, stacklevel=3)
+        warnings.warn("num_groups is deprecated: pass groups", DeprecationWarning, stacklevel=4)
         given = num_groups if given is None else given
     if given is None:
         return None

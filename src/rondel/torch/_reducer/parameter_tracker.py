@@ -84,12 +84,13 @@ def _obstacle(parameter: Tensor) -> str | None:
     if hasattr(parameter, "device_mesh"):
         return (
             "is a DTensor, which torch's FSDP or tensor parallelism has spread over the ranks. "
-            "Pass Rondel a plain model, with shard=True to save memory, or use mark_local()."
+            "Pass shard=3, or use mark_local()."
         )
     if parameter.requires_grad and parameter.is_meta:
         return (
             "is on the meta device, and has no values yet. Give it some, with to_empty() or "
-            "load_state_dict(assign=True), before you make the optimizer."
+            "load_state_dict(assign=True), before you make the optimizer, or pass initialize= to "
+            "distribute."
         )
     if parameter.requires_grad and parameter.layout not in (torch.strided, torch.sparse_coo):
         return f"has the layout {parameter.layout}: to train it, convert it with to_sparse_coo()"

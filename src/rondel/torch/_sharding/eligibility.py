@@ -32,6 +32,35 @@ def require(optimizer: Optimizer, plain: type, *, is_sharded: bool) -> None:
         raise ValueError(f"{plain.__name__} cannot have {option}=True: {reason}.")
 
 
+def require_by_element(optimizer: Optimizer, plain: type) -> None:
+    """At stage 3 every parameter is cut into rows, and the optimizer sees only some of them."""
+    if works_by_element(plain):
+        return
+    reason = _obstacle(optimizer, plain, is_sharded=True)
+    for group in () if reason else optimizer.param_groups:
+        reason = reason or _needs_all_rows(optimizer, plain, group)
+    if reason:
+        raise ValueError(f"{plain.__name__} cannot have shard=3: {reason}.")
+
+
+def _needs_all_rows(optimizer: Optimizer, plain: type, group: dict[str, Any]) -> str | None:
+    options = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+    device = group["params"][0].device if group["params"] else torch.device("cpu")
+    device = torch.device("cpu") if device.type == "meta" else device
+    trial = _Trial(_internals.shallow_copy(optimizer, plain, [], {}), plain, options, device)
+    with_closure = trial.closure_is() == "needed"
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            whole, half, _ = (trial.run([1], with_closure=with_closure, rows=n) for n in (4, 2, 0))
+    except Exception as error:
+        return (
+            f"it fails on some rows of a small matrix, as a rank has them ({error!r}). Use shard=2"
+        )
+    if not torch.allclose(whole[:2], half, rtol=1e-5, atol=1e-6):
+        return "it updates a row from the others too, but each rank has only some. Use shard=2"
+    return None
+
+
 def require_apart(parameters: Sequence[Tensor], names: Mapping[int, str]) -> None:
     """Refuse parameters that share memory, which would have two owners or two masters."""
     strided = [p for p in parameters if p.numel() and has_own_memory(p) and not p.is_meta]
@@ -79,6 +108,7 @@ def _obstacle(optimizer: Optimizer, plain: type, *, is_sharded: bool) -> str | N
                 return f"its groups have an entry for each parameter, in {key!r}"
         try:
             device = group["params"][0].device if group["params"] else torch.device("cpu")
+            device = torch.device("cpu") if device.type == "meta" else device
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
                 trial = _Trial(template, plain, options, device)
                 if reason := _probe(trial, is_sharded=is_sharded):
@@ -102,9 +132,10 @@ class _Trial:
         self.device = device
         self.closure_was_enough = self.kept_gradients = True
 
-    def run(self, scales: list[float], *, with_closure: bool) -> Tensor:
+    def run(self, scales: list[float], *, with_closure: bool, rows: int = 4) -> Tensor:
         """Train one matrix for each scale of gradients, and return the last matrix."""
-        weights = [torch.arange(1.0, 17, device=self.device).view(4, 4).sqrt() for _ in scales]
+        values = torch.arange(1.0, 1 + 4 * rows, device=self.device).view(rows, 4)
+        weights = [values.sqrt() for _ in scales]
         group = copy.deepcopy(self._options) | {"lr": 0.1}  # A schedule may have set it to 0.
         group["params"] = [tensor.requires_grad_() for tensor in weights]
         probe = _internals.shallow_copy(self._template, self._plain, [group], defaultdict(dict))

@@ -16,6 +16,7 @@ from rondel._collectives.labels import Label
 from rondel._collectives.specs import Max
 from rondel._errors import MismatchError
 from rondel._runtime import replicas, world
+from rondel.torch._comm.dtensors import is_dtensor
 from rondel.torch._strategy import checksums
 from rondel.torch._strategy.config import Config
 from rondel.torch._strategy.last_replica import LastReplica
@@ -105,7 +106,10 @@ class DriftCheck:
     def _follow(self) -> list[tuple[str, Tensor]]:
         """Return the replica's parameters by name, and enter them for the last comparison."""
         config, model = self._config, self._model
-        parameters = config.ordered([*config.parameters(), *model.parameters])
+        # Each rank has another part of a DTensor.
+        parameters = config.ordered(
+            p for p in [*config.parameters(), *model.parameters] if not is_dtensor(p)
+        )
         named = [(config.names.get(id(p), f"parameter {i}"), p) for i, p in enumerate(parameters)]
         self._replica.follow(named, signs_only=model.tables())
         return named

@@ -24,7 +24,9 @@ from rondel._collectives.specs import Sum
 from rondel._runtime.process_sets import ProcessSet, global_process_set, ranks_of
 from rondel.torch import _engine, _internals
 from rondel.torch._comm import streams
+from rondel.torch._comm.dtensors import whole_of
 from rondel.torch._comm.tensors import ADAPTER, parameters_of
+from rondel.torch._fsdp.forwarders import successor_of
 from rondel.torch._overlap import parameter_guard
 from rondel.torch._reducer.hooks import remove_all
 from rondel.torch._strategy.listeners import BucketFlags, Gradients, StepListener, StepListeners
@@ -95,9 +97,9 @@ class SampleCounter(StepListener):
             and not self.listeners.accumulate
         ):
             # Zeroed gradients get a count of 0 on the GPU, so that the host need not wait.
-            used = [g.any().to(samples.device) for g in gradients]
+            used = [whole_of(g.any()).to(samples.device) for g in gradients]
             self.samples = samples * torch.stack(used).any()
-        elif not any(g.any() for g in gradients):
+        elif not any(whole_of(g.any()) for g in gradients):
             self.reset()
 
     def _follow_capture(self) -> None:
@@ -266,7 +268,7 @@ def _shrink_old(parameters: Iterable[Tensor], factor: Tensor) -> None:
     on = functools.cache(factor.to)
     gradients = [parameter.grad for parameter in parameters]
     for gradient in (gradient for gradient in gradients if gradient is not None):
-        gradient.mul_(on(gradient.device))
+        _internals.local_of(gradient).mul_(on(gradient.device))
 
 
 def _shrink_new(parameters: Iterable[Tensor], factor: Tensor) -> None:
@@ -284,5 +286,5 @@ def _reached_by(loss: Tensor) -> list[SampleCounter]:
     counters = sorted((t for t in _counters if t.parameters()), key=lambda counter: -counter.number)
     if len(counters) < 2:
         return counters
-    leaves = set(map(id, _engine.leaves_behind([loss])))
+    leaves = {id(successor_of(leaf)) for leaf in _engine.leaves_behind([loss])}
     return [counter for counter in counters if not leaves.isdisjoint(map(id, counter.parameters()))]

@@ -1,0 +1,229 @@
+"""Runs the initializers of a model that was built on the meta device.
+
+An initializer may write into any parameter below its module, and may read it too. So every rank
+runs every initializer on whole tensors, with the first rank's random numbers, and keeps its parts.
+The values are those of one process, on any number of ranks. A tensor is whole from the moment that
+an initializer asks for it until its memory is needed for another.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rondel import _collectives
+from rondel._arrays.numpy_adapter import ADAPTER
+from rondel._collectives.objects import broadcast_object
+from rondel._collectives.specs import Max
+from rondel._runtime.process_sets import ProcessSet, ranks_of
+from rondel.torch import _internals
+from rondel.torch._comm import dtensors
+from rondel.torch._fsdp import blocks
+
+Place = tuple[nn.Module, str]
+"""A module, and the name of one of its own parameters or buffers."""
+_FILLER = 0x5B
+"""Each byte of a tensor of integers has this value until something writes it. Floats are NaN."""
+
+
+def tensor_at(place: Place) -> Tensor:
+    return getattr(*place)
+
+
+def run(
+    model: nn.Module,
+    places: Sequence[Place],
+    function: Callable[[nn.Module], object] | None,
+    process_set: ProcessSet | None,
+) -> None:
+    """Give values to the tensors in these places, and to no other. Without a set, work alone."""
+    wanted = {id(tensor_at(place)) for place in places}
+    modules = [m for m in blocks.inside_out(model) if not wanted.isdisjoint(map(id, _tensors(m)))]
+    with torch.no_grad():
+        for place in places:
+            _fill(_internals.local_of(tensor_at(place)))
+    defaults = _default_initializers(model)
+    with (
+        _first_ranks_randomness(tensor_at(places[0]).device, process_set),
+        _other_buffers_kept(model, wanted),
+        _Lender(model, wanted).installed(),
+        torch.no_grad(),
+    ):
+        for stage in (lambda m: defaults[m][:1], lambda m: defaults[m][1:], lambda _: [function]):
+            for module in modules:
+                for initializer in filter(None, stage(module)):
+                    initializer(module)
+    _require_written(model, places, process_set)
+
+
+def _tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def _default_initializers(model: nn.Module) -> dict[nn.Module, list[Any]]:
+    """Return each module's own initializer, and that of the Hugging Face model that it is in."""
+    found: dict[nn.Module, list[Any]] = {}
+
+    def visit(module: nn.Module, around: Any) -> None:
+        kind = type(module)
+        own = getattr(kind, "reset_parameters", None) or getattr(kind, "_reset_parameters", None)
+        around = module._init_weights if hasattr(kind, "_init_weights") else around
+        found.setdefault(module, [own, around])
+        for child in module.children():
+            visit(child, around)
+
+    visit(model, None)
+    return found
+
+
+def _fill(tensor: Tensor) -> None:
+    if tensor.is_floating_point() or tensor.is_complex():
+        tensor.fill_(torch.nan)
+    else:
+        tensor.detach().view(-1).view(torch.uint8).fill_(_FILLER)
+
+
+def _is_unwritten(tensor: Tensor) -> bool:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return bool(tensor.isnan().any())
+    return bool(tensor.numel() and (tensor.reshape(-1).view(torch.uint8) == _FILLER).all())
+
+
+def _require_written(model: nn.Module, places: Sequence[Place], ranks: ProcessSet | None) -> None:
+    parts = [_internals.local_of(tensor_at(place)).detach() for place in places]
+    flags = np.array([part.is_meta or _is_unwritten(part) for part in parts], np.uint8)
+    if ranks is not None:
+        flags = _collectives.allreduce(
+            ADAPTER, flags, "initialized tensors", Max, process_set=ranks
+        )
+    paths = {module: f"{name}." if name else "" for name, module in model.named_modules()}
+    if names := [paths[module] + name for (module, name), bad in zip(places, flags) if bad]:  # noqa: B905
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        raise ValueError(
+            f"nothing initializes {', '.join(names[:3])}{more}: what a constructor computes on the "
+            "meta device is lost. Build the model anew, and give each such module a "
+            "reset_parameters(), or pass a function as initialize=, or make the tensor with "
+            'device="cpu".'
+        )
+
+
+@contextlib.contextmanager
+def _first_ranks_randomness(device: torch.device, ranks: ProcessSet | None) -> Iterator[None]:
+    """A rank that was seeded differently from the first gets its own numbers back afterwards."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    own = first = [generator.get_state() for generator in generators]
+    if ranks is not None:
+        first = broadcast_object(own, ranks_of(ranks)[0], "seed of the initializers", ranks)
+    for generator, state in zip(generators, first, strict=True):
+        generator.set_state(state)
+    try:
+        yield
+    finally:
+        for generator, state, used in zip(generators, own, first, strict=True):
+            if not state.equal(used):
+                generator.set_state(state)
+
+
+@contextlib.contextmanager
+def _other_buffers_kept(model: nn.Module, wanted: set[int]) -> Iterator[None]:
+    tables = [_internals.own_buffers(module) for module in model.modules()]
+    kept = [
+        (t, n, b) for t in tables for n, b in t.items() if b is not None and id(b) not in wanted
+    ]
+    for table, name, buffer in kept:
+        table[name] = buffer.clone()
+    try:
+        yield
+    finally:
+        for table, name, buffer in kept:
+            table[name] = buffer
+
+
+class _Lender:
+    """Lends whole copies of parameters to the initializers, and takes the results back."""
+
+    def __init__(self, model: nn.Module, wanted: set[int]) -> None:
+        self._model, self._wanted = model, wanted
+        self._lent: dict[Tensor, Tensor] = {}
+        self._untouched = set(wanted)
+        self._budget = sum(_internals.local_of(p).nbytes for p in model.parameters()) // 2
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        tables = {module: _internals.own_parameters(module) for module in self._model.modules()}
+        for module, table in tables.items():
+            _internals.set_own_parameters(module, _Table(table, self))
+        try:
+            yield
+            for parameter in list(self._lent):
+                self._take_back(parameter)
+        finally:
+            for module, table in tables.items():
+                _internals.set_own_parameters(module, table)
+
+    def lend(self, parameter: Tensor | None) -> Tensor | None:
+        is_wanted = id(parameter) in self._wanted
+        if parameter is None or (is_wanted and not dtensors.is_dtensor(parameter)):
+            return parameter
+        if parameter not in self._lent:
+            self._make_room()
+            if id(parameter) in self._untouched:
+                self._untouched.remove(id(parameter))
+                whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+                _fill(whole)
+            else:
+                whole = dtensors.whole_of(parameter).detach().clone()
+            self._lent[parameter] = nn.Parameter(whole, parameter.requires_grad)
+        return self._lent[parameter]
+
+    def _make_room(self) -> None:
+        """Every rank runs the same code, and so finds the same tensors unused."""
+        for parameter in list(self._lent):
+            if sum(whole.nbytes for whole in self._lent.values()) <= self._budget:
+                return
+            is_named = sys.getrefcount(self._lent[parameter]) > _LONE_REFERENCES
+            if not is_named and not _internals.share_storage([self._lent[parameter]]):
+                self._take_back(parameter)
+
+    def _take_back(self, parameter: Tensor) -> None:
+        whole = self._lent.pop(parameter)
+        if id(parameter) in self._wanted:
+            _internals.local_of(parameter).detach().copy_(dtensors.part_like(parameter, whole))
+
+
+_LONE_REFERENCES = (lambda table: sys.getrefcount(table[0]))({0: object()})
+"""What `getrefcount` says of a value that only a dict refers to."""
+
+
+class _Table(dict):
+    """Takes the place of a module's table of parameters, and hands out what the lender lends."""
+
+    def __init__(self, table: dict[str, Any], lender: _Lender) -> None:
+        super().__init__(table)
+        self._lender = lender
+
+    def __getitem__(self, name: str) -> Any:
+        return self._lender.lend(super().__getitem__(name))
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        """The optimizer holds the parameter that is here, so a new one only gives its values."""
+        whole = self.get(name)
+        if whole is not None and value is not None and whole.shape == value.shape:
+            whole.detach().copy_(value)
+        elif whole is not value:
+            raise ValueError(f"an initializer must not add, remove or resize the parameter {name}")
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def items(self) -> Any:
+        return ((name, self[name]) for name in self)
+
+    def values(self) -> Any:
+        return (self[name] for name in self)

@@ -46,9 +46,9 @@ def test_no_damage_to_a_file_goes_unseen(tmp_path):
 
 def test_a_later_format_is_not_taken_for_damage(tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(files, "VERSION", 2)
+        later.setattr(files, "VERSION", 3)
         _, path = stored(tmp_path)
-    with pytest.raises(RondelError, match=r"version 2.*upgrade"):
+    with pytest.raises(RondelError, match=r"version 3.*upgrade"):
         files.read(path, verify=True)
 
 

@@ -28,7 +28,8 @@ from rondel._elastic.commits.snapshot import Blob, Snapshot
 from rondel._errors import RondelError
 from rondel._storage.durable import replacing, sync_folder
 
-VERSION = 1
+VERSION = 2
+"""Format 1 has the same files, but cuts an optimizer's state only into rows, and no model."""
 CHUNK = 1 << 20
 JOB_LOCK, RANKS_LOCK = "lock", "ranks.lock"
 PENDING = ".pending"
@@ -92,9 +93,10 @@ def read(path: str, *, verify: bool) -> dict[str, Snapshot]:
     text = data[_START.size : position].tobytes()
     if magic != _MAGIC or check != _check_of(version, text):
         raise Damaged("its index does not match its checksum")
-    if version != VERSION:
+    if version > VERSION:
         raise RondelError(
-            f"{path} has format version {version}, but this Rondel reads only {VERSION}: upgrade it"
+            f"{path} has format version {version}, but this Rondel reads only up to {VERSION}: "
+            "upgrade it"
         )
     part = {}
     for name, entries in json.loads(text).items():

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from rondel._errors import MismatchError, RondelError
 from rondel._runtime import replicas
 from rondel._storage.checkpoint.folder import COMMON
+from rondel.torch import _internals
 from rondel.torch._checkpoint.participants import Participants
 from rondel.torch._comm.tensors import in_order_of, parameters_of
 from rondel.torch._state import extra_state, local, own_state
@@ -47,7 +48,9 @@ class Contents:
         self._entry = extra_state.save(optimizer)
         if self._entry is not None:
             self._files[f"own-{ranks.rank}.pt"] = self._entry["own"]
-        is_split = update.is_sharded or any(map(is_dtensor, model.parameters()))
+        is_split = update.is_sharded or any(
+            map(is_dtensor, [*model.parameters(), *model.buffers()])
+        )
         self._has_part = is_split or ranks.is_first
         if not (self._has_part or self._has_local):
             return
@@ -71,6 +74,11 @@ class Contents:
         states = holders(self._state_boxes, self._ranks)
         if not self._has_part:
             return self._files
+        if any(map(is_dtensor, _internals.tensors_in(extra))):
+            raise ValueError(
+                "extra has a DTensor, of which only the first rank's part would be saved. Pass its "
+                "full_tensor(), or make it a buffer of the model"
+            )
         shapes: dict[Any, Any] = {name: tensor.shape for name, tensor in self._split.items()}
         shapes |= dict(enumerate(parameter.shape for parameter in self._ordered))
         require_whole(dict([*weights.items(), *states.items()]), shapes)

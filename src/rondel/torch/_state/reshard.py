@@ -1,7 +1,7 @@
 """A shard is the part of a parameter, or of its state, that one rank keeps and updates.
 
-A shard is a run of rows, and rows lie along the first dimension that is longer than 1. Loading a
-checkpoint, restoring an elastic commit, and gathering or cutting a state dict all call `reshard`.
+A shard is a run of rows, and rows lie along the first dimension that is longer than 1. Gathering or
+cutting a state dict calls `reshard`. What is read from a disk goes through `pieces` instead.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

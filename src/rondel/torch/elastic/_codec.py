@@ -8,10 +8,16 @@ from torch import Tensor
 from rondel._elastic.commits import snapshot
 from rondel._elastic.commits.snapshot import Allocate, Blob
 from rondel.torch._comm.broadcast import is_plain
+from rondel.torch._state.boxes import is_dtensor
 
 
 class _Tensors:
     def dump(self, value: Any, allocate: Allocate) -> tuple | None:
+        if is_dtensor(value):
+            raise TypeError(
+                "each rank has only a part of a DTensor, so it can be elastic state only as a "
+                "module's weight, or as the state of an optimizer with shard=3"
+            )
         if type(value) is not Tensor or not is_plain(value) or value.is_meta or value.is_nested:
             return None
         # Fused optimizers need state in the memory format of its parameter.

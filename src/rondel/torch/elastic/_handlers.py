@@ -1,6 +1,5 @@
 """A handler saves, restores and broadcasts one kind of value in a `TorchState`."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from rondel.torch import functions
 from rondel.torch._comm import broadcast
 from rondel.torch._comm.tensors import parameters_of
 from rondel.torch._state import local
-from rondel.torch.elastic import _codec, _optimizers
+from rondel.torch.elastic import _codec, _models, _optimizers
 
 _codec.register()
 
@@ -139,21 +138,17 @@ class ModelStateHandler(_SnapshotHandler):
         super().__init__(value)
 
     def sync(self) -> None:
-        state = self.value.state_dict()
-        tensors = {name: value for name, value in state.items() if torch.is_tensor(value)}
-        # A module's extra state is no view of anything, so it has to be loaded.
-        extra = {name: value for name, value in state.items() if name.endswith("_extra_state")}
-        functions.broadcast_parameters({n: t for n, t in tensors.items() if n not in extra}, 0)
-        if rest := {name: state[name] for name in state if name in extra or name not in tensors}:
-            state.update(broadcast_object(Snapshot.of(rest), name="extra state").load())
-            self.value.load_state_dict(state)
+        _models.sync(self.value)
+
+    def _export(self) -> tuple[Any, Any]:
+        return _models.export(self.value)
 
     def _load(self, common: Snapshot, own: Sequence[Snapshot]) -> None:
-        state = common.load(in_place=True)
-        for name in state:
-            if name.endswith("_extra_state") or not torch.is_tensor(state[name]):
-                state[name] = copy.deepcopy(state[name])
-        self.value.load_state_dict(state)
+        by_rank = [snapshot.load(in_place=True) for snapshot in own]
+        _models.restore(self.value, common.load(in_place=True), by_rank)
+
+    def _has_own_part(self) -> bool:
+        return self._own is not None
 
 
 class OptimizerStateHandler(_SnapshotHandler):

@@ -1,6 +1,5 @@
 """Stores an optimizer's state in a form that fits any number of ranks and order of parameters."""
 
-import copy
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -9,12 +8,14 @@ import torch
 from torch.optim import Optimizer
 
 from rondel._runtime import world
-from rondel.torch._state import extra_state, state_dicts, transfer
-from rondel.torch._state.reshard import Rows, Shard, all_rows, reshard
+from rondel.torch._state import extra_state, own_state, state_dicts, transfer
+from rondel.torch._state.boxes import Box
+from rondel.torch._state.pieces import Split
+from rondel.torch._state.reshard import Rows
 from rondel.torch._state.stateful import state_owners
 
-Shards = dict[Any, tuple[tuple[int, int], dict[str, Any]]]
-"""One rank's rows of each parameter, with their state, by the parameter's name or number."""
+Shards = dict[Any, tuple[tuple, dict[str, Any]]]
+"""One rank's box of each parameter, with its state, by the parameter's name or number."""
 
 
 def has_own_part(optimizer: Optimizer) -> bool:
@@ -31,8 +32,8 @@ def export(optimizer: Optimizer) -> tuple[dict[str, Any], dict[str, Any] | None]
     key_of, shards = extra_state.keys_of(optimizer), {}
     keys = {number: key_of[parameter] for number, parameter in parameters.items()}
     for number, parameter in parameters.items() if update.is_sharded else ():
-        if (rows := update.own_rows(parameter)) and number in state_dict["state"]:
-            shards[keys[number]] = tuple(rows), state_dict["state"].pop(number)
+        if (box := own_state.own_box(update, parameter)) and number in state_dict["state"]:
+            shards[keys[number]] = tuple(box), state_dict["state"].pop(number)
     common = {"kind": type(optimizer).__name__, "state_dict": state_dict, "keys": keys}
     if not has_own_part(optimizer):
         return common, None
@@ -74,18 +75,29 @@ def _restore_state_dict(
     saved_number_of = {key: number for number, key in saved_keys.items()}
     has_same_names = set(key_of.values()) == set(saved_number_of)
 
-    def saved(number: Any, _: Rows) -> list[Shard]:
-        then = saved_number_of[key_of[parameters[number]]] if has_same_names else number
+    saved = {}
+    for number, parameter in parameters.items():
+        then = saved_number_of[key_of[parameter]] if has_same_names else number
         if then in state_dict["state"]:
-            return [(all_rows(parameters[number]), state_dict["state"][then])]
-        found = (shards[saved_keys[then]] for shards in by_rank if saved_keys[then] in shards)
-        return [(Rows(start, stop), state) for (start, stop), state in found]
-
-    update.refresh(optimizer)
-    own = copy.deepcopy(reshard(state_dict, parameters, wanted=update.own_rows, saved=saved))
+            saved[parameter] = Split.of(state_dict["state"][then], parameter.shape)
+        elif split := _split(by_rank, saved_keys[then], parameter.shape):
+            saved[parameter] = split
+    read = own_state.plan(optimizer, update, state_dict, saved)
+    update.forget_state(optimizer)
+    own = read()
     with transfer.same_containers(optimizer):
         update.load_local_state_dict(optimizer, own)
     # State that went with master weights is float32, which an optimizer without them cannot use.
     had_masters = any(state_dicts.has_master(state) for state in own["state"].values())
     if not (update.is_sharded or update.has_master_weights or had_masters):
         transfer.restore_dtypes(optimizer, own)
+
+
+def _split(by_rank: Sequence[Shards], key: Any, shape: tuple[int, ...]) -> Split | None:
+    found = {rank: shards[key] for rank, shards in enumerate(by_rank) if key in shards}
+    # Format 1 has a run of rows in the place of a box.
+    boxes = {
+        rank: Box.of_rows(shape, Rows(*place)) if isinstance(place[0], int) else Box(*place)
+        for rank, (place, _) in found.items()
+    }
+    return Split(shape, boxes, lambda rank: found[rank][1]) if found else None

@@ -438,14 +438,26 @@ class FsdpState:
     """What FSDP2 keeps for a module that has been given to `fully_shard`."""
 
     def __init__(self, module: Any) -> None:
-        self._state = state = module._get_fsdp_state()
-        groups = getattr(state, "_fsdp_param_groups", None)  # Older versions have at most one.
-        groups = [state._fsdp_param_group] if groups is None else groups
-        self.groups = [FsdpGroup(group) for group in groups if group is not None]
+        self._state = module._get_fsdp_state()
+        self.groups = list(map(FsdpGroup, _groups_of(self._state)))
 
     def prepare(self) -> None:
         """Make this module the root, as its first forward pass would."""
         self._state._lazy_init()
+
+    @property
+    def has_failed_pass(self) -> bool:
+        """True if a backward pass has begun and not ended. Ask this outside any such pass."""
+        return self._state._state_ctx.post_backward_final_callback_queued
+
+    def forget_passes(self) -> None:
+        """Go back to the state between passes, which FSDP does not after an exception."""
+        shared = self._state._state_ctx
+        shared.iter_forward_root, shared.post_backward_final_callback_queued = None, False
+        for state in shared.all_states:
+            state._training_state = idle = type(state._training_state).IDLE
+            for group in _groups_of(state):
+                group._training_state = idle
 
     @property
     def is_in_forward(self) -> bool:
@@ -457,6 +469,12 @@ class FsdpState:
 
     def leave(self, module: torch.nn.Module, args: tuple, output: Any) -> Any:
         return self._state._post_forward(module, args, output)
+
+
+def _groups_of(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return list(filter(None, [state._fsdp_param_group]))  # Older versions have at most one.
 
 
 class FsdpGroup:

@@ -72,8 +72,19 @@ def broadcast_named(
     """Broadcast tensors in place. The parts of a DTensor together are the root's tensor."""
     plain = [(name, tensor) for name, tensor in named if not dtensors.is_dtensor(tensor)]
     broadcast_tensors(title, plain, root_rank, process_set)
-    for _, tensor in named:
-        if dtensors.is_dtensor(tensor) and not tensor.is_meta:
+    if not (spread := [(n, t) for n, t in named if dtensors.is_dtensor(t) and not t.is_meta]):
+        return
+    # A root that has just loaded whole weights is the only one to have the other ranks' parts.
+    loaded = [dtensors.loaded_into(tensor) for _, tensor in spread]
+    are_whole = broadcast_object([w is not None for w in loaded], root_rank, title, process_set)
+    for (name, tensor), own, is_whole in zip(spread, loaded, are_whole, strict=True):
+        if is_whole:
+            whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            whole = whole if own is None else whole.copy_(own.detach())
+            broadcast_tensors(title, [(name, whole)], root_rank, process_set)
+            dtensors.assign(tensor, whole)
+            dtensors.note_load(tensor, None)
+        else:
             dtensors.equalize(tensor)
 
 

@@ -12,9 +12,18 @@ from torch import Tensor
 
 from rondel.torch import _internals
 
+_LOADED = "_rondel_loaded"
+"""An attribute of a part's storage, which the entries of a `state_dict()` share."""
+
 
 def is_dtensor(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and hasattr(type(tensor), "device_mesh")
+
+
+def are_cut_alike(one: Any, other: Any) -> bool:
+    if not (is_dtensor(one) and is_dtensor(other)):
+        return False
+    return (one.device_mesh, one.placements) == (other.device_mesh, other.placements)
 
 
 def count_parts(like: Any) -> int:
@@ -50,6 +59,21 @@ def part_like(like: Any, whole: Tensor) -> Tensor:
 def whole_of(tensor: Any) -> Tensor:
     """Join the parts. Every rank of the tensor's mesh calls this."""
     return _internals.settled(tensor.full_tensor()) if is_dtensor(tensor) else tensor
+
+
+def note_load(tensor: Tensor, whole: Tensor | None) -> None:
+    """Keep the whole tensor from which this rank has just taken its part, for a broadcast."""
+    vars(_internals.local_of(tensor).untyped_storage())[_LOADED] = whole
+
+
+def loaded_into(tensor: Tensor) -> Tensor | None:
+    return vars(_internals.local_of(tensor).untyped_storage()).get(_LOADED)
+
+
+@torch.no_grad()
+def assign(tensor: Tensor, whole: Tensor) -> None:
+    """Overwrite this rank's part with that of `whole`."""
+    _internals.local_of(tensor).detach().copy_(part_like(tensor, whole))
 
 
 @torch.no_grad()

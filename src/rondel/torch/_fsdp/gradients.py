@@ -41,8 +41,16 @@ class _Link:
 
 
 def _turns_for(parameters: Iterable[Tensor]) -> Turns | None:
+    if not _install.cache_info().currsize:
+        return None
     links = (vars(forwarders.successor_of(p)).get(_ATTRIBUTE) for p in parameters)
     return next((link.turns() for link in links if link), None)
+
+
+def before_plain_step(parameters: Iterable[Tensor]) -> None:
+    """Serve the ranks whose passes still run, since they add to this rank's gradients."""
+    if not _internals.is_in_backward() and (turns := _turns_for(parameters)) is not None:
+        turns.finish(Stop.STEP)
 
 
 def part_of_gradient(parameter: Tensor) -> Tensor:
@@ -110,7 +118,7 @@ def _clipping(plain: Callable, *, by_norm: bool) -> Callable:
     @_internals.only_inner_frames_traced
     def clip(parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        if not any(type(p) is forwarders.Forwarder or dtensors.is_dtensor(p) for p in listed):
+        if not any(dtensors.is_dtensor(forwarders.successor_of(p)) for p in listed):
             return plain(listed or parameters, *args, **kwargs)
         return clip_parts(listed, *args, **kwargs)
 

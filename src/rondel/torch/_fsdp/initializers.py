@@ -2,12 +2,10 @@
 
 An initializer may write into any parameter below its module, and may read it too. So every rank
 runs every initializer on whole tensors, with the first rank's random numbers, and keeps its parts.
-The values are those of one process, on any number of ranks. A tensor is whole from the moment that
-an initializer asks for it until its memory is needed for another.
+The values are those of one process, on any number of ranks.
 """
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,13 +19,11 @@ from rondel._collectives.objects import broadcast_object
 from rondel._collectives.specs import Max
 from rondel._runtime.process_sets import ProcessSet, ranks_of
 from rondel.torch import _internals
-from rondel.torch._comm import dtensors
 from rondel.torch._fsdp import blocks
+from rondel.torch._fsdp.loans import Lender, fill, is_unwritten
 
 Place = tuple[nn.Module, str]
 """A module, and the name of one of its own parameters or buffers."""
-_FILLER = 0x5B
-"""Each byte of a tensor of integers has this value until something writes it. Floats are NaN."""
 
 
 def tensor_at(place: Place) -> Tensor:
@@ -45,12 +41,12 @@ def run(
     modules = [m for m in blocks.inside_out(model) if not wanted.isdisjoint(map(id, _tensors(m)))]
     with torch.no_grad():
         for place in places:
-            _fill(_internals.local_of(tensor_at(place)))
+            fill(_internals.local_of(tensor_at(place)))
     defaults = _default_initializers(model)
     with (
         _first_ranks_randomness(tensor_at(places[0]).device, process_set),
         _other_buffers_kept(model, wanted),
-        _Lender(model, wanted).installed(),
+        Lender(model, wanted).installed(),
         torch.no_grad(),
     ):
         for stage in (lambda m: defaults[m][:1], lambda m: defaults[m][1:], lambda _: [function]):
@@ -80,22 +76,9 @@ def _default_initializers(model: nn.Module) -> dict[nn.Module, list[Any]]:
     return found
 
 
-def _fill(tensor: Tensor) -> None:
-    if tensor.is_floating_point() or tensor.is_complex():
-        tensor.fill_(torch.nan)
-    else:
-        tensor.detach().view(-1).view(torch.uint8).fill_(_FILLER)
-
-
-def _is_unwritten(tensor: Tensor) -> bool:
-    if tensor.is_floating_point() or tensor.is_complex():
-        return bool(tensor.isnan().any())
-    return bool(tensor.numel() and (tensor.reshape(-1).view(torch.uint8) == _FILLER).all())
-
-
 def _require_written(model: nn.Module, places: Sequence[Place], ranks: ProcessSet | None) -> None:
     parts = [_internals.local_of(tensor_at(place)).detach() for place in places]
-    flags = np.array([part.is_meta or _is_unwritten(part) for part in parts], np.uint8)
+    flags = np.array([part.is_meta or is_unwritten(part) for part in parts], np.uint8)
     if ranks is not None:
         flags = _collectives.allreduce(
             ADAPTER, flags, "initialized tensors", Max, process_set=ranks
@@ -143,87 +126,3 @@ def _other_buffers_kept(model: nn.Module, wanted: set[int]) -> Iterator[None]:
     finally:
         for table, name, buffer in kept:
             table[name] = buffer
-
-
-class _Lender:
-    """Lends whole copies of parameters to the initializers, and takes the results back."""
-
-    def __init__(self, model: nn.Module, wanted: set[int]) -> None:
-        self._model, self._wanted = model, wanted
-        self._lent: dict[Tensor, Tensor] = {}
-        self._untouched = set(wanted)
-        self._budget = sum(_internals.local_of(p).nbytes for p in model.parameters()) // 2
-
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        tables = {module: _internals.own_parameters(module) for module in self._model.modules()}
-        for module, table in tables.items():
-            _internals.set_own_parameters(module, _Table(table, self))
-        try:
-            yield
-            for parameter in list(self._lent):
-                self._take_back(parameter)
-        finally:
-            for module, table in tables.items():
-                _internals.set_own_parameters(module, table)
-
-    def lend(self, parameter: Tensor | None) -> Tensor | None:
-        is_wanted = id(parameter) in self._wanted
-        if parameter is None or (is_wanted and not dtensors.is_dtensor(parameter)):
-            return parameter
-        if parameter not in self._lent:
-            self._make_room()
-            if id(parameter) in self._untouched:
-                self._untouched.remove(id(parameter))
-                whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
-                _fill(whole)
-            else:
-                whole = dtensors.whole_of(parameter).detach().clone()
-            self._lent[parameter] = nn.Parameter(whole, parameter.requires_grad)
-        return self._lent[parameter]
-
-    def _make_room(self) -> None:
-        """Every rank runs the same code, and so finds the same tensors unused."""
-        for parameter in list(self._lent):
-            if sum(whole.nbytes for whole in self._lent.values()) <= self._budget:
-                return
-            is_named = sys.getrefcount(self._lent[parameter]) > _LONE_REFERENCES
-            if not is_named and not _internals.share_storage([self._lent[parameter]]):
-                self._take_back(parameter)
-
-    def _take_back(self, parameter: Tensor) -> None:
-        whole = self._lent.pop(parameter)
-        if id(parameter) in self._wanted:
-            _internals.local_of(parameter).detach().copy_(dtensors.part_like(parameter, whole))
-
-
-_LONE_REFERENCES = (lambda table: sys.getrefcount(table[0]))({0: object()})
-"""What `getrefcount` says of a value that only a dict refers to."""
-
-
-class _Table(dict):
-    """Takes the place of a module's table of parameters, and hands out what the lender lends."""
-
-    def __init__(self, table: dict[str, Any], lender: _Lender) -> None:
-        super().__init__(table)
-        self._lender = lender
-
-    def __getitem__(self, name: str) -> Any:
-        return self._lender.lend(super().__getitem__(name))
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        """The optimizer holds the parameter that is here, so a new one only gives its values."""
-        whole = self.get(name)
-        if whole is not None and value is not None and whole.shape == value.shape:
-            whole.detach().copy_(value)
-        elif whole is not value:
-            raise ValueError(f"an initializer must not add, remove or resize the parameter {name}")
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
-
-    def items(self) -> Any:
-        return ((name, self[name]) for name in self)
-
-    def values(self) -> Any:
-        return (self[name] for name in self)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rondel._runtime.process_sets import ProcessSet
 from rondel.torch import _internals
+from rondel.torch._fsdp import model_state
 from rondel.torch._fsdp.turns import Stop, turns_of
 from rondel.torch._fsdp.unit import Unit
 
@@ -56,6 +57,7 @@ class Passes:
                 module.register_forward_hook(_without_views, prepend=True)
         if is_own:
             self._watch_parts(root)
+        model_state.watch(root, lambda: self.turns, guards_saving=is_own)
         if callable(generate := getattr(root, "generate", None)):
             vars(root)["generate"] = self._stopping_after(generate)
 
@@ -73,6 +75,15 @@ class Passes:
     def _before_unit(self, *_: object) -> None:
         self.turns.depth += 1
         self._root.prepare()
+        if not _internals.is_in_backward() and self._root.has_failed_pass:
+            self._recover()
+            # zero_grad() could not reach the gradients that the failed pass had not reduced yet.
+            for whole in (w for unit in self.units for w in unit.group.wholes() if w is not None):
+                whole.grad = None
+
+    def _recover(self) -> None:
+        self._root.forget_passes()
+        self.free()
 
     @_internals.never_compiled
     def _after_unit(self, _: nn.Module, __: object, output: object) -> None:
@@ -80,6 +91,8 @@ class Passes:
         # torch calls this hook inside its handler of an exception too, with no output.
         if output is None and (error := sys.exc_info()[1]) is not None:
             _explain(error)
+            if self.turns.depth == 0 and not _internals.is_in_backward():
+                self._recover()
         elif self.turns.depth == 0 and not _internals.is_in_backward():
             self.turns.stop(Stop.FORWARD)
 

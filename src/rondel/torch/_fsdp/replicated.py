@@ -4,8 +4,10 @@ FSDP takes no scalars, for example, and an optimizer may train tensors outside t
 twice does no harm, so a rank can serve the others with whatever it holds at the time.
 """
 
+import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +17,17 @@ from rondel._collectives import grouped, handles
 from rondel._collectives.labels import Label
 from rondel._collectives.specs import Average
 from rondel.torch._comm.dtensors import is_dtensor
+from rondel.torch._fsdp.forwarders import successor_of
 from rondel.torch._fsdp.turns import Turns
 from rondel.torch._strategy.config import Config
+
+_all: "weakref.WeakSet[Replicated]" = weakref.WeakSet()
+
+
+def without_averaged(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Return the parameters whose gradients nothing at stage 3 averages."""
+    followed = {id(p) for one in _all for p in one.parameters}
+    return [p for p in parameters if id(p) not in followed and not is_dtensor(successor_of(p))]
 
 
 class Replicated:
@@ -25,6 +36,7 @@ class Replicated:
         self._config, self._turns, self._number = config, turns, turns.enrol(self)
         self._hooks: dict[int, RemovableHandle] = {}
         self._has_news = False
+        _all.add(self)
 
     def follow(self, parameters: Sequence[Tensor]) -> None:
         """Take the parameters that are whole. One that is new may have a gradient already."""
@@ -48,24 +60,24 @@ class Replicated:
         if self._has_news and self.parameters:
             self.reduce_now(self._turns.wait_to_reduce(self._number))
 
-    @torch.no_grad()
     def reduce_now(self, used: Sequence[bool]) -> None:
         self._has_news = False
-        by_device: dict[torch.device, list[Tensor]] = {}
-        for parameter in (p for p, is_used in zip(self.parameters, used, strict=True) if is_used):
-            own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            # Autograd may have given one tensor to two parameters, so each gets a copy.
-            parameter.grad = torch.empty_like(parameter).copy_(own.to_dense())
-            by_device.setdefault(parameter.device, []).append(parameter.grad)
-        config = self._config
-        name = Label(
-            f"whole gradients of {config.title}", role="gradients", optimizer=config.number
-        )
-        for gradients in by_device.values():
-            call = grouped.start_allreduce(
-                gradients, name=name, op=Average, process_set=config.process_set, in_place=True
-            )
-            handles.synchronize(call)
+        average(itertools.compress(self.parameters, used), self._config)
+
+
+@torch.no_grad()
+def average(parameters: Iterable[Tensor], config: Config) -> None:
+    """Average the gradients of these parameters. A rank that has none counts with zeros."""
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for parameter in parameters:
+        own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        # Autograd may have given one tensor to two parameters, so each gets a copy.
+        parameter.grad = gradient = torch.empty_like(parameter).copy_(own.to_dense())
+        by_device.setdefault(parameter.device, []).append(gradient)
+    name = Label(f"whole gradients of {config.title}", role="gradients", optimizer=config.number)
+    options: Any = {"op": Average, "process_set": config.process_set, "in_place": True}
+    for gradients in by_device.values():
+        handles.synchronize(grouped.start_allreduce(gradients, name=name, **options))
 
 
 def _calling(method: weakref.WeakMethod) -> Callable[[Tensor], None]:

@@ -1,18 +1,21 @@
 """Gives a model to `fully_shard`, unit by unit, or checks one that the program has sharded."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from rondel import _core
+from rondel._collectives.specs import Max
 from rondel._runtime.process_sets import ranks_of
 from rondel.torch import _internals
 from rondel.torch._comm.dtensors import is_dtensor
-from rondel.torch._fsdp import blocks, forwarders, mesh, meta, passes
+from rondel.torch._fsdp import blocks, forwarders, mesh, meta, passes, replicated
 from rondel.torch._fsdp.unit import HOOK_REFUSAL
 from rondel.torch._sharding import eligibility
 from rondel.torch._state import local
@@ -39,8 +42,6 @@ def plan(model: nn.Module, config: Config, units: Any) -> Plan:
             raise ValueError(f"{name} is lazy: run one forward pass before you call distribute")
         if _internals.hook_tables(parameter)[0]:
             raise ValueError(f"{name} has a hook, but {HOOK_REFUSAL}")
-        if parameter.grad is not None and parameter.grad.any():
-            raise ValueError(f"{name} has a gradient, which shard=3 would drop: call zero_grad()")
     eligibility.require_apart(list(model.parameters()), config.names)
     if len(devices := {p.device for p in model.parameters() if not p.is_meta}) > 1:
         raise ValueError(
@@ -78,6 +79,7 @@ def shard(model: nn.Module, units: Plan, config: Config) -> None:
     device = meta.device_for(model)
     spread = [p for p in model.parameters() if is_dtensor(p) and not local.is_local(p)]
     ranks = _mesh_beside(spread, config) if spread else mesh.make(config, device)
+    _average_earlier_gradients(model, config)
     for unit, parameters in units.items():
         taken = _shardable(unit, parameters)
         for parameter in (p for p in taken if not is_dtensor(p)):
@@ -89,6 +91,14 @@ def shard(model: nn.Module, units: Plan, config: Config) -> None:
             if new is not before[name]:
                 forwarders.retire(before[name], new)
     passes.passes_of(model, config.process_set, is_own=True)
+
+
+def _average_earlier_gradients(model: nn.Module, config: Config) -> None:
+    """Each rank will keep only its part of a gradient that is there already."""
+    plain = [p for p in model.parameters() if not (is_dtensor(p) or local.is_local(p))]
+    own = np.array([parameter.grad is not None for parameter in plain], np.uint8)
+    used = config.allreduce_(own, "gradients from before sharding", Max)
+    replicated.average(itertools.compress(plain, used), config)
 
 
 def _shardable(unit: nn.Module, parameters: list[Tensor]) -> set[Any]:

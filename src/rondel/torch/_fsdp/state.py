@@ -186,8 +186,9 @@ def _cut(parameter: Tensor, state: State) -> State:
     """A tensor of the parameter's shape has a value for each element. All else is the same."""
 
     def part(value: Tensor) -> Tensor:
-        if dtensors.is_dtensor(value):
+        if dtensors.are_cut_alike(value, parameter):
             return _internals.local_of(value)
+        value = dtensors.whole_of(value)
         is_whole = value.shape == parameter.shape and dtensors.is_dtensor(parameter)
         return dtensors.part_like(parameter, value) if is_whole else value.clone()
 

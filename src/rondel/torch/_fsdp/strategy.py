@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from rondel.torch._comm.dtensors import is_dtensor
@@ -20,6 +21,7 @@ class FullySharded(DistributedStrategy):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
+        self.model.expects_averages = True
         self._turns = turns_of(config.process_set)
         self._passes: list[passes.Passes] | None = None
         self._replicated = Replicated(config, self._turns)
@@ -87,7 +89,14 @@ class FullySharded(DistributedStrategy):
 
     def after_step(self) -> None:
         self.steps += 1
+        # A backward pass that still needs the old weights must fail, as it does in one process.
+        stepped = {id(p) for p in self.config.parameters() if p.grad is not None}
+        wholes = (w for one in self._passes or () for u in one.units for w in u.group.wholes())
+        torch.autograd.graph.increment_version(
+            [w for w in wholes if w is not None and id(forwarders.successor_of(w)) in stepped]
+        )
 
     def close(self) -> None:
         super().close()
+        self.model.close()
         self._replicated.follow([])

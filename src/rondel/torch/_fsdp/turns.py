@@ -16,15 +16,17 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
+from torch import Tensor
 
 from rondel import _collectives
 from rondel._arrays.numpy_adapter import ADAPTER
 from rondel._collectives.labels import Label
 from rondel._collectives.specs import Max
-from rondel._errors import RondelError
+from rondel._errors import MismatchError, RondelError
 from rondel._runtime import world
 from rondel._runtime.process_sets import ProcessSet, ranks_of
 from rondel.torch import _engine, _internals
+from rondel.torch._comm import dtensors
 
 _SPAN = 1 << 40
 _NEXT = Label(
@@ -34,6 +36,10 @@ _NEXT = Label(
     "to evaluate or to generate.",
 )
 _USED = Label("the used parameters of a model with shard=3", role="gradients")
+_LOADED_APART = (
+    "only some ranks have loaded weights into a model with shard=3, and each has kept only its "
+    "part. Load them on every rank, or call broadcast_parameters with one of those as the root."
+)
 
 
 class Stop(enum.IntEnum):
@@ -60,6 +66,8 @@ class Turns:
         self.process_set = process_set
         self.depth = 0
         """The number of units whose forward pass is running."""
+        self.loaded: list[Tensor] = []
+        """The parameters into which this rank has loaded whole weights since its last turn."""
         self._parties: weakref.WeakValueDictionary[int, Party] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._pass: _engine.EndOfBackward | None = None
@@ -93,6 +101,11 @@ class Turns:
 
     def finish(self, stop: Stop) -> None:
         """Reduce what this rank still holds, and serve the others until they have done so too."""
+        if stop is Stop.STEP and _internals.is_in_backward():
+            raise RuntimeError(
+                "with shard=3, gradients are final only when backward() has returned, so a hook "
+                "cannot step or clip with a distributed optimizer. Do that after backward()."
+            )
         for _, party in sorted(self._parties.items(), reverse=True):
             party.end_pass()
         self._wait(stop)
@@ -100,10 +113,16 @@ class Turns:
     def _wait(self, request: int, *, gathers: int | None = None, pattern: int = 0) -> bool:
         """Return at this rank's turn. The result says whether all ranks have asked alike."""
         while True:
-            votes = np.array([request, -request, pattern, -pattern], np.int64)
-            winner, least, *patterns = self._largest(votes, _NEXT).tolist()
+            loads = sum(dtensors.loaded_into(p) is not None for p in self.loaded)
+            own = np.array([request, pattern, loads], np.int64)
+            most, negated = self._largest(np.stack([own, -own]), _NEXT).tolist()
+            winner, are_equal = most[0], [a == -b for a, b in zip(most, negated, strict=True)]
+            if not are_equal[2]:
+                raise MismatchError(_LOADED_APART)
+            while self.loaded:
+                dtensors.note_load(self.loaded.pop(), None)
             if winner == request:
-                return winner == -least and sum(patterns) == 0
+                return all(are_equal)
             if winner < 0:
                 continue
             order, is_gather = divmod(winner, 2)

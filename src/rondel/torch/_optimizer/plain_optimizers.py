@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from rondel._errors import RondelError
 from rondel.torch import _internals
 from rondel.torch._comm.tensors import parameters_of
+from rondel.torch._fsdp import gradients, replicated
 from rondel.torch._optimizer import trainers
 from rondel.torch._reducer import hooks
 from rondel.torch._strategy.model import any_expects_averages
@@ -51,6 +52,7 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
 def _check(optimizer: Optimizer) -> None:
     global _has_collected
     parameters, is_new = parameters_of(optimizer), optimizer not in _owners
+    gradients.before_plain_step(parameters)
     if not hooks.any_was_taken(parameters) and not (is_new and any_expects_averages(parameters)):
         _owners[optimizer] = []
         return
@@ -58,7 +60,7 @@ def _check(optimizer: Optimizer) -> None:
         _has_collected = True
         gc.collect()  # A dropped optimizer must be gone on all ranks or on none.
     by_owner, others = hooks.owners_of(parameters)
-    others = [parameter for parameter in others if parameter.grad is not None]
+    others = [p for p in replicated.without_averaged(others) if p.grad is not None]
     if hooks.any_was_taken(others) or (is_new and any_expects_averages(others)):
         raise RondelError(
             f"this {type(optimizer).__name__} trains parameters of a distributed model, but the "

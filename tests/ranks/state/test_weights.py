@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from harness import peers
 from harness.peers import on_first
-from harness.stored import whole
+from harness.stage3 import weights_of
 from torch import nn, optim
 
 import rondel.torch as hvd
@@ -99,7 +99,7 @@ def test_weights_load_from(folder, form, source):
         on_first(write)
     model = in_form(Tied(2), form)
     assert hvd.load_weights(folder / "any name" if source == "file" else path, model) == ([], [])
-    assert_equal(whole(model.state_dict()), expected.state_dict())
+    assert_equal(weights_of(model), expected.state_dict())
     assert model.head.weight is model.body[0].weight
 
 
@@ -187,7 +187,7 @@ def test_a_bad_file_is_named_on_all_ranks_and_changes_nothing(folder, rank, faul
     model = in_form(Tied(2), "fsdp")
     with pytest.raises(hvd.RondelError, match=f"nothing has changed: .*{FAULTS[fault]}"):
         hvd.load_weights(folder / "other" if (fault, rank) == ("unshared", 1) else folder, model)
-    assert_equal(whole(model.state_dict()), Tied(2).state_dict())
+    assert_equal(weights_of(model), Tied(2).state_dict())
 
 
 def test_a_path_or_a_model_with_nothing_in_it_is_refused(folder):

@@ -19,6 +19,7 @@ PAGES = (
     "docs/ddp.md",
     "docs/timeline.md",
     "docs/sharding.md",
+    "docs/checkpoints.md",
     "docs/slow-links.md",
 )
 

@@ -11,9 +11,10 @@ from rondel._runtime import replicas
 from rondel._storage.checkpoint.folder import COMMON
 from rondel.torch import _internals
 from rondel.torch._checkpoint.participants import Participants
+from rondel.torch._comm.dtensors import is_dtensor
 from rondel.torch._comm.tensors import in_order_of, parameters_of
 from rondel.torch._state import extra_state, local, own_state
-from rondel.torch._state.boxes import Box, box_of, is_dtensor, own_part
+from rondel.torch._state.boxes import Box, box_of, own_part
 from rondel.torch._state.pieces import first_holders
 from rondel.torch._state.state_dicts import StateDict, numbered
 from rondel.torch._state.stateful import state_owners

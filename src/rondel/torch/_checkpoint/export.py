@@ -20,9 +20,10 @@ from rondel._storage.durable import replacing, sync_folder
 from rondel.torch._checkpoint import contents, names, safetensors_files
 from rondel.torch._checkpoint.contents import Holders
 from rondel.torch._checkpoint.participants import Participants
+from rondel.torch._comm.dtensors import is_dtensor
 from rondel.torch._comm.tensors import ADAPTER
 from rondel.torch._state import local, stored, weights
-from rondel.torch._state.boxes import Box, box_of, is_dtensor, own_part
+from rondel.torch._state.boxes import Box, box_of, own_part
 from rondel.torch._state.pieces import is_dense
 
 

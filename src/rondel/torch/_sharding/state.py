@@ -64,6 +64,7 @@ class ShardedState(Update):
         """Cut the state that the optimizer has down to this rank's shards."""
         super().__init__(shards.config.optimizer_class)
         self.shards, self._config = shards, shards.config
+        self.masters = shards.masters
         self.is_sharded, self.has_master_weights = shards.is_sharded, shards.has_masters
         self._loaded: dict[Any, Any] | None = None
         """The whole state that was loaded stays on the CPU until the next step, for a broadcast."""

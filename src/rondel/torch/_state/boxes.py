@@ -5,13 +5,13 @@ may cut along a second dimension. Stored state names boxes, so it fits any of th
 """
 
 import math
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from rondel.torch import _internals
+from rondel.torch._comm.dtensors import is_dtensor
 from rondel.torch._state.reshard import Rows, axis_of
 
 
@@ -71,18 +71,9 @@ class Box(NamedTuple):
             yield from self.along(axis, start, min(start + step, self.stop[axis])).slabs(most)
 
 
-def is_dtensor(value: object) -> bool:
-    """The module takes a second to import, and a program that has such a tensor has imported it."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
-
-
 def own_part(value: Any) -> Any:
     """Return the tensor that this rank holds of a `DTensor`, and any other value as it is."""
-    if not is_dtensor(value):
-        return value
-    with torch.no_grad():
-        return value.to_local().detach()
+    return _internals.local_of(value).detach() if is_dtensor(value) else value
 
 
 def box_of(tensor: Any) -> Box:

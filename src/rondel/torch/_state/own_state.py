@@ -1,7 +1,6 @@
 """The optimizer's state of this rank's boxes, which checkpoints and elastic commits store."""
 
 import copy
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rondel.torch._comm.dtensors import is_dtensor, spread_like
 from rondel.torch._state import pieces
-from rondel.torch._state.boxes import Box, box_of, is_dtensor, own_part
+from rondel.torch._state.boxes import Box, box_of, own_part
 from rondel.torch._state.pieces import Split
 from rondel.torch._state.state_dicts import StateDict, numbered
 from rondel.torch._state.update import Update
@@ -62,13 +62,8 @@ def plan(
 
 def _like(parameter: Any, state: dict[str, Any]) -> dict[str, Any]:
     """Undo `plain`."""
-    wrap, shape = (
-        sys.modules["torch.distributed.tensor"].DTensor.from_local,
-        box_of(parameter).shape,
-    )
-    form = {"shape": parameter.shape, "stride": parameter.stride()}
     return state | {
-        key: wrap(value, parameter.device_mesh, parameter.placements, **form)
+        key: spread_like(parameter, value)
         for key, value in state.items()
-        if torch.is_tensor(value) and value.shape == shape and key != "step"
+        if torch.is_tensor(value) and value.shape == own_part(parameter).shape and key != "step"
     }

@@ -29,6 +29,7 @@ class Update:
     def __init__(self, optimizer_class: Any = None) -> None:
         """Without `optimizer_class` the optimizer is not wrapped, and its own methods serve."""
         self._plain = optimizer_class
+        self.masters: dict[Tensor, Tensor] = {}
 
     def describe(self) -> str:
         return ""
@@ -63,6 +64,7 @@ class Update:
         """Free the state before a load, so that the old and the new are never both in memory."""
         for parameter in parameters_of(optimizer):
             optimizer.state.pop(parameter, None)
+        self.masters.clear()
 
     def require_same_loads(self) -> None:
         """Raise if only some ranks have loaded a state. Every rank calls this."""

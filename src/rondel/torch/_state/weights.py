@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from rondel.torch import _internals
-from rondel.torch._state.boxes import Box, box_of, is_dtensor, own_part
+from rondel.torch._comm.dtensors import is_dtensor
+from rondel.torch._state.boxes import Box, box_of, own_part
 from rondel.torch._state.pieces import Piece, Split, fill, is_dense, is_tensor
 
 Weights = dict[str, Any]

@@ -8,7 +8,7 @@ from torch import Tensor
 from rondel._elastic.commits import snapshot
 from rondel._elastic.commits.snapshot import Allocate, Blob
 from rondel.torch._comm.broadcast import is_plain
-from rondel.torch._state.boxes import is_dtensor
+from rondel.torch._comm.dtensors import is_dtensor
 
 
 class _Tensors:

@@ -220,3 +220,24 @@ def test_an_export_that_fails_leaves_the_earlier_file(folder, rank, monkeypatch,
         path = folder / "model.safetensors" / "a.safetensors" if fault == "no_folder" else folder
         hvd.export_weights(path, model)
     assert [path.read_bytes() for path in folder.iterdir()] == [earlier]
+
+
+@pytest.mark.thorough
+@pytest.mark.layouts("openmpi-2-shm")
+def test_transformers_and_rondel_open_each_others_folders(run, folder):
+    import transformers
+
+    sizes = {"n_layer": 2, "n_head": 2, "n_embd": 8, "vocab_size": 51, "n_positions": 9}
+    config = transformers.GPT2Config(**sizes, dtype="bfloat16")
+    torch.manual_seed(0)
+    expected = transformers.GPT2LMHeadModel(copy.deepcopy(config)).float()
+    on_first(lambda: expected.transformer.save_pretrained(folder / "body", max_shard_size="2KB"))
+    assert len(list(folder.glob("body/*.safetensors"))) > 1
+    with torch.device("meta"):
+        model = transformers.GPT2LMHeadModel(config).float()
+    run.wrap(model, optim.SGD(model.parameters()), shard=3)
+    assert hvd.load_weights(folder / "body", model) == ([], [])
+    hvd.export_weights(folder / "all", model)
+    found = transformers.AutoModelForCausalLM.from_pretrained(folder / "all")
+    assert_equal(found.state_dict(), expected.state_dict())
+    assert found.lm_head.weight is found.transformer.wte.weight

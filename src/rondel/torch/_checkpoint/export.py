@@ -4,6 +4,7 @@ The first rank writes the file from start to end, and the others send it their p
 time. So no rank holds more than a slab of another's weights, and the hosts need share no disk.
 """
 
+import copy
 import os
 import uuid
 from collections.abc import Iterator, Mapping
@@ -142,6 +143,15 @@ def _write(file: Path, header: bytes, slabs: Iterator[Tensor], model: nn.Module 
             opened.write(slab.numpy().data)
         opened.flush()
         os.fsync(opened.fileno())
-        for name in "config", "generation_config":
-            if save := getattr(getattr(model, name, None), "save_pretrained", None):
-                save(file.parent)
+        if model is not None:
+            _write_configuration(model, file.parent)
+
+
+def _write_configuration(model: nn.Module, folder: Path) -> None:
+    for name in "config", "generation_config":
+        if hasattr(config := getattr(model, name, None), "save_pretrained"):
+            own: Any = copy.deepcopy(config)
+            # transformers casts the weights to this dtype, which a cast of the model leaves stale.
+            if name == "config" and hasattr(model, "dtype"):
+                own.dtype = model.dtype
+            own.save_pretrained(folder)

@@ -63,7 +63,7 @@ def repoint(optimizer: Optimizer) -> None:
     """Give the optimizer the new parameters. Its groups and its state stay the same objects."""
     for group in getattr(optimizer, "param_groups", ()):
         for index, old in enumerate(group["params"]):
-            if isinstance(old, Forwarder):
+            if issubclass(type(old), Forwarder):
                 group["params"][index] = new = successor_of(old)
                 if old in optimizer.state:
                     optimizer.state[new] = optimizer.state.pop(old)

@@ -24,7 +24,7 @@ def _cut(
 ) -> None:
     """Take this rank's part of each whole tensor. torch reports one of another shape."""
     for name, own in module.named_parameters(recurse=False, remove_duplicate=False):
-        whole = state.get(prefix + name)
+        whole: Any = state.get(prefix + name)
         is_whole = isinstance(whole, Tensor) and not dtensors.is_dtensor(whole)
         if is_whole and dtensors.is_dtensor(own) and whole.shape == own.shape and not own.is_meta:
             state[prefix + name] = dtensors.spread_like(own, dtensors.part_like(own, whole))

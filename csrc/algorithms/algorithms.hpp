@@ -48,6 +48,9 @@ int cheapest_fanout(const Topology& topology, std::uint64_t bytes);
 // counts[r] is what rank r gives, or gets.
 Schedule allgather(const Topology& topology, std::span<const std::uint64_t> counts);
 Schedule reduce_scatter(const Topology& topology, std::span<const std::uint64_t> counts);
+// The same in place. Reducing may leave partial results in the shares of other ranks.
+Schedule gather_shares(const Topology& topology, std::span<const std::uint64_t> counts);
+Schedule reduce_shares(const Topology& topology, std::span<const std::uint64_t> counts);
 // What this rank sends to each rank, and what it gets from each.
 Schedule alltoall(const Topology& topology, std::span<const std::uint64_t> sent,
                   std::span<const std::uint64_t> received);

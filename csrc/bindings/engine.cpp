@@ -157,7 +157,7 @@ void bind_engine(nb::module_& module) {
       .def("leave", &GroupRef::leave, "how"_a, "exit_status"_a = 0)
       .def("start_many", &GroupRef::start_many, "spec"_a, "name"_a.none(), "manifest"_a,
            "addresses"_a, "owners"_a, "step"_a = -1, "flags"_a = nb::bytes(""),
-           "stream"_a = nb::none(), "shares"_a = Numbers());
+           "stream"_a = nb::none(), "shares"_a = Numbers(), "results"_a = std::vector<Address>());
 
   module.def("receive_from_any", &receive_from_any, "senders"_a, "name"_a, "shape"_a, "address"_a,
              "owners"_a, "stream"_a.none());

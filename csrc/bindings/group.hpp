@@ -117,15 +117,18 @@ struct GroupRef {
 
   Handle start_many(const CollectiveSpec& spec, const Name& name, const Shared<Manifest>& manifest,
                     const std::vector<Address>& addresses, nb::object owners, std::int64_t step,
-                    nb::bytes flags, const Stream* stream, Numbers shares) const {
+                    nb::bytes flags, const Stream* stream, Numbers shares,
+                    const std::vector<Address>& results) const {
     const Numbers& bytes = manifest.pointer->bytes;
-    if (addresses.size() != bytes.size()) throw nb::value_error("the manifest lists other tensors");
+    if (addresses.size() != bytes.size() || (!results.empty() && results.size() != bytes.size()))
+      throw nb::value_error("the manifest lists other tensors");
     auto operation = std::make_shared<Operation>();
     for (std::size_t i = 0; i < bytes.size(); ++i) {
       operation->input.append({at(addresses[i]), bytes[i]});
+      operation->output.append(
+          {at(results.empty() || !results[i] ? addresses[i] : results[i]), bytes[i]});
     }
-    operation->output = operation->input;
-    if (spec.kind == Kind::Allgather &&
+    if ((spec.kind == Kind::Allgather || spec.kind == Kind::ReduceScatter) &&
         (std::ssize(shares) != group->topology().size() ||
          std::reduce(shares.begin(), shares.end()) != operation->input.bytes())) {
       throw nb::value_error("the shares are not those of these tensors and this process set");

@@ -27,6 +27,8 @@ Schedule schedule_of(std::string_view name, const Topology& topology,
   if (name == "tree reduce") return reduce(topology, counts.at(0), root, 2);
   if (name == "allgather") return allgather(topology, counts);
   if (name == "reducescatter") return reduce_scatter(topology, counts);
+  if (name == "gather shares") return gather_shares(topology, counts);
+  if (name == "reduce shares") return reduce_shares(topology, counts);
   if (name == "alltoall") {  // the counts are a matrix, with a row for each sender
     const int n = topology.size(), rank = topology.rank();
     std::vector<std::uint64_t> sent, received;

@@ -151,6 +151,9 @@ void bind_watchdog(nb::module_& module) {
       .def(
           "is_first_to_fail", [](const Ref& self) { return self.pointer->is_first_to_fail(); },
           WithoutGil())
+      .def("summon", [](const Ref& self, int rank,
+                        std::string text) { self.pointer->summon(rank, std::move(text)); })
+      .def("take_summons", [](const Ref& self, int file) { self.pointer->take_summons(file); })
       .def(
           "stop",
           [](const Ref& self) {

@@ -179,11 +179,63 @@ Routine run_allgather_shares(Operation& operation, const Context& context, const
     co_await vendor_broadcasts(path, operation.output, operation.splits, context.topology.rank());
     co_return;
   }
-  Schedule schedule = allgather(context.topology, operation.splits);
-  Block& own = schedule.blocks[context.topology.rank()];
-  own.input = own.output;
-  path.executor.start(std::move(schedule), operation.output, operation.output);
+  path.executor.start(gather_shares(context.topology, operation.splits), operation.output,
+                      operation.output);
   co_await path.executor;
+}
+
+// The vendor takes equal shares in one piece of memory, so the shares are packed and padded.
+Routine reduce_padded_shares(Operation& operation, const Context& context, const Path& path,
+                             std::uint64_t count) {
+  const CollectiveSpec& spec = operation.call.spec;
+  const int ranks = context.topology.size(), rank = context.topology.rank();
+  const std::uint64_t room = count * size_of(spec.wire);
+  const std::vector<Block> shares = consecutive(operation.splits);
+  const Scratch scratch(path.device, ranks * room);
+  const auto packed = [&](int owner) {
+    const std::uint64_t bytes = shares[owner].count / size_of(spec.scalar) * size_of(spec.wire);
+    return scratch.buffer.range(owner * room, bytes);
+  };
+  for (int owner = 0; owner < ranks; ++owner) {
+    const Block& share = shares[owner];
+    path.device.run(to_wire(spec), packed(owner), operation.input.range(share.input, share.count));
+  }
+  std::byte* const start = start_of(scratch.buffer);
+  const Vendor::Call call{
+      Vendor::Kind::ReduceScatter, start, start + rank * room, count, spec.wire, spec.kernel_op};
+  co_await vendor_call(path.vendor, call);
+  path.device.run(from_wire(operation, ranks),
+                  operation.output.range(shares[rank].output, shares[rank].count), packed(rank));
+}
+
+// Each rank gets the result of its own share. The other shares are left with no meaning.
+Routine run_reduce_shares(Operation& operation, const Context& context, const Path& path) {
+  const CollectiveSpec& spec = operation.call.spec;
+  const Combination combination = combination_of(spec, context);
+  std::vector<std::uint64_t> counts = operation.splits;
+  for (std::uint64_t& count : counts) count /= size_of(spec.scalar);
+  const std::uint64_t padded = (std::ranges::max(counts) + kGrain - 1) / kGrain * kGrain;
+  const bool are_even =
+      2 * padded * counts.size() <= 3 * std::reduce(counts.begin(), counts.end()) && padded > 0;
+  if (are_even && prefers_vendor(path, Vendor::Kind::ReduceScatter, combination)) {
+    co_await reduce_padded_shares(operation, context, path, padded);
+    co_return;
+  }
+  const Scratch scratch = spec.wire != spec.scalar
+                              ? Scratch(path.device, wire_bytes(spec, operation.input))
+                              : Scratch();
+  const Buffer& work = scratch.memory ? scratch.buffer : operation.output;
+  const bool converts = !only_copies(to_wire(spec));
+  if (converts) path.device.run(to_wire(spec), work.all(), operation.input.all());
+  path.executor.start(reduce_shares(context.topology, counts), converts ? work : operation.input,
+                      work, combination);
+  co_await path.executor;
+  const Block own = consecutive(counts)[context.topology.rank()];
+  const auto own_part = [&](const Buffer& buffer, DType dtype) {
+    return buffer.range(own.output * size_of(dtype), own.count * size_of(dtype));
+  };
+  path.device.run(from_wire(operation, combination.ranks), own_part(operation.output, spec.scalar),
+                  own_part(work, spec.wire));
 }
 
 Routine run_broadcast(Operation& operation, const Context& context, const Path& path) {
@@ -229,7 +281,8 @@ Routine move_data(Operation& operation, const Context& context, const Path& path
     case Kind::Transfer:
       return run_broadcast(operation, context, path);
     default:
-      return run_reduce_scatter(operation, context, path);
+      return operation.call.manifest ? run_reduce_shares(operation, context, path)
+                                     : run_reduce_scatter(operation, context, path);
   }
 }
 

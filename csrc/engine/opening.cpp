@@ -32,7 +32,7 @@ void open_exchange(const Operation& operation, const Context& context) {
   const bool has_data = rides(operation, context);
   Exchange& exchange = context.exchange;
   Device& cpu = context.host.device;
-  if (spec.kind == Kind::Allreduce) {
+  if (spec.reduces()) {
     const std::size_t bytes = has_data ? wire_bytes(spec, operation.input) : 0;
     exchange.open(call.signature(), operation.flags.size(), bytes, combination_of(spec, context));
     std::ranges::copy(operation.flags, exchange.words().begin());
@@ -57,7 +57,7 @@ void read_exchange(Operation& operation, const Context& context, bool is_whole) 
   const CollectiveSpec& spec = operation.call.spec;
   const Exchange& exchange = context.exchange;
   Device& cpu = context.host.device;
-  if (spec.kind == Kind::Allreduce) {
+  if (spec.reduces()) {
     std::ranges::copy(exchange.words(), operation.flags.begin());
     if (!is_whole) return;
     ++context.counters.allreduces[kDoubling.name];

@@ -26,7 +26,7 @@ struct Choice {
 struct Operation {
   Call call;
   Buffer input, output;
-  std::vector<std::uint64_t> flags;  // an allreduce combines these by OR
+  std::vector<std::uint64_t> flags;  // a reduction combines these by OR
 
   // The size of an allgather's or an alltoall's result is known only once ranks agree. The caller's
   // output is a guess: if it is wrong, the result is left in `spill`.

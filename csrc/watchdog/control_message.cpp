@@ -43,7 +43,7 @@ ControlMessage ControlMessage::decode(std::span<const std::byte> bytes, int rank
   Reader in{bytes};
   ControlMessage message{in.get<Topic>(), in.get<int>(), in.get<bool>(), in.get<Cause>(),
                          in.get<std::string>()};
-  in.require(unsigned(message.topic) <= unsigned(Topic::Ruling) && is_rank(message.sender) &&
+  in.require(unsigned(message.topic) <= unsigned(Topic::Summons) && is_rank(message.sender) &&
              unsigned(message.cause) <= unsigned(Cause::Stall));
   message.status = {in.get<bool>(), in.get<bool>(), {}, in.get<bool>()};
   for (std::size_t queues = in.count(); queues > 0; --queues) {

@@ -18,6 +18,7 @@ struct ControlMessage {
     Verdict,   // the job fails with `cause` and `text`
     Claim,     // this rank has an uncaught exception
     Ruling,    // `flag`: yours was the first, so print it
+    Summons,   // `text` is for the program's background thread, which is to join a call
   };
 
   Topic topic;

@@ -1,5 +1,7 @@
 #include "watchdog/watchdog.hpp"
 
+#include <unistd.h>
+
 #include <bit>
 #include <cstdio>
 
@@ -49,13 +51,22 @@ bool Watchdog::is_first_to_fail() {
   return ruling_.value_or(true);
 }
 
+void Watchdog::summon(int rank, std::string text) {
+  const std::lock_guard lock(mutex_);
+  summons_.emplace_back(rank, std::move(text));
+  changed_.notify_all();
+}
+
 void Watchdog::keep_watch() {
   for (Clock::time_point before = Clock::now();;) {
     std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, kTick, [&] { return stopping_ || wants_ruling_; });
+    changed_.wait_for(lock, kTick, [&] { return stopping_ || wants_ruling_ || !summons_.empty(); });
     if (stopping_) return;
     const bool claims = std::exchange(wants_ruling_, false);
+    const auto summons = std::exchange(summons_, {});
     lock.unlock();
+    for (const auto& [rank, text] : summons)
+      channel_->send(rank, {.topic = Topic::Summons, .text = text});
 
     const Clock::time_point time = Clock::now();
     now_ += std::min(std::chrono::duration<double>(time - std::exchange(before, time)).count(),
@@ -91,6 +102,10 @@ void Watchdog::handle(ControlMessage message) {
     case Topic::Claim:
       return channel_->send(message.sender,
                             {.topic = Topic::Ruling, .flag = !std::exchange(has_ruled_, true)});
+    case Topic::Summons:
+      if (summons_pipe_ >= 0 && write(summons_pipe_, message.text.data(), message.text.size()) < 0)
+        throw Error("a summons from another rank could not be passed on");
+      return;
     case Topic::Ruling:
       const std::lock_guard lock(mutex_);
       ruling_ = message.flag;

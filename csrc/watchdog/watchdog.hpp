@@ -25,6 +25,10 @@ class Watchdog {
   // Returns whether this rank's uncaught exception is the job's first, as far as can be learnt.
   bool is_first_to_fail();
 
+  // The text, of under a hundred bytes, comes out of the pipe that the rank gave to `take_summons`.
+  void summon(int rank, std::string text);
+  void take_summons(int pipe) { summons_pipe_ = pipe; }
+
   void stop();
   ControlChannel& channel() { return *channel_; }  // once it has stopped
 
@@ -52,6 +56,9 @@ class Watchdog {
   std::condition_variable changed_;
   bool stopping_ = false, wants_ruling_ = false;
   std::optional<bool> ruling_;
+  std::vector<std::pair<int, std::string>> summons_;
+
+  std::atomic<int> summons_pipe_ = -1;
 
   std::thread thread_;
 };

@@ -192,10 +192,13 @@ class Group:
         flags: bytes = b"",
         stream: Stream | None = None,
         shares: Sequence[int] = (),
+        results: Sequence[int] = (),
     ) -> Handle:
-        """Start an allreduce, a broadcast or an allgather of many tensors, in place.
+        """Start an allreduce, broadcast, allgather or reduce-scatter of many tensors, in place.
 
-        An allgather's tensors are in the order of their owners, who have `shares` bytes each.
+        In the last two, the tensors are in the order of their owners, who have `shares` bytes each.
+        A reduce-scatter spoils the other ranks' shares. It puts a tensor's result elsewhere if the
+        tensor's entry in `results` is an address, and not 0.
         """
 
 def receive_from_any(
@@ -289,6 +292,9 @@ class Watchdog:
         /,
     ) -> None: ...
     def is_first_to_fail(self) -> bool: ...
+    def summon(self, rank: int, text: str, /) -> None:
+        """Have that rank's watchdog write the short text to the file of `take_summons`."""
+    def take_summons(self, file: int, /) -> None: ...
     def stop(self) -> list[int]:
         """Stop, and return how many messages were sent to each rank."""
     def drain(self, messages: int, /) -> None:

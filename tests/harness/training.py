@@ -8,10 +8,13 @@ from torch import nn
 
 import rondel.torch as hvd
 from harness import data, peers
+from rondel._runtime import world
 
 FEATURES = 6
 ROWS = 4  # in one rank's batch
 STEPS = 4
+WHOLE = (False, True)
+"""The values of `shard=` with which gradients are whole."""
 
 
 class OneProcess:
@@ -90,13 +93,15 @@ def sgd(parameters, **options):
     )
 
 
-def compare(train, device, tolerance=1e-11, shards=(False, True)):
+def compare(train, device, tolerance=1e-11, shards=None):
     """`train(run)` returns a model, which must end alike on every rank and in one process.
 
     With `tolerance=None`, each weight may differ by what torch allows for its type. The ranks run
-    the loop once for each of `shards`.
+    the loop once for each of `shards`: by default, without sharding and at stages 1 and 2.
     """
     __tracebackhide__ = True
+    if shards is None:
+        shards = WHOLE if world.current().settings.wait == "step" else (*WHOLE, 2)
     torch.manual_seed(0)
     expected = train(OneProcess(device)).state_dict()
     for shard in shards:
@@ -108,6 +113,6 @@ def compare(train, device, tolerance=1e-11, shards=(False, True)):
             weights = train(run).state_dict()
         peers.assert_same_bits(*weights.values())
         limits = {} if tolerance is None else {"rtol": 0, "atol": tolerance}
-        note = "With shard=True: {}".format if shard else None
+        note = f"With shard={shard}: {{}}".format if shard else None
         torch.testing.assert_close(weights, expected, **limits, msg=note)
         assert not caught, [str(warning.message) for warning in caught]

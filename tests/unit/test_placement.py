@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from rondel.torch._sharding.placement import place
+from rondel.torch._sharding.placement import PIECE, place
 
 
 def test_equal_tensors_are_dealt_out_whole():
@@ -29,5 +29,18 @@ def test_every_row_has_one_owner_and_ranks_have_about_as_much(seed):
             held[rank] += (stop - start) * width
     assert held == loads
     share, largest = sum(held) / ranks, max(rows * width for rows, width in shapes)
+    spread = [(rows, width) for rows, width in shapes if may_cut and rows * width >= 2 * PIECE]
     assert max(held) <= share + (share / 4 + 64 * ranks if may_cut else largest)
-    assert sum(map(len, owners)) - len(owners) <= (2 * ranks if may_cut else 0)
+    most_cuts = 2 * ranks + sum(rows * width // PIECE for rows, width in spread)
+    assert sum(map(len, owners)) - len(owners) <= (most_cuts if may_cut else 0)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8, 40])
+def test_any_run_of_large_tensors_has_about_as_much_for_each_rank(ranks):
+    owners = place([(1000 * 1024, 1000, True), (1000, 1000, True)] * 60, [0] * ranks)
+    for first in range(0, 110, 7):
+        held = [0] * ranks
+        for index in range(first, first + 10):
+            for rank, (start, stop) in owners[index].items():
+                held[rank] += (stop - start) * (1 if index % 2 else 1024)
+        assert max(held) <= sum(held) / ranks + 2 * PIECE

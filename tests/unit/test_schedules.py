@@ -224,6 +224,19 @@ def test_reducescatter(size):
     assert outcome.sent == [sum(counts) - own for own in counts]
 
 
+@pytest.mark.parametrize("size", [*SIZES, 257])
+def test_shares_are_reduced_and_gathered_with_the_bytes_of_one_allreduce(size):
+    hosts, counts = scattered(size, size), [rank * 7 % 5 for rank in range(size)]
+    reduced, gathered = (simulate(f"{half} shares", hosts, counts) for half in ("reduce", "gather"))
+    assert all(reduced.values[rank][rank][0] == 2**size - 1 for rank in range(size))
+    assert gathered.values == [[(1 << rank, rank) for rank in range(size)]] * size
+    for outcome in reduced, gathered:
+        assert outcome.rounds <= max(hosts) + 1
+        assert sum(outcome.sent) == sum(counts) * (size - 1)
+        across = sum(n for (a, b), n in outcome.crossings.items() if hosts[a] != hosts[b])
+        assert across == sum(counts) * max(hosts)
+
+
 @pytest.mark.parametrize(
     ("hosts", "size", "best"),
     [

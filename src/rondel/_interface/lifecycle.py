@@ -75,6 +75,8 @@ def shutdown() -> None:
         if _world.active is None:
             return
         unseen = _finish_background()
+        if sys.exc_info()[1] is None:
+            _world.finish_services()
         world, _world.active = _world.active, None
         handles.forget_names()
         error = sys.exc_info()[1]
@@ -112,6 +114,8 @@ def _leave(world: _world.World, departure: Departure) -> None:
         else:  # The watchdog goes on, to settle whose error is printed.
             world.timeline.close()
             world.engine.stop()
+            if world.watchdog is not None:
+                world.watchdog.summons.end_services()
             _is_broken = True
 
 
@@ -147,6 +151,8 @@ def _install_handlers(launched: Bootstrap) -> None:
                 raise unseen
             with _lock, failures.leaving() as departure:
                 _leave_now(departure)
+                if not departure.exit_status:
+                    _world.finish_services()
                 world, _world.active = _world.active, None
                 if world is not None:
                     _leave(world, departure)

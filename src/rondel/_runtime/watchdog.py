@@ -14,6 +14,7 @@ from rondel._bootstrap.protocol import Bootstrap
 from rondel._bootstrap.topology import Place
 from rondel._errors import RondelError
 from rondel._reporting import messages, supervision
+from rondel._runtime.summons import Summons
 from rondel._settings import Settings
 
 SILENCE = 120.0
@@ -42,6 +43,7 @@ class Watchdog:
             self._file,
         )
         self.is_first_to_fail = self._core.is_first_to_fail
+        self.summons = Summons(self._core)
 
     def leave(self) -> None:
         """Stop, and receive the messages that are on their way. Every rank calls this method."""

@@ -104,6 +104,8 @@ class World:
         if self.watchdog is not None:
             self.watchdog.close()
         self.engine.stop()
+        if self.watchdog is not None:
+            self.watchdog.summons.close()
 
     def _introduce_itself(self) -> None:
         level, ignored = self.settings.log_level, self.settings.without_effect
@@ -187,6 +189,12 @@ def known() -> World:
     if world is None:
         raise ValueError(_NO_WORLD)
     return world
+
+
+def finish_services() -> None:
+    """Make the calls for which other ranks might yet summon this one, which is about to leave."""
+    if active is not None and active.watchdog is not None and not is_broken():
+        active.watchdog.summons.finish()
 
 
 def is_broken() -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import operator
 import traceback
 import weakref
@@ -252,11 +253,37 @@ plain_tensors = torch._C.DisableTorchFunctionSubclass
 """In this block, torch calls no subclass's `__torch_function__`."""
 
 
-def hollow(kind: Any, like: torch.Tensor, dtype: torch.dtype) -> Any:
-    """Return a tensor of the subclass that has the form of `like`, but no memory."""
-    return torch.Tensor._make_wrapper_subclass(
-        kind, like.shape, like.stride(), dtype=dtype, device=like.device
+def hollow(
+    kind: Any, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: Any
+) -> Any:
+    """Return a tensor of the subclass that has this form, but no memory."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)
+
+
+set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+def arguments_of(op: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments that one of the dispatcher's operations was given, by their names."""
+    return (
+        dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
     )
+
+
+def unscale_(gradients: list[torch.Tensor], found_inf: torch.Tensor, factor: torch.Tensor) -> None:
+    torch._amp_foreach_non_finite_check_and_unscale_(gradients, found_inf, factor)
+
+
+def norms_of(tensors: list[torch.Tensor], order: float, dtype: torch.dtype) -> list[torch.Tensor]:
+    return list(torch._foreach_norm(tensors, order, dtype=dtype))
+
+
+def scale_(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
+    """Multiply many tensors by one number, with few kernels."""
+    if factor.is_cuda or factor != 1:
+        for (dtype, device), some in itertools.groupby(tensors, lambda t: (t.dtype, t.device)):
+            wide = torch.promote_types(dtype.to_real(), torch.float32)
+            torch._foreach_mul_(list(some), factor.to(device, wide))
 
 
 no_torch_function = torch._C._disabled_torch_function_impl

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from harness.layouts import LOOPS
-from harness.training import FEATURES, STEPS, network, sgd
+from harness.training import FEATURES, STEPS, WHOLE, network, sgd
 from torch import func, nn
 from torch.nn.utils import clip_grad_norm_
 
@@ -74,7 +74,7 @@ def test_gradients_with_a_graph(like_one_process, use):
             optimizer.step()
         return model
 
-    like_one_process(train)
+    like_one_process(train, shards=WHOLE)
 
 
 def test_a_second_model_steps_inside_the_first_ones_pass(like_one_process):

@@ -42,7 +42,7 @@ def test_clipping(like_one_process, how, op, size):
 
     like_one_process(train)
     assert min(norms[False]) > MAX_NORM
-    torch.testing.assert_close(norms[True], 2 * norms[False], rtol=0, atol=1e-11)
+    torch.testing.assert_close(norms[True], 3 * norms[False], rtol=0, atol=1e-11)
 
 
 @pytest.mark.parametrize("how", ["synchronize", "method"])

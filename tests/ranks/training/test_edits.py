@@ -8,7 +8,7 @@ import pytest
 import torch
 from harness import peers
 from harness.layouts import LOOPS
-from harness.training import STEPS, network, sgd
+from harness.training import STEPS, WHOLE, network, sgd
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import rondel.torch as hvd
@@ -71,7 +71,7 @@ def test_each_rank_adds_a_term_of_its_own(like_one_process, passes, write):
             optimizer.step()
         return model
 
-    like_one_process(train)
+    like_one_process(train, shards=WHOLE)
 
 
 @pytest.mark.parametrize("write", [assign, WRITES["data"]], ids=["assign", "data"])
@@ -94,7 +94,7 @@ def test_only_one_rank_writes(like_one_process, passes, write, size):
             optimizer.step()
         return model
 
-    like_one_process(train)
+    like_one_process(train, shards=WHOLE)
 
 
 @pytest.mark.gpu(None)
@@ -110,7 +110,7 @@ def test_writes_that_bypass_torch(like_one_process, passes):
             optimizer.step()
         return model
 
-    like_one_process(train)
+    like_one_process(train, shards=WHOLE)
 
 
 def test_assigned_gradients_are_averaged_before_they_are_clipped(like_one_process):
@@ -128,7 +128,7 @@ def test_assigned_gradients_are_averaged_before_they_are_clipped(like_one_proces
                 clip_grad_norm_(model.parameters(), torch.inf)
         return model
 
-    like_one_process(train)
+    like_one_process(train, shards=WHOLE)
 
 
 def clip_by_hand(parameters):
@@ -227,7 +227,7 @@ def test_local_gradients_may_be_read_copied_and_scaled(like_one_process):
                 assert type(model[0].bias.grad) is torch.Tensor
         return model
 
-    like_one_process(train)
+    like_one_process(train, shards=WHOLE)
 
 
 @pytest.mark.parametrize(
@@ -341,7 +341,7 @@ def test_hooks_update_the_weights_and_step_is_never_called(
             run.backward(lambda rank, step=step: loss_of(rank, step))
         return both
 
-    like_one_process(train)
+    like_one_process(train, shards=WHOLE)
 
 
 def test_a_hook_on_one_rank_sees_the_average(run, rank):

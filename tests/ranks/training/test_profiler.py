@@ -130,7 +130,13 @@ def layers():
 BUCKETS = [f"allreduce 16384 B, bucket {number} of optimizer N" for number in (1, 2)]
 OPTIONS = {
     "plain": ({}, BUCKETS),
-    "sharded": ({"shard": True}, [*BUCKETS, "allgather 32768 B, weights of optimizer N"]),
+    "sharded": (
+        {"shard": 2},
+        [
+            *(bucket.replace("allreduce", "reducescatter") for bucket in BUCKETS),
+            "allgather 32768 B, weights of optimizer N",
+        ],
+    ),
     "int8": (
         {"compression": hvd.Compression.int8},
         ["allgather [0-9]+ B, bucket 2 of optimizer N.*"],

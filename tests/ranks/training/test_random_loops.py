@@ -7,11 +7,12 @@ import contextlib
 import copy
 import os
 import random
+from functools import partial
 
 import pytest
 import torch
 from harness.layouts import LOOPS
-from harness.training import FEATURES, sgd
+from harness.training import FEATURES, WHOLE, sgd
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
@@ -37,7 +38,8 @@ class Model(nn.Module):
 class Loop:
     """Every rank, and the one process, draw the same pieces in the same order."""
 
-    def __init__(self, run, seed):
+    def __init__(self, run, seed, *, adds_own_terms):
+        self.own_terms = [self.add_own_term] * 2 * adds_own_terms
         self.run, self.draw, self.batches = run, random.Random(seed), iter(range(10_000))
         draw = self.draw
         kind = draw.choice([None, None, hvd.SyncBatchNorm, nn.SyncBatchNorm])
@@ -153,7 +155,7 @@ class Loop:
             edits = [int]
         else:
             self.loss().backward()
-            edits = [int, self.add_own_term, self.add_own_term, self.decay]
+            edits = [int, *self.own_terms, self.decay]
         draw.choice(edits)()
         draw.choice([int, self.clip_by_norm, self.clip_by_value, self.clip_by_hand])()
         self.optimizer.step()
@@ -167,10 +169,12 @@ def test_a_loop_of_random_pieces(like_one_process, request, seed):
     if seed % 4 == 0:
         request.getfixturevalue("restart")(RONDEL_WAIT="step")
 
-    def train(run):
-        loop = Loop(run, seed)
+    def train(run, *, adds_own_terms=True):
+        loop = Loop(run, seed, adds_own_terms=adds_own_terms)
         for _ in range(7):
             loop.step()
         return loop.model
 
-    like_one_process(train, tolerance=1e-9)
+    like_one_process(train, tolerance=1e-9, shards=WHOLE)
+    if seed % 2:  # Stage 2 refuses a term that differs between ranks.
+        like_one_process(partial(train, adds_own_terms=False), tolerance=1e-9, shards=[1, 2])

@@ -6,7 +6,7 @@ import pytest
 import torch
 from harness import peers
 from harness.layouts import FEW
-from harness.training import FEATURES, STEPS, OneProcess, network, sgd
+from harness.training import FEATURES, STEPS, WHOLE, OneProcess, network, sgd
 from torch import nn
 
 import rondel.torch as hvd
@@ -43,7 +43,7 @@ def test_large_and_small_gradients_by_each_algorithm(like_one_process, algorithm
         return model
 
     with counted() as counts:
-        like_one_process(train)
+        like_one_process(train, shards=WHOLE)
     has_vendor = layout.has_mpi or layout.transport == "nccl"
     if layout.ranks > 1 and algorithm != "auto":
         assert counts[algorithm if has_vendor or algorithm != "vendor" else "ring"] >= STEPS

@@ -26,6 +26,7 @@ class InPlaceAllgather:
         self._name, self._process_set = name, process_set
         self._copies: list[tuple[Tensor, Tensor, int]] = []
         """Each tensor with gaps in its memory, the dense copy that travels, and the owner."""
+        self._started: list[tuple[_core.Handle, _core.Stream | None]] = []
         self._operations = []
         for on_gpu in (False, True):
             tensors, entries, shares = [], [], [0] * len(by_owner)
@@ -43,15 +44,27 @@ class InPlaceAllgather:
 
     def run(self, note: str = "") -> None:
         """Gather the tensors. The call fails unless all ranks pass the same `note`."""
+        self.start(note)
+        self.finish()
+
+    def start(self, note: str = "") -> None:
         group, own = group_of(self._process_set), group_rank(self._process_set)
         for tensor, dense, owner in self._copies:
             if owner == own:
                 dense.copy_(tensor)
+        self._started = []
         for fused, streams, shares in self._operations:
             if note:
                 fused = Fused(fused.arrays, [note, *fused.entries])
             stream = streams.current() if streams else None
-            fused.start(group, _SPEC, name=self._name, stream=stream, shares=shares).wait(stream)
+            handle = fused.start(group, _SPEC, name=self._name, stream=stream, shares=shares)
+            self._started.append((handle, stream))
+
+    def finish(self) -> None:
+        started, self._started = self._started, []
+        for handle, stream in started:
+            handle.wait(stream)
+        own = group_rank(self._process_set)
         for tensor, dense, owner in self._copies:
             if owner != own:
                 tensor.copy_(dense)

@@ -15,6 +15,7 @@ from rondel._runtime.process_sets import ProcessSet, ranks_of
 from rondel.torch import _internals
 from rondel.torch._comm.tensors import ADAPTER
 from rondel.torch._reducer import hooks
+from rondel.torch._sharding.clipping import clip_in_parts
 from rondel.torch._state import local
 
 
@@ -48,7 +49,17 @@ def _clip(
     for owner, owned in by_owner.items():
         owner.before_use(owned)
     ranks = max((owner.config.process_set for owner in by_owner), key=_size, default=None)
-    if by_norm and ranks is not None and local.any_of(parameters, ranks):
+    has_local = by_norm and ranks is not None and local.any_of(parameters, ranks)
+    if (
+        by_norm
+        and not has_local
+        and (norm := clip_in_parts(parameters, *args, **kwargs)) is not None
+    ):
+        dtypes = {p.grad.dtype.to_real() for p in parameters if p.grad is not None}
+        result = norm.to(functools.reduce(torch.promote_types, dtypes))
+    elif has_local and ranks is not None:
+        for owner in by_owner:
+            owner.make_whole()
         result = _clip_with_local(parameters, ranks, *args, **kwargs)
     else:
         result = plain(parameters, *args, **kwargs)

@@ -11,5 +11,6 @@ compression replaces. The other modules keep unusual loops right:
     unbucketed           a gradient is sparse, or comes late
     rescale              a sum is reduced twice
     broadcast_gradients  a rank skips a pass
+    sharded_grad         a rank has only its own rows of a gradient
     joining              a rank runs out of data, perhaps within a step (`pass_weights`)
 """

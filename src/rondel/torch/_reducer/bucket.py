@@ -116,10 +116,12 @@ class Bucket:
             return False
         return dense and _are_plain(gradients, self.metas[0].dtype, self._sizes)
 
-    def spec_for(self, dtype: torch.dtype) -> _core.CollectiveSpec:
+    def spec_for(
+        self, dtype: torch.dtype, kind: _core.Kind = _core.Kind.ALLREDUCE
+    ) -> _core.CollectiveSpec:
         config = self._config
         return specs.reduction(
-            _core.Kind.ALLREDUCE,
+            kind,
             ADAPTER,
             dtype,
             op=config.op,

@@ -51,6 +51,10 @@ class Work:
         self._streams = None if gpu is None else streams.BucketStreams(gpu, writers)
         self._start(gradients, on_copies=on_copies)
 
+    @property
+    def is_done(self) -> bool:
+        return self._operation.done
+
     def advance(self) -> None:
         """Start the second call, if the reduction has two."""
 

@@ -5,6 +5,8 @@ differ afterwards, each rank has added or assigned something of its own, so they
 A second write into such a gradient may have clipped it by this rank's own norm, which is refused.
 """
 
+import weakref
+
 import numpy as np
 import torch
 
@@ -15,6 +17,7 @@ from rondel.torch._reducer.comm import BucketComm
 from rondel.torch._reducer.grad_sync import GradSync
 from rondel.torch._reducer.gradient_watch import GradientWatch
 from rondel.torch._reducer.layout import BucketLayout
+from rondel.torch._reducer.sharded_grad import ShardedGrad
 from rondel.torch._strategy import checksums
 from rondel.torch._strategy.config import Config
 from rondel.torch._strategy.listeners import BucketFlags, StepListeners
@@ -27,8 +30,8 @@ _REMEDY = (
 
 
 class Edits:
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, make_whole: weakref.WeakMethod) -> None:
+        self._config, self._make_whole = config, make_whole
         text = f"step of {config.title}, after its gradients were averaged"
         self._label = Label(text, role="step", optimizer=config.number, remedy=_REMEDY)
 
@@ -77,10 +80,23 @@ class Edits:
         counts = self._most(
             np.array(watch.writes() if watch else [0] * len(layout.metas), np.int32)
         )
+        if make_whole := self._make_whole():
+            make_whole()
         written = [index for index, count in enumerate(counts) if count]
         gradients = [layout.parameters[index].grad for index in written]
-        sums = iter(checksums.on_host([g for g in gradients if g is not None]))
-        own = torch.tensor([-1 if g is None else next(sums) >> 1 for g in gradients], device="cpu")
+        whole = [g for g in gradients if g is not None and not isinstance(g, ShardedGrad)]
+        sums = iter(checksums.on_host(whole))
+        own = torch.tensor(
+            [
+                -1
+                if g is None
+                else g.shard.edits
+                if isinstance(g, ShardedGrad)
+                else next(sums) >> 1
+                for g in gradients
+            ],
+            device="cpu",
+        )
         reduced = self._most(checksums.with_complements(own).numpy())
         differing = [written[i] for i in checksums.differ(torch.tensor(reduced, device="cpu"))]
         index = max(differing, key=counts.__getitem__, default=None)
@@ -88,6 +104,11 @@ class Edits:
 
     def _require_linear(self, name: str, writes: int, *, is_split: bool) -> None:
         differs = f"the gradient of {name} differs between ranks"
+        if self._config.shard == 2:
+            raise self._refusal(
+                f"{differs}, since they have changed it in different ways",
+                "With shard=2 it cannot be averaged again. Make the change a part of the loss.",
+            )
         if self._config.op != Average:
             raise self._refusal(
                 f"{differs}, since it was changed after its reduction",

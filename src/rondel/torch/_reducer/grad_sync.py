@@ -80,10 +80,7 @@ class GradSync:
         if self.writers is not None and self.layout.buckets[number].gpu is not None:
             self.writers.add(self.stream())
         while not missing[len(works)] and len(works) not in (number, len(missing) - 1):
-            self._launch_next(0)
-            self.overlapped_buckets += 1
-            if not self.on_copies:
-                self.detach_gradients()
+            self._launch_in_pass()
         if self.layout.is_mixed:  # Hooks then run on two threads, so each needs the lock.
             return 0
         return sys.maxsize if len(works) == len(missing) - 1 else missing[len(works)]
@@ -166,16 +163,25 @@ class GradSync:
 
     def _count_recorded(self) -> None:
         ready, missing, bucket_of = self.ready, self._missing, self.layout.bucket_of
+        launched = len(self.works)
         for index in map(self.layout.index_of.get, map(id, self.recorded)):
-            if index in ready:  # A reentrant checkpoint can reach one parameter twice.
-                self._has_late |= bucket_of[index] < len(self.works)
-            elif index is not None:
+            if index is None:
+                continue
+            if bucket_of[index] < launched:  # A reentrant checkpoint can reach one parameter twice.
+                self._has_late = True
+            if index not in ready:
                 ready[index] = None
                 missing[bucket_of[index]] -= 1
         self.recorded.clear()
 
     def _new_work(self, bucket: Bucket) -> Work:
         return self._comm.work(self._group, bucket)
+
+    def _launch_in_pass(self) -> None:
+        self._launch_next(0)
+        self.overlapped_buckets += 1
+        if not self.on_copies:
+            self.detach_gradients()
 
     def _launch_next(self, header: int) -> None:
         bucket = self.layout.buckets[len(self.works)]

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from rondel.torch import _internals
+from rondel.torch._reducer.sharded_grad import ShardedGrad, has_values
 from rondel.torch._strategy import checksums
 
 _GRAD = operator.attrgetter("grad")
@@ -60,13 +61,19 @@ class GradientWatch:
         self._references = list(map(_Reference, gradients))
         with _internals.plain_tensors():
             self._versions = list(_internals.versions(gradients))
-            self._checksums = list(map(_checksum, gradients)) if with_checksums else None
+        self._checksums: list[int] | None = None
+        if with_checksums:
+            self.take_checksums()
         self._uses_of_data = _uses_of_data
         self._earlier: dict[int, int] = {}
         """The writes into each gradient up to its last assignment, if that was seen."""
         self.has_unseen_assignments = False
         self.has_hidden_writes = False
         """True if a checksum has shown a write that no version shows."""
+
+    def take_checksums(self) -> None:
+        with _internals.plain_tensors():
+            self._checksums = list(map(_checksum, self._gradients()))
 
     @contextlib.contextmanager
     def assigning(self, index: int) -> Iterator[None]:
@@ -117,7 +124,7 @@ class GradientWatch:
         if not had or not all(self.writes(had)):
             return False
         with _internals.plain_tensors():
-            return not any(map(_has_values, self._gradients()))
+            return not any(map(has_values, self._gradients()))
 
     def _gradients(self) -> list[Tensor]:
         return [_MISSING if g is None else g for g in map(_GRAD, self.parameters)]
@@ -136,13 +143,11 @@ class GradientWatch:
         return count
 
 
-def _has_values(gradient: Tensor) -> bool:
-    return bool((gradient.coalesce().values() if gradient.is_sparse else gradient).any())
-
-
 def _checksum(gradient: Tensor) -> int:
     """A gradient on a GPU has no checksum, since the host would have to wait for it."""
-    return 0 if gradient.is_cuda else checksums.on_cpu(gradient)
+    return (
+        0 if gradient.is_cuda or isinstance(gradient, ShardedGrad) else checksums.on_cpu(gradient)
+    )
 
 
 def _aliases_of(tensor: Tensor) -> list[_Aliases]:

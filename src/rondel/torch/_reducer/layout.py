@@ -30,11 +30,18 @@ class BucketLayout:
 
         order = list(dict.fromkeys([*(ready_order or ()), *reversed(range(len(metas)))]))
         total = sum(meta.nbytes for meta in metas)
-        limit = config.bucket_bytes or assignment.default_bucket_bytes(total)
+        # At stage 2, the few buckets that are whole at one time are what gradients cost in memory.
+        usual = assignment.default_bucket_bytes(total // 4 if config.shard == 2 else total)
+        self.bucket_bytes = limit = config.bucket_bytes or usual
+        sharded = set(map(id, config.parameters())) if config.shard else set()
+        kinds = [
+            (m.dtype, m.device, m.gpu, id(m.parameter) in sharded and not m.is_sparse)
+            for m in metas
+        ]
         groups = assignment.group_numbers(list(self.index_of), config.groups)
         plan = assignment.plan(
             [metas[index].nbytes for index in order],
-            [(metas[index].dtype, metas[index].device, metas[index].gpu) for index in order],
+            [kinds[index] for index in order],
             limit,
             [groups[index] for index in order],
         )

@@ -33,6 +33,10 @@ class ParameterTracker:
             self.sparse |= new
             self._fingerprint = None
 
+    def look_again(self) -> None:
+        """Make the next `scan` describe the gradients, since a shape may have changed."""
+        self._fingerprint = None
+
     def lacks_hooks(self, model: list[Tensor]) -> bool:
         """Test whether parameters have come or gone since the last `scan`."""
         return (list(map(id, self._config.parameters())), id(model)) != self._ids

@@ -80,6 +80,8 @@ class Reducer(DistributedStrategy):
     """The usual strategy: it reduces the gradients, and every rank then takes the same step."""
 
     reduces_gradients = True
+    adds_up_passes_locally = True
+    """If not, `backward_passes_per_step` saves no reduction, and only `no_sync()` does."""
 
     def __init__(self, config: Config, comm: BucketComm) -> None:
         super().__init__(config)
@@ -93,7 +95,7 @@ class Reducer(DistributedStrategy):
         self.deferred_hooks = DeferredHooks(config)
         gradient_watch.install()
         self._hooks = ParameterHooks(self, on_take=user_hooks.adopt)
-        self._edits = Edits(config)
+        self._edits = Edits(config, weakref.WeakMethod(self.make_whole))
         self._tracker = ParameterTracker(self._hooks, config)
         self._active_ranks = ActiveRanks(config)
         self._rescaler: SumRescaler | None = None
@@ -237,7 +239,8 @@ class Reducer(DistributedStrategy):
         self._builds_graph |= torch.is_grad_enabled()
         if self._rescaler is not None:  # Even a local pass rescales on the host.
             self.refuse_capture("a backward pass")
-        self._is_local_pass = bool(self.no_sync_depth) or self.passes < self.passes_per_step
+        is_early = self.adds_up_passes_locally and self.passes < self.passes_per_step
+        self._is_local_pass = bool(self.no_sync_depth) or is_early
         if self._is_local_pass or self.state is ReducerState.IN_FLIGHT:
             self._was_captured |= streams.capture() is not None
             self.refresh()
@@ -291,6 +294,9 @@ class Reducer(DistributedStrategy):
                 return
         if not self._reduce(BucketFlags.BEFORE_STEP):
             self._average_edits(in_step=False)
+
+    def make_whole(self) -> None:
+        """Rondel itself is about to read the reduced gradients, which stage 1 may have in parts."""
 
     def before_clipping(self) -> None:
         if self.state is ReducerState.IDLE:
@@ -402,6 +408,7 @@ class Reducer(DistributedStrategy):
         for reference in self._hooks.other_owners:
             if (hooks := reference()) and (owner := hooks.owner()):
                 owner.before_use(self.config.parameters())
+                owner.make_whole()
         self.deferred_hooks.run_due()
         return not was_reduced
 

@@ -20,6 +20,7 @@ from rondel._runtime import world
 from rondel._runtime.process_sets import ranks_of
 from rondel.torch import _internals
 from rondel.torch._reducer.hooks import remove_all
+from rondel.torch._reducer.sharded_grad import ShardedGrad
 from rondel.torch._strategy.config import Config
 
 
@@ -40,6 +41,7 @@ class SumRescaler:
             index: _internals.VersionedRef(p.grad)
             for index, p in enumerate(self._parameters)
             if p.grad is not None and not (dense_only and p.grad.is_sparse)
+            if not isinstance(p.grad, ShardedGrad)  # Its rows never travel again.
         }
 
     def forget_rewritten(self) -> None:

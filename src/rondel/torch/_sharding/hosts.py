@@ -41,3 +41,7 @@ def sharing_set(config: Config) -> ProcessSet:
         title = f"the shards of {_core.rank_list(ranks)}"
         sets[tuple(ranks)] = PrivateSet(ranks, title, world.current().settings.timeout)
     return sets[tuple(ranks)]
+
+
+def uses_network(process_set: ProcessSet) -> bool:
+    return len(ranks_by_host(process_set)) > 1 or not world.current().groups.shares_memory

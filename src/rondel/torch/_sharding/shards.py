@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rondel._collectives.labels import Label
 from rondel._runtime.process_sets import group_rank, ranks_of
 from rondel.torch import _internals
 from rondel.torch._comm import streams
-from rondel.torch._comm.allgather import InPlaceAllgather
 from rondel.torch._comm.parts import has_own_memory, parts_of
 from rondel.torch._comm.tensors import parameters_of
-from rondel.torch._sharding import eligibility, placement
+from rondel.torch._reducer.sharded_grad import ShardedGrad
+from rondel.torch._sharding import eligibility, hosts, placement
+from rondel.torch._sharding.gathering import Gathering
 from rondel.torch._state.reshard import Rows, all_rows, axis_of, cut
 from rondel.torch._strategy.config import Config
 
@@ -38,8 +38,14 @@ class Shards:
         self, optimizer: Optimizer, config: Config, *, is_sharded: bool, has_masters: bool
     ) -> None:
         self.config, self.is_sharded, self.has_masters = config, is_sharded, has_masters
-        self.rank = group_rank(config.process_set) if is_sharded else 0
-        self.ranks = len(ranks_of(config.process_set)) if is_sharded else 1
+        self.process_set = hosts.sharing_set(config) if is_sharded else config.process_set
+        """The ranks that hold one whole set of shards."""
+        self.rank = group_rank(self.process_set) if is_sharded else 0
+        self.ranks = len(ranks_of(self.process_set)) if is_sharded else 1
+        self.hides_parameters = False
+        """True if the step must not see a parameter, since its gradient may not be whole."""
+        self.changes = 0
+        """Counts the times that parameters were given owners."""
         self.masters: dict[Tensor, Tensor] = {}
         self.handles_found_inf = _internals.takes_scaled_gradients(optimizer)
         self._owners: dict[int, tuple[Tensor, placement.Owners]] = {}
@@ -50,8 +56,19 @@ class Shards:
         # torch.compile knows the copy and its tensors by identity, and would compile new ones anew.
         self._copy: Optimizer = object.__new__(config.optimizer_class)
         self._shards: dict[int, Tensor] = {}
-        self._running: tuple[Optimizer, list[tuple[Tensor, Tensor]]] | None = None
-        self._allgather: tuple[object, InPlaceAllgather] | None = None
+        self._places: dict[int, tuple[int, tuple[int, ...]]] = {}
+        """The address and strides that each parameter had when its shard was cut from it."""
+        self._running: list[tuple[Tensor, Tensor]] = []
+        """Each parameter on which the copy steps, with its shard."""
+        self._note = ""
+        self._rest: Gathering | None = None
+        """The gathering whose last chunk the running step updates."""
+        self._gathering: tuple[object, Gathering] | None = None
+        self._may_cut = eligibility.works_by_element(config.optimizer_class)
+        # A custom optimizer may count its steps, so only torch's own can take several for one.
+        self._steps_in_chunks = (
+            is_sharded and self._may_cut and hosts.uses_network(self.process_set)
+        )
         self.refresh(optimizer)
 
     def refresh(self, optimizer: Optimizer) -> None:
@@ -66,7 +83,8 @@ class Shards:
         earlier, self._shapes = self._shapes, shapes
         self._are_plain = all(map(has_own_memory, parameters))
         self._shards.clear()
-        self._allgather = None  # A parameter may get new owners and keep its memory.
+        self.changes += 1
+        self._gathering = None  # A parameter may get new owners and keep its memory.
         # A parameter that takes another's place may have been given its state.
         replacements = [p for p in parameters if id(p) not in earlier]
         for key, (parameter, owners) in list(self._owners.items()):
@@ -80,10 +98,9 @@ class Shards:
                 self._pass_on(optimizer, owners, successor[0])
             del replacements[: key not in shapes]
         new = [p for p in self.config.ordered(parameters) if id(p) not in self._owners]
-        may_cut = eligibility.works_by_element(self.config.optimizer_class)
         for trains, elements in self._elements.items():
             tier = [p for p in new if p.requires_grad == trains]
-            forms = [(p.numel(), all_rows(p).stop, may_cut and _has_rows(p)) for p in tier]
+            forms = [(p.numel(), all_rows(p).stop, self._may_cut and has_rows(p)) for p in tier]
             for parameter, owners in zip(tier, placement.place(forms, elements), strict=True):
                 self._owners[id(parameter)] = parameter, owners
 
@@ -102,6 +119,11 @@ class Shards:
     def owners_of(self, parameter: Tensor) -> placement.Owners:
         return self._owners[id(parameter)][1]
 
+    def find_owners(self, parameter: Tensor) -> placement.Owners | None:
+        """Return None unless the parameter is the optimizer's, and has plain memory."""
+        entry = self._owners.get(id(parameter))
+        return entry[1] if entry and has_own_memory(parameter) else None
+
     def own_rows(self, parameter: Tensor) -> Rows | None:
         return self._owners[id(parameter)][1].get(self.rank)
 
@@ -113,47 +135,69 @@ class Shards:
         return self.has_masters and parameter.dtype in HALVES
 
     @torch.no_grad()
-    def begin_step(self, optimizer: Optimizer) -> Optimizer:
-        """Return the shallow copy on which `step` is to run."""
+    def begin_step(self, optimizer: Optimizer, note: str) -> Optimizer:
+        """Return the shallow copy on which `step` is to run. The ranks must agree on `note`.
+
+        Between hosts, only the last chunk of parameters is left to that step. Each other chunk is
+        updated here, and travels while the next one is updated.
+        """
         self.refresh(optimizer)
+        trained, self._note = self._trained(), note
         scale, overflow = _internals.scaler_inputs(optimizer)
         skips = overflow is not None and not self.handles_found_inf and bool(overflow)
         scale_on = None if scale is None else functools.cache(scale.to)
-        for parameter in self._trained() if scale_on else ():
+        for parameter in trained if scale_on else ():
             if scale_on and parameter.grad is not None and not self.has_master(parameter):
                 parameter.grad.div_(scale_on(parameter.device))
+        is_in_chunks = self._steps_in_chunks and self._are_plain
+        gathering = self._gathering_of(trained) if is_in_chunks else None
+        self._rest, chunks = gathering, gathering.chunks if gathering else [trained]
+        for number, chunk in enumerate(chunks[:-1]):
+            assert gathering is not None
+            self._fill_copy(optimizer, [] if skips else chunk, scale_on)
+            _internals.step_without_hooks(self._copy)
+            self._take_results(optimizer)
+            gathering.start(number, note)
+        self._fill_copy(optimizer, [] if skips else chunks[-1], scale_on)
+        return self._copy
 
-        groups, pairs = [], []
+    @torch.no_grad()
+    def end_step(self, optimizer: Optimizer) -> None:
+        """Take over the step's results, and gather the weights."""
+        self._take_results(optimizer)
+        if (gathering := self._rest) is not None:
+            self._rest = None
+            gathering.start(-1, self._note)
+            gathering.finish()
+        elif self.is_sharded:  # Only now, since a custom step may give a parameter new memory.
+            self.gather(self._trained(), self._note)
+
+    def _fill_copy(self, optimizer: Optimizer, parameters: list[Tensor], scale_on: Any) -> None:
+        owners, rank = self._owners, self.rank
+        own_ids = {key for key in map(id, parameters) if rank in owners[key][1]}
+        groups, self._running = [], []
         state: dict[Any, Any] = defaultdict(dict, _shared_state(optimizer))
         for group in optimizer.param_groups:
-            is_own = [
-                not skips and self.own_rows(p) is not None and p.grad is not None
-                for p in group["params"]
-            ]
+            is_own = list(map(own_ids.__contains__, map(id, group["params"])))
             own = {
                 key: list(itertools.compress(group[key], is_own)) for key in _LISTS if key in group
             }
             for index, parameter in enumerate(own["params"]):
                 own["params"][index] = shard = self._shard_of(parameter, scale_on)
-                pairs.append((parameter, shard))
+                self._running.append((parameter, shard))
                 if (kept := optimizer.state.get(parameter)) is not None:
                     state[shard] = kept
             groups.append(group | own)
         vars(self._copy).clear()
-        copy = _internals.shallow_copy(
-            optimizer, self.config.optimizer_class, groups, state, into=self._copy
-        )
+        plain = self.config.optimizer_class
+        copy = _internals.shallow_copy(optimizer, plain, groups, state, into=self._copy)
+        scale, overflow = _internals.scaler_inputs(optimizer)
         if scale is not None or overflow is not None:
             left = None, overflow if self.handles_found_inf else None
             vars(copy).update(zip(_internals.SCALER_ATTRIBUTES, left, strict=True))
-        self._running = copy, pairs
-        return copy
 
-    @torch.no_grad()
-    def end_step(self, optimizer: Optimizer, note: str) -> None:
-        """Take over the step's results, and gather the weights. The ranks must agree on `note`."""
-        assert self._running is not None
-        (copy, pairs), self._running = self._running, None
+    def _take_results(self, optimizer: Optimizer) -> None:
+        copy, pairs, self._running = self._copy, self._running, []
         _internals.take_attributes(optimizer, copy)
         for group, own in zip(optimizer.param_groups, copy.param_groups, strict=True):
             group.update({key: value for key, value in own.items() if key not in _LISTS})
@@ -164,11 +208,12 @@ class Shards:
             if self.has_master(parameter):
                 self._own_part(parameter, parameter).copy_(shard)
                 self.masters[parameter] = shard.detach()  # The step may have assigned new data.
+            elif shard is not parameter and not self._may_cut and not shard.is_set_to(parameter):
+                parameter.copy_(shard)  # Likewise.
+                del self._shards[id(parameter)]
             if shard is not parameter:
                 shard.grad = None
         vars(copy).clear()
-        if self.is_sharded:
-            self.gather(self._trained(), note)
 
     def describe(self) -> str:
         own = self._elements[True][self.rank] / max(sum(self._elements[True]), 1)
@@ -185,23 +230,40 @@ class Shards:
         return cut(tensor, owners[self.rank], axis_of(parameter.shape))
 
     def _shard_of(self, parameter: Tensor, scale_on: Any) -> Tensor:
-        weights = self._own_part(parameter, parameter)
-        has_master = self.has_master(parameter)
-        if weights is parameter and not has_master:
+        key, has_master = id(parameter), self.has_master(parameter)
+        owners = self._owners[key][1]
+        is_hidden = self.hides_parameters and (self._are_plain or has_own_memory(parameter))
+        if len(owners) == 1 and not has_master and not is_hidden:
             return parameter
-        assert parameter.grad is not None
-        gradient = self._own_part(parameter, parameter.grad)
+        gradient: Any = parameter.grad
+        if type(gradient) is not ShardedGrad:
+            gradient = self._own_part(parameter, gradient)
+        elif gradient.shard.placement.owners is owners:
+            gradient = gradient.own_rows()
+        else:
+            raise RuntimeError(
+                f"the gradient of {gradient.shard.placement.name} was sharded for another "
+                f"optimizer than {self.config.title}. With shard=2, give a parameter to only one."
+            )
+        shard = self._shards.get(key)
         if has_master:
-            weights = self._master_of(parameter, weights)
+            weights = self._master_of(parameter, self._own_part(parameter, parameter))
             gradient = gradient.to(torch.float32, copy=True)
             if scale_on:
                 gradient.div_(scale_on(parameter.device))
-        shard = self._shards.get(id(parameter))
-        if shard is None or not _is_same_memory(shard, weights):
-            shard = self._shards[id(parameter)] = weights
-        if has_master:
+            if shard is None or not _is_same_memory(shard, weights):
+                shard = self._shards[key] = weights.requires_grad_()
+                self._places.pop(key, None)
+        elif shard is None or self._places.get(key) != _place_of(parameter):
+            shard = self._shards[key] = (
+                self._own_part(parameter, parameter).detach().requires_grad_()
+            )
+            self._places[key] = _place_of(parameter)
+        if has_master or not self._may_cut:
             vars(shard).update(vars(parameter))  # Some optimizers read a parameter's attributes.
-        shard.requires_grad_().grad = gradient
+        if gradient.dtype is not shard.dtype:
+            shard.grad_dtype = gradient.dtype
+        shard.grad = gradient
         return shard
 
     def _master_of(self, parameter: Tensor, weights: Tensor) -> Tensor:
@@ -220,29 +282,32 @@ class Shards:
 
     def gather(self, trained: list[Tensor], note: str) -> None:
         """Give every rank the owners' values of these parameters."""
+        gathering = self._gathering_of(trained)
+        for number in range(len(gathering.chunks)):
+            gathering.start(number, note)
+        gathering.finish()
+
+    def _gathering_of(self, trained: list[Tensor]) -> Gathering:
         memory = trained if self._are_plain else [t for p in trained for _, t in parts_of("", p)]
         fingerprint = [list(map(read, memory)) for read in (id, Tensor.data_ptr, _NBYTES)]
-        if self._allgather is None or self._allgather[0] != fingerprint:
-            by_owner: list[list[tuple[str, Tensor]]] = [[] for _ in range(self.ranks)]
-            for index, parameter in enumerate(self.config.ordered(trained)):
-                name = self.config.names.get(id(parameter), f"parameter {index}")
-                owners, axis = self.owners_of(parameter), axis_of(parameter.shape)
-                for owner, rows in owners.items():
-                    part = parameter if len(owners) == 1 else cut(parameter, rows, axis)
-                    by_owner[owner] += parts_of(name, part)
-            config = self.config
-            label = Label(f"weights of {config.title}", role="weights", optimizer=config.number)
-            self._allgather = fingerprint, InPlaceAllgather(label, by_owner, config.process_set)
-        self._allgather[1].run(note)
-        # A backward pass that still needs the old weights must fail on every rank alike.
-        torch.autograd.graph.increment_version(trained)
+        if self._gathering is None or self._gathering[0] != fingerprint:
+            in_chunks = self._steps_in_chunks and self._are_plain
+            new = Gathering(
+                self.config, self.process_set, trained, self.owners_of, in_chunks=in_chunks
+            )
+            self._gathering = fingerprint, new
+        return self._gathering[1]
+
+
+def _place_of(parameter: Tensor) -> tuple[int, tuple[int, ...]]:
+    return parameter.data_ptr(), parameter.stride()
 
 
 def _is_same_memory(one: Tensor, other: Tensor) -> bool:
     return (one.dtype, one.device) == (other.dtype, other.device) and one.is_set_to(other)
 
 
-def _has_rows(parameter: Tensor) -> bool:
+def has_rows(parameter: Tensor) -> bool:
     """Test whether a run of its rows is one run of memory."""
     if not has_own_memory(parameter) or parameter.numel() < 2:
         return False

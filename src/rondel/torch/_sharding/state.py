@@ -19,6 +19,7 @@ from rondel._runtime import world
 from rondel._runtime.process_sets import ProcessSet, ranks_of, to_group_rank
 from rondel.torch._comm.allgather import InPlaceAllgather
 from rondel.torch._comm.tensors import parameters_of
+from rondel.torch._sharding import hosts
 from rondel.torch._sharding.shards import Shards
 from rondel.torch._state import transfer
 from rondel.torch._state.reshard import Rows, Shard, State, all_rows, reshard
@@ -80,7 +81,12 @@ class ShardedState(Update):
         self.shards.refresh(optimizer)
 
     def owners_of(self, parameter: Tensor) -> dict[int, Rows]:
-        return self.shards.owners_of(parameter)
+        """If each host has all shards, the first host's ranks count as the owners."""
+        owners, process_set = self.shards.owners_of(parameter), self._config.process_set
+        if self.shards.process_set is process_set:
+            return owners
+        first = hosts.ranks_by_host(process_set)[0]
+        return {to_group_rank(process_set, first[n], "owner"): rows for n, rows in owners.items()}
 
     def own_rows(self, parameter: Tensor) -> Rows | None:
         return self.shards.own_rows(parameter)
@@ -230,6 +236,8 @@ class ShardedState(Update):
         )
         if len(set(checksums := [checksum for _, checksum in answers])) > 1:
             self._refuse_loads(checksums)
+        by_rank = dict(zip(ranks_of(config.process_set), answers, strict=True))
+        answers = [by_rank[rank] for rank in ranks_of(shards.process_set)]
         by_owner = []
         for owner, (skeleton, _) in enumerate(answers):
             is_own = owner == shards.rank
@@ -240,11 +248,11 @@ class ShardedState(Update):
             )
             by_owner.append(dict(zip(numbers, states, strict=True)))
         named = [[("state", tensor) for tensor in some] for some in tensors]
-        InPlaceAllgather(f"state of {config.title}", named, config.process_set).run()
+        InPlaceAllgather(f"state of {config.title}", named, shards.process_set).run()
         del named, tensors, states, own_states
 
         def saved(number: Any, _: Rows) -> Iterator[Shard]:
-            for owner, rows in self.owners_of(parameters[number]).items():
+            for owner, rows in shards.owners_of(parameters[number]).items():
                 yield rows, by_owner[owner].pop(number)  # Each shard is freed once it is joined.
 
         return reshard(own, parameters, wanted=all_rows, saved=saved)

@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 from rondel.torch import _internals
 from rondel.torch._comm.tensors import parameters_of
 from rondel.torch._reducer.hooks import remove_all
+from rondel.torch._sharding.clipping import clip_in_parts
 from rondel.torch._sharding.shards import Shards
 from rondel.torch._sharding.state import ShardedState
 from rondel.torch._state.state_dicts import StateDict
@@ -19,7 +20,6 @@ class ShardedUpdate(ShardedState):
 
     def __init__(self, optimizer: Optimizer, shards: Shards) -> None:
         super().__init__(optimizer, shards)
-        self._late_load = ""
         # The program's own hooks see whole gradients before the step, and whole weights after it.
         begin, end = map(torch.compiler.disable, (self._begin_step, self._end_step))
         self.last_pre_hook = optimizer.register_step_pre_hook(begin)
@@ -35,6 +35,8 @@ class ShardedUpdate(ShardedState):
             return super().clip_grad_norm_(optimizer, max_norm, norm_type)
         # The norm of scaled gradients would overflow in float16.
         parameters = parameters_of(optimizer)
+        if (norm := clip_in_parts(parameters, max_norm, norm_type)) is not None:
+            return norm if any(p.dtype is torch.float64 for p in parameters) else norm.float()
         norms = [
             torch.linalg.vector_norm(g, norm_type, dtype=torch.promote_types(g.dtype, torch.float))
             for g in (p.grad for p in parameters if p.grad is not None)
@@ -96,8 +98,7 @@ class ShardedUpdate(ShardedState):
                 "state. To go on alone, take state_dict() on every rank, and load it after close()."
             )
         call = StepCall(args, kwargs).with_closure_evaluated()
-        self._late_load = self._check_loads()
-        return call.with_optimizer(self.shards.begin_step(optimizer))
+        return call.with_optimizer(self.shards.begin_step(optimizer, self._check_loads()))
 
     def _end_step(self, optimizer: Optimizer, *_: object) -> None:
-        self.shards.end_step(optimizer, self._late_load)
+        self.shards.end_step(optimizer)

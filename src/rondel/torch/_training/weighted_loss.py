@@ -29,6 +29,7 @@ from rondel.torch._comm.tensors import ADAPTER, parameters_of
 from rondel.torch._fsdp.forwarders import successor_of
 from rondel.torch._overlap import parameter_guard
 from rondel.torch._reducer.hooks import remove_all
+from rondel.torch._reducer.sharded_grad import has_values
 from rondel.torch._strategy.listeners import BucketFlags, Gradients, StepListener, StepListeners
 
 _counters: "weakref.WeakSet[SampleCounter]" = weakref.WeakSet()
@@ -97,9 +98,9 @@ class SampleCounter(StepListener):
             and not self.listeners.accumulate
         ):
             # Zeroed gradients get a count of 0 on the GPU, so that the host need not wait.
-            used = [whole_of(g.any()).to(samples.device) for g in gradients]
+            used = [_has_values(g, samples.device) for g in gradients]
             self.samples = samples * torch.stack(used).any()
-        elif not any(whole_of(g.any()) for g in gradients):
+        elif not any(_has_values(g, g.device) for g in gradients):
             self.reset()
 
     def _follow_capture(self) -> None:
@@ -205,6 +206,12 @@ def weighted_loss(
     dtype = torch.promote_types(loss_sum.dtype, torch.float32)
     loss = loss_sum.to(dtype) * _ratio(share, new).to(dtype)
     return _Accumulate.apply(loss, counters, new, ranks) if counters else loss
+
+
+def _has_values(gradient: Tensor, device: torch.device) -> Tensor:
+    if isinstance(flag := has_values(gradient), Tensor):
+        return whole_of(flag).to(device)
+    return torch.full((), flag, device=device)
 
 
 def _ratio(part: Tensor | int, whole: Tensor) -> Tensor:

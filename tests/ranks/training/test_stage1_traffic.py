@@ -1,0 +1,137 @@
+"""Between hosts, stage 1 gathers gradients only if they are read, and then on any rank."""
+
+import gc
+import time
+
+import pytest
+import torch
+from harness import peers
+from harness.layouts import GPUS
+from harness.training import STEPS, OneProcess, network, sgd
+from torch.nn.utils import clip_grad_norm_
+
+import rondel.torch as hvd
+
+pytestmark = [
+    pytest.mark.layouts("mpich-h1h1h2-auto", "openmpi-5-mpi", "store-5-tcp", GPUS[1]),
+    pytest.mark.several_ranks,
+]
+
+
+def set_to_none(model, optimizer):
+    for parameter in model.parameters():
+        parameter.grad = None
+
+
+CLEARS = {
+    "optimizer": lambda model, optimizer: optimizer.zero_grad(),
+    "model": lambda model, optimizer: model.zero_grad(),
+    "zeros": lambda model, optimizer: model.zero_grad(set_to_none=False),
+    "by_hand": set_to_none,
+}
+
+
+def gradients_of(model):
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+def twins(run, **options):
+    """The same model in one process, and at stage 1."""
+    alone = OneProcess(run.device)
+    for each, own in ((alone, {}), (run, {"shard": 1, "bucket_bytes": 500} | options)):
+        torch.manual_seed(0)
+        model = network().to(run.device)
+        yield each, model, each.wrap(model, sgd(model.parameters()), **own)
+
+
+@pytest.mark.parametrize("clear", CLEARS.values(), ids=CLEARS)
+@pytest.mark.parametrize("shard", [1, 2])
+def test_sharding_sends_no_more_than_plain_training(run, counted, clear, shard):
+    sent = {}
+    for stage in 0, shard:
+        model = network(600).to(run.device)
+        optimizer = run.wrap(model, sgd(model.parameters()), shard=stage)
+        run.steps(model, optimizer, range(3))
+        with counted() as counts:
+            for step in range(3):
+                clear(model, optimizer)
+                with optimizer.no_sync():
+                    run.loss(model, 10 + step).backward()
+                run.loss(model, step).backward()
+                clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+        sent[stage] = hvd.allreduce(torch.tensor(counts["sent"]), op=hvd.Sum)
+        optimizer.close()
+    assert 0 < sent[shard] <= 1.01 * sent[0]
+
+
+@pytest.mark.parametrize("when", ["before_clipping", "after_clipping", "after_the_step"])
+@pytest.mark.parametrize("clear", ["optimizer", "zeros"])
+def test_one_rank_reads_while_the_others_go_on(run, rank, size, when, clear):
+    seen = []
+    for each, model, optimizer in twins(run):
+        seen.append(own := [])
+        for step in range(7):
+            reads = step % 3 == 0 and rank == step % size
+            each.loss(model, step).backward()
+            for now, then in (
+                ("before_clipping", lambda model=model: clip_grad_norm_(model.parameters(), 0.1)),
+                ("after_clipping", optimizer.step),
+                ("after_the_step", int),
+            ):
+                if reads and now == when:
+                    time.sleep(0.05)  # The others get as far as they can.
+                    own.append(gradients_of(model))
+                then()
+            CLEARS[clear](model, optimizer)
+        own.append(model.state_dict())
+    torch.testing.assert_close(seen[1], seen[0], rtol=0, atol=1e-11)
+    peers.assert_same_bits(*seen[1][-1].values())
+
+
+@pytest.mark.parametrize("others", ["wait", "close", "drop_it", "shut_down"])
+def test_one_rank_reads_after_the_last_step(run, rank, restart, others):
+    (alone, expected, plain), (_, model, optimizer) = twins(run)
+    alone.steps(expected, plain)
+    run.steps(model, optimizer)
+    if rank == 0:
+        time.sleep(0.2)
+        torch.testing.assert_close(gradients_of(model), gradients_of(expected), rtol=0, atol=1e-11)
+    model.zero_grad()
+    if others == "close":
+        optimizer.close()
+    elif others == "drop_it":
+        del optimizer, run.optimizers[:]
+        gc.collect()
+    restart() if others == "shut_down" else hvd.barrier()
+
+
+def test_gradients_that_the_program_holds_are_whole(run):
+    seen = []
+    for each, model, optimizer in twins(run):
+        each.steps(model, optimizer, [0])
+        held = [parameter.grad for parameter in model.parameters()]
+        for step in range(STEPS):
+            optimizer.zero_grad(set_to_none=False)
+            each.loss(model, step).backward()
+            seen.append([gradient.clone() for gradient in held])
+            optimizer.step()
+    torch.testing.assert_close(seen[STEPS:], seen[:STEPS], rtol=0, atol=1e-11)
+
+
+def test_a_loop_that_always_reads_gets_allreduces_until_it_stops(run):
+    _, (_, model, optimizer) = twins(run)
+    for step in range(8):
+        run.steps(model, optimizer, [step])
+        if step < 4:
+            assert gradients_of(model).any()
+        assert ("only if read" in optimizer.describe()) == (step not in (2, 3, 4)), step
+
+
+def test_an_optimizer_goes_on_after_a_shutdown(run, restart):
+    (alone, expected, plain), (_, model, optimizer) = twins(run)
+    for indices in range(2), range(2, 4):
+        alone.steps(expected, plain, indices)
+        run.steps(model, optimizer, indices)
+        restart()
+        torch.testing.assert_close(gradients_of(model), gradients_of(expected), rtol=0, atol=1e-11)

@@ -30,25 +30,30 @@ SOURCE = """
     os.fsync = slowly
     hvd.save_checkpoint("saved", model, optimizer, "later", background=True)
 """
-SLOW = pytest.mark.thorough
+IN_A_CHILD = """
+import multiprocessing, sys
+
+child = multiprocessing.get_context("fork").Process(target=exec, args=(sys.argv[1], {}))
+child.start(), child.join(), sys.exit(child.exitcode)
+"""
+QUICK = ("ranks", True), ("process", False)
 
 
 @pytest.mark.parametrize(
-    ("is_job", "fails"),
+    ("kind", "fails"),
     [
-        (True, True),
-        pytest.param(True, False, marks=SLOW),
-        (False, False),
-        pytest.param(False, True, marks=SLOW),
+        pytest.param(kind, fails, marks=() if (kind, fails) in QUICK else pytest.mark.thorough)
+        for kind in ("ranks", "process", "child")
+        for fails in (False, True)
     ],
 )
-def test_exit_waits_for_the_save_and_reports_its_failure(program, tmp_path, is_job, fails):
-    source = SOURCE.format(is_job=is_job, fails=fails)
-    if is_job:
+def test_exit_waits_for_the_save_and_reports_its_failure(program, tmp_path, kind, fails):
+    source = textwrap.dedent(SOURCE.format(is_job=kind == "ranks", fails=fails))
+    if kind == "ranks":
         job = program(source)
         status, output = job.status, job.output
     else:
-        command = [sys.executable, "-c", textwrap.dedent(source)]
+        command = [sys.executable, "-c", *[IN_A_CHILD] * (kind == "child"), source]
         job = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=90)
         status, output = job.returncode, job.stderr
     assert (status != 0, "No space left" in output) == (fails, fails), output

@@ -7,10 +7,12 @@ whatever the program does meanwhile. A process has one such save at a time.
 import atexit
 import copy
 import functools
+import multiprocessing.util
 import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
@@ -21,7 +23,7 @@ import torch
 from rondel import _core
 from rondel._errors import RondelError
 from rondel._interface import lifecycle
-from rondel._runtime import world
+from rondel._runtime import tracebacks, world
 from rondel.torch import _internals
 from rondel.torch._checkpoint.participants import Participants
 from rondel.torch._state import stored
@@ -117,7 +119,7 @@ def start(
     """Run `work`, which returns the text of any failure. Every rank calls this, after `finish`."""
     global _latest
     _latest = BackgroundSave(functools.partial(_Threads(ranks).run, work), ranks, folder)
-    _wait_at_exit()
+    _wait_at_exit(os.getpid())
     return _latest
 
 
@@ -135,10 +137,12 @@ def finish(ranks: Participants) -> None:
 
 
 @functools.cache
-def _wait_at_exit() -> None:
+def _wait_at_exit(process: int) -> None:
     lifecycle.before_leaving.append(_finish_alone)
     atexit.register(_at_exit_without_a_job)
     os.register_at_fork(after_in_child=_forget)
+    if multiprocessing.parent_process() is not None:
+        multiprocessing.util.Finalize(None, _at_exit_of_child, exitpriority=0)
 
 
 def _finish_alone() -> RondelError | None:
@@ -155,6 +159,14 @@ def _at_exit_without_a_job() -> None:
     if not world.is_initialized() and (error := _finish_alone()):
         _core.exit_after_python(1)
         raise error
+
+
+def _at_exit_of_child() -> None:
+    """A child of multiprocessing may skip `atexit`, and has settled on its status by now."""
+    if error := _finish_alone():
+        traceback.print_exception(error)
+        tracebacks.flush()
+        os._exit(1)
 
 
 def _forget() -> None:

@@ -46,7 +46,8 @@ def unmapped(path: Path, contents: Any) -> Any:
 
 def _offsets_in(path: Path) -> Callable[[int], int | None]:
     """torch does not tell where a tensor lies in its file, but the kernel's list of maps does."""
-    name, maps = os.fsencode(f"/{path.parent.name}/{path.name}"), []
+    real = path.resolve()
+    name, maps = os.fsencode(f"/{real.parent.name}/{real.name}"), []
     for line in Path("/proc/self/maps").read_bytes().splitlines():
         if line.endswith(name):
             addresses, _, offset, *_ = line.split()

@@ -33,6 +33,7 @@ def test_the_ranks_check_each_block_once(seed):
     saved, count = draw.randint(1, 4), draw.randint(1, 5)
     names = ["common.pt", *(f"own-{rank}.pt" for rank in range(saved))]
     names += [f"rank-{rank}.pt" for rank in range(draw.choice([1, saved]))]
+    names += [f"weights-{rank}.pt" for rank in range(7) if draw.random() < 0.7]
     files = {name: [0] * draw.randint(2, 9) for name in names}
     shares = [checksums.share(files, place, count) for place in range(count)]
     checked = [(name, block) for its in shares for name in its for block in its[name]]

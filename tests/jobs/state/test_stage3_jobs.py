@@ -1,4 +1,4 @@
-"""Whole jobs at stage 3: the memory of a save and a load, and an elastic job that loses a rank."""
+"""Whole jobs at stage 3: the memory of a save and a load, and jobs that lose a rank."""
 
 import re
 import runpy
@@ -7,6 +7,8 @@ import pytest
 import safetensors.torch
 import torch
 from harness import elastic
+
+import rondel.torch as hvd
 
 pytestmark = pytest.mark.thorough
 
@@ -127,3 +129,26 @@ def test_an_elastic_job_loses_a_rank_grows_and_shrinks(tmp_path, stage):
         alone["step"](model, optimizer, number)
     found = safetensors.torch.load_file(tmp_path / "weights.safetensors")
     torch.testing.assert_close(found, dict(model.state_dict()), rtol=0, atol=1e-11)
+
+
+def test_a_background_save_that_is_killed_leaves_the_earlier_checkpoint(program, tmp_path):
+    source = """
+        import os, torch
+        import rondel.torch as hvd
+
+        model = torch.nn.Linear(50, 50)
+        optimizer = hvd.distribute(model, torch.optim.Adam(model.parameters()), shard=3)
+        for step in (1, 2):
+            model(torch.ones(50) * hvd.rank()).sum().backward()
+            optimizer.step()
+            extra = model.weight.full_tensor(), optimizer.state_dict()["state"]
+            hvd.save_checkpoint("saved", model, optimizer, extra, background=True).wait()
+            if hvd.rank() == 1:
+                os.fsync = lambda file: (os.ftruncate(file, 99), os.kill(os.getpid(), 9))
+    """
+    assert program(source).status != 0
+    assert len(list(tmp_path.glob("saved/save-*"))) == 2
+    optimizer = torch.optim.Adam((model := torch.nn.Linear(50, 50)).parameters())
+    weight, state = hvd.load_checkpoint(tmp_path / "saved", model, optimizer)
+    assert torch.equal(model.weight, weight) and state[0]["step"] == 1
+    torch.testing.assert_close(optimizer.state_dict()["state"], state, rtol=0, atol=0)

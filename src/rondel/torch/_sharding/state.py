@@ -19,7 +19,6 @@ from rondel._runtime import world
 from rondel._runtime.process_sets import ProcessSet, ranks_of, to_group_rank
 from rondel.torch._comm.allgather import InPlaceAllgather
 from rondel.torch._comm.tensors import parameters_of
-from rondel.torch._sharding import hosts
 from rondel.torch._sharding.shards import Shards
 from rondel.torch._state import transfer
 from rondel.torch._state.reshard import Rows, Shard, State, all_rows, reshard
@@ -79,14 +78,6 @@ class ShardedState(Update):
 
     def refresh(self, optimizer: Optimizer) -> None:
         self.shards.refresh(optimizer)
-
-    def owners_of(self, parameter: Tensor) -> dict[int, Rows]:
-        """If each host has all shards, the first host's ranks count as the owners."""
-        owners, process_set = self.shards.owners_of(parameter), self._config.process_set
-        if self.shards.process_set is process_set:
-            return owners
-        first = hosts.ranks_by_host(process_set)[0]
-        return {to_group_rank(process_set, first[n], "owner"): rows for n, rows in owners.items()}
 
     def own_rows(self, parameter: Tensor) -> Rows | None:
         return self.shards.own_rows(parameter)

@@ -39,10 +39,6 @@ class Update:
     def refresh(self, optimizer: Optimizer) -> None:
         """Find owners for the parameters that are new."""
 
-    def owners_of(self, parameter: Tensor) -> dict[int, Rows]:
-        """Return the rows that each group rank saves. Without sharding, the first saves all."""
-        return {0: all_rows(parameter)}
-
     def own_rows(self, parameter: Tensor) -> Rows | None:
         return all_rows(parameter)
 

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from rondel._errors import RondelError
 from rondel._runtime import world
-from rondel._trainers import extras, torch_group
+from rondel._trainers import extras, torch_group, whole_weights
 from rondel._trainers.replicas import Replicas
 from rondel.torch._optimizer import trainers
 
@@ -92,8 +92,8 @@ class Accelerator(trainers.Aware, accelerate.Accelerator):
         device_placement: bool | None = None,  # noqa: FBT001
         evaluation_mode: bool = False,  # noqa: FBT001, FBT002
     ) -> nn.Module:
-        if utils.model_has_dtensor(model):
-            _refuse("a model that has DTensor parameters")
+        if utils.model_has_dtensor(model) and self._replicas.options.get("shard") != 3:
+            raise ValueError('a model that has DTensor parameters needs rondel={"shard": 3}')
         prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
         self._replicas.add_model(getattr(model, "_orig_mod", model), trains=not evaluation_mode)
         if not self._is_preparing:
@@ -108,6 +108,20 @@ class Accelerator(trainers.Aware, accelerate.Accelerator):
         if not self._is_preparing:
             self._replicas.settle()
         return prepared
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+        """Accelerate would read each gradient, of which a rank may have only a part."""
+        if not self._replicas.options.get("shard"):
+            return super().clip_grad_norm_(parameters, max_norm, norm_type)
+        self.unscale_gradients()
+        return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:  # noqa: FBT001, FBT002
+        return whole_weights.gathered(super().get_state_dict(model, unwrap))
+
+    def load_state(self, *args: Any, **kwargs: Any) -> Any:
+        with whole_weights.showing_only_ties(self._models):
+            return super().load_state(*args, **kwargs)
 
     def no_sync(self, model: nn.Module) -> AbstractContextManager:
         return self._replicas.no_sync(model)
@@ -137,6 +151,6 @@ def adopt(accelerator: Any, replicas: Replicas, trainer: trainers.Trainer) -> No
 def _refuse(rival: str) -> NoReturn:
     raise ValueError(
         f"Rondel's optimizer cannot be used with {rival}, which splits the model or reduces its "
-        'gradients itself. Leave that out, and save memory with rondel={"shard": True}. Or keep '
+        'gradients itself. Leave that out, and save memory with rondel={"shard": 3}. Or keep '
         "it, use the library's own class, and call rondel.torch.init_process_group() first."
     )

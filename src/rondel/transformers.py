@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rondel._runtime import world
-from rondel._trainers import extras, torch_group
+from rondel._trainers import extras, torch_group, whole_weights
 from rondel._trainers.replicas import Replicas
 from rondel.torch._optimizer import trainers
 
@@ -63,6 +63,11 @@ class Trainer(trainers.Aware, transformers.Trainer):
         output = super().train(*args, **kwargs)
         self.optimizer.optimizer.average_weights()
         return output
+
+    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+        if state_dict is None and whole_weights.is_spread(self.model):
+            state_dict = self.accelerator.get_state_dict(self.model)
+        super()._save(output_dir, state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if self._replicas.options.get("shard") and not self.args.should_save:

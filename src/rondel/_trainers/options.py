@@ -10,6 +10,7 @@ _REFUSED = {
     "process_set": "the trainer splits its data, and reduces its metrics, over all ranks",
     "backward_passes_per_step": "the trainer decides when to step. Use its own accumulation",
     "named_parameters": "the names come from the trainer's model",
+    "initialize": "the trainer moves the model, and loads its weights, itself",
 }
 
 
@@ -17,6 +18,7 @@ def checked(options: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(options, Mapping | None):
         raise TypeError(f"rondel must be a dict of distribute()'s options, not {options!r}")
     _, *names = inspect.signature(DistributedOptimizer).parameters
+    names.append("shard_units")
     for name in options or ():
         if name in _REFUSED:
             raise ValueError(f"{name} cannot be used in a trainer: {_REFUSED[name]}")

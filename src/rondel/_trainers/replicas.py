@@ -14,6 +14,7 @@ from rondel._errors import RondelError
 from rondel._runtime import world
 from rondel._runtime.process_sets import global_process_set
 from rondel._trainers import options as _options
+from rondel._trainers import whole_weights
 from rondel.torch._comm.tensors import parameters_of
 from rondel.torch._optimizer import trainers
 from rondel.torch._optimizer.wrapper import WrappedOptimizer
@@ -102,10 +103,19 @@ class Replicas:
                 "an earlier optimizer still averages this model's gradients in every backward "
                 "pass, which averaging= is meant to avoid. Drop its trainer, or close() it."
             )
+        options = dict(self.options)
+        if options.get("shard") == 3:
+            if len(models) != 1:
+                raise ValueError(
+                    "with shard=3, each optimizer must train one model, which the trainer is "
+                    f"given before the optimizer or with it, but this one has {len(models)}"
+                )
+            if whole_weights.is_spread(root):  # Its first optimizer has sharded it.
+                options.pop("shard_units", None)
         for model in models:
             remove_all(self._guards[model])
         trainers.adopted.add(optimizer)
-        distribute(root, optimizer, **self.options)
+        distribute(root, optimizer, **options)
         self._roots[optimizer] = root
 
     def _guard(self, model: nn.Module) -> None:

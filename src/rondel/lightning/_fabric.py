@@ -8,6 +8,7 @@ from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from torch import nn
 from torch.optim import Optimizer
 
+from rondel._trainers import whole_weights
 from rondel._trainers.replicas import Replicas
 from rondel.lightning._ranks import Ranks
 from rondel.torch._optimizer import trainers
@@ -36,6 +37,9 @@ class FabricStrategy(Ranks, DDPStrategy):
         self._replicas.add_optimizer(optimizer, trainers.FABRIC)
         self._replicas.settle()
         return optimizer
+
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        return whole_weights.gathered(super().get_module_state_dict(module))
 
 
 class _SyncControl(_BackwardSyncControl):

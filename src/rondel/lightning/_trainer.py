@@ -6,11 +6,14 @@ from typing import Any
 from lightning.fabric.strategies import Strategy as AnyFabricStrategy
 from lightning.pytorch.strategies import DDPStrategy
 
+from rondel._trainers import whole_weights
 from rondel._trainers.replicas import Replicas
 from rondel.lightning._fabric import FabricStrategy
 from rondel.lightning._ranks import Ranks
 from rondel.torch._optimizer import trainers
 from rondel.torch._optimizer.wrapper import WrappedOptimizer
+
+_IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
 class RondelStrategy(Ranks, DDPStrategy):
@@ -21,6 +24,21 @@ class RondelStrategy(Ranks, DDPStrategy):
 
     strategy_name = "rondel"
     optimizers: list[Any]
+
+    def setup(self, trainer: Any) -> None:
+        """Outside `fit`, Lightning broadcasts the weights, as it must not do with their shards."""
+        module = self.lightning_module
+        if trainer.state.fn == "fit" or not whole_weights.is_spread(module):
+            return super().setup(trainer)
+        earlier = getattr(module, _IGNORED, [])
+        setattr(module, _IGNORED, [*earlier, *dict(module.named_parameters())])
+        try:
+            super().setup(trainer)
+        finally:
+            setattr(module, _IGNORED, earlier)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return whole_weights.gathered(super().lightning_module_state_dict())
 
     def configure_ddp(self) -> None:
         """The model stays unwrapped."""

@@ -59,7 +59,9 @@ def passes(launch, tmp_path):
 @each_library
 def test_one_processs_weights_and_the_refusal_of_distribute(passes, library):
     saving, resuming, _ = CASES[library]
-    passes(library, f"{saving} {resuming} the_manual_runs distribute_is_refused", 2, "rondel run")
+    later = " ".join(case.replace("trains", "at_later_stages") for case in saving.split())
+    cases = f"{saving} {resuming} {later} the_manual_runs distribute_is_refused"
+    passes(library, cases, 2, "rondel run")
 
 
 @pytest.mark.thorough

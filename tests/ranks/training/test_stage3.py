@@ -1,6 +1,7 @@
 """With `shard=3`, ordinary loops end with one process's weights."""
 
 import functools
+import warnings
 
 import pytest
 import torch
@@ -162,7 +163,9 @@ def test_master_weights_add_up_updates_that_bfloat16_would_lose(run, size):
         momentum = momentum / 2 + 2
         master -= 2**-14 * momentum
     saved = optimizer.state_dict()
-    torch.testing.assert_close(saved["master_weights"]["values"][1], torch.full([4, 4], master))
+    torch.testing.assert_close(
+        saved["master_weights"]["values"][1], torch.full([4, 4], master).cpu()
+    )
     assert whole(model[1].weight).eq(1 - 2**-8).all()
     optimizer.load_state_dict(saved)
     torch.testing.assert_close(optimizer.state_dict()["state"], saved["state"], rtol=0, atol=0)
@@ -377,6 +380,76 @@ def test_outputs_that_are_views(compare):
         return model
 
     compare(train)
+
+
+class Assorted(nn.Module):
+    """Its layers keep their weights in unusual ways, and one has a type of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(2, 2, 3, padding=1).to(memory_format=torch.channels_last)
+        self.lstm = nn.LSTM(FEATURES, FEATURES, batch_first=True)
+        layer = nn.TransformerEncoderLayer(FEATURES, 2, 8, dropout=0, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 2)
+        self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(FEATURES, FEATURES))
+        self.table = nn.Embedding(3, FEATURES, sparse=True)
+        self.double()
+        self.narrow = nn.Linear(FEATURES, FEATURES, dtype=torch.float32)
+
+    def forward(self, inputs):
+        hidden = self.conv(inputs).sum(1) + self.table(torch.arange(3))
+        return self.narrow(self.normed(self.encoder(self.lstm(hidden)[0])).float()).double()[
+            :, None
+        ]
+
+
+def test_assorted_layers(compare):
+    def train(run):
+        model = Assorted()
+        model.table.sparse = run.distributed
+        optimizer = run.wrap(model, sgd(model.parameters()), sparse_as_dense=True)
+        for index in range(3):
+            optimizer.zero_grad()
+            inputs, targets = run.batch(index, shape=(2, 3, FEATURES))
+            mse_loss(model(inputs), targets[:, :1]).backward()
+            optimizer.step()
+        assert not run.distributed or "3 units, and 2 parameters stay" in optimizer.describe()
+        return model
+
+    compare(train, tolerance=1e-6)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("part", ["model", "blocks"])
+def test_compiled(compare, part):
+    def train(run):
+        torch.compiler.reset()
+        model = Net()
+        for block in model.blocks if part == "blocks" else ():
+            block.compile(backend="aot_eager")
+        optimizer = run.wrap(model, sgd(model.parameters()))
+        call = torch.compile(model, backend="aot_eager") if part == "model" else model
+        with warnings.catch_warnings():  # The compiler reads the gradients of its inputs.
+            warnings.filterwarnings("ignore", "The .grad attribute")
+            run.steps(call, optimizer)
+        return model
+
+    compare(train)
+
+
+def test_autocast(compare, device):
+    def train(run):
+        model = Net(torch.float32)
+        optimizer = run.wrap(model, sgd(model.parameters()))
+        for index in range(STEPS):
+            optimizer.zero_grad()
+            with torch.autocast(device.type, torch.bfloat16):
+                loss = sum(run.loss(model, i, dtype=torch.float32) for i in (index, index + 9))
+            loss.backward()
+            optimizer.step()
+        return model
+
+    compare(train, tolerance=0.02)
 
 
 def test_batch_norm_and_a_closure_behave_as_without_sharding(run):

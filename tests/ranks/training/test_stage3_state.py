@@ -48,7 +48,9 @@ class Pair:
         assert_same(self.model, self.twin)
         state, expected = self.optimizer.state_dict(), self.plain.state_dict()
         assert state["param_groups"] == expected["param_groups"]
-        torch.testing.assert_close(state["state"], expected["state"], rtol=0, atol=1e-11)
+        torch.testing.assert_close(
+            state["state"], expected["state"], rtol=0, atol=1e-11, check_device=False
+        )
         return self
 
 
@@ -132,6 +134,12 @@ def test_the_program_may_have_its_own_default_group(run, backend):
     assert dist.get_backend() == backend
 
 
+def test_stage_3_opens_no_store_for_other_back_ends(run):
+    Pair(run).wrap()
+    with pytest.raises(RuntimeError, match=r"init_process_group\(\) before distribute"):
+        dist.new_group(backend="gloo")
+
+
 @pytest.mark.layouts("mpich-h1h1h2-auto")
 def test_a_process_set_shards_among_its_ranks(run, added, rank, size):
     if size < 3:
@@ -213,10 +221,15 @@ class ByRows(optim.SGD):
             parameter.data -= parameter.grad / parameter.grad.norm()
 
 
+class ScheduleFree(optim.SGD):
+    def eval(self):
+        raise AssertionError("this would move the weights")
+
+
 def test_what_stage_3_cannot_do_is_refused_and_changes_nothing(run):
     pair = Pair(run)
     model, weights = pair.model, [p for p in pair.model.parameters() if p.dim() == 2]
-    for kind in optim.Adafactor, optim.Muon, optim.LBFGS, ByRows:
+    for kind in optim.Adafactor, optim.Muon, optim.LBFGS, ByRows, ScheduleFree:
         with pytest.raises(ValueError, match=f"{kind.__name__} cannot have shard=3"):
             run.wrap(model, kind(weights), shard=3)
     for options, error, cause in (

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import socket
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
@@ -20,24 +20,55 @@ def init_process_group(backend: str | None = None, **options: Any) -> None:
     The back end is Rondel, unless `backend` names another. `options` go to torch's function of
     this name. If the group exists already, it must have these ranks.
     """
-    init()
-    rank, size = world.rank(), world.size()
-    if isinstance(old := dist.group.WORLD, RondelGroup) and old.is_closed():
-        dist.destroy_process_group()  # It belonged to a world that has been shut down.
-    if dist.is_initialized():
-        if (dist.get_rank(), dist.get_world_size()) != (rank, size):
-            raise RondelError(
-                f"torch.distributed is running already, and this is its rank {dist.get_rank()} "
-                f"of {dist.get_world_size()}, but it is rank {rank} of {size}"
-            )
+    if _is_running():
         return
     if max(world.current().hosts) == 0:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         address = "127.0.0.1"
     else:
         address = _address_of_rank_zero()
-    store = _store(address)
-    dist.init_process_group(backend or "rondel", store=store, rank=rank, world_size=size, **options)
+    place: Any = {"store": _store(address), "rank": world.rank(), "world_size": world.size()}
+    dist.init_process_group(backend or "rondel", **place, **options)
+
+
+def init_without_port() -> None:
+    """Make a default group for Rondel's own use, unless there is one. Every rank calls this.
+
+    The program has not asked for torch's store, which would let anyone connect.
+    """
+    if not _is_running():
+        dist.init_process_group(
+            "rondel", store=_NO_STORE, rank=world.rank(), world_size=world.size()
+        )
+
+
+class _NoStore(dist.Store):
+    """Rondel's groups need no store, since their ranks have met already."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise RondelError(
+            "shard=3 has started torch.distributed with no store, so only Rondel's back end can "
+            "make groups. Call rondel.torch.init_process_group() before distribute()."
+        )
+
+    set = get = add = wait = check = compare_set = delete_key = num_keys = _refuse
+
+
+_NO_STORE = _NoStore()
+
+
+def _is_running() -> bool:
+    """Call `init()`, and test whether torch has a default group. That must have Rondel's ranks."""
+    init()
+    rank, size = world.rank(), world.size()
+    if isinstance(old := dist.group.WORLD, RondelGroup) and old.is_closed():
+        dist.destroy_process_group()  # It belonged to a world that has been shut down.
+    if dist.is_initialized() and (dist.get_rank(), dist.get_world_size()) != (rank, size):
+        raise RondelError(
+            f"torch.distributed is running already, and this is its rank {dist.get_rank()} "
+            f"of {dist.get_world_size()}, but it is rank {rank} of {size}"
+        )
+    return dist.is_initialized()
 
 
 def _address_of_rank_zero() -> str:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from rondel._runtime import world
 from rondel._runtime.process_sets import ranks_of
-from rondel.torch._c10d.default_group import init_process_group
+from rondel.torch._c10d.default_group import init_without_port
 from rondel.torch._sharding import hosts
 from rondel.torch._strategy.config import Config
 
@@ -32,7 +32,7 @@ def make(config: Config, device: torch.device) -> Any:
     """Return one row of ranks, or one for each host. All ranks of the set call this."""
     from torch.distributed.device_mesh import DeviceMesh
 
-    init_process_group()
+    init_without_port()
     rows = hosts.ranks_by_host(config.process_set)
     if not config.shard_within_hosts or len(rows) == 1:
         group = _group(sorted(ranks_of(config.process_set)))

@@ -196,12 +196,12 @@ def _cut(parameter: Tensor, state: State) -> State:
 
 
 def _joined(parameter: Tensor, state: State) -> State:
-    """Every tensor of the result is a copy, so that later steps change none."""
+    """Each tensor is a copy, which later steps leave alone. A GPU has no room for the whole."""
     shape = _internals.local_of(parameter).shape
 
     def whole(value: Tensor) -> Tensor:
         if value.shape == shape and dtensors.count_parts(parameter) > 1:
-            return dtensors.whole_of(dtensors.spread_like(parameter, value))
+            return dtensors.whole_of(dtensors.spread_like(parameter, value)).cpu()
         return copy.deepcopy(value)
 
     return _internals.map_tensors(whole, state)

@@ -58,12 +58,16 @@ class FullySharded(DistributedStrategy):
         if (optimizer := self.config.optimizer()) is not None:
             forwarders.repoint(optimizer)
         self.model.refresh()
+        self._follow()
+
+    def _follow(self) -> None:
+        """A parameter may have thawed, and a DTensor that is moved loses its attributes."""
         parameters: list[Tensor] = [*self.config.parameters(), *self.model.parameters]
         self._replicated.follow(parameters)
         gradients.adopt(filter(is_dtensor, parameters), self._turns)
 
     def synchronize(self) -> None:
-        self._replicated.follow([*self.config.parameters(), *self.model.parameters])
+        self._follow()
         self._turns.finish(Stop.STEP)
 
     before_clipping = before_unscale = synchronize

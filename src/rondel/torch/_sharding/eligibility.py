@@ -37,6 +37,8 @@ def require_by_element(optimizer: Optimizer, plain: type) -> None:
     if works_by_element(plain):
         return
     reason = _obstacle(optimizer, plain, is_sharded=True)
+    if callable(getattr(optimizer, "eval", None)):
+        reason = reason or "its eval() and train() move the weights outside a step. Use shard=2"
     for group in () if reason else optimizer.param_groups:
         reason = reason or _needs_all_rows(optimizer, plain, group)
     if reason:

@@ -53,6 +53,29 @@ def resumes():
     twin.assert_served(model, optimizer)
 
 
+def at_later_stages():
+    for stage, other in (2, 3), (3, 2):
+        accelerator, plain = fresh(rondel={"shard": stage}), twin.Unwatched()
+        model, optimizer = accelerator.prepare(plain, twin.sgd(plain))
+        loop(accelerator, model, optimizer)
+        twin.assert_like(model, twin.alone())
+        twin.assert_sharded(model, optimizer)
+        accelerator.save_state(f"stage{stage}")
+        accelerator.save_model(model, f"model{stage}")
+        hvd.barrier()
+        hvd.load_weights(twin.saved(f"model{stage}"), exported := twin.Unwatched())
+        twin.assert_like(exported, twin.alone())
+
+        accelerator, plain = fresh(rondel={"shard": other}), twin.Unwatched()
+        model = accelerator.prepare(plain)
+        optimizer = accelerator.prepare(twin.sgd(model))
+        accelerator.load_state(twin.saved(f"stage{stage}"))
+        loop(accelerator, model, optimizer)
+        twin.assert_like(model, twin.alone(2 * STEPS))
+    with refused("each optimizer must train one model"):
+        fresh(rondel={"shard": 3}).prepare(twin.sgd(Regression()))
+
+
 def in_bfloat16():
     accelerator, plain = fresh(rondel={"shard": True}, mixed_precision="bf16"), Regression()
     loop(accelerator, *accelerator.prepare(plain, twin.sgd(plain)))

@@ -68,6 +68,23 @@ def trainer_resumes():
     twin.assert_own_data(module.model.seen)
 
 
+def trainer_at_later_stages():
+    def unwatched():
+        (module := Module()).model = twin.Unwatched()
+        return module
+
+    for stage, other in (2, 3), (3, 2):
+        trainer = fit(module := unwatched(), RondelStrategy(shard=stage))
+        (metrics,) = trainer.validate(module, twin.loader(hvd.size()), verbose=False)
+        twin.assert_like(module, expected := twin.alone())
+        twin.assert_sharded(module, trainer.optimizers[0])
+        assert metrics["loss"] == pytest.approx(twin.loss_on_all(expected), rel=1e-4)
+        trainer.save_checkpoint(path := twin.saved(f"stage{stage}.ckpt"))
+        for each, its in (module, stage), (unwatched(), other):
+            fit(each, RondelStrategy(shard=its), path, max_epochs=2)
+            twin.assert_like(each, twin.alone(2 * STEPS))
+
+
 def trainer_in_bfloat16():
     for precision, masters in ("bf16-mixed", False), ("bf16-true", True):
         strategy = RondelStrategy(shard=True, master_weights=masters)
@@ -189,6 +206,19 @@ def fabric_resumes():
     loop(fabric, model, optimizer)
     twin.assert_like(plain, twin.alone(2 * STEPS))
     twin.assert_served(plain, optimizer)
+
+
+def fabric_at_later_stages():
+    for number, stage in enumerate([3, 2, 3], 1):
+        fabric, plain = fabric_with(RondelStrategy(shard=stage)), twin.Unwatched()
+        model, optimizer = fabric.setup(plain, twin.sgd(plain))
+        state, path = {"model": model, "optimizer": optimizer}, twin.saved("stages.ckpt")
+        if number > 1:
+            fabric.load(path, state)
+        loop(fabric, model, optimizer)
+        twin.assert_like(plain, twin.alone(number * STEPS))
+        twin.assert_sharded(plain, optimizer)
+        fabric.save(path, state)
 
 
 def fabric_in_bfloat16():

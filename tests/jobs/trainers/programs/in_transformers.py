@@ -125,6 +125,30 @@ def resumes():
     twin.assert_sharded(model, trainer.optimizer)
 
 
+def at_later_stages():
+    block = transformers.models.gpt2.modeling_gpt2.GPT2Block
+    stages = {"shard": 2}, {"shard": 3, "shard_units": block}
+    for options, other in stages, stages[::-1]:
+        folder = twin.saved(f"stage{options['shard']}")
+        args = arguments(output_dir=folder, save_strategy="steps", save_steps=2)
+        trainer = trainer_for(model := gpt2(), args, rondel=options)
+        trainer.train()
+        twin.assert_like(model, alone(), gpt2(0))
+        twin.assert_sharded(model, trainer.optimizer)
+        expected = loss_of(alone(), torch.utils.data.default_collate(texts()[:1] * BATCH)).item()
+        loss = trainer.evaluate(texts()[:1] * BATCH)["eval_loss"]
+        assert loss == pytest.approx(expected, rel=1e-4)
+        trainer.save_model()
+        hvd.barrier()
+        twin.assert_like(transformers.GPT2LMHeadModel.from_pretrained(folder), alone(), gpt2(0))
+        trainer.train(resume_from_checkpoint=f"{folder}/checkpoint-2")
+        twin.assert_like(model, alone(), gpt2(0))
+
+        trainer = trainer_for(model := gpt2(), arguments(), rondel=other)
+        trainer.train(resume_from_checkpoint=f"{folder}/checkpoint-2")
+        twin.assert_like(model, alone(), gpt2(0))
+
+
 def in_bfloat16():
     dtypes, model = set(), gpt2()
     model.lm_head.register_forward_hook(lambda _, args, result: dtypes.add(result.dtype))

@@ -48,6 +48,17 @@ class Regression(nn.Module):
         self.were_local.append(gradients[0] != gradients[-1])
 
 
+class Unwatched(Regression):
+    """At stages 2 and 3, no rank has a whole gradient to look at. One layer has two names."""
+
+    def __init__(self):
+        super().__init__()
+        self.last = self.layers[2]
+
+    def note_pass(self):
+        pass
+
+
 def samples():
     """The targets grow from step to step, so that only the later steps are clipped."""
     inputs = torch.randn(SAMPLES, 6, generator=torch.Generator().manual_seed(7))
@@ -66,12 +77,13 @@ def sgd(model):
 
 
 def vector(model):
-    return nn.utils.parameters_to_vector(model.parameters()).detach().float().clone()
+    wholes = (p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters())
+    return nn.utils.parameters_to_vector(wholes).detach().float().clone()
 
 
 def train_alone(model, data, loss_of, steps, max_norm=MAX_NORM):
     optimizer, norms = sgd(model), []
-    for batch in (list(DataLoader(data, batch_size=BATCH)) * 2)[:steps]:
+    for batch in (list(DataLoader(data, batch_size=BATCH)) * 3)[:steps]:
         optimizer.zero_grad()
         loss_of(model, batch).backward()
         norms.append(nn.utils.clip_grad_norm_(model.parameters(), max_norm).item())

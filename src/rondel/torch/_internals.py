@@ -438,6 +438,11 @@ def handle_dtensor_item(read: Callable[[torch.Tensor], Any]) -> None:
     handlers[torch.ops.aten._local_scalar_dense.default] = lambda _, args, __: read(args[0])
 
 
+def replace_contents(tensor: torch.Tensor, new: torch.Tensor) -> None:
+    """Keep the object, and take all else from `new`. `swap_tensors` refuses a recurrent layer's."""
+    cast(Any, torch._C)._swap_tensor_impl(tensor, new.requires_grad_(tensor.requires_grad))
+
+
 def allocate_meta(module: torch.nn.Module, device: torch.device) -> None:
     """Do what `to_empty` does, but only to the tensors that are on the meta device."""
     module._apply(lambda t: torch.empty_like(t, device=device) if t.is_meta else t)

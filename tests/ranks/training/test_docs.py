@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from harness import data, peers
+from harness import data, peers, stage3
 from torch import nn
 
 import rondel.torch as hvd
@@ -19,6 +19,7 @@ PAGES = (
     "docs/ddp.md",
     "docs/timeline.md",
     "docs/sharding.md",
+    "docs/stage3.md",
     "docs/checkpoints.md",
     "docs/slow-links.md",
 )
@@ -59,7 +60,7 @@ def run_samples(page, names):
     for sample in samples:
         exec(compile(sample, page, "exec"), names)
     if hasattr(names["optimizer"], "close"):
-        peers.assert_same_bits(*names["model"].parameters())
+        peers.assert_same_bits(*map(stage3.whole, names["model"].parameters()))
         names["optimizer"].close()
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -80,6 +80,12 @@ def test_few_tensors_are_whole_at_a_time(run, size, monkeypatch):
     assert 0 < max(held) <= 12 // size + 2
 
 
+def test_a_recurrent_layer_uses_its_new_weights(run):
+    twin, model = (make(lambda: nn.LSTM(4, 4)) for make in (seeded, on_meta))
+    seeded(lambda: run.wrap(model, sgd(model.parameters()), shard=3))
+    assert model(torch.ones(2, 4))[0].equal(twin(torch.ones(2, 4))[0])
+
+
 def test_tensors_that_have_values_keep_them(run):
     model = seeded(lambda: nn.Sequential(Net(), nn.BatchNorm1d(6)))
     model[1].running_mean.fill_(3)
@@ -176,3 +182,6 @@ def test_hugging_face_models(run, tmp_path, rank, name):
         texts.append(each.eval().generate(own, max_new_tokens=2 + rank, do_sample=False))
     assert_same(model, twin, tolerance=1e-6)  # The library computes its loss in float32.
     assert texts[0].equal(texts[1])
+    if hvd.size() > 1:
+        with pytest.raises(TypeError, match=r"save_pretrained would see.*export_weights"):
+            model.save_pretrained(folder)

@@ -321,6 +321,20 @@ def test_two_optimizers_share_a_model_and_a_tensor_outside_it(compare):
     compare(train)
 
 
+def test_a_penalty_on_the_weights(compare):
+    def train(run):
+        model = Net()
+        optimizer = run.wrap(model, sgd(model.parameters()))
+        for index in range(2):
+            optimizer.zero_grad()
+            loss, penalty = run.loss(model, index), sum(p.abs().sum() for p in model.parameters())
+            (loss + 0.01 * (penalty.full_tensor() if run.distributed else penalty)).backward()
+            optimizer.step()
+        return model
+
+    compare(train)
+
+
 class Talker(Net):
     def encode(self, inputs):
         return self.blocks[0](self.stem(inputs))

@@ -76,8 +76,9 @@ def test_whole_state_dicts_load(run, rank, size, loader):
 
 def test_a_part_is_not_saved_as_if_it_were_the_whole(run):
     pair = Pair(run).wrap()
-    with pytest.raises(TypeError, match=r"part of stem\.weight.*export_weights"):
-        torch.save(pair.model.state_dict(), io.BytesIO())
+    for saved in pair.model.state_dict(), [p.detach().clone() for p in pair.model.parameters()]:
+        with pytest.raises(TypeError, match=r"part of a tensor of shape \[10, 6\].*export_weights"):
+            torch.save(saved, io.BytesIO())
     with pytest.raises(TypeError, match=r"Save its state_dict\(\) instead"):
         copy.deepcopy(pair.optimizer)
     kept = copy.deepcopy(pair.model.state_dict())

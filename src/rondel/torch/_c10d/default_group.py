@@ -51,7 +51,7 @@ class _NoStore(dist.Store):
             "make groups. Call rondel.torch.init_process_group() before distribute()."
         )
 
-    set = get = add = wait = check = compare_set = delete_key = num_keys = _refuse
+    set = get = add = wait = check = compare_set = delete_key = num_keys = _refuse  # type: ignore[assignment]
 
 
 _NO_STORE = _NoStore()

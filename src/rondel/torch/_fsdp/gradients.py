@@ -54,9 +54,9 @@ def before_plain_step(parameters: Iterable[Tensor]) -> None:
 
 
 def part_of_gradient(parameter: Tensor) -> Tensor:
-    """Return this rank's part of the final gradient."""
+    """Return this rank's part of the gradient, which from now on is cut as the parameter is."""
     gradient: Any = parameter.grad
-    # Tensor parallelism leaves some gradients as sums that are still to be made.
+    # Tensor parallelism, or a penalty on the weights, may have left it in another form.
     if dtensors.is_dtensor(gradient) and gradient.placements != parameter.placements:  # type: ignore[attr-defined]
         parameter.grad = gradient = gradient.redistribute(placements=parameter.placements)  # type: ignore[attr-defined]
     return _internals.settled(_internals.local_of(gradient))

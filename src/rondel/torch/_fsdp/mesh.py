@@ -17,6 +17,7 @@ from rondel.torch._strategy.config import Config
 _groups: "weakref.WeakKeyDictionary[world.World, dict[tuple[int, ...], Any]]"
 _groups = weakref.WeakKeyDictionary()
 _numbers = itertools.count()
+_PREFIX = "rondel "
 _LONGEST = timedelta(days=3650)
 
 
@@ -44,9 +45,13 @@ def make(config: Config, device: torch.device) -> Any:
     return DeviceMesh.from_group(groups, device.type, rows, mesh_dim_names=names)
 
 
+def is_own(mesh: Any) -> bool:
+    return any(name.startswith(_PREFIX) for name in mesh.mesh_dim_names or ())
+
+
 def _name(role: str, group: Any) -> str:
     """torch's caches take meshes of equal ranks and names for one, whatever their groups."""
-    return f"{role} {vars(group).setdefault('_rondel_number', next(_numbers))}"
+    return f"{_PREFIX}{role} {vars(group).setdefault('_rondel_number', next(_numbers))}"
 
 
 def _group(ranks: list[int]) -> Any:

@@ -74,10 +74,7 @@ def allocate(tensor: Tensor, device: torch.device) -> None:
     """Change a plain tensor in place, so that ties, and optimizers that hold it, stay right."""
     if tensor.is_meta:
         new = torch.empty_like(tensor, device=device)
-        new = new if new.is_floating_point() else new.contiguous()
-        new = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
-        vars(new).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, new)
+        _internals.replace_contents(tensor, new if new.is_floating_point() else new.contiguous())
 
 
 def allocate_rest(model: nn.Module, places: list[Place], optimizer: Optimizer) -> None:

@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor, nn
 
 from rondel.torch._comm import dtensors
+from rondel.torch._fsdp import mesh
 from rondel.torch._fsdp.turns import Turns
+
+_REMEDY = "On every rank, call export_weights(path, model) or save_checkpoint()"
 
 
 def watch(root: nn.Module, turns: Callable[[], Turns], *, guards_saving: bool) -> None:
@@ -16,7 +19,9 @@ def watch(root: nn.Module, turns: Callable[[], Turns], *, guards_saving: bool) -
         if any(map(dtensors.is_dtensor, module.parameters(recurse=False))):
             module.register_load_state_dict_pre_hook(functools.partial(_cut, turns))
     if guards_saving:
-        root.register_state_dict_post_hook(lambda _, state, prefix, __: _guard(state, prefix))
+        _guard_pickles()
+        if callable(save := getattr(root, "save_pretrained", None)):
+            vars(root)["save_pretrained"] = _needing_state(save)
 
 
 def _cut(
@@ -32,15 +37,31 @@ def _cut(
             turns().loaded.append(own)
 
 
-def _guard(state: dict[str, Any], prefix: str) -> None:
-    for name, value in state.items():
-        is_part = dtensors.is_dtensor(value) and not isinstance(value, nn.Parameter)
-        if is_part and name.startswith(prefix):
-            vars(value)["__reduce_ex__"] = functools.partial(_refuse_pickle, name)
+@functools.cache
+def _guard_pickles() -> None:
+    """A pickle of a DTensor has only this rank's part, which `torch.save` would not mention."""
+    from torch.distributed.tensor import DTensor
+
+    @functools.wraps(plain := DTensor.__reduce_ex__)
+    def reduce(tensor: Any, protocol: Any) -> Any:
+        if mesh.is_own(tensor.device_mesh) and not all(p.is_replicate() for p in tensor.placements):
+            raise TypeError(
+                f"with shard=3, this rank has only a part of a tensor of shape {list(tensor.shape)}"
+                f", so a file would lack the rest. {_REMEDY}, or take the tensor's full_tensor()."
+            )
+        return plain(tensor, protocol)
+
+    DTensor.__reduce_ex__ = reduce  # type: ignore[method-assign]
 
 
-def _refuse_pickle(name: str, _: object) -> NoReturn:
-    raise TypeError(
-        f"with shard=3, this rank has only a part of {name}, so a file would lack the rest. On "
-        "every rank, call export_weights(path, model), or save_checkpoint()."
-    )
+def _needing_state(save: Callable) -> Callable:
+    @functools.wraps(save)
+    def save_pretrained(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("state_dict") is None:
+            raise TypeError(
+                f"with shard=3, save_pretrained would see only this rank's parts. {_REMEDY}, or "
+                "pass whole tensors as state_dict=."
+            )
+        return save(*args, **kwargs)
+
+    return save_pretrained

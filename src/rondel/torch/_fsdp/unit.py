@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from rondel.torch import _internals
-from rondel.torch._fsdp import forwarders
+from rondel.torch._fsdp import forwarders, gradients
 from rondel.torch._fsdp.turns import Turns
 
 HOOK_REFUSAL = (
@@ -105,6 +105,9 @@ class Unit:
 
     def _fill(self, used: Sequence[bool]) -> None:
         """Give this rank a dense gradient for each parameter that any rank has one for."""
+        # FSDP adds into an earlier gradient as if that were cut like its parameter.
+        for shard in (shard for shard in self.group.shards() if shard.grad is not None):
+            gradients.part_of_gradient(shard)
         wholes: list[Any] = self.group.wholes()
         for whole, is_used, is_held in zip(wholes, used, self.has_gradients(), strict=True):
             if is_used and not is_held:

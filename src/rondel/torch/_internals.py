@@ -475,7 +475,9 @@ class FsdpState:
 
     def prepare(self) -> None:
         """Make this module the root, as its first forward pass would."""
-        self._state._lazy_init()
+        if self._state._is_root is None:
+            with torch.inference_mode(mode=False), torch.no_grad():  # It may copy the shards.
+                self._state._lazy_init()
 
     @property
     def has_failed_pass(self) -> bool:

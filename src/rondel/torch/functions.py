@@ -76,14 +76,14 @@ def broadcast_named(
         return
     # A root that has just loaded whole weights is the only one to have the other ranks' parts.
     loaded = [dtensors.loaded_into(tensor) for _, tensor in spread]
-    are_whole = broadcast_object([w is not None for w in loaded], root_rank, title, process_set)
+    are_whole = broadcast_object(list(map(bool, loaded)), root_rank, title, process_set)
     for (name, tensor), own, is_whole in zip(spread, loaded, are_whole, strict=True):
         if is_whole:
             whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-            whole = whole if own is None else whole.copy_(own.detach())
+            whole = whole.copy_(own[0].detach()) if own else whole
             broadcast_tensors(title, [(name, whole)], root_rank, process_set)
             dtensors.assign(tensor, whole)
-            dtensors.note_load(tensor, None)
+            own.clear()
         else:
             dtensors.equalize(tensor)
 

@@ -230,7 +230,8 @@ class ScheduleFree(optim.SGD):
 def test_what_stage_3_cannot_do_is_refused_and_changes_nothing(run):
     pair = Pair(run)
     model, weights = pair.model, [p for p in pair.model.parameters() if p.dim() == 2]
-    for kind in optim.Adafactor, optim.Muon, optim.LBFGS, ByRows, ScheduleFree:
+    newer = [optim.Muon] if hasattr(optim, "Muon") else []
+    for kind in optim.Adafactor, optim.LBFGS, ByRows, ScheduleFree, *newer:
         with pytest.raises(ValueError, match=f"{kind.__name__} cannot have shard=3"):
             run.wrap(model, kind(weights), shard=3)
     for options, error, cause in (

@@ -61,13 +61,9 @@ def whole_of(tensor: Any) -> Tensor:
     return _internals.settled(tensor.full_tensor()) if is_dtensor(tensor) else tensor
 
 
-def note_load(tensor: Tensor, whole: Tensor | None) -> None:
-    """Keep the whole tensor from which this rank has just taken its part, for a broadcast."""
-    vars(_internals.local_of(tensor).untyped_storage())[_LOADED] = whole
-
-
-def loaded_into(tensor: Tensor) -> Tensor | None:
-    return vars(_internals.local_of(tensor).untyped_storage()).get(_LOADED)
+def loaded_into(tensor: Tensor) -> list[Tensor]:
+    """Return the list that keeps for a broadcast the whole that this part was loaded from."""
+    return vars(_internals.local_of(tensor).untyped_storage()).setdefault(_LOADED, [])
 
 
 @torch.no_grad()

@@ -17,24 +17,42 @@ def watch(root: nn.Module, turns: Callable[[], Turns], *, guards_saving: bool) -
     """The ranks compare their loads at their next turn."""
     for module in root.modules():
         if any(map(dtensors.is_dtensor, module.parameters(recurse=False))):
-            module.register_load_state_dict_pre_hook(functools.partial(_cut, turns))
+            _Load(module, turns)
     if guards_saving:
         _guard_pickles()
         if callable(save := getattr(root, "save_pretrained", None)):
             vars(root)["save_pretrained"] = _needing_state(save)
 
 
-def _cut(
-    turns: Callable[[], Turns], module: nn.Module, state: dict, prefix: str, *_: object
-) -> None:
-    """Take this rank's part of each whole tensor. torch reports one of another shape."""
-    for name, own in module.named_parameters(recurse=False, remove_duplicate=False):
-        whole: Any = state.get(prefix + name)
-        is_whole = isinstance(whole, Tensor) and not dtensors.is_dtensor(whole)
-        if is_whole and dtensors.is_dtensor(own) and whole.shape == own.shape and not own.is_meta:
-            state[prefix + name] = dtensors.spread_like(own, dtensors.part_like(own, whole))
-            dtensors.note_load(own, whole)
-            turns().loaded.append(own)
+class _Load:
+    """Lets one module load whole tensors."""
+
+    def __init__(self, module: nn.Module, turns: Callable[[], Turns]) -> None:
+        self._turns = turns
+        self._wholes: dict[str, Tensor] = {}
+        module.register_load_state_dict_pre_hook(self._cut)
+        module.register_load_state_dict_post_hook(self._note)
+
+    def _cut(self, module: nn.Module, state: dict, prefix: str, *_: object) -> None:
+        """Take this rank's part of each whole tensor. torch reports one of another shape."""
+        for name, own in module.named_parameters(recurse=False, remove_duplicate=False):
+            whole: Any = state.get(prefix + name)
+            is_whole = isinstance(whole, Tensor) and not dtensors.is_dtensor(whole)
+            if (
+                is_whole
+                and dtensors.is_dtensor(own)
+                and whole.shape == own.shape
+                and not own.is_meta
+            ):
+                state[prefix + name] = dtensors.spread_like(own, dtensors.part_like(own, whole))
+                self._wholes[name] = whole
+
+    def _note(self, module: nn.Module, _: object) -> None:
+        """FSDP's own hook comes before this one, and may give the part new memory."""
+        while self._wholes:
+            name, whole = self._wholes.popitem()
+            (loaded := dtensors.loaded_into(getattr(module, name)))[:] = [whole]
+            self._turns().loaded.append(loaded)
 
 
 @functools.cache

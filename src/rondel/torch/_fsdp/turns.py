@@ -26,7 +26,6 @@ from rondel._errors import MismatchError, RondelError
 from rondel._runtime import world
 from rondel._runtime.process_sets import ProcessSet, ranks_of
 from rondel.torch import _engine, _internals
-from rondel.torch._comm import dtensors
 
 _SPAN = 1 << 40
 _NEXT = Label(
@@ -66,8 +65,8 @@ class Turns:
         self.process_set = process_set
         self.depth = 0
         """The number of units whose forward pass is running."""
-        self.loaded: list[Tensor] = []
-        """The parameters into which this rank has loaded whole weights since its last turn."""
+        self.loaded: list[list[Tensor]] = []
+        """The whole weights that this rank has loaded since its last turn, until a broadcast."""
         self._parties: weakref.WeakValueDictionary[int, Party] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._pass: _engine.EndOfBackward | None = None
@@ -113,14 +112,14 @@ class Turns:
     def _wait(self, request: int, *, gathers: int | None = None, pattern: int = 0) -> bool:
         """Return at this rank's turn. The result says whether all ranks have asked alike."""
         while True:
-            loads = sum(dtensors.loaded_into(p) is not None for p in self.loaded)
+            loads = sum(map(len, self.loaded))
             own = np.array([request, pattern, loads], np.int64)
             most, negated = self._largest(np.stack([own, -own]), _NEXT).tolist()
             winner, are_equal = most[0], [a == -b for a, b in zip(most, negated, strict=True)]
             if not are_equal[2]:
                 raise MismatchError(_LOADED_APART)
             while self.loaded:
-                dtensors.note_load(self.loaded.pop(), None)
+                self.loaded.pop().clear()
             if winner == request:
                 return all(are_equal)
             if winner < 0:

@@ -438,6 +438,20 @@ def handle_dtensor_item(read: Callable[[torch.Tensor], Any]) -> None:
     handlers[torch.ops.aten._local_scalar_dense.default] = lambda _, args, __: read(args[0])
 
 
+def check_inputs_of_passes(check: Callable[[Sequence[Any]], None]) -> None:
+    """Show `check` the `inputs` of each `backward()` and `torch.autograd.grad` that has some."""
+    autograd: Any = torch.autograd
+
+    @functools.wraps(plain := autograd._engine_run_backward)
+    @only_inner_frames_traced
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        if inputs := args[4]:
+            check(inputs)
+        return plain(*args, **kwargs)
+
+    autograd._engine_run_backward = run_backward
+
+
 def replace_contents(tensor: torch.Tensor, new: torch.Tensor) -> None:
     """Keep the object, and take all else from `new`. `swap_tensors` refuses a recurrent layer's."""
     cast(Any, torch._C)._swap_tensor_impl(tensor, new.requires_grad_(tensor.requires_grad))

@@ -20,7 +20,7 @@ from rondel._runtime.process_sets import ProcessSet, global_process_set, registe
 from rondel.torch import _internals
 from rondel.torch._comm.tensors import parameters_of
 from rondel.torch._comm.wire import wire_dtype
-from rondel.torch._fsdp import forwarders, spreading
+from rondel.torch._fsdp import forwarders, gradients, spreading
 from rondel.torch._fsdp.strategy import FullySharded
 from rondel.torch._optimizer import (
     attachment,
@@ -248,7 +248,8 @@ def mark_local(*parts: torch.nn.Module | Tensor) -> None:
         if not isinstance(part, torch.nn.Module | Tensor):
             raise TypeError(f"expected modules and tensors, but got {type(part).__name__}")
         tensors += [part] if isinstance(part, Tensor) else [*part.parameters(), *part.buffers()]
-    if any(owner_of(id(tensor)) and not local.is_local(tensor) for tensor in tensors):
+    shared = [tensor for tensor in tensors if not local.is_local(tensor)]
+    if any(owner_of(id(tensor)) for tensor in shared) or gradients.is_adopted(shared):
         raise ValueError(
             "a distributed optimizer averages one of these parameters already, and may have "
             "overwritten it with the first rank's. Call mark_local() before you wrap the optimizer."

@@ -172,6 +172,26 @@ def test_master_weights_add_up_updates_that_bfloat16_would_lose(run, size):
     assert saved["state"][0]["momentum_buffer"].dtype is torch.float32
 
 
+def test_float16_with_master_weights_and_a_scaler(compare, device):
+    def train(run):
+        model = Net(torch.float32).half()
+        model = model if run.distributed else model.float()
+        optimizer = run.wrap(model, sgd(model.parameters()), master_weights=True)
+        scaler = torch.amp.GradScaler(device.type, init_scale=256)
+        for index in range(STEPS):
+            optimizer.zero_grad()
+            inputs, targets = run.batch(index, dtype=torch.float32)
+            loss = mse_loss(model(inputs.to(model.stem.bias.dtype)).float(), targets)
+            scaler.scale(loss * (torch.inf if index == 1 and 0 in run.ranks else 1)).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5 * scaler.get_scale())
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 128
+        return model.half()
+
+    compare(train, tolerance=2e-3)
+
+
 def test_weighted_loss_beside_another_optimizer(compare, size):
     def train(run):
         model, other = Net(), network()

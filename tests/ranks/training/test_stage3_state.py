@@ -87,7 +87,7 @@ def test_a_part_is_not_saved_as_if_it_were_the_whole(run):
     assert_same(pair.model, pair.twin)
 
 
-@pytest.mark.parametrize("earlier", [None, 0, 1, 3])
+@pytest.mark.parametrize("earlier", [None, 0, 1, 2, 3])
 def test_the_state_so_far_is_kept(run, earlier):
     pair = Pair(run)
     if earlier is None:
@@ -95,6 +95,8 @@ def test_the_state_so_far_is_kept(run, earlier):
             pair.alone.steps(model, optimizer)
     else:
         pair.wrap(shard=earlier).train()
+    pair.optimizer.zero_grad(), pair.plain.zero_grad()
+    run.loss(pair.model, 7).backward(), pair.alone.loss(pair.twin, 7).backward()
     pair.wrap()
     pair.optimizer.step(), pair.plain.step()  # The gradients are kept too.
     pair.train()
@@ -267,6 +269,16 @@ def test_passes_that_stage_3_cannot_serve_raise(run):
     with pytest.raises(RuntimeError, match="cannot have create_graph=True"):
         inputs = run.batch(0)[0].requires_grad_()
         torch.autograd.grad(pair.model(inputs).sum(), inputs, create_graph=True)
+    pair.train()
+    with pytest.raises(RuntimeError, match="parameters cannot be the inputs of backward"):
+        run.loss(pair.model, 0).backward(inputs=list(pair.model.parameters()))
+    with pytest.raises(ValueError, match=r"Call mark_local\(\) before"):
+        hvd.mark_local(pair.model.head)
+    with (
+        pair.model.head.bias.register_post_accumulate_grad_hook(lambda _: pair.optimizer.step()),
+        pytest.raises(RuntimeError, match="a hook cannot step"),
+    ):
+        run.loss(pair.model, 0).backward()
     pair.train()
     earlier = run.loss(pair.model, 0)
     pair.train()

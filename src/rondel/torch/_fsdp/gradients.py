@@ -47,6 +47,10 @@ def _turns_for(parameters: Iterable[Tensor]) -> Turns | None:
     return next((link.turns() for link in links if link), None)
 
 
+def is_adopted(parameters: Iterable[Tensor]) -> bool:
+    return _turns_for(parameters) is not None
+
+
 def before_plain_step(parameters: Iterable[Tensor]) -> None:
     """Serve the ranks whose passes still run, since they add to this rank's gradients."""
     if not _internals.is_in_backward() and (turns := _turns_for(parameters)) is not None:
@@ -110,15 +114,32 @@ def _install() -> None:
     _internals.replace_inner(utils.clip_grad_norm_, functools.partial(_clipping, by_norm=True))
     _internals.replace_inner(utils.clip_grad_value_, functools.partial(_clipping, by_norm=False))
     _internals.wrap_unscaling(_unscaling)
+    _internals.check_inputs_of_passes(_refuse_shards)
     # torch would give `parameter.grad.norm().item()` the norm of this rank's part.
     _internals.handle_dtensor_item(lambda tensor: dtensors.whole_of(tensor).item())
+
+
+@_internals.not_traced
+def _refuse_shards(inputs: Sequence[Any]) -> None:
+    """No graph leads to a shard, so autograd would leave its gradient out without a word."""
+    if is_adopted(filter(_may_be_shard, inputs)):
+        raise RuntimeError(
+            "with shard=3, parameters cannot be the inputs of backward() or torch.autograd.grad, "
+            "since the passes use gathered copies. Call a plain backward(), and freeze the "
+            "parameters that must get no gradient."
+        )
+
+
+def _may_be_shard(value: object) -> bool:
+    """torch.compile can trace this test."""
+    return isinstance(value, forwarders.Forwarder) or dtensors.is_dtensor(value)
 
 
 def _clipping(plain: Callable, *, by_norm: bool) -> Callable:
     @_internals.only_inner_frames_traced
     def clip(parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        if not any(dtensors.is_dtensor(forwarders.successor_of(p)) for p in listed):
+        if not any(map(_may_be_shard, listed)):
             return plain(listed or parameters, *args, **kwargs)
         return clip_parts(listed, *args, **kwargs)
 

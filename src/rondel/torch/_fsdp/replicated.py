@@ -19,6 +19,7 @@ from rondel._collectives.specs import Average
 from rondel.torch._comm.dtensors import is_dtensor
 from rondel.torch._fsdp.forwarders import successor_of
 from rondel.torch._fsdp.turns import Turns
+from rondel.torch._reducer.sharded_grad import ShardedGrad
 from rondel.torch._strategy.config import Config
 
 _all: "weakref.WeakSet[Replicated]" = weakref.WeakSet()
@@ -71,6 +72,7 @@ def average(parameters: Iterable[Tensor], config: Config) -> None:
     by_device: dict[torch.device, list[Tensor]] = {}
     for parameter in parameters:
         own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        own = own.full_tensor() if isinstance(own, ShardedGrad) else own  # Stage 2 has left it.
         # Autograd may have given one tensor to two parameters, so each gets a copy.
         parameter.grad = gradient = torch.empty_like(parameter).copy_(own.to_dense())
         by_device.setdefault(parameter.device, []).append(gradient)

@@ -72,6 +72,15 @@ def _register_training(benchmarks: Any) -> None:
     add_names(parser, "--workloads", known=_WORKLOADS)
     parser.add_argument("--fused", action="store_true", help="use AdamW with fused=True")
 
+    summary = "time a step at each stage of sharding, beside DDP, FSDP2 and DeepSpeed"
+    parser = _add_job(benchmarks, "stages", "training.stages:run", summary)
+    _add_turns(parser, iters=15, warmup=3)
+    add_names(parser, "--workloads", known=_WORKLOADS)
+    known = "stage1", "stage2", "stage3", "ddp", "fsdp2", "fsdp2_resident"
+    add_names(parser, "--contenders", known=known)
+    parser.add_argument("--deepspeed", action="store_true", help="add DeepSpeed's stage 2")
+    parser.add_argument("--fused", action="store_true", help="use AdamW with fused=True")
+
     summary = "time a step with each option for slow links, beside DDP and its hooks"
     parser = _add_job(benchmarks, "slow-step", "training.step:run_slow", summary)
     _add_turns(parser, iters=5, warmup=1)

@@ -3,16 +3,21 @@
 import ctypes
 import gc
 import re
+import shutil
+import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
 from tabulate import tabulate
 
+import rondel.torch as hvd
 from rondel.bench.job import BenchJob
 from rondel.bench.outcome import Outcome
 from rondel.bench.training import trainers, workloads
 
-_NAMES = (*trainers.WHOLE, *trainers.SHARDED)
+_FROM_META = "stage3_from_meta"
+_NAMES = (*trainers.WHOLE, *trainers.SHARDED, "stage2", "fsdp2", "stage3", _FROM_META)
 _M_MMAP_THRESHOLD = -3
 
 
@@ -25,14 +30,21 @@ def run(job: BenchJob, *, millions: int, iters: int) -> Outcome:
     job.introduce(
         f"The growth of peak memory on the rank that needs most, from before the model is built "
         f"to the end of {iters} steps of fused AdamW, with {parameters:,} parameters.",
-        f"{trainers.LEGEND}\n",
+        f"{trainers.LEGEND} The contender called sharded has shard=1.",
+        f"{_FROM_META} starts on the meta device. Then it saves a checkpoint in the current "
+        "folder, loads that, and takes one more step.\n",
     )
 
     def train(name: str, layers: int) -> None:
-        work = workloads.stack(layers, job.device.place)
-        model, optimizer = trainers.make(name, work.model, fused=True)
+        work = workloads.stack(layers, job.device.place, on_meta=name == _FROM_META)
+        model, optimizer = trainers.make(name.split("_from_")[0], work.model, fused=True)
         for _ in range(iters):
             work.step(model, optimizer)
+        if name == _FROM_META:
+            _save_and_load(job, model, optimizer)
+            work.step(model, optimizer)
+        if hasattr(optimizer, "close"):
+            optimizer.close()
 
     # A first small run keeps any contender from being charged for what loads only once.
     for name in _NAMES:
@@ -46,6 +58,17 @@ def run(job: BenchJob, *, millions: int, iters: int) -> Outcome:
         rows.append({"contender": name, "bytes_a_parameter": peak / parameters})
     job.say(tabulate([row.values() for row in rows], ["", "bytes a parameter"], floatfmt=".1f"))
     return Outcome({"parameters": parameters, "steps": iters, "rows": rows})
+
+
+def _save_and_load(job: BenchJob, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    make_folder = partial(tempfile.mkdtemp, prefix="rondel-bench-", dir=Path.cwd())
+    folder = job.on_rank_zero(make_folder, "make a folder for the checkpoint")
+    try:
+        hvd.save_checkpoint(folder, model, optimizer)
+        hvd.load_checkpoint(folder, model, optimizer)
+    finally:
+        if job.rank == 0:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _restart_peak(place: torch.device) -> int:

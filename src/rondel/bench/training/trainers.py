@@ -1,6 +1,7 @@
 """The ways of training that are compared, each with its library's best settings."""
 
 import inspect
+import os
 from typing import Any
 
 import torch
@@ -14,6 +15,10 @@ WHOLE, SHARDED = ("no_communication", "ddp", "rondel"), ("zero", "zero_with_view
 LEGEND = (
     "DDP has gradient_as_bucket_view=True. ZeRO is DDP with ZeroRedundancyOptimizer, and its "
     "views are parameters_as_bucket_view=True."
+)
+STAGES_LEGEND = (
+    "FSDP2 shards each block. fsdp2_resident has reshard_after_forward=False, and so keeps what "
+    "stage 2 keeps. DeepSpeed has its stage 2."
 )
 
 # A step costs the same at any rate. A low rate keeps training from amplifying differences in
@@ -34,7 +39,13 @@ def make(name: str, model: nn.Module, *, fused: bool = False) -> tuple[nn.Module
         return _ddp(name, model), ZeroRedundancyOptimizer(
             model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=views, **options
         )
+    if name.startswith("fsdp2"):
+        _fully_shard(model, reshards=name == "fsdp2")
     optimizer = torch.optim.AdamW(model.parameters(), **options)
+    if name.startswith("stage"):
+        return model, hvd.distribute(model, optimizer, shard=int(name.removeprefix("stage")))
+    if name == "deepspeed":
+        return _deepspeed(model, optimizer), None
     if name in ("rondel", "sharded"):
         return model, hvd.distribute(model, optimizer, shard=name == "sharded")
     return _ddp(name, model) if name.startswith("ddp") else model, optimizer
@@ -67,3 +78,26 @@ def _ddp(name: str, model: nn.Module) -> nn.Module:
     elif name == "ddp_fp16":
         ddp.register_comm_hook(None, default_hooks.fp16_compress_hook)
     return ddp
+
+
+def _fully_shard(model: nn.Module, *, reshards: bool) -> None:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    device = next(model.parameters()).device.type
+    mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, device)  # type: ignore[arg-type]
+    blocks = [layer for layer in model.modules() if isinstance(layer, nn.TransformerEncoderLayer)]
+    # Small layers are faster in one unit, which the model itself is.
+    large = [m for m in model.modules() if isinstance(m, nn.Linear) and m.weight.numel() > 1 << 20]
+    for unit in *(blocks or large), model:
+        fully_shard(unit, mesh=mesh, reshard_after_forward=reshards and unit is not model)
+
+
+def _deepspeed(model: nn.Module, optimizer: torch.optim.Optimizer) -> nn.Module:
+    os.environ.setdefault("LOCAL_RANK", str(hvd.local_rank()))
+    import deepspeed
+
+    stage = {"stage": 2, "overlap_comm": True, "contiguous_gradients": True}
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": stage}
+    config |= {"gradient_clipping": 0, "steps_per_print": 1 << 30}
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]

@@ -75,10 +75,11 @@ def gpt2(batch_size: int, length: int, *, layers: int = 12, vocabulary: int = 50
     return Workload(GPT2(layers, vocabulary), tokens, targets.flatten(), cross_entropy)
 
 
-def stack(layers: int, device: torch.device) -> Workload:
+def stack(layers: int, device: torch.device, *, on_meta: bool = False) -> Workload:
     """Build equal linear layers, whose activations take next to no memory, on the device itself."""
-    with device:
+    with torch.device("meta") if on_meta else device:
         linear = [nn.Linear(_STACK_WIDTH, _STACK_WIDTH) for _ in range(layers)]
+    with device:
         return _regression(linear, 4, _STACK_WIDTH)
 
 

@@ -1,7 +1,7 @@
-"""Fine-tunes DistilGPT2 on a text file, with a sharded optimizer.
+"""Fine-tunes GPT-2 on a text file, at any stage of sharding.
 
     rondel run -np 2 python examples/finetune_gpt2.py --steps 10
-    rondel run -np 3 python examples/finetune_gpt2.py --steps 20    # resumes at step 11
+    rondel run -np 3 python examples/finetune_gpt2.py --steps 20 --shard 3    # resumes at step 11
 
 Any number of ranks gives the losses of one process. The script needs transformers, which the `gpt2`
 extra brings, and it downloads the model from Hugging Face.
@@ -15,8 +15,9 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
+from huggingface_hub import snapshot_download
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import rondel.torch as hvd
 
@@ -29,6 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     flag = parser.add_argument
     flag("--text", type=Path, help="UTF-8, in paragraphs (default: Python's own documentation)")
     flag("--model", default="distilbert/distilgpt2", help="a name at Hugging Face, or a folder")
+    flag("--shard", type=int, choices=[1, 2, 3], default=1, help="the stage of sharding")
     flag("--checkpoint", type=Path, default=Path("gpt2-checkpoint"), help="to resume and save")
     flag("--steps", type=int, default=20, help="in all, with those of earlier runs")
     flag("--save-every", type=int, default=100, help="steps; it also saves at the end")
@@ -64,6 +66,13 @@ def read_samples(arguments: argparse.Namespace) -> list[Tensor]:
     return samples
 
 
+def folder_of(model: str) -> str:
+    """Return the folder with the model's safetensors."""
+    if Path(model).is_dir():
+        return model
+    return snapshot_download(model, allow_patterns=["model*.safetensors*"])
+
+
 def summed_loss(
     model: nn.Module, samples: list[Tensor], device: torch.device
 ) -> tuple[Tensor, int]:
@@ -84,11 +93,15 @@ def main() -> None:
     device = hvd.select_gpu() if arguments.device == "cuda" else torch.device("cpu")
     samples = read_samples(arguments)
 
-    # Dropout stays off: each rank would draw its own, and the curve would not be one process's.
-    model = AutoModelForCausalLM.from_pretrained(arguments.model).to(device).eval()
+    # The model starts with no memory, and each rank then reads only what it keeps.
+    with torch.device("meta"):
+        config = AutoConfig.from_pretrained(arguments.model)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model.eval()  # Each rank would draw its own dropout, and the curve would not be one process's.
     optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.lr, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.2, total_iters=WARM_UP_STEPS)
-    optimizer = hvd.distribute(model, optimizer, shard=True)
+    weights = folder_of(arguments.model)
+    optimizer = hvd.distribute(model, optimizer, shard=arguments.shard, initialize=weights)
 
     done = 0
     with contextlib.suppress(FileNotFoundError):
@@ -104,7 +117,9 @@ def main() -> None:
         totals = torch.zeros(2, device=device)
         optimizer.zero_grad()
         for chosen in passes:
-            with contextlib.nullcontext() if chosen is passes[-1] else optimizer.no_sync():
+            # At stage 2, no_sync() would save messages at the price of whole gradients.
+            is_local = arguments.shard == 1 and chosen is not passes[-1]
+            with optimizer.no_sync() if is_local else contextlib.nullcontext():
                 loss, count = summed_loss(model, [samples[i] for i in chosen[rank::size]], device)
                 hvd.weighted_loss(loss, count).backward()
             totals += torch.stack([loss.detach(), loss.new_tensor(count)])

@@ -10,7 +10,7 @@ import random
 import pytest
 import torch
 from harness.layouts import LOOPS
-from harness.training import FEATURES, STEPS, network, sgd
+from harness.training import FEATURES, STEPS, WHOLE, network, sgd
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -105,7 +105,7 @@ def test_sharpness_aware_steps_and_weight_averaging(like_one_process):
             average.update_parameters(model)
         return average
 
-    like_one_process(train)
+    like_one_process(train, shards=WHOLE)
 
 
 def test_adversarial_inputs_and_a_recurrent_network_in_truncated_pieces(like_one_process):

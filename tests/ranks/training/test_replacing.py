@@ -7,7 +7,7 @@ import pytest
 import torch
 from harness import peers
 from harness.layouts import LOOPS
-from harness.training import FEATURES, STEPS, network, sgd
+from harness.training import FEATURES, STEPS, WHOLE, network, sgd
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -160,7 +160,7 @@ def test_a_program_that_updates_by_hand_need_not_keep_its_optimizer(like_one_pro
                 parameter.data -= 0.1 * parameter.grad
         return model
 
-    like_one_process(train)
+    like_one_process(train, shards=WHOLE)
 
 
 @pytest.mark.gpu(None)

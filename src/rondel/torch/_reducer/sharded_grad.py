@@ -115,7 +115,7 @@ class ShardedGrad(Tensor):
         else:
             _refuse("assigning to its data", self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         placement = self.shard.placement
         rows = placement.owners.get(placement.rank)
         held = f"rows {rows.start} to {rows.stop}: {self.shard.rows}" if rows else "no rows"

@@ -1,19 +1,18 @@
 """Gives every rank the weights that their owners have updated."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from rondel._collectives.labels import Label
-from rondel._runtime.process_sets import ProcessSet, ranks_of
+from rondel._runtime.process_sets import ranks_of
 from rondel.torch._comm.allgather import InPlaceAllgather
 from rondel.torch._comm.parts import parts_of
 from rondel.torch._reducer import assignment
-from rondel.torch._sharding.placement import Owners
+from rondel.torch._sharding.shards import Shards
 from rondel.torch._state.reshard import axis_of, cut
-from rondel.torch._strategy.config import Config
 
 _NBYTES = operator.attrgetter("nbytes")
 _CHUNKS, _LEAST_CHUNK_BYTES = 16, 1 << 20
@@ -22,15 +21,8 @@ _CHUNKS, _LEAST_CHUNK_BYTES = 16, 1 << 20
 class Gathering:
     """The weights travel in chunks, so that one chunk can leave while the next is updated."""
 
-    def __init__(
-        self,
-        config: Config,
-        process_set: ProcessSet,
-        trained: Sequence[Tensor],
-        owners_of: Callable[[Tensor], Owners],
-        *,
-        in_chunks: bool,
-    ) -> None:
+    def __init__(self, shards: Shards, trained: Sequence[Tensor], *, in_chunks: bool) -> None:
+        config, process_set = shards.config, shards.process_set
         self._trained = ordered = config.ordered(trained)
         self.chunks = [ordered]
         if in_chunks and ordered:
@@ -44,7 +36,7 @@ class Gathering:
         for number, chunk in enumerate(self.chunks):
             by_owner: list[list[tuple[str, Tensor]]] = [[] for _ in ranks_of(process_set)]
             for parameter in chunk:
-                owners, axis = owners_of(parameter), axis_of(parameter.shape)
+                owners, axis = shards.owners_of(parameter), axis_of(parameter.shape)
                 for owner, rows in owners.items():
                     part = parameter if len(owners) == 1 else cut(parameter, rows, axis)
                     by_owner[owner] += parts_of(names[id(parameter)], part)

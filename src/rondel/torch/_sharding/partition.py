@@ -61,8 +61,8 @@ class Partition:
 
     def addresses(self, gradients: Sequence[Tensor]) -> list[int]:
         """Return the address of each piece of these whole, dense gradients."""
-        starts = list(map(Tensor.data_ptr, gradients))
-        return list(map(operator.add, map(starts.__getitem__, self._indices), self._offsets))
+        starts = map(Tensor.data_ptr, map(gradients.__getitem__, self._indices))
+        return list(map(operator.add, starts, self._offsets) if any(self._offsets) else starts)
 
     def results(self, rows: Sequence[Tensor]) -> list[int]:
         """Return the addresses that send the results for this rank's pieces into `rows`."""
@@ -85,7 +85,7 @@ class PartitioningReducer(Reducer):
 
     def _begin_sync(self, *, on_copies: bool) -> None:
         if (optimizer := self.config.optimizer()) is not None:
-            self.shards.refresh(optimizer)
+            self.shards.refresh_for_reduction(optimizer)
         if self._changes != self.shards.changes:
             self._changes, self._cut_buckets = self.shards.changes, ()
             self._tracker.look_again()

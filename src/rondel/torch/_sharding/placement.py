@@ -13,19 +13,21 @@ PIECE = 1 << 16
 """A piece of this many elements is worth a copy and a kernel of its own."""
 
 
-def place(tensors: Sequence[tuple[int, int, bool]], loads: list[int]) -> list[Owners]:
+def place(
+    tensors: Sequence[tuple[int, int, bool]], loads: list[int], *, spreads: bool = False
+) -> list[Owners]:
     """Return the owners of each tensor, and add its elements to the ranks' `loads`.
 
     A tensor is given as its number of elements, its number of rows, and whether it may be cut.
-    Those with several pieces' worth are spread over the ranks in their order, so that each bucket
-    has about as much for each rank. The others go whole, largest first, to the rank with the least
-    load. Last, any that are large for a small model fill each rank up to its share.
+    With `spreads`, those with several pieces' worth are spread over the ranks in their order, so
+    that each bucket has about as much for each rank. The others go whole, largest first, to the
+    rank with the least load. Last, the large ones that may be cut fill each rank up to its share.
     """
     share = (sum(loads) + sum(size for size, _, _ in tensors)) / len(loads)
     least = sorted((load, rank) for rank, load in enumerate(loads))
     owners: list[Owners] = [{} for _ in tensors]
     for index, (size, rows, may_cut) in enumerate(tensors):
-        if may_cut and size >= 2 * PIECE and _LARGE * share >= 2 * PIECE:
+        if spreads and may_cut and size >= 2 * PIECE and _LARGE * share >= 2 * PIECE:
             pieces = min(len(loads), rows, size // PIECE)
             ranks = [heapq.heappop(least)[1] for _ in range(pieces)]
             counts = {rank: rows // pieces + (n < rows % pieces) for n, rank in enumerate(ranks)}

@@ -93,6 +93,8 @@ class ShardingWork(Work):
             used = flags[HEADER_BYTES : HEADER_BYTES + count]
             if self._targets is None:
                 self.gradients = [self._result(i, is_used=bool(u)) for i, u in enumerate(used)]
+            elif all(used):
+                self.gradients = self._targets
             else:
                 self.gradients = [
                     g if u else None for g, u in zip(self._targets, used, strict=True)
@@ -243,9 +245,12 @@ class ShardingReducer(PartitioningReducer):
                 is_spent or gradient.shard.is_zero
             ):
                 parameter.grad = None
+        self._comm.kept = {}
+        self.shards.forget_weights()
         super().close()
 
     def _cut(self, buckets: Sequence[Bucket]) -> None:
+        self.shards.forget_weights()
         self._comm.kept = {bucket: BucketShards(bucket, self.shards) for bucket in buckets}
 
     def _new_cut_sync(self) -> GradSync:

@@ -10,6 +10,7 @@ from rondel.torch._reducer.hooks import remove_all
 from rondel.torch._sharding.clipping import clip_in_parts
 from rondel.torch._sharding.shards import Shards
 from rondel.torch._sharding.state import ShardedState
+from rondel.torch._sharding.stepping import ShardedStep
 from rondel.torch._state.state_dicts import StateDict
 from rondel.torch._state.update import Update
 from rondel.torch._strategy.step_call import StepCall
@@ -20,6 +21,7 @@ class ShardedUpdate(ShardedState):
 
     def __init__(self, optimizer: Optimizer, shards: Shards) -> None:
         super().__init__(optimizer, shards)
+        self._step = ShardedStep(shards)
         # The program's own hooks see whole gradients before the step, and whole weights after it.
         begin, end = map(torch.compiler.disable, (self._begin_step, self._end_step))
         self.last_pre_hook = optimizer.register_step_pre_hook(begin)
@@ -89,7 +91,7 @@ class ShardedUpdate(ShardedState):
             )
         self.refresh(optimizer)
         with torch.no_grad():
-            self.shards.gather([p for p in parameters_of(optimizer) if p.requires_grad], call)
+            self._step.gather([p for p in parameters_of(optimizer) if p.requires_grad], call)
 
     def _begin_step(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> StepCall:
         if self.is_closed:
@@ -98,7 +100,7 @@ class ShardedUpdate(ShardedState):
                 "state. To go on alone, take state_dict() on every rank, and load it after close()."
             )
         call = StepCall(args, kwargs).with_closure_evaluated()
-        return call.with_optimizer(self.shards.begin_step(optimizer, self._check_loads()))
+        return call.with_optimizer(self._step.begin(optimizer, self._check_loads()))
 
     def _end_step(self, optimizer: Optimizer, *_: object) -> None:
-        self.shards.end_step(optimizer)
+        self._step.end(optimizer)

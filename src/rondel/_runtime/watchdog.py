@@ -43,7 +43,7 @@ class Watchdog:
             self._file,
         )
         self.is_first_to_fail = self._core.is_first_to_fail
-        self.summons = Summons(self._core)
+        self.summons = Summons(self._core, world.abort)
 
     def leave(self) -> None:
         """Stop, and receive the messages that are on their way. Every rank calls this method."""

@@ -113,13 +113,15 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_an_elastic_job_loses_a_rank_grows_and_shrinks(tmp_path, stage):
+@pytest.mark.parametrize(("stage", "transport"), [(1, "tcp"), (2, "tcp"), (2, "auto"), (3, "auto")])
+def test_an_elastic_job_loses_a_rank_grows_and_shrinks(tmp_path, stage, transport):
     script = (
         f"rondel run -np 2 --min-np 1 --host-discovery-script ./discover python train.py {stage}"
     )
     files = {"train.py": TRAIN, "hosts": "localhost:2"}
-    job = elastic.run(script, tmp_path, files=files, timeout=240)
+    job = elastic.run(
+        script, tmp_path, files=files, env={"RONDEL_TRANSPORT": transport}, timeout=240
+    )
     assert job.status == 0, job.output
     first, killed, *changes = elastic.launches(job)
     assert (first, changes) == ((0, 2), [(6, 3), (9, 1)]) and killed in [(2, 2), (3, 2)]

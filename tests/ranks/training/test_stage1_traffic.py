@@ -1,7 +1,11 @@
 """Between hosts, stage 1 gathers gradients only if they are read, and then on any rank."""
 
+import functools
 import gc
+import os
+import pickle
 import time
+import warnings
 
 import pytest
 import torch
@@ -16,6 +20,7 @@ pytestmark = [
     pytest.mark.layouts("mpich-h1h1h2-auto", "openmpi-5-mpi", "store-5-tcp", GPUS[1]),
     pytest.mark.several_ranks,
 ]
+SLOW = pytest.mark.thorough
 
 
 def set_to_none(model, optimizer):
@@ -135,3 +140,108 @@ def test_an_optimizer_goes_on_after_a_shutdown(run, restart):
         run.steps(model, optimizer, indices)
         restart()
         torch.testing.assert_close(gradients_of(model), gradients_of(expected), rtol=0, atol=1e-11)
+
+
+def in_a_fork(read):
+    reading, writing = os.pipe()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # The process has threads.
+        child = os.fork()
+    if not child:
+        try:
+            os.write(writing, pickle.dumps(read().tolist()))
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with open(reading, "rb") as pipe:
+        found = pipe.read()
+    os.waitpid(child, 0)
+    return torch.tensor(pickle.loads(found), dtype=torch.float64)
+
+
+def in_inference_mode(parameter):
+    with torch.inference_mode():
+        return parameter.grad
+
+
+READERS = {
+    "alias": lambda p: p._grad,
+    "inference_mode": in_inference_mode,
+    "fork": lambda p: in_a_fork(lambda: p.grad),
+    "compiled": pytest.param(
+        lambda p: torch.compile(lambda p: p.grad * 1, backend="eager")(p), marks=SLOW
+    ),
+}
+
+
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+def test_other_ways_to_read_a_gradient(run, rank, read):
+    seen = []
+    for each, model, optimizer in twins(run):
+        for step in range(3):
+            each.steps(model, optimizer, [step])
+            if rank == 1 and step != 1 and run.device.type == "cpu":
+                seen.append(read(model[2].weight).clone())
+    torch.testing.assert_close(seen[2:], seen[:2], rtol=0, atol=1e-11)
+
+
+def test_clipping_in_a_hook_of_the_step(like_one_process):
+    def train(run):
+        model = network().to(run.device)
+        optimizer = run.wrap(model, sgd(model.parameters()))
+
+        def clip(*_):
+            clip_grad_norm_(model.parameters(), 0.05)
+
+        optimizer.register_step_pre_hook(clip)
+        run.steps(model, optimizer)
+        return model
+
+    like_one_process(train, shards=[1, 2])
+
+
+@SLOW
+def test_clipping_by_the_optimizer_in_compiled_code(like_one_process):
+    def train(run):
+        torch.compiler.reset()
+        model = network().to(run.device)
+        optimizer = run.wrap(model, sgd(model.parameters()))
+        clip = functools.partial(clip_grad_norm_, list(model.parameters()))
+        if run.distributed:
+            clip = torch.compile(optimizer.clip_grad_norm_, backend="eager")
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            run.loss(model, step).backward()
+            clip(0.05)
+            optimizer.step()
+        return model
+
+    like_one_process(train, shards=[1, 2])
+
+
+def test_a_rank_that_has_read_clips_to_the_same_bits(run, rank):
+    model = network(100, torch.float32).to(run.device)
+    optimizer = run.wrap(model, sgd(model.parameters()), shard=1)
+    for step in range(2):
+        optimizer.zero_grad()
+        run.loss(model, step, dtype=torch.float32).backward()
+        if rank == 0:
+            assert gradients_of(model).any()
+        peers.assert_same_bits(clip_grad_norm_(model.parameters(), 0.01), gradients_of(model))
+        assert gradients_of(model).norm().item() == pytest.approx(0.01, rel=1e-4)
+        optimizer.step()
+
+
+def test_ranks_read_the_gradients_of_different_optimizers_at_once(run, rank, size):
+    both = zip(twins(run), twins(run), strict=True)
+    seen = []
+    for pairs in both:
+        for step in range(6):
+            for each, model, optimizer in pairs:
+                each.steps(model, optimizer, [step])
+            if step % 2:
+                hvd.barrier()
+                if rank in (0, size - 1):  # The summons start at opposite ends of the tree.
+                    seen.append(gradients_of(pairs[rank > 0][1]))
+                hvd.barrier()
+    torch.testing.assert_close(seen[3:], seen[:3], rtol=0, atol=1e-11)

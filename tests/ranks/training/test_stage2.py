@@ -36,6 +36,12 @@ READS = {
     "mean": lambda g: g.abs().mean(),
     "extremes": lambda g: torch.stack([g.max(), g.min()]),
     "finite": lambda g: torch.stack([g.isfinite().all(), g.isnan().any()]),
+    "extremes_of_flags": lambda g: torch.stack([g.isnan().max(), g.isfinite().min()]),
+    "extremes_of_integers": lambda g: torch.stack([(g.sign().int() - 5).max(), g.long().min()]),
+    "extremes_with_nan": lambda g: torch.stack(
+        [g.log().max(), g.log().min(), g.log().norm(torch.inf)]
+    ).isnan(),
+    "wide_norms": lambda g: torch._foreach_norm([g.float()], 1, dtype=torch.float64)[0],
     "count": lambda g: (g > 0).sum(),
     "total_norm": lambda g: get_total_norm([g, g.float().double()], 1),
     "whole": lambda g: g.full_tensor() if hasattr(g, "full_tensor") else g,

@@ -61,20 +61,22 @@ def _tell_followers(tensor: Tensor, *, clears: bool, reads: bool) -> None:
             follower.before_read()
 
 
-_grad = _Grad("grad")
+_attributes = _Grad("grad"), _Grad("_grad")
+"""torch has two names for the gradient."""
 
 
 def want(by: object) -> None:
     with _lock:
         _wanted_by.add(by)
-        _grad.install()
+        for attribute in _attributes:
+            attribute.install()
 
 
 def release(by: object) -> None:
     with _lock:
         _wanted_by.discard(by)
-        if not _wanted_by:
-            _grad.remove()
+        for attribute in () if _wanted_by else _attributes:
+            attribute.remove()
 
 
 def follow(follower: Follower, parameters: Sequence[Tensor]) -> None:

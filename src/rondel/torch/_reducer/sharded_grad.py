@@ -185,6 +185,9 @@ _OWN: dict[str, Callable] = {
 
 
 def _for_each(method: str, args: tuple, kwargs: dict) -> list[Tensor] | None:
+    if method == "norm" and len(args) == 3:  # The single operation has its dtype in another place.
+        kwargs = {"dtype": args[-1]}
+        args = args[:-1]
     columns = [arg if isinstance(arg, list) else [arg] * len(args[0]) for arg in args]
     results = [
         getattr(first, method)(*rest, **kwargs) for first, *rest in zip(*columns, strict=True)
@@ -253,17 +256,19 @@ def _total(name: str, gradient: ShardedGrad, arguments: dict[str, Any]) -> Tenso
     ):
         _refuse(f"{name} with these arguments", gradient)
     what, dtype = f"{name} of the gradient of {placement.name}", arguments.get("dtype")
+    rows = rows if dtype is None else rows.to(dtype)
     if name.endswith("norm"):
         order = arguments.get("ord", arguments.get("p"))
         order = 2.0 if order is None else float(order)
         if order <= 0:
             _refuse(f"a norm of order {order:g}", gradient)
         total = placement.reduce_(powers_of([rows], order), what, Max if math.isinf(order) else Sum)
-        return norm_from(total, order).to(dtype or rows.dtype.to_real())
+        return norm_from(total, order).to(rows.dtype.to_real())
     if name in ("any", "all"):
         return placement.reduce_(getattr(rows, name)(), what, Max if name == "any" else Min)
     if name in ("max", "min"):
-        edge = rows.new_full((), -math.inf if name == "max" else math.inf)
+        lowest, highest = _range_of(rows.dtype)
+        edge = rows.new_full((), lowest if name == "max" else highest)
         own = getattr(rows, name)() if rows.numel() else edge
         return placement.reduce_(own, what, Max if name == "max" else Min)
     is_whole = not (rows.is_floating_point() or rows.is_complex())
@@ -271,6 +276,12 @@ def _total(name: str, gradient: ShardedGrad, arguments: dict[str, Any]) -> Tenso
     total = placement.reduce_(own, what, Sum)
     total = total / gradient.numel() if name == "mean" else total
     return total.to(dtype or (total.dtype if is_whole else rows.dtype))
+
+
+def _range_of(dtype: torch.dtype) -> tuple[float, float]:
+    if dtype.is_floating_point:
+        return -math.inf, math.inf
+    return (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
 def powers_of(tensors: list[Tensor], order: float) -> Tensor:

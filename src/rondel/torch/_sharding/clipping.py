@@ -14,6 +14,7 @@ from rondel.torch._reducer.sharded_grad import ShardedGrad, norm_from, powers_of
 from rondel.torch._sharding.stage1 import ScatteringReducer
 
 
+@_internals.not_traced
 @torch.no_grad()
 def clip_in_parts(
     parameters: Sequence[Tensor],

@@ -4,20 +4,27 @@ A program may read on one rank only, and even after the step. So that rank summo
 background threads join its allgather. A summons spreads along a binary tree of the ranks.
 """
 
+import contextlib
+import functools
+import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from rondel._errors import RondelError
 from rondel._runtime import world
 from rondel._runtime.process_sets import group_rank, ranks_of
+from rondel.torch import _internals
 from rondel.torch._reducer import grad_setter
 from rondel.torch._sharding.partial_gradients import Knowledge, PartialGradients
 from rondel.torch._strategy.config import Config
 
 _DROPPED = -1
 """With this in place of a reduction's number, a rank tells itself that its optimizer is gone."""
+_all: "weakref.WeakSet[LazyGradients]" = weakref.WeakSet()
 
 
 class LazyGradients:
@@ -43,6 +50,8 @@ class LazyGradients:
         self.was_read = False
         self.on_first_read: Callable[[], None] | None = None
         self._summons.offer(self._name, self)
+        _all.add(self)
+        _watch_forks()
 
     @property
     def is_partial(self) -> bool:
@@ -73,16 +82,22 @@ class LazyGradients:
                 self._partial.apply_factors()
 
     def norm(self, parameters: Sequence[Tensor]) -> Tensor | None:
-        """Return the 2-norm of the gradients, or None if it has to come from whole ones."""
+        """Return the 2-norm of the gradients, or None if it has to come from whole ones.
+
+        A rank that has read them, and changed nothing, gets the same bits as those that have not.
+        Within the step it is too late, since the other ranks can no longer wait for the factor.
+        """
         partial = self._partial
         if (
             partial is None
-            or self.is_exposed
+            or self._is_in_step
             or not partial.held.keys() >= set(map(id, parameters))
         ):
             return None
-        self._learn(Knowledge.NORMS)
+        self._learn(Knowledge.WHOLE if self.is_exposed else Knowledge.NORMS)
         with self._lock:
+            if self.is_exposed and not partial.have_their_norms(parameters):
+                return None
             return partial.norm(parameters)
 
     def scale(self, parameters: Sequence[Tensor], factor: Tensor) -> None:
@@ -152,4 +167,25 @@ class LazyGradients:
                 )
             numbers = self._number, int(knowledge), int(self._is_in_step)
             self._summons.send(self._neighbours, self._name, *numbers)
-            partial.learn(knowledge)
+            # The program may be reading under a trace, a transform or inference mode.
+            with _internals.unobserved(), torch.inference_mode(mode=False), torch.no_grad():
+                partial.learn(knowledge)
+
+
+@functools.cache
+def _watch_forks() -> None:
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+
+
+def _before_fork() -> None:
+    """The child could not gather the gradients that it inherits."""
+    for lazy in list(_all):
+        if lazy.world is world.active and not world.is_broken():
+            with contextlib.suppress(RondelError):  # The next call will show that failure.
+                lazy.make_whole()
+
+
+def _after_fork() -> None:
+    """A thread that the child lacks may have held a lock."""
+    for lazy in _all:
+        lazy._lock = threading.RLock()

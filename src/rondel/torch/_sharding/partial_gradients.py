@@ -97,6 +97,19 @@ class PartialGradients:
             return self._squares.sum().sqrt()
         return self._squares.where(self._on_device(is_counted), 0).sum().sqrt()
 
+    def have_their_norms(self, parameters: Sequence[Tensor]) -> bool:
+        """Test whether these whole gradients have the norms that the ranks found for their rows."""
+        self._follow_streams()
+        indices, found = [self.held[id(parameter)] for parameter in parameters], []
+        for index, parameter in zip(indices, parameters, strict=True):
+            placement, gradient = self._placements[index], parameter.grad
+            if gradient is None or gradient.shape != placement.shape:
+                return False
+            parts = [placement.part(gradient, owner) for owner in placement.owners]
+            found.append(powers_of(parts, 2.0).sum().to(self._squares.device))
+        expected = self._squares[self._on_device(np.array(indices))]
+        return torch.allclose(torch.stack(found), expected, rtol=1e-14, atol=0)
+
     def scale(self, parameters: Sequence[Tensor], factor: Tensor) -> None:
         indices = [self.held[id(parameter)] for parameter in parameters]
         if len(indices) == len(self._metas):

@@ -134,6 +134,7 @@ class ScatteringReducer(PartitioningReducer):
         self._partitions: dict[Bucket, Partition | None] = {}
         self._reads_in_a_row = 0
         self._has_graph = False
+        self._unoffered: PartialGradients | None = None
         super().__init__(config, BucketComm())
 
     def _follow_in_this_world(self, config: Config) -> None:
@@ -173,6 +174,11 @@ class ScatteringReducer(PartitioningReducer):
         self.lazy.make_whole()
         self.lazy.is_exposed = self.lazy.was_read = True
 
+    def share_overflow(self) -> None:
+        """A later gathering would overwrite the NaN that this writes."""
+        self.make_whole()
+        super().share_overflow()
+
     @property
     def _is_lazy(self) -> bool:
         return self._reads_in_a_row < _READS_IN_A_ROW and not self._has_graph
@@ -206,7 +212,13 @@ class ScatteringReducer(PartitioningReducer):
         assert isinstance(sync, ScatteringSync)
         super()._count_sync(sync)
         self._reads_in_a_row = self._reads_in_a_row + 1 if sync.wishes else 0
-        self.lazy.begin(self._syncs, sync.partial_gradients())
+        self._unoffered = sync.partial_gradients()
+
+    def _note_reduced(self) -> None:
+        """Other ranks may have this one's rows only now, when they will not be scaled any more."""
+        partial, self._unoffered = self._unoffered, None
+        self.lazy.begin(self._syncs, partial)
+        super()._note_reduced()
 
     def _watch_results(self) -> None:
         """Checksums have to wait until the gradients are whole."""

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rondel._runtime.process_sets import ProcessSet
+from rondel.torch import _internals
 from rondel.torch._comm.tensors import parameters_of
 from rondel.torch._state import transfer
 from rondel.torch._state.reshard import Rows, all_rows
@@ -77,7 +78,9 @@ class Update:
 
     # The following methods take part in a step.
 
+    @_internals.not_traced
     def clip_grad_norm_(self, optimizer: Optimizer, max_norm: float, norm_type: float) -> Tensor:
+        """Compiled into one of Rondel's frames, this would read stage 1's gradients in parts."""
         return torch.nn.utils.clip_grad_norm_(parameters_of(optimizer), max_norm, norm_type)
 
     def before_unscale(self, optimizer: Optimizer) -> None:

@@ -355,6 +355,15 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes, in their order."""
+    return cast(Any, torch._C._autograd)._get_sequence_nr()
+
+
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
 def is_called_by_autograd() -> bool:
     """Test whether native code in a backward pass has called Rondel, with no Python between."""
     frame = inspect.currentframe()
@@ -438,8 +447,31 @@ def handle_dtensor_item(read: Callable[[torch.Tensor], Any]) -> None:
     handlers[torch.ops.aten._local_scalar_dense.default] = lambda _, args, __: read(args[0])
 
 
-def check_inputs_of_passes(check: Callable[[Sequence[Any]], None]) -> None:
-    """Show `check` the `inputs` of each `backward()` and `torch.autograd.grad` that has some."""
+def check_failed_dtensor_writes(check: Callable[..., None]) -> None:
+    """Show `check` the arguments of an operation on DTensors that ends in a bare assertion."""
+    from torch.distributed.tensor import DTensor
+
+    dispatcher: Any = DTensor._op_dispatcher
+    if (plain := getattr(dispatcher, "_dispatch_fast_path_python_tail", None)) is None:
+        return
+
+    def finish(operation: Any, args: tuple, *rest: Any) -> Any:
+        try:
+            return plain(operation, args, *rest)
+        except AssertionError:
+            check(*args)
+            raise
+
+    dispatcher._dispatch_fast_path_python_tail = finish
+
+
+def watch_passes(
+    check: Callable[[Sequence[Any]], None], explain: Callable[[BaseException, Sequence[Any]], None]
+) -> None:
+    """Show `check` the `inputs` of each `backward()` and `torch.autograd.grad` that has some.
+
+    `explain` sees the error of a pass that fails, and the tensors from which it has started.
+    """
     autograd: Any = torch.autograd
 
     @functools.wraps(plain := autograd._engine_run_backward)
@@ -447,7 +479,11 @@ def check_inputs_of_passes(check: Callable[[Sequence[Any]], None]) -> None:
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         if inputs := args[4]:
             check(inputs)
-        return plain(*args, **kwargs)
+        try:
+            return plain(*args, **kwargs)
+        except RuntimeError as error:
+            explain(error, args[0])
+            raise
 
     autograd._engine_run_backward = run_backward
 
@@ -517,6 +553,10 @@ class FsdpState:
 
     def leave(self, module: torch.nn.Module, args: tuple, output: Any) -> Any:
         return self._state._post_forward(module, args, output)
+
+    def treat_as_output(self, tensor: torch.Tensor) -> None:
+        """Gather the module's weights when a backward pass reaches this tensor."""
+        tensor.register_hook(self._state._pre_backward)
 
 
 def _groups_of(state: Any) -> list[Any]:

@@ -80,6 +80,19 @@ def test_few_tensors_are_whole_at_a_time(run, size, monkeypatch):
     assert 0 < max(held) <= 12 // size + 2
 
 
+def test_ranks_with_parts_of_different_sizes_gather_at_the_same_points(run):
+    def narrow():  # The first rank has all rows.
+        return nn.Sequential(*(nn.Linear(8, 1, bias=False) for _ in range(8)))
+
+    def chained(module):
+        for first, second in zip(module.children(), list(module.children())[1:], strict=False):
+            second.weight.data += first.weight + module[0].weight
+
+    twin, model = seeded(lambda: narrow().apply(chained)), on_meta(narrow)
+    seeded(lambda: run.wrap(model, sgd(model.parameters()), shard=3, initialize=chained))
+    assert_same(model, twin, tolerance=0)
+
+
 def test_a_recurrent_layer_uses_its_new_weights(run):
     twin, model = (make(lambda: nn.LSTM(4, 4)) for make in (seeded, on_meta))
     seeded(lambda: run.wrap(model, sgd(model.parameters()), shard=3))
@@ -132,6 +145,70 @@ def test_a_tensor_that_nothing_initializes_is_refused(run):
     model.blocks[1].table = torch.ones(2, device="meta")
     with pytest.raises(ValueError, match=r"blocks\.1\.table is on the meta device, but is neither"):
         run.wrap(model, sgd(model.parameters()), shard=3)
+
+
+def shrink(layer):
+    layer.weight.data *= 0.5
+
+
+class Rescaled(Net):
+    def __init__(self):
+        super().__init__()
+        shrink(self.head)
+
+
+class Copied(nn.Sequential):
+    def __init__(self):
+        super().__init__(copy.deepcopy(nn.Linear(4, 4)))
+        self.apply(self.prepare)
+
+    @staticmethod
+    def prepare(module):
+        for parameter in module.parameters():
+            parameter.data.zero_()
+
+
+class Replaced(Net):
+    def __init__(self):
+        super().__init__()
+        self.head.bias = nn.Parameter(torch.ones_like(self.head.bias))
+
+
+def zeroed():
+    model = Net()
+    nn.init.zeros_(model.head.bias)
+    return model
+
+
+@pytest.mark.parametrize("shard", [0, 3])
+def test_writes_on_the_meta_device_are_not_lost_in_silence(run, shard):
+    for build in Rescaled, Copied, Replaced, zeroed:
+        cause = r"head\.bias was changed" if build is zeroed else f"{build.__name__} writes into"
+        model = on_meta(build)
+        with pytest.raises(ValueError, match=f"{cause}.* no effect.*initialize="):
+            run.wrap(model, sgd(model.parameters()), shard=shard)
+
+    def repeat(module):
+        return shrink(module.head) if isinstance(module, Rescaled) else None
+
+    twin, model = seeded(Rescaled), on_meta(Rescaled)
+    seeded(lambda: run.wrap(model, sgd(model.parameters()), shard=shard, initialize=repeat))
+    assert_same(model, twin, tolerance=0)
+
+
+class Careful(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Transformer(4, 2, 1, 1, 4, batch_first=True), nn.Embedding(3, 4, 0))
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        nn.init.constant_(self[1].weight, 3)
+
+
+def test_writes_that_an_initializer_repeats_are_accepted(run):
+    model = on_meta(Careful)
+    run.wrap(model, sgd(model.parameters()), shard=3)
+    assert stage3.whole(model[1].weight).eq(3).all()
 
 
 @pytest.mark.parametrize("shard", [0, 3])

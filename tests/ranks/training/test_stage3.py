@@ -13,6 +13,7 @@ from torch.nn.functional import mse_loss
 from torch.utils.checkpoint import checkpoint
 
 import rondel.torch as hvd
+from rondel.torch._fsdp.blocks import plan
 
 pytestmark = stage3.MARKS
 without_torchs_group = stage3.without_torchs_group
@@ -341,18 +342,61 @@ def test_two_optimizers_share_a_model_and_a_tensor_outside_it(compare):
     compare(train)
 
 
-def test_a_penalty_on_the_weights(compare):
+@pytest.mark.parametrize("how", ["full_tensor", "after", "before"])
+def test_a_penalty_on_the_weights(compare, how):
     def train(run):
         model = Net()
         optimizer = run.wrap(model, sgd(model.parameters()))
         for index in range(2):
             optimizer.zero_grad()
             loss, penalty = run.loss(model, index), sum(p.abs().sum() for p in model.parameters())
-            (loss + 0.01 * (penalty.full_tensor() if run.distributed else penalty)).backward()
+            if how == "full_tensor":
+                loss += 0.01 * (penalty.full_tensor() if run.distributed else penalty)
+            elif how == "after":
+                loss = loss + 0.01 * penalty
+            else:
+                loss = sum(p.norm() for p in model.parameters()) / 100 - loss
+            loss.backward()
             optimizer.step()
         return model
 
     compare(train)
+
+
+class Balanced(Block):
+    def forward(self, inputs):
+        output = super().forward(inputs)
+        self.side = self.gate(output).square().mean()
+        self.up.sides = {"size": (self.up.weight * self.down.weight.T).sum()}
+        return output
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_side_losses_that_blocks_leave_in_attributes(compare, alone):
+    def train(run):
+        model = Net()
+        model.blocks = nn.ModuleList(Balanced() for _ in range(3)).double()
+        optimizer = run.wrap(model, sgd(model.parameters()))
+        for index in range(3):
+            optimizer.zero_grad()
+            loss = run.loss(model, index)
+            side = sum(block.side + block.up.sides["size"] for block in model.blocks) / 10
+            (side if alone else loss + side).backward()
+            optimizer.step()
+        return model
+
+    compare(train)
+
+
+def test_small_blocks_stay_in_their_parent_within_a_bound():
+    def count_units(*widths):
+        model = nn.Sequential(*(nn.Linear(w, w, bias=False, device="meta") for w in widths))
+        return len(plan(model, None))
+
+    assert count_units(*[64] * 300) == 1
+    assert count_units(*[64] * 300, 512, 512) == 3
+    assert count_units(*[256] * 100) == 1 + 100 - 64
+    assert count_units(*[512] * 100) == 101
 
 
 class Talker(Net):

@@ -12,6 +12,7 @@ from harness.training import OneProcess, sgd
 from torch import nn, optim
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import rondel.torch as hvd
@@ -284,6 +285,33 @@ def test_passes_that_stage_3_cannot_serve_raise(run):
     pair.train()
     with pytest.raises(RuntimeError, match=r"modified by an inplace operation|modified inplace"):
         earlier.backward()
+
+
+def test_tensors_that_leave_the_model_by_other_ways_name_the_remedy(run):
+    pair, sides = Pair(run).wrap(), []
+    loss, penalty = run.loss(pair.model, 0), pair.model.head.weight.square().sum()
+    with pytest.raises(RuntimeError, match=r"loss \+= penalty\.full_tensor"):
+        torch.stack([loss, penalty]).sum().backward()
+    with pytest.raises(RuntimeError, match=r"loss \+= penalty\.full_tensor"):
+        run.loss(pair.model, 0).add_(penalty)
+    pair.train()
+    last = pair.model.blocks[1].gate
+    with last.register_forward_hook(lambda m, args, _: sides.append(args[0] @ m.weight.T)):
+        run.loss(pair.model, 0)
+    with pytest.raises(RuntimeError, match="If a block computes a side loss, return that"):
+        sides[0].sum().backward()
+    pair.train()
+    with pytest.raises(TypeError, match="Copy it before distribute"):
+        copy.deepcopy(pair.model)
+
+
+def test_dtensors_of_other_models_behave_as_in_plain_torch(run, rank, size):
+    hvd.init_process_group()
+    mesh = init_device_mesh(run.device.type, (size,), mesh_dim_names=("other",))
+    partial = DTensor.from_local(torch.tensor(rank + 1.0), mesh, [Partial()])
+    Pair(run).wrap().train()
+    assert partial.item() == rank + 1
+    assert type(torch.ones((), requires_grad=True) + partial) is DTensor
 
 
 def test_a_pass_on_one_rank_alone_names_the_remedy(run, rank, restart):

@@ -13,6 +13,13 @@ Choice = Callable[[nn.Module], bool]
 _LISTS = nn.ModuleList, nn.Sequential
 _LARGEST_SHARE = 1 / 4
 """Rondel looks for further blocks inside one that has more than this share of the model."""
+_SMALL_SIZE, _SMALL_SHARE = 1 << 18, 1 / 32
+"""A block is not worth its collectives if it has fewer elements, and less of the model, than this.
+
+The share lets a small trial model have the units that the real one will have.
+"""
+_MOST_MERGED = 1 << 22
+"""Small blocks stay in the unit around them, up to this many elements in all."""
 
 
 def choice_of(model: nn.Module, given: Any) -> Choice | None:
@@ -39,7 +46,7 @@ def choice_of(model: nn.Module, given: Any) -> Choice | None:
 def plan(model: nn.Module, choice: Choice | None) -> dict[nn.Module, list[Tensor]]:
     """Return each unit with its parameters. A unit comes after those inside it."""
     if choice is None:
-        chosen = set(_repeated_blocks(model))
+        chosen = _without_small(model, _repeated_blocks(model))
     else:
         chosen = {module for module in model.modules() if choice(module)}
     for module in (module for module in [model, *chosen] if not _can_be_called(module)):
@@ -89,6 +96,15 @@ def _repeated_blocks(model: nn.Module) -> Iterator[nn.Module]:
                 yield from below(child, is_inside=is_inside or is_block)
 
     return below(model, is_inside=False)
+
+
+def _without_small(model: nn.Module, found: Iterable[nn.Module]) -> set[nn.Module]:
+    sizes = {block: _size(block.parameters()) for block in found}
+    limit, room = min(_SMALL_SIZE, _size(model.parameters()) * _SMALL_SHARE), _MOST_MERGED
+    for block, size in sorted(sizes.items(), key=lambda pair: pair[1]):
+        if size < limit and size <= room:
+            room -= sizes.pop(block)
+    return set(sizes)
 
 
 def _assign(model: nn.Module, chosen: set[nn.Module]) -> dict[nn.Module, list[Tensor]]:

@@ -17,16 +17,17 @@ from rondel._runtime.process_sets import ProcessSet, ranks_of
 from rondel.torch import _internals
 from rondel.torch._comm import dtensors
 from rondel.torch._comm.tensors import ADAPTER, parameters_of
-from rondel.torch._fsdp import forwarders
+from rondel.torch._fsdp import forwarders, remedies, scalars
 from rondel.torch._fsdp.turns import Stop, Turns
 
 _ATTRIBUTE = "_rondel_turns"
 
 
-def adopt(parameters: Iterable[Tensor], turns: Turns) -> None:
+def adopt(shards: Sequence[Tensor], turns: Turns) -> None:
     """Make torch's clipping and `GradScaler` right for these parameters, in the whole process."""
     _install()
-    for parameter in filter(dtensors.is_dtensor, parameters):
+    scalars.adopt(shards)
+    for parameter in shards:
         vars(parameter)[_ATTRIBUTE] = _Link(turns)
 
 
@@ -114,9 +115,7 @@ def _install() -> None:
     _internals.replace_inner(utils.clip_grad_norm_, functools.partial(_clipping, by_norm=True))
     _internals.replace_inner(utils.clip_grad_value_, functools.partial(_clipping, by_norm=False))
     _internals.wrap_unscaling(_unscaling)
-    _internals.check_inputs_of_passes(_refuse_shards)
-    # torch would give `parameter.grad.norm().item()` the norm of this rank's part.
-    _internals.handle_dtensor_item(lambda tensor: dtensors.whole_of(tensor).item())
+    _internals.watch_passes(_refuse_shards, remedies.add_for_backward)
 
 
 @_internals.not_traced

@@ -19,7 +19,7 @@ from rondel._collectives.objects import broadcast_object
 from rondel._collectives.specs import Max
 from rondel._runtime.process_sets import ProcessSet, ranks_of
 from rondel.torch import _internals
-from rondel.torch._fsdp import blocks
+from rondel.torch._fsdp import blocks, constructors
 from rondel.torch._fsdp.loans import Lender, fill, is_unwritten
 
 Place = tuple[nn.Module, str]
@@ -30,13 +30,22 @@ def tensor_at(place: Place) -> Tensor:
     return getattr(*place)
 
 
+def count_writes(places: Sequence[Place]) -> list[int]:
+    """Return how often each of these tensors has been changed in place."""
+    with _internals.plain_tensors():
+        return [0 if t.is_inference() else _internals.version(t) for t in map(tensor_at, places)]
+
+
 def run(
     model: nn.Module,
     places: Sequence[Place],
     function: Callable[[nn.Module], object] | None,
     process_set: ProcessSet | None,
-) -> None:
-    """Give values to the tensors in these places, and to no other. Without a set, work alone."""
+) -> list[int]:
+    """Give values to the tensors in these places, and to no other. Without a set, work alone.
+
+    Return how often the initializers have written each.
+    """
     wanted = {id(tensor_at(place)) for place in places}
     modules = [m for m in blocks.inside_out(model) if not wanted.isdisjoint(map(id, _tensors(m)))]
     with torch.no_grad():
@@ -49,11 +58,40 @@ def run(
         Lender(model, wanted).installed(),
         torch.no_grad(),
     ):
+        before = count_writes(places)
         for stage in (lambda m: defaults[m][:1], lambda m: defaults[m][1:], lambda _: [function]):
             for module in modules:
                 for initializer in filter(None, stage(module)):
                     initializer(module)
+        after = count_writes(places)
     _require_written(model, places, process_set)
+    return [last - first for first, last in zip(before, after, strict=True)]
+
+
+def require_nothing_lost(
+    model: nn.Module, places: Sequence[Place], on_meta: Sequence[int], repeated: Sequence[int]
+) -> None:
+    """Raise if the program has done more to these tensors than the initializers have repeated."""
+    paths = {module: name for name, module in model.named_modules()}
+    # torch counts one write for a tensor that has only been made or copied.
+    causes = [
+        f"{paths[module]}{'.' * bool(paths[module])}{name} was changed"
+        for (module, name), done, again in zip(places, on_meta, repeated, strict=True)
+        if done > max(again, 1) and name in _internals.own_parameters(module)
+    ]
+    owners = {module for module, name in places if name in _internals.own_parameters(module)}
+    causes += [
+        f"the constructor of {type(module).__name__.removeprefix('FSDP')} writes into parameters"
+        for module in paths
+        if not owners.isdisjoint(module.modules()) and constructors.writes_parameters(module)
+    ]
+    if causes:
+        raise ValueError(
+            f"{causes[0]} on the meta device, where that has no effect, so the layers would get "
+            "their default values. Build the model anew, and move that code into a "
+            "reset_parameters(), or pass a function that repeats it as initialize=. To accept the "
+            "defaults, pass initialize=lambda module: None."
+        )
 
 
 def _tensors(module: nn.Module) -> list[Tensor]:

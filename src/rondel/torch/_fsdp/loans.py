@@ -50,7 +50,9 @@ class Lender:
         self._loans: dict[int, _Loan] = {}
         self._whole: dict[int, _Loan] = {}
         """The loans that have memory, by their ids, with the one that was used last at the end."""
-        self._budget = sum(_internals.local_of(p).nbytes for p in model.parameters()) // 2
+        # The budget must be the same on all ranks, though their parts differ in size.
+        shares = (p.numel() * p.itemsize // dtensors.count_parts(p) for p in model.parameters())
+        self._budget = sum(shares) // 2
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
@@ -20,6 +20,7 @@ def watch(root: nn.Module, turns: Callable[[], Turns], *, guards_saving: bool) -
             _Load(module, turns)
     if guards_saving:
         _guard_pickles()
+        vars(root)["__deepcopy__"] = _refuse_copy
         if callable(save := getattr(root, "save_pretrained", None)):
             vars(root)["save_pretrained"] = _needing_state(save)
 
@@ -70,6 +71,13 @@ def _guard_pickles() -> None:
         return plain(tensor, protocol)
 
     DTensor.__reduce_ex__ = reduce  # type: ignore[method-assign]
+
+
+def _refuse_copy(_: object) -> NoReturn:
+    raise TypeError(
+        "a model with shard=3 cannot be copied. Copy it before distribute. To keep an average of "
+        "the weights in that copy, update it from each parameter's full_tensor(), on every rank."
+    )
 
 
 def _needing_state(save: Callable) -> Callable:

@@ -9,15 +9,11 @@ from torch import Tensor, nn
 
 from rondel._runtime.process_sets import ProcessSet
 from rondel.torch import _internals
-from rondel.torch._fsdp import model_state
+from rondel.torch._fsdp import model_state, remedies, side_outputs
 from rondel.torch._fsdp.turns import Stop, turns_of
 from rondel.torch._fsdp.unit import Unit
 
 _ATTRIBUTE = "_rondel_passes"
-_OUTSIDE = (
-    "With shard=3, a weight is whole only while its unit is being called. If a module reads the "
-    "weights of a block, or calls another of its methods, pass shard_units= without that block."
-)
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -55,6 +51,8 @@ class Passes:
             module.register_forward_hook(self._after_unit, always_call=True)
             if is_own:
                 module.register_forward_hook(_without_views, prepend=True)
+            if module is not root:
+                side_outputs.watch(module)
         if is_own:
             self._watch_parts(root)
         model_state.watch(root, lambda: self.turns, guards_saving=is_own)
@@ -90,7 +88,7 @@ class Passes:
         self.turns.depth -= 1
         # torch calls this hook inside its handler of an exception too, with no output.
         if output is None and (error := sys.exc_info()[1]) is not None:
-            _explain(error)
+            remedies.add_for_forward(error)
             if self.turns.depth == 0 and not _internals.is_in_backward():
                 self._recover()
         elif self.turns.depth == 0 and not _internals.is_in_backward():
@@ -162,9 +160,3 @@ class _Alias(torch.autograd.Function):
     @staticmethod
     def backward(_: Any, gradient: Tensor) -> Tensor:
         return gradient
-
-
-def _explain(error: BaseException) -> None:
-    text = error.args[0] if type(error) is RuntimeError and error.args else None
-    if isinstance(text, str) and "mixed torch.Tensor and DTensor" in text and _OUTSIDE not in text:
-        error.args = (f"{text}\n{_OUTSIDE}", *error.args[1:])

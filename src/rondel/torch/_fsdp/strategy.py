@@ -64,7 +64,7 @@ class FullySharded(DistributedStrategy):
         """A parameter may have thawed, and a DTensor that is moved loses its attributes."""
         parameters: list[Tensor] = [*self.config.parameters(), *self.model.parameters]
         self._replicated.follow(parameters)
-        gradients.adopt(filter(is_dtensor, parameters), self._turns)
+        gradients.adopt(list(filter(is_dtensor, parameters)), self._turns)
 
     def synchronize(self) -> None:
         self._follow()

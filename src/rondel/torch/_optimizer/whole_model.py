@@ -52,6 +52,7 @@ def prepare(
     places = meta.places_to_fill(model, initialize, stage=options.shard)
     if places:
         meta.require_no_state(optimizer)
+    writes = initializers.count_writes(places)
     ranks = options.process_set if options.has_peers else None
     plan = spreading.plan(model, options, units) if options.shards_weights else {}
     whole = _shard(model, optimizer, options, plan, has_values=not places) if plan else None
@@ -59,7 +60,9 @@ def prepare(
         meta.allocate_rest(model, places, optimizer)
     is_path = meta.is_path(initialize)
     if wanted := meta.unsaved(places) if is_path else places:
-        initializers.run(model, wanted, None if is_path else initialize, ranks)
+        repeated = initializers.run(model, wanted, None if is_path else initialize, ranks)
+        if initialize is None:
+            initializers.require_nothing_lost(model, places, writes, repeated)
     if is_path:
         load_weights(initialize, model, process_set=options.process_set)
     return whole

@@ -42,7 +42,7 @@ target_link_libraries(_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 # Most of a file's time goes on the standard headers, so these folders compile as one unit each.
 set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(folder bindings device/cuda engine transport watchdog)
+foreach(folder bindings device/cuda engine memory transport watchdog)
   file(GLOB_RECURSE members CONFIGURE_DEPENDS csrc/${folder}/*.cpp)
   string(REPLACE "/" "_" unit ${folder})
   set_source_files_properties(${members} PROPERTIES UNITY_GROUP ${unit})

@@ -39,6 +39,7 @@ NB_MODULE(_core, module) {
   rondel::bind_profiler(module);
   rondel::bind_watchdog(module);
   rondel::bind_exits(module);
+  rondel::bind_memory(module);
   rondel::bind_thin(module);
   rondel::bind_inspection(module);
 }

@@ -226,6 +226,16 @@ def count_this_thread() -> None:
 def work_in_background() -> None:
     """Say that this thread waits only on the program's behalf, and so is in no deadlock."""
 
+def start_host_pool(library: str) -> bool:
+    """Serve this library's large blocks from a pool of pages. Return whether that is possible."""
+
+def stop_host_pool() -> None: ...
+def count_step_in_host_pool() -> None:
+    """Let the pool shrink to what the last steps have needed."""
+
+def host_pool_bytes() -> tuple[int, int]:
+    """Return the bytes in use, and those that are mapped."""
+
 class Shortcut:
     """One kind of blocking call, on tensors of exactly these types: see `fast_path.py`."""
 

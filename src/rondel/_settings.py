@@ -21,7 +21,7 @@ VARIABLES = tuple(
     for name in (
         *("ALGORITHM", "TRANSPORT", "WAIT", "CONVENTIONS", "STALL_WARNING", "TIMEOUT", "TIMELINE"),
         *("STATE_DIR", "MPIRUN", "CUDA_LIBRARY", "NVRTC_LIBRARY", "NCCL_LIBRARY"),
-        *("NETWORK_INTERFACE", "TCP_FLOWS", "SECRET"),
+        *("NETWORK_INTERFACE", "TCP_FLOWS", "SECRET", "HOST_POOL"),
     )
 )
 
@@ -45,6 +45,7 @@ class Settings:
     """After so many seconds of waiting, a late rank is reported, and the job fails."""
 
     # For the remaining settings, rank 0's values count for all ranks.
+    host_pool: bool = True
     timeline: str = ""
     mark_cycles: bool = False
     log_level: str = "warning"
@@ -71,6 +72,7 @@ class Settings:
             wait=_choice(environment, "RONDEL_WAIT", ("backward", "step")),
             conventions=_choice(environment, "RONDEL_CONVENTIONS", ("rondel", "horovod")),
             bucket_bytes=_bytes(environment, "HOROVOD_FUSION_THRESHOLD"),
+            host_pool=_choice(environment, "RONDEL_HOST_POOL", _YES + _NO) in _YES,
             timeline="" if timeline.upper() == "DYNAMIC" else timeline,
             mark_cycles=_choice(environment, "HOROVOD_TIMELINE_MARK_CYCLES", _NO + _YES) in _YES,
             log_level=_choice(environment, "HOROVOD_LOG_LEVEL", _LOG_LEVELS),

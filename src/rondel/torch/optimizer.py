@@ -1,5 +1,6 @@
 """Makes an optimizer data-parallel."""
 
+import contextlib
 import inspect
 import os
 import weakref
@@ -37,6 +38,7 @@ from rondel.torch._optimizer.grad_scaler import wrap_grad_scaler
 from rondel.torch._optimizer.wrapper import WrappedOptimizer, wrapped_class
 from rondel.torch._overlap.deferred_step import _before_forward
 from rondel.torch._reducer.hooks import owner_of
+from rondel.torch._sharding import host_pool
 from rondel.torch._state import extra_state, local, transfer
 from rondel.torch._state.state_dicts import StateDict
 from rondel.torch._state.stateful import state_owners
@@ -224,8 +226,11 @@ def distribute(
         raise TypeError(f"distribute() {error}") from None
     arguments.apply_defaults()
     chosen = _checked(**arguments.arguments)
-    whole = whole_model.prepare(model, optimizer, chosen, units=shard_units, initialize=initialize)
-    wrapped = _wrap(optimizer, chosen, whole)
+    with contextlib.closing(host_pool.Claim(model.parameters() if chosen.shard else ())):
+        whole = whole_model.prepare(
+            model, optimizer, chosen, units=shard_units, initialize=initialize
+        )
+        wrapped = _wrap(optimizer, chosen, whole)
     try:
         wrapped._rondel.attach_model(model)
         if wrapped.process_set.included():

@@ -44,7 +44,6 @@ MEMORY = """
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         return model, hvd.distribute(model, optimizer, shard=3)
 
-    ctypes.CDLL(None).mallopt(-3, 1 << 20)  # Otherwise malloc keeps what has been freed.
     hvd.init()
     for layers in 2, 96:  # The first model pays for what is loaded only once.
         before = restart_peak()

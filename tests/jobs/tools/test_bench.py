@@ -402,7 +402,7 @@ def test_memory_and_overhead_give_their_figures(launch, tmp_path):
     peaks = {
         row["contender"]: row["bytes_a_parameter"] for row in json.loads(file.read_text())["rows"]
     }
-    assert peaks["no_communication"] >= 15.5 > peaks["sharded"] >= 11.5, "what Adam must hold"
+    assert peaks["no_communication"] >= 15.5 > peaks["stage1"] >= 11.5, "what Adam must hold"
     job = launch([*BENCH, "overhead", "-p", 100, "-s", 1, *BRIEFLY, "--json", file])
     assert job.status == 0, job.output
     assert [row["tensors"] for row in json.loads(file.read_text())["rows"]] == [10, 100]

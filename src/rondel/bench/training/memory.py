@@ -17,20 +17,20 @@ from rondel.bench.outcome import Outcome
 from rondel.bench.training import trainers, workloads
 
 _FROM_META = "stage3_from_meta"
-_NAMES = (*trainers.WHOLE, *trainers.SHARDED, "stage2", "fsdp2", "stage3", _FROM_META)
+_STAGES = "stage1", "stage2", "stage3", _FROM_META
+_NAMES = (*_STAGES, *trainers.WHOLE, "zero", "zero_with_views", "fsdp2")
 _M_MMAP_THRESHOLD = -3
 
 
 def run(job: BenchJob, *, millions: int, iters: int) -> Outcome:
-    # Otherwise malloc keeps what one contender has freed, and the next is measured with that.
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
     job.start_torch_distributed()
     layers = workloads.layers_in_stack(millions)
     parameters = layers * workloads.PARAMETERS_IN_A_STACK_LAYER
     job.introduce(
         f"The growth of peak memory on the rank that needs most, from before the model is built "
         f"to the end of {iters} steps of fused AdamW, with {parameters:,} parameters.",
-        f"{trainers.LEGEND} The contender called sharded has shard=1.",
+        f"{trainers.LEGEND} The stages run with malloc's defaults. For the others, malloc gives "
+        "back every block of 1 MiB or more at once, which is its best setting for memory.",
         f"{_FROM_META} starts on the meta device. Then it saves a checkpoint in the current "
         "folder, loads that, and takes one more step.\n",
     )
@@ -51,6 +51,8 @@ def run(job: BenchJob, *, millions: int, iters: int) -> Outcome:
         train(name, 1)
     rows = []
     for name in _NAMES:
+        if name not in _STAGES:  # This setting cannot be undone, so the stages come first.
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
         gc.collect()
         before = _restart_peak(job.device.place)
         train(name, layers)

@@ -25,7 +25,7 @@ from rondel.torch._overlap import deferred_step
 from rondel.torch._reducer.comm import BucketComm
 from rondel.torch._reducer.hooks import remove_all
 from rondel.torch._reducer.joining import JoinableReducer
-from rondel.torch._sharding import eligibility, hosts, stages, torch_barrier
+from rondel.torch._sharding import eligibility, host_pool, hosts, stages, torch_barrier
 from rondel.torch._sharding.shards import Shards
 from rondel.torch._sharding.update import ShardedUpdate
 from rondel.torch._state.stateful import Stateful, StateOwners
@@ -108,6 +108,7 @@ class Attachment(StateOwners):
     counter: SampleCounter
     overlaps_forward: bool
     hooks: list[RemovableHandle] = field(default_factory=list)
+    pool: host_pool.Claim = field(default_factory=host_pool.Claim)
     was_synchronized: bool = False
     skips_synchronize: bool = False
 
@@ -134,6 +135,7 @@ class Attachment(StateOwners):
         remove_all(self.hooks)
         self.strategy.close()
         self.counter.close()
+        self.pool.close()
         self.strategy, self.stateful = Strategy(self.strategy.config), None
         self.hooks, self.overlaps_forward = [], False
 
@@ -176,6 +178,10 @@ def attach(
         attachment.hooks.append(optimizer.register_step_post_hook(after))
         attachment.update.last_pre_hook = pre_hook if strategy.hooks_step_last else None
     is_sharded = options.shard > 0 and strategy.reduces_gradients
+    if is_sharded or isinstance(strategy, FullySharded):
+        attachment.pool = host_pool.Claim(parameters_of(optimizer))
+        count_step = torch.compiler.disable(host_pool.count_step)
+        attachment.hooks.append(optimizer.register_step_post_hook(count_step))
     if isinstance(strategy, FullySharded):
         attachment.update = PartedUpdate(
             optimizer, strategy.config, has_masters=options.master_weights

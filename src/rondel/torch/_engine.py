@@ -35,8 +35,13 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def intercept(around: Callable[[EngineCall], Any]) -> None:
-    """Let `around` make every call of the engine from now on, in the whole process."""
+def intercept(
+    around: Callable[[EngineCall], Any], before_inner: Callable[[Sequence[Any]], None]
+) -> None:
+    """Let `around` make every call of the engine from now on, in the whole process.
+
+    A call inside another pass is only announced, with its outputs, to `before_inner`.
+    """
     autograd: Any = torch.autograd
 
     @functools.wraps(plain := autograd._engine_run_backward)
@@ -44,6 +49,7 @@ def intercept(around: Callable[[EngineCall], Any]) -> None:
     def run_backward(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(plain, outputs, *args, **kwargs)
         if _thread.after_run is not None or torch._C._current_graph_task_id() >= 0:
+            before_inner(outputs)
             return _run_nested(run)
         accumulates = kwargs.get("accumulate_grad", False)
         return around(EngineCall(functools.partial(_run, run), outputs, args[3], accumulates))

@@ -13,6 +13,7 @@ from harness import peers
 from harness.layouts import GPUS
 from harness.training import STEPS, OneProcess, network, sgd
 from torch.nn.utils import clip_grad_norm_
+from torch.utils.checkpoint import checkpoint
 
 import rondel.torch as hvd
 
@@ -68,6 +69,45 @@ def test_sharding_sends_no_more_than_plain_training(run, counted, clear, shard):
         sent[stage] = hvd.allreduce(torch.tensor(counts["sent"]), op=hvd.Sum)
         optimizer.close()
     assert 0 < sent[shard] <= 1.01 * sent[0]
+
+
+def test_models_that_train_in_turns_do_not_gather_each_others_gradients(run, counted):
+    sent = {}
+    for stage in 0, 1:
+        models = [network(600).to(run.device) for _ in range(2)]
+        pairs = [(model, run.wrap(model, sgd(model.parameters()), shard=stage)) for model in models]
+        for _ in range(2):
+            with counted() as counts:
+                for model, optimizer in pairs * 3:
+                    optimizer.zero_grad()
+                    run.loss(model, 0).backward()
+                    optimizer.step()
+        sent[stage] = hvd.allreduce(torch.tensor(counts["sent"]), op=hvd.Sum)
+        for _, optimizer in pairs:
+            optimizer.close()
+    assert 0 < sent[1] <= 1.01 * sent[0]
+
+
+@pytest.mark.parametrize("way", ["checkpoint", "leaf"])
+def test_a_pass_that_hides_its_parameters_adds_to_whole_gradients(like_one_process, way):
+    def train(run):
+        model = network().to(run.device)
+        optimizer = run.wrap(model, sgd(model.parameters()))
+
+        def hidden(inputs):
+            return checkpoint(model, inputs.requires_grad_(), use_reentrant=True)
+
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            run.loss(model, step).backward()
+            if way == "leaf":
+                model[0].bias.backward(torch.ones_like(model[0].bias))
+            else:
+                run.loss(hidden, 10 + step).backward()
+            optimizer.step()
+        return model
+
+    like_one_process(train, shards=[1])
 
 
 @pytest.mark.parametrize("when", ["before_clipping", "after_clipping", "after_the_step"])

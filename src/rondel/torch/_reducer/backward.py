@@ -134,6 +134,14 @@ def _around(call: _engine.EngineCall) -> Any:
         turn.end()
 
 
+@_internals.not_traced
+def _before_inner(outputs: Sequence[Any]) -> None:
+    with _turn_ended:
+        reducers = list(_reducers)
+    for reducer in reducers:
+        reducer.before_accumulation(outputs)
+
+
 def follow(reducer: Owner) -> None:
     """Tell the reducer of each pass before it begins, for as long as the reducer lives."""
     _install()
@@ -146,4 +154,4 @@ def unfollow(reducer: Owner) -> None:
 
 @functools.cache
 def _install() -> None:
-    _engine.intercept(_around)
+    _engine.intercept(_around, _before_inner)

@@ -198,6 +198,9 @@ class Reducer(DistributedStrategy):
         if self._is_check_due and (tables := self.model.tables()):
             forward_effects.require_only_lookups(tables, outputs, self.config)
 
+    def before_accumulation(self, outputs: Sequence[Any]) -> None:
+        """Prepare for a pass that may run inside another, as a reentrant checkpoint's does."""
+
     def on_gradient(self, parameter: Tensor) -> None:
         if self._pass is None or not self._pass.is_running():
             if not self._is_repeatable and self._holds_earlier_result():

@@ -9,7 +9,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -58,6 +58,11 @@ class LazyGradients:
         """True if this rank's program has not seen the gradients, which may thus be partial."""
         return self._partial is not None and not self.is_exposed
 
+    @property
+    def held(self) -> Collection[int]:
+        """The ids of the parameters whose gradients are from the last reduction."""
+        return () if (partial := self._partial) is None else partial.held
+
     def begin(self, number: int, partial: PartialGradients | None) -> None:
         """Take the result of a reduction, which is whole if `partial` is None."""
         with self._lock:
@@ -72,7 +77,7 @@ class LazyGradients:
             self._partial = None
 
     def make_whole(self) -> None:
-        if (partial := self._partial) is not None and partial.held:
+        if self.held:
             self._learn(Knowledge.WHOLE)
 
     def enter_step(self) -> None:

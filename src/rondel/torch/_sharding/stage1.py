@@ -7,13 +7,17 @@ A loop that reads at every step gets plain allreduces, whose second half overlap
 
 import enum
 import functools
+import itertools
 import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from rondel import _core
 from rondel._runtime import world
+from rondel.torch import _engine
 from rondel.torch._comm import streams
 from rondel.torch._reducer import grad_setter
 from rondel.torch._reducer.bucket import Bucket
@@ -164,11 +168,18 @@ class ScatteringReducer(PartitioningReducer):
         super().close()
 
     def before_pass(self, outputs: Sequence[Any]) -> None:
-        """Autograd will add to the gradients that are left, so they have to be whole."""
-        self.lazy.make_whole()
+        self.before_accumulation(outputs)
         if self.lazy.is_exposed and all(p.grad is None for p in self.layout.parameters):
             self.lazy.is_exposed = False
         super().before_pass(outputs)
+
+    def before_accumulation(self, outputs: Sequence[Any]) -> None:
+        """Gradients to which autograd adds have to be whole. Another model's pass needs none."""
+        if held := self.lazy.held:
+            leaves = (leaf for _, leaf in _engine.edges_to_leaves(outputs))
+            is_edge = not all(isinstance(output, Tensor) for output in outputs)
+            if is_edge or any(id(leaf) in held for leaf in itertools.chain(outputs, leaves)):
+                self.lazy.make_whole()
 
     def make_whole(self) -> None:
         self.lazy.make_whole()

@@ -9,6 +9,7 @@ extra brings, and it downloads the model from Hugging Face.
 
 import argparse
 import contextlib
+import os
 import re
 import sys
 from pathlib import Path
@@ -88,6 +89,8 @@ def summed_loss(
 
 def main() -> None:
     arguments = parse_arguments()
+    if arguments.device == "cpu":  # A model on the meta device would go to a GPU if there is one.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     hvd.init()
     rank, size = hvd.rank(), hvd.size()
     device = hvd.select_gpu() if arguments.device == "cuda" else torch.device("cpu")

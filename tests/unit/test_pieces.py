@@ -37,8 +37,8 @@ def test_any_box_is_read_from_any_pieces(tmp_path, monkeypatch, seed):
     whole = torch.arange(float(math.prod(shape))).view(shape)
     boxes, path = grid(shape, draw), tmp_path / "file.pt"
     views = [indexed(shuffled(whole, draw), box) for box in boxes]
-    torch.save(views, path)
-    values = torch_files.unmapped(path, torch_files.mapped(path))
+    torch.save(views if seed % 3 else [*views, whole.to_sparse()], path)  # That needs a map.
+    values = torch_files.opened(path)
     split = Split(tuple(shape), dict(enumerate(boxes)), values.__getitem__)
     for wanted in grid(shape, draw):
         pieces = split.pieces(wanted)

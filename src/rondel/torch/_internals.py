@@ -355,6 +355,15 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
+LOADS_ON_META = hasattr(torch.serialization, "_is_meta_location")
+"""True if `torch.load` reads no tensor for the meta device, and notes where each one lies."""
+
+
+def offset_in_file(tensor: torch.Tensor) -> int | None:
+    start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+    return None if start is None else start + int(tensor.storage_offset()) * tensor.itemsize
+
+
 def next_node_number() -> int:
     """Autograd numbers the nodes that a thread makes, in their order."""
     return cast(Any, torch._C._autograd)._get_sequence_nr()

@@ -68,6 +68,31 @@ def test_saving_and_loading_need_no_more_memory_than_training(program):
     assert len(peaks) == 7 and max(peaks.values()) <= min(peaks["train"] + 0.1, 5.5)
 
 
+CAPPED = """
+    import re, resource, torch
+    from pathlib import Path
+    import rondel.torch as hvd
+
+    for width in 8, 4096:  # The first model pays for what is loaded only once.
+        model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(4)))
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        optimizer = hvd.distribute(model, optimizer, shard={stage})
+        model(torch.randn(4, width)).square().mean().backward()
+        optimizer.step()
+        if width > 8:
+            used = re.findall(r"VmData:\\s*(\\d+)", Path("/proc/self/status").read_text())[0]
+            resource.setrlimit(resource.RLIMIT_DATA, [1024 * int(used) + (48 << 20)] * 2)
+        hvd.save_checkpoint(f"saved{{width}}", model, optimizer, {{"seed": torch.ones(2)}})
+        assert hvd.load_checkpoint(f"saved{{width}}", model, optimizer)["seed"].tolist() == [1, 1]
+"""
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_saving_and_loading_fit_under_a_limit_on_data_at_which_training_fits(program, stage):
+    job = program(CAPPED.format(stage=stage), ranks=2)
+    assert job.status == 0, job.output
+
+
 TRAIN = """
 import os, pathlib, signal, sys, time, torch
 

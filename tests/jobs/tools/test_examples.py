@@ -100,6 +100,27 @@ def test_gpt2_has_one_processs_losses_across_a_resume_on_more_ranks(launch, tmp_
 
 
 @pytest.mark.thorough
+@pytest.mark.timeout(1200)
+def test_gpt2_trains_at_stages_2_and_3_under_a_cap_at_which_stage_1_fails(tmp_path):
+    """It downloads the model."""
+
+    def train(start, flags):
+        example = f"python {EXAMPLES}/finetune_gpt2.py --model openai-community/gpt2"
+        job = shell.run(f"OMP_NUM_THREADS=1 {start} {example} {flags}", tmp_path, timeout=280)
+        return job, [float(loss) for loss in re.findall(r"step +\d+ +loss ([\d.]+)", job.output)]
+
+    job, alone = train("", "--steps 4 --checkpoint alone")
+    assert job.status == 0 and len(alone) == 4, job.output
+    capped = f"rondel run -np 4 prlimit --data={1850 << 20}"
+    job, _ = train(capped, "--steps 2 --shard 1")
+    assert job.status != 0 and "can't allocate memory" in job.output, job.output
+    first, early = train(capped, "--steps 2 --shard 2")
+    second, late = train(capped, "--steps 4 --shard 3")
+    assert first.status == second.status == 0, first.output + second.output
+    assert early + late == pytest.approx(alone, abs=1e-3)
+
+
+@pytest.mark.thorough
 def test_the_elastic_example_ends_alike_after_a_kill(tmp_path):
     script = f"""
         run="rondel run -np 3 --min-np 2 -H localhost:3 python {EXAMPLES}/elastic_digits.py"

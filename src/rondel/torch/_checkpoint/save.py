@@ -102,7 +102,7 @@ class _Saving:
             self._save.mkdir(parents=True, exist_ok=True)
             path = self._save / name
             folders.write(path, functools.partial(torch.save, self._files.pop(name)))
-            torch_files.mapped(path)  # What would be refused later must not replace a good save.
+            torch_files.opened(path)  # What would be refused later must not replace a good save.
             self._written[name] = checksums.of_file(path)
 
     def _commit(self, ranks: Participants) -> str | None:

@@ -28,13 +28,10 @@ class Save:
 
     def __init__(self, path: Path, ranks: Participants) -> None:
         self.path, self._ranks = path, ranks
-        self.common: dict[str, Any] = torch_files.mapped(path / COMMON)
-        self._open = functools.cache(functools.partial(_open, path))
-        for key in self.common:  # The file is mapped, and a later save removes it.
-            if key == "model":
-                torch_files.unmapped(path / COMMON, self.common[key])
-            else:
-                self.common[key] = copy.deepcopy(self.common[key])
+        self.common: dict[str, Any] = torch_files.opened(path / COMMON)
+        self._open = functools.cache(lambda name: torch_files.opened(path / name))
+        for key in self.common.keys() - {"model"}:  # A later save removes the file.
+            self.common[key] = copy.deepcopy(self.common[key])
 
     def weights(self) -> Weights:
         weights = copy.copy(self.common["model"])
@@ -132,10 +129,6 @@ def _identity(path: Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_ino, status.st_ctime_ns
-
-
-def _open(save: Path, name: str) -> Any:
-    return torch_files.unmapped(save / name, torch_files.mapped(save / name))
 
 
 def _refusal(source: Path, problem: str) -> RondelError:

@@ -1,7 +1,8 @@
 """Measures the figures of the docs again, and writes them between their markers.
 
 Usage: update_figures.py [SECTION...]. All sections take about 55 minutes on a quiet machine, and
-the sections on links need what tests/testnet needs. Logs and results stay in build/bench.
+the sections on links need what tests/testnet needs. The section `stages` needs DeepSpeed.
+Logs and results stay in build/bench.
 """
 
 import json
@@ -190,10 +191,42 @@ def step() -> None:
     put("headline-step", f"- Training step / DDP: {spread(whole)}, and sharded {spread(cut)}.")
 
 
+def stages() -> None:
+    rows = bench("stages", "stages --deepspeed -n 41")["rows"]
+    titles = {"stage1": "Stage 1", "stage2": "Stage 2", "stage3": "Stage 3"}
+    titles |= {"deepspeed": "DeepSpeed", "fsdp2": "FSDP2", "ddp": "DDP"}
+
+    def put_stages(name: str, shown: list[str], pairs: list[tuple[str, str]]) -> None:
+        ratios = [f"{titles[one]} / {titles[other]}" for one, other in pairs]
+        body = [
+            [f"`{row['workload']}`", *(number(1e3 * row[who]) for who in shown)]
+            + [over(row[one], row[other]) for one, other in pairs]
+            for row in rows
+        ]
+        table(name, ["Workload", *map(titles.get, shown), *ratios], body)
+
+    pairs = [("stage2", "stage1"), ("stage2", "deepspeed"), ("stage3", "fsdp2")]
+    put_stages("stages", ["stage1", "stage2", "stage3", "deepspeed", "fsdp2"], pairs)
+    rows = bench("stages-links", "stages --contenders stage1,stage2,ddp -n 15", 2, 1)["rows"]
+    put_stages("stages-links", ["stage1", "stage2", "ddp"], [("stage1", "ddp"), ("stage2", "ddp")])
+
+
 def memory() -> None:
+    titles = {
+        "no_communication": "No communication",
+        "ddp": "DDP",
+        "rondel": "Rondel",
+        "zero": "DDP with ZeRO",
+        "zero_with_views": "The same, with views",
+        "stage1": "Stage 1",
+        "stage2": "Stage 2",
+        "fsdp2": "FSDP2",
+        "stage3": "Stage 3",
+        "stage3_from_meta": "Stage 3, from the meta device, through a save and a load",
+    }
     rows = bench("memory", "memory", each=4)["rows"]
-    headers = ["No communication", "DDP", "Rondel", "ZeRO", "With views", "Sharded"]
-    table("memory", headers, [[number(row["bytes_a_parameter"]) for row in rows]])
+    peaks = {row["contender"]: number(row["bytes_a_parameter"]) for row in rows}
+    table("memory", ["", "Bytes a parameter"], [[titles[name], peaks[name]] for name in titles])
 
 
 def overhead() -> None:
@@ -350,9 +383,9 @@ def overlap() -> None:
     run("traced", *command, sys.executable, "-c", TRACED, hosts=2, OMP_NUM_THREADS="1")
     parts = analyse(read(WORK / "trace.json")).mean
     assert parts is not None
-    times = row["no_communication"], row["ddp"], row["rondel"], row["sharded"]
+    times = row["no_communication"], row["ddp"], row["rondel"]
     cells = [number(1e3 * t) for t in (*times, parts.hidden, parts.exposed)]
-    headers = ["No communication", "DDP", "Rondel", "Sharded", "Hidden", "Exposed", "Rondel / DDP"]
+    headers = ["No communication", "DDP", "Rondel", "Hidden", "Exposed", "Rondel / DDP"]
     table("overlap", headers, [[*cells, over(row["rondel"], row["ddp"])]])
 
 
@@ -401,15 +434,16 @@ def model() -> None:
 
 
 def gpt2() -> None:
-    example = sys.executable, ROOT / "examples/finetune_gpt2.py"
+    example = sys.executable, ROOT / "examples/finetune_gpt2.py", "--model", "openai-community/gpt2"
+    capped = "rondel", "run", "-np", 4, "prlimit", f"--data={1850 << 20}", *example
     for folder in "gpt2-checkpoint", "alone":
         shutil.rmtree(WORK / folder, ignore_errors=True)
-    job = run("gpt2-2", "rondel", "run", "-np", 2, *example, "--steps", 6)
-    job += run("gpt2-3", "rondel", "run", "-np", 3, *example, "--steps", 12)
-    alone = run("gpt2-1", *example, "--steps", 12, "--checkpoint", "alone")
+    job = run("gpt2-2", *capped, "--shard", 2, "--steps", 4, OMP_NUM_THREADS="1")
+    job += run("gpt2-3", *capped, "--shard", 3, "--steps", 8, OMP_NUM_THREADS="1")
+    alone = run("gpt2-alone", *example, "--steps", 8, "--checkpoint", "alone")
     curves = (re.findall(r"step +\d+ +loss ([\d.]+)", log) for log in (alone, job))
     rows = [[step, *losses] for step, losses in enumerate(zip(*curves, strict=True), 1)]
-    table("gpt2", ["Step", "One process", "2 ranks, and 3 from step 7"], rows)
+    table("gpt2", ["Step", "Loss of one process", "Stage 2, and stage 3 from step 5"], rows)
 
 
 def elastic() -> None:
@@ -428,7 +462,7 @@ def elastic() -> None:
     table("recovery", headers, [[f"{seconds:.1f}" for seconds in found.values()]])
 
 
-SECTIONS = allreduce, collectives, step, memory, overhead, links, overlap
+SECTIONS = allreduce, collectives, step, stages, memory, overhead, links, overlap
 SECTIONS += tcp_loopback, tcp_links, tcp_flows, torchrun, start, sockets, backend
 SECTIONS += slow_step, power_sgd, digits, model, gpt2, elastic
 

@@ -28,6 +28,7 @@ from rondel.torch._optimizer import (
     clipping,
     cores,
     ddp,
+    host_pool,
     plain_optimizers,
     torch_batch_norm,
     trainers,
@@ -38,7 +39,6 @@ from rondel.torch._optimizer.grad_scaler import wrap_grad_scaler
 from rondel.torch._optimizer.wrapper import WrappedOptimizer, wrapped_class
 from rondel.torch._overlap.deferred_step import _before_forward
 from rondel.torch._reducer.hooks import owner_of
-from rondel.torch._sharding import host_pool
 from rondel.torch._state import extra_state, local, transfer
 from rondel.torch._state.state_dicts import StateDict
 from rondel.torch._state.stateful import state_owners
@@ -226,7 +226,7 @@ def distribute(
         raise TypeError(f"distribute() {error}") from None
     arguments.apply_defaults()
     chosen = _checked(**arguments.arguments)
-    with contextlib.closing(host_pool.Claim(model.parameters() if chosen.shard else ())):
+    with contextlib.closing(host_pool.Claim(model.parameters() if chosen.shard == 3 else ())):
         whole = whole_model.prepare(
             model, optimizer, chosen, units=shard_units, initialize=initialize
         )

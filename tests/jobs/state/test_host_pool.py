@@ -1,4 +1,4 @@
-"""The pool from which torch's large CPU tensors come while a sharded optimizer is open."""
+"""The pool from which torch's large CPU tensors come while a distributed optimizer is open."""
 
 import pytest
 
@@ -23,9 +23,7 @@ START = """
 
 LIFE = """
     assert not is_pooled()
-    optimizer = shard(0)
-    assert not is_pooled()
-    for stage in 1, 2, 3:
+    for stage in 0, 1, 2, 3:
         first, second = shard(stage), shard(stage)
         kept = block(MIB, 7)
         first.close()
@@ -81,7 +79,7 @@ CHURN = """
 """
 
 
-def test_the_pool_lasts_as_long_as_sharding_and_gives_back_what_steps_do_not_need(program):
+def test_the_pool_lasts_as_long_as_an_optimizer_and_gives_back_what_steps_do_not_need(program):
     job = program(START + LIFE)
     assert job.status == 0, job.output
     assert "can't allocate memory" in job.output

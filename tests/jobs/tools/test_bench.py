@@ -409,6 +409,15 @@ def test_memory_and_overhead_give_their_figures(launch, tmp_path):
 
 
 @pytest.mark.thorough
+def test_stages_end_with_the_weights_of_ddp_and_fsdp2(launch, tmp_path):
+    job = launch([*BENCH, "stages", "--workloads", "many", *BRIEFLY, "--json", tmp_path / "f"])
+    assert job.status == 0, job.output
+    (row,) = json.loads((tmp_path / "f").read_text())["rows"]
+    assert row["gap"] < 0.05
+    assert all(row[name] > 0 for name in ("stage1", "stage2", "stage3", "ddp", "fsdp2"))
+
+
+@pytest.mark.thorough
 def test_slow_step_times_options_beside_ddps_hooks(launch, tmp_path):
     names = ["power_sgd", "sma", "overlap_forward", "ddp_fp16", "ddp_power_sgd"]
     flags = ["--workload", "many", "--contenders", ",".join(names), "--json", tmp_path / "f"]

@@ -17,8 +17,8 @@ from rondel.bench.outcome import Outcome
 from rondel.bench.training import trainers, workloads
 
 _FROM_META = "stage3_from_meta"
-_STAGES = "stage1", "stage2", "stage3", _FROM_META
-_NAMES = (*_STAGES, *trainers.WHOLE, "zero", "zero_with_views", "fsdp2")
+_OURS = "rondel", "stage1", "stage2", "stage3", _FROM_META
+_NAMES = (*_OURS, "no_communication", "ddp", "zero", "zero_with_views", "fsdp2")
 _M_MMAP_THRESHOLD = -3
 
 
@@ -29,7 +29,7 @@ def run(job: BenchJob, *, millions: int, iters: int) -> Outcome:
     job.introduce(
         f"The growth of peak memory on the rank that needs most, from before the model is built "
         f"to the end of {iters} steps of fused AdamW, with {parameters:,} parameters.",
-        f"{trainers.LEGEND} The stages run with malloc's defaults. For the others, malloc gives "
+        f"{trainers.LEGEND} Rondel runs with malloc's defaults. For the others, malloc gives "
         "back every block of 1 MiB or more at once, which is its best setting for memory.",
         f"{_FROM_META} starts on the meta device. Then it saves a checkpoint in the current "
         "folder, loads that, and takes one more step.\n",
@@ -51,7 +51,7 @@ def run(job: BenchJob, *, millions: int, iters: int) -> Outcome:
         train(name, 1)
     rows = []
     for name in _NAMES:
-        if name not in _STAGES:  # This setting cannot be undone, so the stages come first.
+        if name not in _OURS:  # This setting cannot be undone, so Rondel comes first.
             ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
         gc.collect()
         before = _restart_peak(job.device.place)

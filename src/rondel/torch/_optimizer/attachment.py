@@ -19,13 +19,13 @@ from rondel.torch._comm.tensors import parameters_of
 from rondel.torch._comm.wire import wire_dtype
 from rondel.torch._fsdp.strategy import FullySharded
 from rondel.torch._fsdp.update import PartedUpdate
-from rondel.torch._optimizer import compatibility, ddp, trainers
+from rondel.torch._optimizer import compatibility, ddp, host_pool, trainers
 from rondel.torch._optimizer.options import Options
 from rondel.torch._overlap import deferred_step
 from rondel.torch._reducer.comm import BucketComm
 from rondel.torch._reducer.hooks import remove_all
 from rondel.torch._reducer.joining import JoinableReducer
-from rondel.torch._sharding import eligibility, host_pool, hosts, stages, torch_barrier
+from rondel.torch._sharding import eligibility, hosts, stages, torch_barrier
 from rondel.torch._sharding.shards import Shards
 from rondel.torch._sharding.update import ShardedUpdate
 from rondel.torch._state.stateful import Stateful, StateOwners
@@ -154,6 +154,7 @@ class Attachment(StateOwners):
 
     def _after_step(self, *_: object) -> None:
         self.strategy.after_step()
+        host_pool.count_step()
 
 
 def attach(
@@ -170,6 +171,7 @@ def attach(
     )
     attachment.hooks.append(optimizer.register_step_post_hook(attachment.counter.reset))
     if isinstance(strategy, DistributedStrategy):
+        attachment.pool = host_pool.Claim(parameters_of(optimizer))
         strategy.listeners.append(attachment.counter)
         before, after = map(
             torch.compiler.disable, (attachment._before_step, attachment._after_step)
@@ -178,10 +180,6 @@ def attach(
         attachment.hooks.append(optimizer.register_step_post_hook(after))
         attachment.update.last_pre_hook = pre_hook if strategy.hooks_step_last else None
     is_sharded = options.shard > 0 and strategy.reduces_gradients
-    if is_sharded or isinstance(strategy, FullySharded):
-        attachment.pool = host_pool.Claim(parameters_of(optimizer))
-        count_step = torch.compiler.disable(host_pool.count_step)
-        attachment.hooks.append(optimizer.register_step_post_hook(count_step))
     if isinstance(strategy, FullySharded):
         attachment.update = PartedUpdate(
             optimizer, strategy.config, has_masters=options.master_weights

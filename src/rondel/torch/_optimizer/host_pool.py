@@ -1,4 +1,4 @@
-"""Turns the core's pool of large blocks on while some sharded optimizer trains on the CPU."""
+"""Turns the core's pool of large blocks on while some distributed optimizer trains on the CPU."""
 
 import itertools
 import weakref
@@ -17,18 +17,18 @@ _claims: set[int] = set()
 
 
 class Claim:
-    """Keeps the pool on for these sharded parameters, until it is closed or collected."""
+    """Keeps the pool on for these parameters, until it is closed or collected."""
 
-    def __init__(self, sharded: Iterable[Tensor] = ()) -> None:
+    def __init__(self, parameters: Iterable[Tensor] = ()) -> None:
         number = next(_numbers)
         self.close = weakref.finalize(self, _give_up, number)
-        if any(map(_is_for_cpu, sharded)) and world.known().settings.host_pool:
+        if any(map(_is_for_cpu, parameters)) and world.known().settings.host_pool:
             _claims.add(number)
             if len(_claims) == 1:
                 _core.start_host_pool(_ALLOCATOR)
 
 
-def count_step(*_: object) -> None:
+def count_step() -> None:
     _core.count_step_in_host_pool()
 
 

@@ -35,3 +35,6 @@ else
     fail "'$python' has neither ensurepip nor pip 22.3 or later, so it cannot fill $venv." \
       "Install python3-venv (Debian, Ubuntu)."
 fi
+
+# Debian 12's pip cannot yet pass several settings to a build.
+"$venv/bin/python" -m pip --disable-pip-version-check install --quiet 'pip>=23.1'

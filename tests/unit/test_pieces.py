@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 
-from rondel.torch._checkpoint import torch_files
+from rondel.torch._checkpoints import torch_files
 from rondel.torch._state import stored
 from rondel.torch._state.boxes import Box
 from rondel.torch._state.pieces import Split, fill, plan_state

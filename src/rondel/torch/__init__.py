@@ -20,11 +20,11 @@ from rondel._runtime.world import describe as describe
 from rondel.torch import _profiling
 from rondel.torch import elastic as elastic
 from rondel.torch._c10d.default_group import init_process_group as init_process_group
-from rondel.torch._checkpoint.background import BackgroundSave as BackgroundSave
-from rondel.torch._checkpoint.export import export_weights as export_weights
-from rondel.torch._checkpoint.load import load_checkpoint as load_checkpoint
-from rondel.torch._checkpoint.load_weights import load_weights as load_weights
-from rondel.torch._checkpoint.save import save_checkpoint as save_checkpoint
+from rondel.torch._checkpoints.background import BackgroundSave as BackgroundSave
+from rondel.torch._checkpoints.export import export_weights as export_weights
+from rondel.torch._checkpoints.load import load_checkpoint as load_checkpoint
+from rondel.torch._checkpoints.load_weights import load_weights as load_weights
+from rondel.torch._checkpoints.save import save_checkpoint as save_checkpoint
 from rondel.torch._comm import fast_path as _fast_path
 from rondel.torch._comm.async_alltoall import start_alltoall as start_alltoall
 from rondel.torch._comm.streams import select_gpu as select_gpu

@@ -6,6 +6,7 @@ import inspect
 import itertools
 import operator
 import traceback
+import types
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -460,18 +461,23 @@ def check_failed_dtensor_writes(check: Callable[..., None]) -> None:
     """Show `check` the arguments of an operation on DTensors that ends in a bare assertion."""
     from torch.distributed.tensor import DTensor
 
-    dispatcher: Any = DTensor._op_dispatcher
-    if (plain := getattr(dispatcher, "_dispatch_fast_path_python_tail", None)) is None:
+    tail: Any = getattr(type(DTensor._op_dispatcher), "_dispatch_fast_path_python_tail", None)
+    if tail is None:
         return
+    plain = types.FunctionType(tail.__code__, tail.__globals__, argdefs=tail.__defaults__)
 
-    def finish(operation: Any, args: tuple, *rest: Any) -> Any:
+    def finish(dispatcher: Any, operation: Any, args: tuple, *rest: Any) -> Any:
         try:
-            return plain(operation, args, *rest)
+            return plain(dispatcher, operation, args, *rest)
         except AssertionError:
             check(*args)
             raise
 
-    dispatcher._dispatch_fast_path_python_tail = finish
+    def forward(*args: Any, to: Callable = finish) -> Any:
+        return to(*args)
+
+    # torch's C++ keeps the method that it has first found, so only new code in that is seen.
+    tail.__code__, tail.__kwdefaults__ = forward.__code__, forward.__kwdefaults__
 
 
 def watch_passes(

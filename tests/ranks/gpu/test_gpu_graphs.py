@@ -8,7 +8,7 @@ import standin
 import torch
 from harness import data, peers
 from harness.layouts import GPUS
-from harness.training import FEATURES, ROWS, network, sgd
+from harness.training import FEATURES, ROWS, WHOLE, network, sgd
 from standin import posing
 from torch import nn
 
@@ -84,7 +84,7 @@ def test_a_whole_step(like_one_process, width):
         run.steps(model, optimizer)  # and ordinary steps go on
         return model
 
-    like_one_process(train)
+    like_one_process(train, shards=WHOLE)
 
 
 def test_ranks_agree_only_at_the_capture(run, counted):
@@ -133,7 +133,7 @@ def test_a_step_with_unequal_shares_accumulation_and_batch_norm(like_one_process
         with_replays(run, optimizer, step)
         return model
 
-    like_one_process(train, tolerance=1e-9)
+    like_one_process(train, tolerance=1e-9, shards=WHOLE)
 
 
 @pytest.mark.parametrize("wait", ["backward", "step"])
@@ -156,7 +156,7 @@ def test_the_step_may_follow_each_replay(like_one_process, restart, wait):
         with_replays(run, optimizer, passes, step)
         return model
 
-    like_one_process(train)
+    like_one_process(train, shards=WHOLE)
 
 
 def test_weighted_loss_adds_to_no_replays_gradients(run):
@@ -197,7 +197,7 @@ def test_training_goes_on_after_a_capture_that_has_raised(like_one_process):
         run.steps(model, optimizer)
         return model
 
-    like_one_process(train)
+    like_one_process(train, shards=WHOLE)
 
 
 def test_gradients_that_no_replay_has_reduced_are_reduced_in_the_step(like_one_process):
@@ -222,7 +222,7 @@ def test_gradients_that_no_replay_has_reduced_are_reduced_in_the_step(like_one_p
         with_replays(run, optimizer, local_passes, optimizer.step)
         return model
 
-    like_one_process(train)
+    like_one_process(train, shards=WHOLE)
 
 
 def test_collectives(device, rank, size):
@@ -422,4 +422,4 @@ def test_a_compiled_step(like_one_process, options):
                 step(*run.batch(index))
         return model
 
-    like_one_process(train)
+    like_one_process(train, shards=WHOLE)

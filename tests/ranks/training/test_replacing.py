@@ -122,7 +122,9 @@ def test_a_plain_optimizer_beside_a_wrapped_one(like_one_process):
 
 
 @pytest.mark.parametrize("assigns", [False, True], ids=["same_weights", "new_weights"])
-def test_an_optimizer_that_is_built_again_and_not_wrapped_is_refused(run, assigns):
+def test_an_optimizer_that_is_built_again_and_not_wrapped_is_refused(run, assigns, request):
+    request.addfinalizer(gc.enable)
+    gc.disable()  # Rondel's own collection must find the dropped optimizer.
     model = network()
     optimizer = hvd.distribute(model, sgd(model.parameters()))
     optimizer.itself = optimizer  # Only the garbage collector frees it.

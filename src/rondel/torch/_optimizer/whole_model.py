@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rondel._runtime.process_sets import ProcessSet, ranks_of
-from rondel.torch._checkpoint.load_weights import load_weights
+from rondel.torch._checkpoints.load_weights import load_weights
 from rondel.torch._comm.dtensors import is_dtensor
 from rondel.torch._comm.tensors import parameters_of
 from rondel.torch._fsdp import forwarders, initializers, meta, spreading

@@ -12,8 +12,8 @@ from rondel._errors import RondelError
 from rondel._storage.checkpoint import checksums, index
 from rondel._storage.checkpoint import folder as folders
 from rondel._storage.checkpoint.folder import COMMON
-from rondel.torch._checkpoint import torch_files
-from rondel.torch._checkpoint.participants import Participants
+from rondel.torch._checkpoints import torch_files
+from rondel.torch._checkpoints.participants import Participants
 from rondel.torch._state.boxes import Box
 from rondel.torch._state.pieces import Split
 from rondel.torch._state.reshard import Rows

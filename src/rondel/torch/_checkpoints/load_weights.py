@@ -11,9 +11,9 @@ from torch import nn
 from rondel import _checks
 from rondel._runtime.process_sets import ProcessSet, global_process_set
 from rondel._storage.checkpoint import index
-from rondel.torch._checkpoint import background, names, safetensors_files, saved
-from rondel.torch._checkpoint.participants import Participants
-from rondel.torch._checkpoint.saved import Plan
+from rondel.torch._checkpoints import background, names, safetensors_files, saved
+from rondel.torch._checkpoints.participants import Participants
+from rondel.torch._checkpoints.saved import Plan
 from rondel.torch._state import stored, weights
 from rondel.torch._state.boxes import Box, box_of
 from rondel.torch._state.pieces import Split, fill, is_dense

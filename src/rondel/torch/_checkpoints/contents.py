@@ -10,7 +10,7 @@ from rondel._errors import MismatchError, RondelError
 from rondel._runtime import replicas
 from rondel._storage.checkpoint.folder import COMMON
 from rondel.torch import _internals
-from rondel.torch._checkpoint.participants import Participants
+from rondel.torch._checkpoints.participants import Participants
 from rondel.torch._comm.dtensors import is_dtensor
 from rondel.torch._comm.tensors import in_order_of, parameters_of
 from rondel.torch._state import extra_state, local, own_state

@@ -18,9 +18,9 @@ from rondel._collectives import rooted
 from rondel._errors import RondelError
 from rondel._runtime.process_sets import ProcessSet, global_process_set
 from rondel._storage.durable import replacing, sync_folder
-from rondel.torch._checkpoint import contents, names, safetensors_files
-from rondel.torch._checkpoint.contents import Holders
-from rondel.torch._checkpoint.participants import Participants
+from rondel.torch._checkpoints import contents, names, safetensors_files
+from rondel.torch._checkpoints.contents import Holders
+from rondel.torch._checkpoints.participants import Participants
 from rondel.torch._comm.dtensors import is_dtensor
 from rondel.torch._comm.tensors import ADAPTER
 from rondel.torch._state import local, stored, weights

@@ -17,11 +17,11 @@ from rondel._runtime import world
 from rondel._storage.checkpoint import checksums, index
 from rondel._storage.checkpoint import folder as folders
 from rondel._storage.lock import in_step
-from rondel.torch._checkpoint import background as in_background
-from rondel.torch._checkpoint import torch_files
-from rondel.torch._checkpoint.background import BackgroundSave
-from rondel.torch._checkpoint.contents import Contents
-from rondel.torch._checkpoint.participants import Participants
+from rondel.torch._checkpoints import background as in_background
+from rondel.torch._checkpoints import torch_files
+from rondel.torch._checkpoints.background import BackgroundSave
+from rondel.torch._checkpoints.contents import Contents
+from rondel.torch._checkpoints.participants import Participants
 
 
 def save_checkpoint(

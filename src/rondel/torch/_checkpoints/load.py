@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rondel.torch._checkpoint import background, saved
-from rondel.torch._checkpoint.participants import Participants
-from rondel.torch._checkpoint.saved import Plan, Save
+from rondel.torch._checkpoints import background, saved
+from rondel.torch._checkpoints.participants import Participants
+from rondel.torch._checkpoints.saved import Plan, Save
 from rondel.torch._state import extra_state, own_state, weights
 from rondel.torch._state.pieces import Split
 from rondel.torch._state.state_dicts import numbered, require_kind

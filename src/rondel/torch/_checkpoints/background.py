@@ -25,7 +25,7 @@ from rondel._errors import RondelError
 from rondel._interface import lifecycle
 from rondel._runtime import tracebacks, world
 from rondel.torch import _internals
-from rondel.torch._checkpoint.participants import Participants
+from rondel.torch._checkpoints.participants import Participants
 from rondel.torch._state import stored
 from rondel.torch._state.weights import memory_of
 

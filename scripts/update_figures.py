@@ -1,7 +1,7 @@
 """Measures the figures of the docs again, and writes them between their markers.
 
 Usage: update_figures.py [SECTION...]. All sections take about 55 minutes on a quiet machine, and
-the sections on links need what tests/testnet needs. The section `stages` needs DeepSpeed.
+the sections on links need what tests/testnet needs. `allreduce` and `stages` need DeepSpeed.
 Logs and results stay in build/bench.
 """
 
@@ -38,6 +38,12 @@ TESTNET = "0.956,100,1"
 TORCHRUN = "torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node"
 MPIRUN = "mpirun", "--allow-run-as-root", "--bind-to", "none", "-n"
 
+_OF_MPICH = Path(sys.prefix, "mpich")  # `make setup` installs it there.
+MPICH = {
+    "RONDEL_MPIRUN": f"{_OF_MPICH}/bin/mpiexec",
+    "MPI4PY_LIBMPI": f"{_OF_MPICH}/lib/libmpi.so.12",
+}
+
 TRACED = """
 import torch, rondel.torch as hvd
 from rondel.bench.training import trainers, workloads
@@ -67,13 +73,21 @@ def bench(
     hosts: int = 0,
     each: int = 2,
     program: tuple[object, ...] = ("rondel",),
+    launch: str = "",
     **variables: str,
 ) -> dict[str, Any]:
     ranks = max(hosts, 1) * each
     # Open MPI cannot see that the hosts share this machine's cores.
     variables |= {"OMPI_MCA_mpi_yield_when_idle": "1"} if ranks > (os.cpu_count() or 1) else {}
-    command = "rondel", "run", "-np", ranks, *places(hosts, each), *program, "bench", *flags.split()
-    run(name, *command, "--json", f"{name}.json", hosts=hosts, OMP_NUM_THREADS="1", **variables)
+    command = "rondel", "run", "-np", ranks, *places(hosts, each), *launch.split(), *program
+    words = *command, "bench", *flags.split(), "--json", f"{name}.json"
+    run(
+        name,
+        *words,
+        hosts=hosts * (2 if "--servers" in launch else 1),
+        OMP_NUM_THREADS="1",
+        **variables,
+    )
     return json.loads((WORK / f"{name}.json").read_text())
 
 
@@ -136,22 +150,34 @@ def machine(results: dict[str, Any]) -> str:
 
 
 def allreduce() -> None:
-    parts = [
-        bench("small", f"allreduce -b 4 -e 1K -f 256 -n 100 --contenders {EVERYONE}"),
-        bench("middle", f"allreduce -b 32K -e 1M -f 32 -n 100 --contenders {EVERYONE}"),
-        bench("large", f"allreduce -b 16M -e 256M -f 16 -n 11 -w 2 --contenders {EVERYONE}"),
-    ]
+    sizes = "-b 4 -e 1K -f 256 -n 200", "-b 32K -e 1M -f 32 -n 100", "-b 16M -e 256M -f 16 -n 11"
+    contenders = f"--contenders {EVERYONE},shared --deepspeed"
+    parts = [bench(f"allreduce-{n}", f"allreduce {s} {contenders}") for n, s in enumerate(sizes)]
     rows = [row for part in parts for row in part["rows"]]
     times = times_of({"rows": rows})
     ours, mpi, gloo = (times[name] for name in ("auto", "mpi", "gloo"))
     apart = {(row["contender"], row["size"]): row["out_of_place"]["time_us"] for row in rows}
-    headers = ["Size", "Rondel (µs)", "Open MPI (µs)", "Gloo (µs)", "/ Open MPI", "/ Gloo"]
+    headers = ["Size", "Rondel (µs)", "Open MPI (µs)", "/ Open MPI", "/ Gloo", "Shared / Open MPI"]
     body = []
     for s, own in ours.items():
-        cells = *map(number, (own, mpi[s], gloo[s])), over(own, mpi[s]), f"{own / gloo[s]:.3f}"
-        out_of_place = over(apart["auto", s], apart["mpi", s])
-        body.append([size_text(s), *cells, over_best(times, s), out_of_place])
+        cells = *map(number, (own, mpi[s])), over(own, mpi[s]), f"{own / gloo[s]:.3f}"
+        shared, out_of_place = (
+            over(times["shared"][s], mpi[s]),
+            over(apart["auto", s], apart["mpi", s]),
+        )
+        body.append([size_text(s), *cells, shared, over_best(times, s), out_of_place])
     table("allreduce", [*headers, "/ best forced", "Out of place / Open MPI"], body)
+    under = [
+        bench(f"mpich-{n}", f"allreduce {s} --contenders auto,mpi", **MPICH)
+        for n, s in enumerate(sizes)
+    ]
+    assert "MPICH" in under[0]["mpi"]
+    mpich = times_of({"rows": [row for part in under for row in part["rows"]]})
+    body = [
+        ["DeepSpeed", *(over(own, times["deepspeed"][s]) for s, own in ours.items())],
+        ["MPICH", *(over(own, mpich["mpi"][s]) for s, own in mpich["auto"].items())],
+    ]
+    table("peers", ["Rondel /", *map(size_text, ours)], body)
     shown = [row for row in rows if row["contender"] in ("auto", "mpi", "gloo")]
     plots.save(plots.collective(parts[0] | {"rows": shown}), IMAGES / "allreduce.svg")
     small, large = ([ours[s] / mpi[s] for s in ours if (s > 1024) == big] for big in (False, True))
@@ -171,8 +197,37 @@ def collectives() -> None:
     table("collectives", ["Rondel / Open MPI", *map(size_text, times["auto"])], rows)
 
 
+def calls() -> None:
+    times = bench("calls", "calls -n 101")["seconds"]
+    titles = {"named": "Named", "scaled": "Scaled", "process_set": "On a process set"}
+    rows = [
+        [f"{title} / plain", f"{1e6 * times[name]:.2f}", over(times[name], times["plain"])]
+        for name, title in (titles | {"numpy": "On a NumPy array"}).items()
+    ]
+    ratio = over(times["async"], times["mpi_async"])
+    rows.append(["Asynchronous / Open MPI", f"{1e6 * times['async']:.2f}", ratio])
+    table("calls", ["", "µs", "Ratio"], rows)
+    flags = "allreduce -b 4 -e 16M -f 64 -n 60 --contenders auto,mpi"
+    found = times_of(bench("crowded", flags, each=4))
+    ratios = [over(time, found["mpi"][size]) for size, time in found["auto"].items()]
+    table(
+        "crowded", ["Four ranks", *map(size_text, found["auto"])], [["Rondel / Open MPI", *ratios]]
+    )
+
+
+def servers() -> None:
+    flags = "allreduce -b 16M -e 16M -n 7 -w 1 --contenders auto,ring"
+    times = times_of(bench("servers", flags, 4, 1, launch="--servers h5,h6,h7,h8"))
+    ours, ring = (times[name][16 << 20] / 1e3 for name in ("auto", "ring"))
+    table(
+        "servers",
+        ["`auto` (ms)", "`ring` (ms)", "/ `ring`"],
+        [[number(ours), number(ring), over(ours, ring)]],
+    )
+
+
 def step() -> None:
-    rows = bench("step", "step -n 21 -w 4")["rows"]
+    rows = bench("step", "step -n 31 -w 4")["rows"]
 
     def body(ours: str, *others: str) -> list[list[str]]:
         return [
@@ -247,11 +302,19 @@ def overhead() -> None:
 def links() -> None:
     rows = []
     for hosts, each in (*LAYOUTS, (1, 4)):
-        flags = f"allreduce -b 64K -e 16M -f 16 -n 5 -w 1 --contenders {EVERYONE}"
-        times = times_of(bench(f"links-{hosts}x{each}", flags, hosts, each))
+        name, sizes = (
+            f"links-{hosts}x{each}",
+            ("-b 64K -e 64K -n 60", "-b 1M -e 16M -f 16 -n 5 -w 1"),
+        )
+        small, large = (
+            bench(name, f"allreduce {s} --contenders {EVERYONE}", hosts, each) for s in sizes
+        )
+        both = large | {"rows": small["rows"] + large["rows"]}
+        (WORK / f"{name}.json").write_text(json.dumps(both))
+        times = times_of(both)
         for size, ours in times["auto"].items():
             peers = times["mpi"][size], times["gloo"][size]
-            cells = *(number(t / 1e3) for t in (ours, *peers)), over(ours, *peers)
+            cells = *(f"{t / 1e3:.2f}" for t in (ours, *peers)), over(ours, *peers)
             layout = f"{hosts} \N{MULTIPLICATION SIGN} {each}"
             rows.append([layout, size_text(size), *cells, over_best(times, size)])
     headers = ["Hosts and ranks", "Size", "Rondel (ms)", "Open MPI (ms)", "Gloo (ms)"]
@@ -462,7 +525,7 @@ def elastic() -> None:
     table("recovery", headers, [[f"{seconds:.1f}" for seconds in found.values()]])
 
 
-SECTIONS = allreduce, collectives, step, stages, memory, overhead, links, overlap
+SECTIONS = allreduce, collectives, calls, step, stages, memory, overhead, links, overlap, servers
 SECTIONS += tcp_loopback, tcp_links, tcp_flows, torchrun, start, sockets, backend
 SECTIONS += slow_step, power_sgd, digits, model, gpt2, elastic
 

@@ -38,8 +38,8 @@ TOPICS = {
     "The job": "init shutdown rank size local_* cross_* is_* select_gpu describe *_timeline "
     "init_process_group rondel.run",
     "Collectives": "allreduce* broadcast* allgather* reducescatter* *alltoall* reduce* gather* "
-    "scatter* grouped_* sparse_* send* recv* barrier poll synchronize Average Sum Min Max Product "
-    "Adasum Bitwise*",
+    "scatter* grouped_* sparse_* send* recv* barrier poll synchronize empty Average Sum Min Max "
+    "Product Adasum Bitwise*",
     "Process sets": "ProcessSet *_process_set",
     "Errors": "RondelError *Error",
     "What is installed": "*_built *_enabled *_supported",

@@ -32,7 +32,7 @@ Schedule broadcast(const Topology& topology, std::uint64_t count, int root, int 
 }
 
 int cheapest_fanout(const Topology& topology, std::uint64_t bytes) {
-  const Wire wire = kAssumedCosts.slowest(topology);
+  const Wire wire = topology.costs().slowest(topology.host_count());
   const double chunk = std::min(double(bytes), kChunkBytes);
   const auto seconds = [&](int fanout) {
     const double hop = wire.latency + fanout * chunk * wire.per_byte;

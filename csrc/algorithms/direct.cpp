@@ -23,10 +23,11 @@ Schedule schedule(const Topology& topology, std::uint64_t count) {
 
 double seconds(const Topology& topology, const CostModel& costs, double bytes) {
   const double n = topology.size(), local = topology.fullest_host_size();
-  const Wire wire = costs.slowest(topology);
+  const Wire wire = costs.slowest(topology.host_count());
   // Each rank of a host sends two blocks to every rank elsewhere, all through one link. That
-  // is slowed when several hosts send to it at once.
-  const double blocks = topology.host_count() == 1 ? n - 1 : 1.25 * local * (n - local);
+  // is slowed when several hosts send to it at once, more than a switch buffers.
+  const double crowding = bytes > (256 << 10) ? 1.25 : 1;
+  const double blocks = topology.host_count() == 1 ? n - 1 : crowding * local * (n - local);
   return 2 * (wire.latency + (n - 2) * wire.gap + blocks * bytes / n * wire.per_byte);
 }
 

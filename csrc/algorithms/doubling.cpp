@@ -45,7 +45,7 @@ Schedule schedule(const Topology& topology, std::uint64_t count) {
 }
 
 double seconds(const Topology& topology, const CostModel& costs, double bytes) {
-  const Wire wire = costs.slowest(topology);
+  const Wire wire = costs.slowest(topology.host_count());
   const unsigned n = topology.size();
   const int rounds = int(std::bit_width(n)) + (std::has_single_bit(n) ? -1 : 1);
   // Every rank of a host uses its link at once, and each adds all of the data, not a share.

@@ -26,7 +26,7 @@ const Allreduce& between(const Topology& hosts, const CostModel& costs, double b
 Schedule schedule(const Topology& topology, std::uint64_t count) {
   const Topology hosts = topology.of_hosts();
   // A schedule knows no dtype, so it chooses as for float32.
-  const Allreduce& algorithm = between(hosts, kAssumedCosts, 4.0 * double(count));
+  const Allreduce& algorithm = between(hosts, topology.costs(), 4.0 * double(count));
   const int lanes = topology.fullest_host_size(), host = hosts.rank(), me = topology.rank();
   const auto carrier = [&](int on, int lane) {
     return topology.rank_on(on, lane * topology.host_size(on) / lanes);
@@ -77,7 +77,7 @@ double seconds(const Topology& topology, const CostModel& costs, double bytes) {
   const Topology hosts = topology.of_hosts();
   const double local = topology.fullest_host_size();
   const Wire& wire = costs.within;
-  const double across = between(hosts, kAssumedCosts, bytes).seconds(hosts, costs, bytes);
+  const double across = between(hosts, topology.costs(), bytes).seconds(hosts, costs, bytes);
   const double within = 2 * bytes * (local - 1) / local * wire.per_byte;
   const double first_slices = std::min(within, 2 * (local - 1) * kChunkBytes * wire.per_byte);
   const double ends = 2 * (wire.latency + (local - 1) * wire.gap) + first_slices;

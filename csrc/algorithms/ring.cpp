@@ -27,7 +27,7 @@ Schedule schedule(const Topology& topology, std::uint64_t count) {
 }
 
 double seconds(const Topology& topology, const CostModel& costs, double bytes) {
-  const Wire wire = costs.slowest(topology);
+  const Wire wire = costs.slowest(topology.host_count());
   const double n = topology.size();
   return 2 * (n - 1) * (wire.latency + bytes / n * wire.per_byte);
 }

@@ -8,13 +8,20 @@
 #include <numeric>
 #include <vector>
 
+#include "algorithms/costs.hpp"
+
 namespace rondel {
 
 class Topology {
  public:
-  // hosts[r] numbers the host of rank r, from 0 and without gaps.
-  Topology(int rank, std::vector<int> hosts)
-      : rank_(rank), hosts_(std::move(hosts)), ranks_(hosts_.size()), positions_(hosts_.size()) {
+  // hosts[r] numbers the host of rank r, from 0 and without gaps. Summation servers are no
+  // ranks, but have the numbers that follow the ranks'.
+  Topology(int rank, std::vector<int> hosts, int servers = 0)
+      : rank_(rank),
+        servers_(servers),
+        hosts_(std::move(hosts)),
+        ranks_(hosts_.size()),
+        positions_(hosts_.size()) {
     std::iota(ranks_.begin(), ranks_.end(), 0);
     std::ranges::stable_sort(ranks_, {}, [&](int r) { return hosts_[r]; });
     for (int position = 0; position < size(); ++position) {
@@ -29,6 +36,21 @@ class Topology {
 
   int rank() const { return rank_; }
   int size() const { return int(hosts_.size()); }
+  int servers() const { return servers_; }
+  Topology without_servers() const {
+    Topology plain = *this;
+    plain.servers_ = 0;
+    return plain;
+  }
+
+  // The tuning must outlive the topology.
+  Topology following(const Tuning& tuning) && {
+    tuning_ = &tuning;
+    return std::move(*this);
+  }
+  const Tuning* tuning() const { return tuning_; }
+  const CostModel& costs() const { return tuning_ ? tuning_->costs : kAssumedCosts; }
+
   int position() const { return positions_[rank_]; }
   int position_of(int rank) const { return positions_[rank]; }
   // Positions wrap round, in both directions.
@@ -62,7 +84,8 @@ class Topology {
   bool is_local(int rank) const { return hosts_[rank] == hosts_[rank_]; }
 
  private:
-  int rank_;
+  int rank_, servers_;
+  const Tuning* tuning_ = nullptr;
   std::vector<int> hosts_, ranks_, positions_, host_starts_;
   std::vector<int> weights_before_;  // by position; empty if each weighs 1
   int fullest_ = 0;

@@ -65,7 +65,7 @@ Schedule schedule(const Topology& topology, std::uint64_t count) {
 }
 
 double seconds(const Topology& topology, const CostModel& costs, double bytes) {
-  const Wire wire = costs.slowest(topology);
+  const Wire wire = costs.slowest(topology.host_count());
   const double hop = wire.latency + std::min(bytes / 2, kChunkBytes) * wire.per_byte;
   // A host with several ranks has up to twice as many tree edges that leave it.
   const double crossings = topology.host_count() > 1 && topology.fullest_host_size() > 1 ? 2 : 1;

@@ -38,6 +38,8 @@ void bind_gpu(nb::module_& module);
 void bind_watchdog(nb::module_& module);
 void bind_exits(nb::module_& module);
 void bind_memory(nb::module_& module);
+void bind_windows(nb::module_& module);
+void bind_summation(nb::module_& module);
 void bind_thin(nb::module_& module);
 void bind_inspection(nb::module_& module);
 

@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "algorithms/algorithms.hpp"
 #include "bindings/group.hpp"
 #include "device/instructions.hpp"
 #include "engine/diagnostics.hpp"
@@ -104,6 +105,7 @@ std::shared_ptr<T> pointer_of(const Shared<T>* shared) {
 
 void bind_engine(nb::module_& module) {
   using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+  using WireCosts = std::tuple<double, double, double>;
   using EngineRef = Shared<Engine>;
   bind_descriptions(module);
   bind_wiring(module);
@@ -169,25 +171,48 @@ void bind_engine(nb::module_& module) {
       .def(
           "__init__",
           [](EngineRef* self, const Shared<SharedMemory>& doorbells, int own_doorbell,
-             bool may_spin) {
-            new (self) EngineRef{
-                owned_by_this_process(new Engine(doorbells.pointer, own_doorbell, may_spin))};
+             bool may_spin, int threads) {
+            new (self) EngineRef{owned_by_this_process(
+                new Engine(doorbells.pointer, own_doorbell, may_spin, threads))};
           },
-          "doorbells"_a, "own_doorbell"_a, "may_spin"_a)
+          "doorbells"_a, "own_doorbell"_a, "may_spin"_a, "threads"_a = 1)
       .def(
           "add_group",
           [](const EngineRef& self, std::uint64_t id, std::vector<int> ranks, int rank,
              std::vector<int> hosts, const Shared<SharedMemory>* channels, std::size_t offset,
              std::vector<int> doorbells, const Shared<Network>* network,
-             std::vector<int> network_ranks) {
-            const Wiring wiring{pointer_of(channels), offset, doorbells, pointer_of(network),
-                                network_ranks};
+             std::vector<int> network_ranks, std::vector<int> nodes, int servers,
+             const Shared<Network>* servers_network) {
+            nodes.resize(doorbells.size(), -1);
+            const Wiring wiring{pointer_of(channels),
+                                offset,
+                                doorbells,
+                                nodes,
+                                pointer_of(network),
+                                network_ranks,
+                                pointer_of(servers_network)};
             const nb::gil_scoped_release released;
             return GroupRef{self.pointer,
-                            self.pointer->add_group({rank, hosts}, {id, ranks}, wiring)};
+                            self.pointer->add_group({rank, hosts, servers}, {id, ranks}, wiring)};
           },
           "id"_a, "ranks"_a, "rank"_a, "hosts"_a, "channels"_a.none(), "offset"_a, "doorbells"_a,
-          "network"_a.none(), "network_ranks"_a)
+          "network"_a.none(), "network_ranks"_a, "nodes"_a = std::vector<int>(), "servers"_a = 0,
+          "servers_network"_a = nb::none())
+      .def(
+          "set_tuning",
+          [](const EngineRef& self, WireCosts within, WireCosts across, int ranks,
+             const std::vector<std::tuple<std::uint64_t, int>>& winners) {
+            Tuning tuning{{std::make_from_tuple<Wire>(within), std::make_from_tuple<Wire>(across)},
+                          ranks,
+                          {}};
+            for (const auto& [least_bytes, index] : winners) {
+              if (std::size_t(index) >= allreduces().size())
+                throw nb::value_error("no such algorithm");
+              tuning.winners.push_back({least_bytes, allreduces()[index]});
+            }
+            self.pointer->set_tuning(std::move(tuning));
+          },
+          WithoutGil())
       .def(
           "trace",
           [](const EngineRef& self, bool on) {

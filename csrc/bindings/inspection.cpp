@@ -67,9 +67,17 @@ void bind_inspection(nb::module_& module) {
     return names;
   });
 
-  module.def("cheapest_allreduce", [](std::vector<int> hosts, std::uint64_t bytes) {
-    return cheapest_allreduce(Topology(0, std::move(hosts)), bytes).name;
-  });
+  module.def(
+      "cheapest_allreduce",
+      [](std::vector<int> hosts, std::uint64_t bytes, int servers) {
+        return cheapest_allreduce(Topology(0, std::move(hosts), servers), bytes).name;
+      },
+      "hosts"_a, "bytes"_a, "servers"_a = 0);
+  module.attr("ASSUMED_COSTS") =
+      nb::make_tuple(nb::make_tuple(kAssumedCosts.within.latency, kAssumedCosts.within.gap,
+                                    kAssumedCosts.within.per_byte),
+                     nb::make_tuple(kAssumedCosts.across.latency, kAssumedCosts.across.gap,
+                                    kAssumedCosts.across.per_byte));
 
   // Returns the most steps that any algorithm has for one rank.
   module.def("rehearse_planning", [](std::vector<int> hosts) {
@@ -96,15 +104,15 @@ void bind_inspection(nb::module_& module) {
   module.def(
       "schedules",
       [](std::string_view name, const std::vector<int>& hosts,
-         const std::vector<std::uint64_t>& counts, int root) {
+         const std::vector<std::uint64_t>& counts, int root, int servers) {
         nb::list all;
-        for (int rank = 0; rank < int(hosts.size()); ++rank) {
-          const Schedule schedule = schedule_of(name, Topology(rank, hosts), counts, root);
+        for (int rank = 0; rank < int(hosts.size()) + servers; ++rank) {
+          const Schedule schedule = schedule_of(name, Topology(rank, hosts, servers), counts, root);
           all.append(nb::make_tuple(raw(schedule.blocks), raw(schedule.steps)));
         }
         return all;
       },
-      "name"_a, "hosts"_a, "counts"_a, "root"_a = 0);
+      "name"_a, "hosts"_a, "counts"_a, "root"_a = 0, "servers"_a = 0);
 
   module.def(
       "run_kernel",

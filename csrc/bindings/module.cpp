@@ -40,6 +40,8 @@ NB_MODULE(_core, module) {
   rondel::bind_watchdog(module);
   rondel::bind_exits(module);
   rondel::bind_memory(module);
+  rondel::bind_windows(module);
+  rondel::bind_summation(module);
   rondel::bind_thin(module);
   rondel::bind_inspection(module);
 }

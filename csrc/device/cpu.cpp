@@ -146,7 +146,7 @@ void prefer_huge_pages(std::byte* data, std::size_t bytes) {
   if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
 }
 
-Cpu::Cpu(std::string_view instruction_set) {
+Cpu::Cpu(std::string_view instruction_set, int threads) : team_(threads) {
   for_each_instruction_set([&]<class Isa>(Isa) {
     if (instruction_set != Isa::name || !Isa::available()) return;
     launch_ = [](const Kernel& kernel, std::span<const Segment> segments) {
@@ -165,6 +165,31 @@ Memory Cpu::allocate(std::size_t bytes) {
 }
 
 void Cpu::launch(const Kernel& kernel, std::span<const Segment> segments) {
+  if (!uses_team_) return launch_alone(kernel, segments);
+  constexpr std::size_t kLeastPartBytes = 32 << 10, kPartsForAThread = 4;
+  const std::size_t in_size = size_of(kernel.from), out_size = size_of(kernel.to);
+  std::size_t total = 0;
+  for (const Segment& segment : segments) total += segment.count;
+  const std::size_t even = total / (kPartsForAThread * threads()) / kBlock * kBlock;
+  const std::size_t length = std::max(kLeastPartBytes / in_size, even);
+  launch_alone(kernel, {});  // A kernel that is refused must throw on this thread.
+  for_each_part((total + length - 1) / length, [&](std::size_t part) {
+    std::size_t skipped = part * length, left = length;
+    for (auto each = segments.begin(); each != segments.end() && left > 0; ++each) {
+      const std::size_t start = std::min<std::size_t>(skipped, each->count);
+      const std::size_t count = std::min<std::size_t>(left, each->count - start);
+      skipped -= start;
+      left -= count;
+      const auto from = [&](const void* data) {
+        return data ? static_cast<const std::byte*>(data) + start * in_size : nullptr;
+      };
+      std::byte* const out = static_cast<std::byte*>(each->out) + start * out_size;
+      if (count > 0) run_alone(kernel, {out, from(each->first), from(each->second), count});
+    }
+  });
+}
+
+void Cpu::launch_alone(const Kernel& kernel, std::span<const Segment> segments) const {
   if (only_copies(kernel)) {
     const std::size_t size = size_of(kernel.from);
     for (const Segment& segment : segments) {

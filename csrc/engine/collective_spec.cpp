@@ -78,6 +78,13 @@ void plan_reduction(CollectiveSpec& spec, const CollectiveSpec::Options& options
   }
 }
 
+std::uint64_t hash_of(const CollectiveSpec& spec, std::string_view dtype) {
+  return Hash(spec.kind, spec.reduction, spec.algorithm, spec.root, spec.prescale, spec.postscale,
+              spec.item_bytes, dtype, spec.wire, spec.despite_join, spec.gives_zeros,
+              spec.equal_rows)
+      .value();
+}
+
 }  // namespace
 
 std::string_view name_of(Kind kind) {
@@ -113,10 +120,15 @@ CollectiveSpec CollectiveSpec::make(Kind kind, const Options& options) {
   spec.in_order = options.in_order;
   options.dtype.copy(spec.dtype, sizeof(spec.dtype) - 1);
   if (spec.reduces()) plan_reduction(spec, options);
-  spec.hash = Hash(kind, spec.reduction, spec.algorithm, spec.root, spec.prescale, spec.postscale,
-                   spec.item_bytes, options.dtype, spec.wire, spec.despite_join, spec.gives_zeros,
-                   spec.equal_rows)
-                  .value();
+  spec.hash = hash_of(spec, options.dtype);
+  return spec;
+}
+
+CollectiveSpec CollectiveSpec::scaled(double pre, double post) const {
+  CollectiveSpec spec = *this;
+  spec.prescale = pre;
+  spec.postscale = post;
+  spec.hash = hash_of(spec, dtype);
   return spec;
 }
 

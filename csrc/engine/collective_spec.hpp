@@ -50,6 +50,9 @@ struct CollectiveSpec {  // plain data, since ranks send it to each other
   // Throws std::invalid_argument for a combination that has no meaning.
   static CollectiveSpec make(Kind kind, const Options& options);
 
+  // Returns the spec of a reduction that may be scaled, with other finite factors.
+  CollectiveSpec scaled(double prescale, double postscale) const;
+
   bool reduces() const {
     return kind == Kind::Allreduce || kind == Kind::ReduceScatter || kind == Kind::Reduce;
   }

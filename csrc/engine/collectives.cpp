@@ -5,9 +5,11 @@
 #include "algorithms/algorithms.hpp"
 #include "device/dispatch.hpp"
 #include "engine/adasum.hpp"
+#include "engine/in_windows.hpp"
 #include "engine/join.hpp"
 #include "engine/on_gpu.hpp"
 #include "engine/opening.hpp"
+#include "engine/summation.hpp"
 #include "engine/vendor_calls.hpp"
 
 namespace rondel {
@@ -26,20 +28,26 @@ std::byte* start_of(const Buffer& buffer) { return buffer.all().head().data(); }
 
 // Null stands for the vendor's.
 const Allreduce* choose_allreduce(const CollectiveSpec& spec, std::uint64_t bytes,
-                                  const Context& context, const Path& path) {
+                                  const Topology& topology, const Context& context,
+                                  const Path& path) {
   if (spec.algorithm >= 0) return allreduces()[spec.algorithm];
   const Combination combination = combination_of(spec, context);
   const bool offered = vendor_has_allreduce(path.vendor, combination);
   if (spec.algorithm == CollectiveSpec::kVendor) return offered ? nullptr : &kRing;
   if (offered && path.vendor_is_faster && vendor_is_faithful(combination)) return nullptr;
-  return &cheapest_allreduce(context.topology, bytes);
+  return &cheapest_allreduce(topology, bytes);
 }
 
 Routine allreduce(Operation& operation, const Context& context, const Path& path) {
   const CollectiveSpec& spec = operation.call.spec;
   const Combination combination = combination_of(spec, context);
   const std::uint64_t bytes = wire_bytes(spec, operation.input);
-  const Allreduce* algorithm = choose_allreduce(spec, bytes, context, path);
+  std::optional<Topology> among_ranks;  // The servers add only host memory.
+  if (operation.call.on_gpu && context.topology.servers() > 0)
+    among_ranks = context.topology.without_servers();
+  const Topology& topology = among_ranks ? *among_ranks : context.topology;
+  const Allreduce* algorithm =
+      operation.is_alike ? &kDirect : choose_allreduce(spec, bytes, topology, context, path);
   ++context.counters
         .allreduces[algorithm ? algorithm->name : algorithm_name(CollectiveSpec::kVendor)];
 
@@ -48,9 +56,16 @@ Routine allreduce(Operation& operation, const Context& context, const Path& path
   const bool converts = !only_copies(to_wire(spec));
   if (converts) path.device.run(to_wire(spec), work.all(), operation.input.all());
   const Buffer& input = converts ? work : operation.input;
-  if (algorithm) {
-    path.executor.start(algorithm->schedule(context.topology, bytes / size_of(spec.wire)), input,
-                        work, combination);
+  if (operation.is_alike) {
+    ++context.counters.in_windows;
+    co_await reduce_in_windows(operation, context);
+  } else if (algorithm) {
+    const std::uint64_t count = bytes / size_of(spec.wire);
+    if (algorithm == &kServers) {
+      const Order order{count, combination};
+      co_await send_order(order, topology, path.executor);
+    }
+    path.executor.start(algorithm->schedule(topology, count), input, work, combination);
     co_await path.executor;
   } else {
     const bool is_gradient = operation.call.step >= 0;
@@ -154,9 +169,13 @@ Routine run_alltoall(Operation& operation, const Context& context, const Path& p
     return Buffer(reinterpret_cast<std::byte*>(numbers.data()), 8 * numbers.size());
   };
   const Buffer splits = buffer_of(operation.splits), rows = buffer_of(operation.rows);
-  const std::vector<std::uint64_t> one_number(topology.size(), 8);
-  context.host.executor.start(alltoall(topology, one_number, one_number), splits, rows);
-  co_await context.host.executor;
+  if (operation.is_alike) {
+    operation.rows = operation.splits;
+  } else {
+    const std::vector<std::uint64_t> one_number(topology.size(), 8);
+    context.host.executor.start(alltoall(topology, one_number, one_number), splits, rows);
+    co_await context.host.executor;
+  }
   co_await send_splits(operation, context, path);
 }
 
@@ -304,6 +323,8 @@ Routine perform(Operation& operation, const Context& context) {
   if (context.is_traced) operation.agreed = Clock::now();
   read_exchange(operation, context, is_whole);
   if (operation.call.spec.kind == Kind::Leave) {
+    const Order stop;
+    co_await send_order(stop, context.topology, context.host.executor);
     co_await close_gpus(context);
   } else if (operation.call.spec.kind == Kind::Join) {
     co_await find_last(operation, context.exchange, context.topology);

@@ -3,16 +3,19 @@
 
 #include <map>
 
+#include "device/cpu.hpp"
 #include "engine/exchange.hpp"
 #include "engine/gpu_route.hpp"
 #include "engine/launch_order.hpp"
 #include "engine/operation.hpp"
+#include "transport/host.hpp"
 
 namespace rondel {
 
 struct Counters {
   std::uint64_t operations = 0, negotiations = 0, exchanges = 0;
-  std::uint64_t over_nccl = 0, staged = 0;               // operations on a GPU
+  std::uint64_t over_nccl = 0, staged = 0;  // operations on a GPU
+  std::uint64_t in_windows = 0;
   std::map<std::string_view, std::uint64_t> allreduces;  // by algorithm
 };
 
@@ -20,6 +23,8 @@ struct Context {
   const Topology& topology;
   Exchange& exchange;
   Path host;
+  Cpu& cpu;
+  const HostTransport& transport;
   GpuRoute& gpus;
   LaunchToken& token;
   std::uint64_t group;  // its id

@@ -2,9 +2,9 @@
 
 #include "algorithms/algorithms.hpp"
 #include "device/instructions.hpp"
+#include "device/thread.hpp"
 #include "engine/callers.hpp"
 #include "engine/diagnostics.hpp"
-#include "transport/thread.hpp"
 
 namespace rondel {
 namespace {
@@ -18,10 +18,12 @@ constexpr Clock::duration kLongestSleep = 1s;
 
 }  // namespace
 
-Engine::Engine(std::shared_ptr<SharedMemory> doorbells, int own_doorbell, bool may_spin)
+Engine::Engine(std::shared_ptr<SharedMemory> doorbells, int own_doorbell, bool may_spin,
+               int threads)
     : doorbells_(std::move(doorbells)),
       doorbell_(reinterpret_cast<Doorbell*>(doorbells_->data())[own_doorbell]),
       may_spin_(may_spin),
+      cpu_(instruction_sets().front(), threads),
       shared_{reinterpret_cast<Doorbell*>(doorbells_->data()), cpu_} {
   progress_thread_ = start_thread("rondel", [this] { keep_moving(); });
 }
@@ -43,6 +45,14 @@ std::shared_ptr<Group> Engine::add_group(Topology topology, GroupMembers members
   return exclusively([&] {
     return groups_.emplace_back(std::make_shared<Group>(topology, members, wiring, shared_));
   });
+}
+
+void Engine::add_window(std::shared_ptr<Window> window) {
+  exclusively([&] { shared_.windows.add(std::move(window)); });
+}
+
+void Engine::set_tuning(Tuning tuning) {
+  exclusively([&] { shared_.tuning = std::move(tuning); });
 }
 
 void Engine::submit(std::shared_ptr<Group> group, std::shared_ptr<Operation> operation,
@@ -73,15 +83,16 @@ void Engine::submit_any(std::shared_ptr<Operation> receive, Inbox probes) {
   wake_progress_thread();
 }
 
-bool Engine::try_at_once(Group& group, Operation& operation) {
-  if (!may_spin_ || unfinished_ > 0) return false;
+bool Engine::try_at_once(Group& group, Operation& operation, bool then_waits) {
+  // A caller that has other work must not give its core away.
+  if (!(may_spin_ || then_waits) || unfinished_ > 0) return false;
   const std::unique_lock lock(drive_mutex_, std::try_to_lock);
-  return lock && !failure_ && !shared_.trace.is_on && group.try_at_once(operation);
+  return lock && !failure_ && !shared_.trace.is_on && group.try_at_once(operation, may_spin_);
 }
 
 bool Engine::wait(const Operation& operation, Clock::duration limit) {
   ++waiters_;
-  drive_until([&] { return operation.is_done(); }, kWaiterSpin, limit);
+  drive_until([&] { return operation.is_done(); }, true, limit);
   const bool last = --waiters_ == 0;
   if (unfinished_ > 0) {  // somebody has to take over
     doorbell_.ring();
@@ -91,7 +102,8 @@ bool Engine::wait(const Operation& operation, Clock::duration limit) {
 }
 
 template <class Condition>
-void Engine::drive_until(Condition condition, Clock::duration spin, Clock::duration limit) {
+void Engine::drive_until(Condition condition, bool is_waiter, Clock::duration limit) {
+  const Clock::duration spin = is_waiter ? kWaiterSpin : kProgressSpin;
   Clock::duration patience{};
   if (condition()) return;
   const bool began = try_advance({}, patience);
@@ -103,6 +115,8 @@ void Engine::drive_until(Condition condition, Clock::duration spin, Clock::durat
     bool progress = try_advance(idle, patience);
     if (!progress && may_spin_ && idle < spin) {
       relax();
+    } else if (!progress && is_waiter && idle < spin) {
+      std::this_thread::yield();  // The rank that it waits for may need this very core.
     } else if (!progress) {
       doorbell_.sleep_unless([&] {
         progress = try_advance(idle, patience, true);
@@ -146,6 +160,7 @@ bool Engine::advance() {
   }
   for (auto& [group, operation] : taken_) group->accept(std::move(operation));
   taken_.clear();
+  shared_.is_awaited = waiters_ > 0;
   shared_.is_one_group_busy = std::ranges::count_if(groups_, &Group::is_busy) == 1;
   try {
     for (const auto& group : groups_) progress |= !failure_ && group->advance();
@@ -194,7 +209,7 @@ void Engine::keep_moving() {
   Clock::duration pause = kLeastPause;
   std::uint64_t operations = 0;
   while (!stopping_) {
-    drive_until([&] { return stopping_ || !wanted(); }, kProgressSpin, Clock::duration::max());
+    drive_until([&] { return stopping_ || !wanted(); }, false, Clock::duration::max());
     if (unfinished_ > 0) doorbell_.ring();  // a waiter takes over
     std::unique_lock parked(park_mutex_);
     if (unparked_.wait_for(parked, pause, [&] { return stopping_ || wanted(); })) continue;
@@ -301,6 +316,8 @@ std::map<std::string, std::uint64_t> Engine::statistics() {
                                                  {"nccl_bytes", shared_.traffic.nccl_bytes},
                                                  {"over_nccl", shared_.counters.over_nccl},
                                                  {"staged", shared_.counters.staged},
+                                                 {"in_windows", shared_.counters.in_windows},
+                                                 {"parts_helped", cpu_.parts_helped()},
                                                  {"operations", shared_.counters.operations},
                                                  {"exchanges", shared_.counters.exchanges},
                                                  {"negotiations", shared_.counters.negotiations}};

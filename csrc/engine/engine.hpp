@@ -16,12 +16,16 @@ namespace rondel {
 class Engine {
  public:
   // `doorbells` has one for each rank of this host. With `may_spin`, every rank has a core of its
-  // own.
-  Engine(std::shared_ptr<SharedMemory> doorbells, int own_doorbell, bool may_spin);
+  // own. Large operations use this rank's `threads` while the program waits for them.
+  Engine(std::shared_ptr<SharedMemory> doorbells, int own_doorbell, bool may_spin, int threads);
   ~Engine() { stop(); }
 
   // The engine lets go of a group once its ranks have left it.
   std::shared_ptr<Group> add_group(Topology topology, GroupMembers members, Wiring wiring);
+
+  void add_window(std::shared_ptr<Window> window);
+  // All ranks must call this at the same point, with nothing in flight.
+  void set_tuning(Tuning tuning);
 
   // With `then_waits`, the caller promises to go straight on to `wait`.
   void submit(std::shared_ptr<Group> group, std::shared_ptr<Operation> operation, bool then_waits);
@@ -30,7 +34,7 @@ class Engine {
   void submit_any(std::shared_ptr<Operation> receive, Inbox probes);
   // Runs an operation whose data rides on its signature, if nothing else is in flight and the other
   // ranks are about as far. If this returns false, the caller must submit it, and soon.
-  bool try_at_once(Group& group, Operation& operation);
+  bool try_at_once(Group& group, Operation& operation, bool then_waits);
   // Drives until the operation is done, for at most about `limit`. Returns whether it is.
   bool wait(const Operation& operation, Clock::duration limit);
 
@@ -55,7 +59,7 @@ class Engine {
 
  private:
   template <class Condition>
-  void drive_until(Condition condition, Clock::duration spin, Clock::duration limit);
+  void drive_until(Condition condition, bool is_waiter, Clock::duration limit);
   template <class Function>
   auto exclusively(Function function);
   bool try_advance(Clock::duration idle, Clock::duration& patience, bool then_sleeps = false);

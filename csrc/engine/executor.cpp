@@ -25,6 +25,11 @@ void Executor::start(Schedule schedule, const Buffer& input, const Buffer& outpu
                      Combination combination) {
   input_ = &input;
   output_ = &output;
+  // Only two single pieces of memory are known to be apart.
+  const Range in = input.all(), out = output.all();
+  const std::byte *const from = in.head().data(), *const to = out.head().data();
+  is_in_place_ =
+      !in.contiguous() || !out.contiguous() || (from < to + out.bytes() && to < from + in.bytes());
   combination_ = combination;
   item_bytes_ = size_of(combination.dtype);
   blocks_ = std::move(schedule.blocks);
@@ -36,6 +41,11 @@ void Executor::start(Schedule schedule, const Buffer& input, const Buffer& outpu
     const std::uint64_t slices = (blocks_[step.block].count * item_bytes_ + chunk - 1) / chunk;
     const bool follows_send = previous != kNone && stages_[previous].step.action == Action::Send;
     const int last_write = follows_send ? stages_[previous].last_write : previous;
+    for (int send = previous; step.action != Action::Send && send != last_write;
+         send = stages_[send].previous) {
+      Stage& earlier = stages_[send];
+      earlier.may_lend &= earlier.step.round < step.round || !holds_up_writes(earlier);
+    }
     stages_.push_back({step, previous, last_write, reads_input, slices});
     ticks_ = std::max(ticks_, step.round + slices);
   };
@@ -95,7 +105,7 @@ bool Executor::is_ready(const Task& task) const {
   const Stage& stage = stages_[task.stage];
   if (stage.step.action != Action::Send) {
     for (int send = stage.previous; send != stage.last_write; send = stages_[send].previous) {
-      if (stages_[send].finished <= task.slice) return false;
+      if (stages_[send].finished <= task.slice && holds_up_writes(stages_[send])) return false;
     }
   }
   return stage.last_write == kNone || stages_[stage.last_write].finished > task.slice;
@@ -115,7 +125,10 @@ bool Executor::try_start(Task& task) {
   if (own.started != task.turn) return false;
   Link& link = transport_.link(stage.step.peer);
   if (stage.step.action == Action::Send) {
-    if (!is_ready(task) || !link.start_send(range(task, stage.reads_input))) return false;
+    if (!is_ready(task)) return false;
+    const Range data = range(task, stage.reads_input);
+    const bool lends = stage.may_lend && link.can_lend(data);
+    if (lends ? !(task.loan = link.lend(data)) : !link.start_send(data)) return false;
   } else {
     const Range out = range(task, false);
     const bool direct = stage.step.action == Action::Receive && out.contiguous() && is_ready(task);
@@ -135,7 +148,7 @@ bool Executor::try_finish(Task& task) {
     if (own.finished != task.turn) return false;
     Link& link = transport_.link(stage.step.peer);
     if (stage.step.action == Action::Send) {
-      if (!link.finish_send()) return false;
+      if (task.loan ? !link.is_returned(task.loan) : !link.finish_send()) return false;
     } else {
       std::byte* message = link.arrived();
       if (!message || !is_ready(task)) return false;

@@ -7,7 +7,8 @@
 // Tasks open tick by tick, a window of ticks at a time, and then go as soon as their data allow.
 // Both ends of a link list its messages in the same order, so messages need no tags. A task waits
 // only for tasks of earlier ticks, or for a send or an earlier reduction of its own tick, so the
-// oldest tick can always finish.
+// oldest tick can always finish. A loan lasts until the peer has taken the data, so a block is not
+// lent in a round that also overwrites it.
 #pragma once
 
 #include "algorithms/schedule.hpp"
@@ -46,6 +47,7 @@ class Executor final : public Activity {
     bool reads_input;
     std::uint64_t slices;
     std::uint64_t finished = 0;
+    bool may_lend = true;
   };
 
   struct Lane {  // one direction of a link
@@ -57,12 +59,14 @@ class Executor final : public Activity {
     std::uint64_t slice;
     std::uint64_t turn;  // its place in its lane
     enum { Open, Started, Finished } state = Open;
+    std::uint64_t loan = 0;  // the ticket, if a send has lent its data
   };
 
   void open_ticks();
   bool try_start(Task& task);
   bool try_finish(Task& task);
   bool is_ready(const Task& task) const;
+  bool holds_up_writes(const Stage& send) const { return is_in_place_ || !send.reads_input; }
 
   Lane& lane(const Step& step) { return lanes_[2 * step.peer + (step.action == Action::Send)]; }
   Range range(const Task& task, bool input) const;
@@ -73,6 +77,7 @@ class Executor final : public Activity {
 
   const Buffer* input_ = nullptr;
   const Buffer* output_ = nullptr;
+  bool is_in_place_ = false;
   Combination combination_;
   std::size_t item_bytes_ = 1;
   std::vector<Block> blocks_;

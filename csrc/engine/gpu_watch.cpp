@@ -1,6 +1,6 @@
 #include "engine/gpu_watch.hpp"
 
-#include "transport/thread.hpp"
+#include "device/thread.hpp"
 
 namespace rondel {
 

@@ -1,6 +1,7 @@
 #include "engine/group.hpp"
 
 #include <numeric>
+#include <thread>
 
 #include "algorithms/algorithms.hpp"
 #include "device/instructions.hpp"
@@ -27,27 +28,29 @@ bool is_spent_probe(const std::shared_ptr<Operation>& operation) {
 }  // namespace
 
 Group::Group(Topology topology, GroupMembers members, Wiring wiring, EngineShared& shared)
-    : topology_(std::move(topology)),
+    : topology_(std::move(topology).following(shared.tuning)),
       members_(std::move(members)),
       shared_(shared),
-      transport_(topology_, std::move(wiring), shared.doorbells, shared.cpu, shared.traffic),
+      transport_(topology_, std::move(wiring), shared.doorbells, shared.windows, shared.cpu,
+                 shared.traffic),
       exchange_(topology_, transport_, shared.cpu, shared.counters.exchanges),
-      executor_(transport_, shared.cpu, topology_.size()),
+      executor_(transport_, shared.cpu, topology_.size() + topology_.servers()),
       gpus_(topology_, members_.ranks[topology_.rank()], transport_, exchange_, executor_,
             shared.is_one_group_busy, shared.traffic),
-      context_{
-          topology_,       exchange_,         {shared.cpu, executor_, transport_.vendor(), false},
-          gpus_,           shared.token,      members_.id,
-          shared.counters, shared.trace.is_on} {}
+      context_{topology_,         exchange_,   {shared.cpu, executor_, transport_.vendor(), false},
+               shared.cpu,        transport_,  gpus_,
+               shared.token,      members_.id, shared.counters,
+               shared.trace.is_on} {}
 
-bool Group::try_at_once(Operation& operation) {
-  const int most_looks = transport_.uses_network() ? 80 : 400;  // some 20 us, with the GIL held
+bool Group::try_at_once(Operation& operation, bool may_spin) {
+  // These take some 20 us, with the GIL held.
+  const int most_looks = !may_spin ? 8 : transport_.uses_network() ? 80 : 400;
   if (!pending_.empty() || turn_ || is_reserved_ || is_closed_ || transport_.needs_polling() ||
       !rides(operation, context_))
     return false;
-  operation.call.number = counts_.calls++;
+  operation.call.number = operation.call.name ? 0 : counts_.calls++;
   open_exchange(operation, context_);
-  for (int looks = 0; looks < most_looks; ++looks, relax()) {
+  for (int looks = 0; looks < most_looks; ++looks, may_spin ? relax() : std::this_thread::yield()) {
     if (exchange_.advance() != Progress::Done) continue;
     if (!exchange_.agreed()) break;
     read_exchange(operation, context_, true);
@@ -93,8 +96,10 @@ bool Group::advance() {
       next = pending_.begin();
     }
     turn_is_vendors_ = (*next)->call.spec.algorithm == CollectiveSpec::kVendor;
+    turn_is_large_ = (*next)->output.bytes() >= Cpu::kLeastTeamBytes;
     turn_.emplace(take_turn(*next));
   }
+  shared_.cpu.use_team(shared_.is_awaited && turn_is_large_);
   const Progress progress = turn_->advance();
   if (progress == Progress::Done) turn_.reset();
   if (progress == Progress::None) {  // a peer may be lost, or stuck behind an error

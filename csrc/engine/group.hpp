@@ -19,7 +19,10 @@ namespace rondel {
 // What the groups of one engine share.
 struct EngineShared {
   Doorbell* doorbells;  // of all ranks on this host
-  Device& cpu;
+  Cpu& cpu;
+  Windows windows{};
+  Tuning tuning{};
+  bool is_awaited = false;  // by some thread of the program, whose rank's cores are thus free
   Traffic traffic{};
   Counters counters{};
   LaunchToken token{};
@@ -33,6 +36,7 @@ class Group {
   Group(Topology topology, GroupMembers members, Wiring wiring, EngineShared& shared);
 
   const Topology& topology() const { return topology_; }
+  const std::vector<int>& ranks() const { return members_.ranks; }
   std::uint64_t id() const { return members_.id; }
   bool is_busy() const { return !pending_.empty(); }
   // All ranks have left it, and it has failed whatever came later.
@@ -44,7 +48,7 @@ class Group {
   bool listen() { return transport_.listen(); }
 
   // If it gives up with the operation offered, the group stands still until that is accepted.
-  bool try_at_once(Operation& operation);
+  bool try_at_once(Operation& operation, bool may_spin);
   void accept(std::shared_ptr<Operation> operation);
   // Whether it got anywhere.
   bool advance();
@@ -80,7 +84,8 @@ class Group {
   std::uint64_t sequence_ = 0;
   bool is_closed_ = false, is_reserved_ = false;
   std::optional<Routine> turn_;
-  bool turn_is_vendors_ = false, is_negotiating_ = false, has_had_probes_ = false;
+  bool turn_is_large_ = false, turn_is_vendors_ = false, is_negotiating_ = false,
+       has_had_probes_ = false;
 
   bool any_deferred_ = false;
   Clock::duration back_off_{};

@@ -1,6 +1,7 @@
 #include "engine/opening.hpp"
 
 #include "algorithms/algorithms.hpp"
+#include "engine/in_windows.hpp"
 
 namespace rondel {
 namespace {
@@ -12,6 +13,30 @@ Range words_as_bytes(const Exchange& exchange, std::size_t bytes) {
 // A small broadcast is the OR of the root's words with everyone else's zeros.
 std::size_t words_of_broadcast(const Operation& operation) {
   return (operation.output.bytes() + 7) / 8;
+}
+
+// The ranks learn whether all have the same number, since the OR of equal numbers shares no bit
+// with the OR of their complements.
+constexpr std::size_t kVoteWords = 2;
+
+void cast_vote(Exchange& exchange, std::optional<std::uint64_t> number) {
+  const std::span<std::uint64_t> words = exchange.words().last(kVoteWords);
+  words[0] = number.value_or(~std::uint64_t(0));
+  words[1] = ~number.value_or(0);
+}
+
+bool is_unanimous(const Exchange& exchange) {
+  const std::span<std::uint64_t> words = exchange.words().last(kVoteWords);
+  return (words[0] & words[1]) == 0;
+}
+
+// It is the same on all ranks that agree on a call whose data does not ride.
+bool votes_on_windows(const Operation& operation, const Context& context) {
+  const CollectiveSpec& spec = operation.call.spec;
+  return spec.kind == Kind::Allreduce && spec.reduction != Reduction::Adasum &&
+         !operation.call.on_gpu && context.topology.host_count() == 1 &&
+         context.topology.size() > 1 &&
+         context.exchange.fits(operation.flags.size() + kVoteWords, 0);
 }
 
 }  // namespace
@@ -34,7 +59,10 @@ void open_exchange(const Operation& operation, const Context& context) {
   Device& cpu = context.host.device;
   if (spec.reduces()) {
     const std::size_t bytes = has_data ? wire_bytes(spec, operation.input) : 0;
-    exchange.open(call.signature(), operation.flags.size(), bytes, combination_of(spec, context));
+    const bool votes = !has_data && votes_on_windows(operation, context);
+    const std::size_t words = operation.flags.size() + votes * kVoteWords;
+    exchange.open(call.signature(), words, bytes, combination_of(spec, context));
+    if (votes) cast_vote(exchange, place_in_windows(operation, context));
     std::ranges::copy(operation.flags, exchange.words().begin());
     if (has_data) cpu.run(to_wire(spec), exchange.payload(), operation.input.all());
   } else if (spec.spreads()) {
@@ -48,6 +76,11 @@ void open_exchange(const Operation& operation, const Context& context) {
   } else if (spec.kind == Kind::Scatter) {  // Only the root's splits are not zeros.
     exchange.open(call.signature(), context.topology.size());
     std::ranges::copy(operation.splits, exchange.words().begin());
+  } else if (spec.kind == Kind::Alltoall) {
+    const std::vector<std::uint64_t>& splits = operation.splits;
+    const bool are_even = std::ranges::count(splits, splits[0]) == std::ssize(splits);
+    exchange.open(call.signature(), kVoteWords);
+    cast_vote(exchange, are_even ? std::optional(splits[0]) : std::nullopt);
   } else {
     exchange.open(call.signature());
   }
@@ -58,7 +91,8 @@ void read_exchange(Operation& operation, const Context& context, bool is_whole) 
   const Exchange& exchange = context.exchange;
   Device& cpu = context.host.device;
   if (spec.reduces()) {
-    std::ranges::copy(exchange.words(), operation.flags.begin());
+    std::ranges::copy(exchange.words().first(operation.flags.size()), operation.flags.begin());
+    operation.is_alike = exchange.words().size() > operation.flags.size() && is_unanimous(exchange);
     if (!is_whole) return;
     ++context.counters.allreduces[kDoubling.name];
     cpu.run(from_wire(operation, context.topology.size()), operation.output.all(),
@@ -74,6 +108,8 @@ void read_exchange(Operation& operation, const Context& context, bool is_whole) 
   } else if (spec.kind == Kind::Scatter) {
     operation.rows.assign(context.topology.size(), 0);
     operation.rows[spec.root] = exchange.words()[context.topology.rank()];
+  } else if (spec.kind == Kind::Alltoall) {
+    operation.is_alike = is_unanimous(exchange);
   }
 }
 

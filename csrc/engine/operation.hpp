@@ -33,6 +33,8 @@ struct Operation {
   std::vector<std::uint64_t> splits;  // by rank: an alltoall's rows, or the bytes of shares
   std::vector<std::uint64_t> rows;    // that came, by rank
   Memory spill;
+  // What the exchange has shown: an allreduce can run in windows, or an alltoall has even splits.
+  bool is_alike = false;
 
   // A rank that has joined makes a proxy for each call of the others, whose data changes no result.
   bool is_proxy = false;

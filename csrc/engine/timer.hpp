@@ -8,8 +8,8 @@
 #include <string>
 #include <utility>
 
+#include "device/thread.hpp"
 #include "engine/exit.hpp"
-#include "transport/thread.hpp"
 
 namespace rondel {
 

@@ -13,6 +13,7 @@
 #include "transport/network.hpp"
 #include "transport/shared_memory.hpp"
 #include "transport/transport.hpp"
+#include "transport/windows.hpp"
 
 namespace rondel {
 
@@ -21,8 +22,10 @@ struct Wiring {
   std::shared_ptr<SharedMemory> channels;  // null if this rank uses no shared memory
   std::size_t offset = 0;                  // of the set's own channels within that memory
   std::vector<int> doorbells;              // by local rank in the set, that rank's doorbell
+  std::vector<int> nodes;                  // likewise, its memory node, or -1
   std::shared_ptr<Network> network;        // null in a world of one
   std::vector<int> network_ranks;          // by group rank; all pairs of ranks share one network
+  std::shared_ptr<Network> servers;        // spans the ranks, and then any summation servers
   bool network_rings = false;              // the engine fills this in
 };
 
@@ -37,12 +40,22 @@ class HostTransport final : public Transport {
  public:
   static std::size_t channel_bytes(const Topology& topology);
 
-  HostTransport(const Topology& topology, Wiring wiring, Doorbell* doorbells, Device& cpu,
-                Traffic& traffic);
+  HostTransport(const Topology& topology, Wiring wiring, Doorbell* doorbells,
+                const Windows& windows, Device& cpu, Traffic& traffic);
 
   Link& link(int peer) override;
   Pace pace() const override { return pace_; }
   Vendor& vendor();
+
+  // Returns null unless the data lies in a window, and the group's local ranks share memory.
+  const Window* window_of(Range data) const {
+    return wiring_.channels ? windows_.holding(data) : nullptr;
+  }
+  // Returns the place of such data in a local rank's slice of the window.
+  std::byte* at_peer(Range data, int peer) const {
+    const int in_world = wiring_.doorbells[topology_.local_rank_of(peer)];
+    return window_of(data)->at_peer(data.head().data(), in_world);
+  }
 
   bool uses_network() const;
   // MPI rings no doorbell, so a rank that waits for it has to look again and again.
@@ -58,6 +71,7 @@ class HostTransport final : public Transport {
   const Topology& topology_;
   Wiring wiring_;
   Doorbell* doorbells_;
+  const Windows& windows_;
   Device& cpu_;
   Traffic& traffic_;
   Pace pace_;

@@ -2,15 +2,18 @@
 
 #include <fcntl.h>
 #include <linux/memfd.h>
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdint>
 #include <random>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 #include "device/error.hpp"
 
@@ -18,6 +21,16 @@ namespace rondel {
 
 int open_memory_file(const std::string& name) {
   return int(syscall(SYS_memfd_create, name.c_str(), MFD_CLOEXEC));
+}
+
+void prefer_node(std::byte* data, std::size_t bytes, int node) {
+  const std::uintptr_t page = getpagesize(), start = reinterpret_cast<std::uintptr_t>(data);
+  const std::uintptr_t first = (start + page - 1) / page * page,
+                       end = (start + bytes) / page * page;
+  std::vector<std::uint64_t> mask(node / 64 + 2);  // The kernel ignores the last bit.
+  mask[node / 64] = std::uint64_t(1) << node % 64;
+  if (first < end)
+    syscall(SYS_mbind, first, end - first, MPOL_PREFERRED, mask.data(), 64 * mask.size(), 0);
 }
 
 SharedMemory::SharedMemory(std::size_t bytes) : bytes_(bytes) {
@@ -57,9 +70,21 @@ std::string SharedMemory::address() const {
 }
 
 void SharedMemory::map() {
-  void* data = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, file_, 0);
-  if (data == MAP_FAILED) fail("mapping " + std::to_string(bytes_) + " bytes");
-  data_ = static_cast<std::byte*>(data);
+  // Huge pages need an address that is aligned as the file's offsets are.
+  const std::size_t slack = bytes_ >= kHugePageBytes ? kHugePageBytes : 0, page = getpagesize();
+  const std::size_t length = (bytes_ + page - 1) / page * page;
+  void* const room = mmap(nullptr, length + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (room == MAP_FAILED) fail("mapping " + std::to_string(bytes_) + " bytes");
+  const std::size_t before = slack ? -reinterpret_cast<std::uintptr_t>(room) % slack : 0;
+  data_ = static_cast<std::byte*>(room) + before;
+  if (mmap(data_, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file_, 0) == MAP_FAILED) {
+    const int error = errno;
+    munmap(room, length + slack);
+    errno = error;
+    fail("mapping " + std::to_string(bytes_) + " bytes");
+  }
+  if (before > 0) munmap(room, before);
+  if (slack > before) munmap(data_ + length, slack - before);
 }
 
 void SharedMemory::fail(const std::string& what) {

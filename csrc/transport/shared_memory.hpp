@@ -7,8 +7,13 @@
 
 namespace rondel {
 
+constexpr std::size_t kHugePageBytes = 2 << 20;
+
 // Opens a new file that lives in memory, or returns -1. Older C libraries lack `memfd_create`.
 int open_memory_file(const std::string& name);
+
+// Asks that untouched pages come from this memory node, whoever touches them. It is only advice.
+void prefer_node(std::byte* data, std::size_t bytes, int node);
 
 class SharedMemory {
  public:

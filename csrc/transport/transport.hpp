@@ -26,6 +26,12 @@ class Link {
   // Retires the oldest send, if its memory may be changed again.
   virtual bool finish_send() = 0;
 
+  // In place of a send, a link may let the peer read the data where it lies. The data must then
+  // stay as it is until the peer has taken it. `lend` returns a ticket, or 0 if the link is full.
+  virtual bool can_lend(Range) const { return false; }
+  virtual std::uint64_t lend(Range) { return 0; }
+  virtual bool is_returned(std::uint64_t) { return true; }
+
   // Makes room for a message of up to `bytes`, unless the link is full. The link may put it
   // straight into `landing`, if that is not null.
   virtual bool start_receive(std::size_t bytes, std::byte* landing) = 0;

@@ -5,7 +5,7 @@
 #include <bit>
 #include <cstdio>
 
-#include "transport/thread.hpp"
+#include "device/thread.hpp"
 
 namespace rondel {
 namespace {

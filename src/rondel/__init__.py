@@ -25,6 +25,7 @@ from rondel._interface.collectives import reduce as reduce
 from rondel._interface.collectives import reducescatter as reducescatter
 from rondel._interface.collectives import scatter as scatter
 from rondel._interface.collectives import select_gpu as select_gpu
+from rondel._interface.memory import empty as empty
 from rondel._interface.shared import *  # noqa: F403
 from rondel._run.function import run as run
 from rondel._runtime.world import describe as describe

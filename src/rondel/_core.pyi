@@ -236,18 +236,32 @@ def count_step_in_host_pool() -> None:
 def host_pool_bytes() -> tuple[int, int]:
     """Return the bytes in use, and those that are mapped."""
 
-class Shortcut:
-    """One kind of blocking call, on tensors of exactly these types: see `fast_path.py`."""
+class ArrayReader:
+    """Reads arrays of exactly these types: torch's through `exchange`, and NumPy's as buffers."""
 
     def __init__(
         self,
         *,
-        in_place: bool,
         types: list[type],
         exchange: object,
-        plan: Callable[[Any, Any, Any], CollectiveSpec | None],
         empty_like: Callable[[Any], Any],
+        empty: Callable[[Any, Any], Any],
         stream_of: Callable[[Any], Stream | None],
+    ) -> None: ...
+
+class Shortcut:
+    """The native path of one kind of call: see `_collectives/shortcuts.py`."""
+
+    def __init__(
+        self,
+        kind: Kind,
+        *,
+        in_place: bool,
+        waits: bool,
+        readers: Sequence[ArrayReader],
+        plan: Callable[[Any, Any, Any, bool], CollectiveSpec | None],
+        calls: object,
+        refuse_rows: Callable,
     ) -> None: ...
     def run_flat(
         self, group: Group, tensor: Any, option: Any, algorithm: str | None, limit: float, /
@@ -256,16 +270,44 @@ class Shortcut:
     def before(
         self,
         general: Callable,
+        defaults: dict[str, Any],
+        positional: int,
         worlds: dict[str, Any],
-        option: str | None,
-        algorithm: str | None,
-        *,
-        option_is_second: bool,
+        process_set_type: type,
+        /,
     ) -> Callable:
         """Return a function that tries the shortcut in `worlds["active"]`, and then `general`."""
 
+def before_synchronize(general: Callable, results: dict[int, Any], /) -> Callable:
+    """Return a function that takes a handle's result from `results`, or else calls `general`."""
+
+def window_bytes(ranks: int, slice_bytes: int, /) -> int: ...
+def open_window(
+    engine: Engine, memory: SharedMemory, id: int, own: int, ranks: int, bytes: int, /
+) -> Any:
+    """Return this rank's slice as a NumPy array of bytes. Dropping that frees its pages."""
+
+def serve_sums(
+    rank: int, hosts: Sequence[int], servers: int, network: Network, threads: int, /
+) -> None:
+    """Work as a summation server until the world leaves. `hosts` is for the world's ranks."""
+
+ASSUMED_COSTS: tuple[tuple[float, float, float], tuple[float, float, float]]
+"""The latency, the gap and the time for a byte, within a host and between hosts, in seconds."""
+
 class Engine:
-    def __init__(self, doorbells: SharedMemory, own_doorbell: int, *, may_spin: bool) -> None: ...
+    def __init__(
+        self, doorbells: SharedMemory, own_doorbell: int, *, may_spin: bool, threads: int = 1
+    ) -> None: ...
+    def set_tuning(
+        self,
+        within: tuple[float, float, float],
+        across: tuple[float, float, float],
+        ranks: int,
+        winners: Sequence[tuple[int, int]],
+        /,
+    ) -> None:
+        """Each winner is its least size in bytes, and its place in `allreduce_algorithms()`."""
     def add_group(
         self,
         id: int,
@@ -277,6 +319,9 @@ class Engine:
         doorbells: Sequence[int],
         network: Network | None,
         network_ranks: Sequence[int],
+        nodes: Sequence[int] = (),
+        servers: int = 0,
+        servers_network: Network | None = None,
     ) -> Group:
         """Add a group of the job's `ranks`, in which this process has the group rank `rank`."""
     def trace(self, *, on: bool) -> list[tuple]:
@@ -338,7 +383,7 @@ def rank_list(ranks: Sequence[int], /) -> str: ...
 def skip_frames_in(folder: str, /) -> None: ...
 def instruction_sets() -> list[str]: ...
 def allreduce_algorithms() -> list[str]: ...
-def cheapest_allreduce(hosts: Sequence[int], bytes: int, /) -> str: ...
+def cheapest_allreduce(hosts: Sequence[int], bytes: int, servers: int = 0) -> str: ...
 def simulate(
     algorithm: int,
     hosts: Sequence[int],
@@ -350,7 +395,7 @@ def simulate(
     """Return the seconds. A link is its latency, the gap between messages, and a byte's time."""
 
 def schedules(
-    name: str, hosts: Sequence[int], counts: Sequence[int], root: int = 0
+    name: str, hosts: Sequence[int], counts: Sequence[int], root: int = 0, servers: int = 0
 ) -> list[tuple[bytes, bytes]]:
     """Return each rank's blocks and steps, as the structs of csrc/algorithms/schedule.hpp."""
 

@@ -87,6 +87,8 @@ OPTIONS_WITH_EFFECT = (
         "params.fusion_threshold_mb", lambda t: f"{int(_number(t) * 2**20)}", "FUSION_THRESHOLD"
     ),
     _option("params.hierarchical_allreduce", _truth),
+    _option("autotune.enabled", _truth),
+    _option("autotune.log_file", _path, "AUTOTUNE_LOG"),
     _option("timeline.filename", _path, "TIMELINE"),
     _option("timeline.mark_cycles", _truth),
     _option("stall_check.enabled", _opposite, "STALL_CHECK_DISABLE"),
@@ -101,8 +103,6 @@ OPTIONS_WITHOUT_EFFECT = (
     _option("params.cache_capacity", _whole),
     _option("params.hierarchical_allgather", _truth),
     _option("params.torus_allreduce", _truth),
-    _option("autotune.enabled", _truth),
-    _option("autotune.log_file", _path, "AUTOTUNE_LOG"),
     _option("autotune.warmup_samples", _whole),
     _option("autotune.steps_per_sample", _whole),
     _option("autotune.bayes_opt_max_samples", _whole),

@@ -21,7 +21,7 @@ VARIABLES = tuple(
     for name in (
         *("ALGORITHM", "TRANSPORT", "WAIT", "CONVENTIONS", "STALL_WARNING", "TIMEOUT", "TIMELINE"),
         *("STATE_DIR", "MPIRUN", "CUDA_LIBRARY", "NVRTC_LIBRARY", "NCCL_LIBRARY"),
-        *("NETWORK_INTERFACE", "TCP_FLOWS", "SECRET", "HOST_POOL"),
+        *("NETWORK_INTERFACE", "TCP_FLOWS", "SECRET", "HOST_POOL", "SERVERS", "TUNING"),
     )
 )
 
@@ -40,12 +40,17 @@ class Settings:
     """With `horovod`, collectives have Horovod's gradients, and a joined rank counts as zeros."""
     bucket_bytes: int | None = None
     """An optimizer that names no bucket size uses this one."""
+    servers: int = 0
+    """So many of the launcher's last processes are summation servers."""
+    autotune: bool = False
     stall_warning: float = 60.0
     timeout: float = math.inf
     """After so many seconds of waiting, a late rank is reported, and the job fails."""
 
     # For the remaining settings, rank 0's values count for all ranks.
     host_pool: bool = True
+    tuning: str = ""
+    autotune_log: str = ""
     timeline: str = ""
     mark_cycles: bool = False
     log_level: str = "warning"
@@ -63,10 +68,20 @@ class Settings:
         horovods = {"RONDEL_ALGORITHM": "hierarchical"} if by_host else {}
         if unchecked:
             warning = timeout = math.inf
+        autotune = _choice(environment, "HOROVOD_AUTOTUNE", _NO + _YES) in _YES
+        if autotune and "RONDEL_TUNING" in given:
+            raise RondelError("RONDEL_TUNING and HOROVOD_AUTOTUNE are both set: choose one tuning")
+        algorithm = _choice(horovods | given, "RONDEL_ALGORITHM", ALGORITHMS)
+        if (servers := _servers(given)) == 0 and algorithm == "servers":
+            raise RondelError("RONDEL_ALGORITHM is servers, but RONDEL_SERVERS names none")
         return cls(
+            servers=servers,
+            autotune=autotune,
+            autotune_log=given.get("HOROVOD_AUTOTUNE_LOG", ""),
+            tuning=given.get("RONDEL_TUNING", ""),
             stall_warning=_seconds(given, "RONDEL_STALL_WARNING", warning),
             timeout=_seconds(given, "RONDEL_TIMEOUT", timeout),
-            algorithm=_choice(horovods | given, "RONDEL_ALGORITHM", ALGORITHMS),
+            algorithm=algorithm,
             transport=_choice(environment, "RONDEL_TRANSPORT", TRANSPORTS),
             tcp_flows=_flows(given),
             wait=_choice(environment, "RONDEL_WAIT", ("backward", "step")),
@@ -89,6 +104,8 @@ class Settings:
             "RONDEL_CONVENTIONS": self.conventions,
             "RONDEL_STALL_WARNING": self.stall_warning,
             "RONDEL_TIMEOUT": self.timeout,
+            "RONDEL_SERVERS": self.servers,
+            "HOROVOD_AUTOTUNE": self.autotune,
             "HOROVOD_FUSION_THRESHOLD": self.bucket_bytes,
         }
 
@@ -129,6 +146,16 @@ def _flows(given: Mapping[str, str]) -> int | None:
     if text is not None and text not in map(str, range(1, _MOST_FLOWS + 1)):
         raise RondelError(f"RONDEL_TCP_FLOWS is {text!r}, but must be from 1 to {_MOST_FLOWS}")
     return int(text) if text else None
+
+
+def _servers(given: Mapping[str, str]) -> int:
+    text = given.get("RONDEL_SERVERS", "0")
+    if not re.fullmatch("[0-9]{1,6}", text):
+        raise RondelError(
+            f"RONDEL_SERVERS is {text!r}, but must be their number. To name their hosts, use "
+            "rondel run --servers."
+        )
+    return int(text)
 
 
 def _bytes(environment: Mapping[str, str], variable: str) -> int | None:

@@ -251,9 +251,9 @@ def test_the_wheel_leaves_torch_free_and_offers_the_extras(wheel):
         ("mpich", "mpi4py mpich"),
         ("cuda12", "cupy-cuda12x"),
         ("cuda13", "cupy-cuda13x"),
-        ("bench", "matplotlib scikit-learn tabulate tqdm"),
+        ("bench", "matplotlib scikit-learn tabulate"),
         ("report", "ijson jinja2 matplotlib tabulate"),
-        ("examples", "scikit-learn tabulate tqdm"),
+        ("examples", "scikit-learn tabulate"),
     ]:
         brought = [r.name for r in requirements if r.marker and r.marker.evaluate({"extra": extra})]
         assert brought == packages.split()

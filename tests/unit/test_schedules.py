@@ -27,9 +27,11 @@ class Outcome:
     crossings: Counter  # elements, by the pair of ranks
 
 
-def simulate(name, hosts, counts, root=0):
+def simulate(name, hosts, counts, root=0, servers=0):
     blocks, rounds = [], defaultdict(list)
-    for rank, (raw_blocks, raw_steps) in enumerate(_core.schedules(name, hosts, counts, root)):
+    for rank, (raw_blocks, raw_steps) in enumerate(
+        _core.schedules(name, hosts, counts, root, servers)
+    ):
         blocks.append(np.frombuffer(raw_blocks, np.uint64).reshape(-1, 3).tolist())
         steps = np.frombuffer(raw_steps, np.int32).reshape(-1, 6).tolist()
         order = [(step[0], step[3], step[1] != SEND) for step in steps]
@@ -42,7 +44,7 @@ def simulate(name, hosts, counts, root=0):
         [None if source == NOWHERE else (1 << rank, rank) for _, source, _ in own]
         for rank, own in enumerate(blocks)
     ]
-    sent, crossings = [0] * len(hosts), Counter()
+    sent, crossings = [0] * len(blocks), Counter()
     for number in sorted(rounds):
         # No round can deadlock: each send has its data beforehand, and its receive in the same
         # round, in the same order on both ends of the link.
@@ -76,9 +78,9 @@ def assert_covers(blocks, place, total):
     assert end == total
 
 
-def allreduce(name, hosts, count):
-    outcome = simulate(name, hosts, [count])
-    for blocks, values in zip(outcome.blocks, outcome.values, strict=True):
+def allreduce(name, hosts, count, servers=0):
+    outcome = simulate(name, hosts, [count], servers=servers)
+    for blocks, values in zip(outcome.blocks[: len(hosts)], outcome.values, strict=False):
         assert_covers(blocks, 1, count)
         assert_covers(blocks, 2, count)
         assert all(ranks == 2 ** len(hosts) - 1 for ranks, _ in values)
@@ -158,6 +160,29 @@ def test_hierarchical_on_unequal_hosts_sends_a_rings_bytes_between_them(size):
 def test_hierarchical_doubles_or_takes_a_tree_between_many_hosts(hosts, count, rounds):
     places = [host for host in range(hosts) for _ in range(1 + host % 3)]
     assert allreduce("hierarchical", places, count).rounds == rounds
+
+
+@pytest.mark.parametrize("size", [2, 3, 5, 8, 13, 24])
+@pytest.mark.parametrize("servers", [1, 2, 4, 9])
+def test_servers_make_all_links_equally_busy(size, servers):
+    for hosts in list(range(size)), scattered(size, size + servers):
+        for count in 0, 1, 1000:
+            allreduce("servers", hosts, count, servers)
+        h, k, many = max(hosts) + 1, servers, 2**30
+        places, loads = [*hosts, *range(h, h + k)], Counter()
+        for (a, b), n in allreduce("servers", hosts, many, servers).crossings.items():
+            loads[places[a]] += n * (places[a] != places[b])
+        busiest = 1 if k >= h else 2 * h * (h - 1) / (h * h + k * h - 2 * k)
+        assert [loads[host] for host in range(h)] == pytest.approx([busiest * many] * h, rel=1e-3)
+        assert max(loads.values()) == pytest.approx(busiest * many, rel=1e-3)
+
+
+def test_auto_takes_servers_only_where_they_save_time():
+    hosts = list(range(4))
+    assert _core.cheapest_allreduce(hosts, 16 << 20, servers=4) == "servers"
+    assert _core.cheapest_allreduce(hosts, 16 << 20) != "servers"
+    assert _core.cheapest_allreduce(hosts, 16 << 10, servers=4) != "servers"
+    assert _core.cheapest_allreduce([0] * 4, 16 << 20, servers=4) != "servers"
 
 
 def test_a_ranks_plans_and_messages_grow_no_faster_than_the_job():

@@ -5,7 +5,7 @@
 #include <cstdio>
 
 #include "device/error.hpp"
-#include "transport/thread.hpp"
+#include "device/thread.hpp"
 
 namespace rondel::tcp {
 namespace {

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+_MOST_THREADS = 16
+
 
 @dataclass(frozen=True)
 class Place:
@@ -20,10 +22,17 @@ class Place:
     cores: frozenset[int]
     quota: float
     """The rank's cgroup allows so many cores' worth of time."""
+    node: int = -1
+    """All of the rank's cores are on this memory node. It is -1 if they are on several."""
+    threads: int | None = None
+    """The rank has been given so many threads, if anyone has said."""
 
     @classmethod
     def here(cls) -> "Place":
-        return cls(socket.gethostname(), kernel(), frozenset(os.sched_getaffinity(0)), _cpu_quota())
+        cores = frozenset(os.sched_getaffinity(0))
+        given = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+        threads = int(given) if given.isascii() and given.isdecimal() and len(given) < 6 else None
+        return cls(socket.gethostname(), kernel(), cores, _cpu_quota(), _node_of(cores), threads)
 
 
 @functools.cache
@@ -50,6 +59,27 @@ def has_own_core(places: Sequence[Place], rank: int) -> bool:
     rivals = [place for place in machine if place.cores & own.cores]
     cores = frozenset().union(*(place.cores for place in rivals))
     return len(rivals) <= len(cores) and len(machine) <= own.quota
+
+
+def share_of_cores(places: Sequence[Place], rank: int) -> int:
+    """Return how many threads of this rank can run while those of all others do."""
+    own = places[rank]
+    machine = [place for place in places if place.kernel == own.kernel]
+    rivals = sum(1 for place in machine if place.cores & own.cores)
+    return max(1, int(min(len(own.cores) / rivals, own.quota / len(machine))))
+
+
+def threads_of(places: Sequence[Place], rank: int) -> int:
+    """Return the number of threads for a large operation. More would not find the memory faster."""
+    return min(share_of_cores(places, rank), places[rank].threads or _MOST_THREADS, _MOST_THREADS)
+
+
+def _node_of(cores: frozenset[int], nodes: Path = Path("/sys/devices/system/node")) -> int:
+    for node in nodes.glob("node[0-9]*"):
+        mask = int(_first_line(f"{node}/cpumap").replace(",", "") or "0", 16)
+        if all(mask >> core & 1 for core in cores):
+            return int(node.name.removeprefix("node"))
+    return -1
 
 
 def _cpu_quota() -> float:
@@ -84,8 +114,7 @@ def advice_on_cores(places: Sequence[Place], rank: int, threads: int, available:
             f"the ranks on {own.hostname} are bound to {len(in_use)} of its {available} CPUs. Add "
             "--bind-to none to mpirun and set OMP_NUM_THREADS, or start the job with `rondel run`."
         )
-    rivals = sum(1 for place in machine if place.cores & own.cores)
-    share = max(1, int(min(len(own.cores) / rivals, own.quota / len(machine))))
+    share = share_of_cores(places, rank)
     if threads >= 2 * share:
         return (
             f"each rank on {own.hostname} runs {threads} threads, but its share of the CPUs is "

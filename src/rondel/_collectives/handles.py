@@ -61,9 +61,11 @@ class _Several:
                 call.operation.extend()
 
 
-_numbers = itertools.count(1)
+numbers = itertools.count(1)
 _calls: dict[int, _Call | _Several] = {}
-_names: dict[_Key, object] = {}
+names: dict[_Key, object] = {}
+results: dict[int, Any] = {}
+"""The results of calls that finished as they began. A named one is a pair, with its key."""
 
 
 def _parts(call: _Call | _Several) -> list[_Call]:
@@ -75,7 +77,7 @@ def claim(group: _core.Group, kind: _core.Kind, name: str) -> Claim:
     if not isinstance(name, str):
         raise TypeError(f"name must be a string or None, not {name!r}")
     key, ticket = (group, kind, name), object()
-    if _names.setdefault(key, ticket) is not ticket:
+    if names.setdefault(key, ticket) is not ticket:
         raise ValueError(
             f'{kind.name.lower()} "{name}" is still in flight, so its name is taken. Synchronize '
             "its handle first, or give this call another name."
@@ -84,12 +86,12 @@ def claim(group: _core.Group, kind: _core.Kind, name: str) -> Claim:
 
 
 def release(claim: Claim | None) -> None:
-    if claim is not None and _names.get(claim[0]) is claim[1]:
-        _names.pop(claim[0], None)
+    if claim is not None and names.get(claim[0]) is claim[1]:
+        names.pop(claim[0], None)
 
 
 def claims(group: _core.Group) -> list[Claim]:
-    return [(key, ticket) for key, ticket in list(_names.items()) if key[0] is group]
+    return [(key, ticket) for key, ticket in list(names.items()) if key[0] is group]
 
 
 def order_after_finished() -> None:
@@ -114,20 +116,25 @@ def unseen_failure() -> RondelError | None:
 
 
 def forget_names() -> None:
-    _names.clear()
+    names.clear()
 
 
 def register(
     operation: _core.Handle, finish: Finish, claim: Claim | None, stream: CurrentStream | None
 ) -> int:
-    handle = next(_numbers)
+    handle = next(numbers)
     _calls[handle] = _Call(operation, finish, claim, stream)
     return handle
 
 
+def adopt(operation: _core.Handle, result: Any, key: _Key | None) -> int:
+    """Register a call that a shortcut has started. It has used the key as the name's ticket."""
+    return register(operation, lambda _: result, key and (key, key), None)
+
+
 def combine(handles: list[int], finish: Callable[[list[Any]], Any]) -> int:
     """Replace several handles that `register` gave by one. `finish` gets their results."""
-    handle = next(_numbers)
+    handle = next(numbers)
     _calls[handle] = _Several([cast(_Call, _calls.pop(part)) for part in handles], finish)
     return handle
 
@@ -172,6 +179,8 @@ def abandon(handle: int) -> None:
 def poll(handle: int) -> bool:
     """Return whether a call is over, on its GPU too, so that `synchronize` would not wait."""
     call = _calls.get(handle)
+    if call is None and handle in results:
+        return True
     if call is None:
         raise ValueError(f"handle {handle!r} was never issued, or has been synchronized already")
     if not all(one.operation.over for one in _parts(call)):
@@ -187,7 +196,10 @@ def synchronize(handle: int) -> Any:
         raise TypeError(f"expected the handle that an _async call returned, but got {handle!r}")
     call = _calls.get(handle)
     if call is None:
-        return None
+        if type(result := results.pop(handle, None)) is tuple:
+            result, key = result
+            release((key, key))
+        return result
     world.refuse_in_fork()
     try:
         call.complete()

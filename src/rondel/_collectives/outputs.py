@@ -1,6 +1,7 @@
 """A collective's result goes into a new array, or into the one that the caller passed as `out`."""
 
 from collections.abc import Sequence
+from typing import NoReturn
 
 from rondel import _core
 from rondel._arrays.adapter import Array, ArrayAdapter, adapter_of
@@ -49,10 +50,7 @@ class Output:
         total, (room, *row) = sum(operation.rows), self.dense.shape
         if total != room:
             if self._out is not None:
-                raise MismatchError(
-                    f"out has {room} rows, but {total} came: {_by_sender(operation.rows, ranks)}."
-                    "\nGive out as many rows as the ranks send, or leave it out."
-                )
+                refuse_rows(self.dense, operation.rows, ranks)
             self.dense = self._adapter.empty(self.dense, (total, *row))
             operation.copy_result(self._adapter.address(self.dense))
         return self.deliver()
@@ -72,6 +70,13 @@ def checked(
         have, need = (adapter.element(array.dtype)[0] for array in (dense, source))
         raise ValueError(f"out is {have} {list(dense.shape)}, but the result is {need} {wanted}")
     return dense
+
+
+def refuse_rows(out: Array, rows: Sequence[int], ranks: Sequence[int]) -> NoReturn:
+    raise MismatchError(
+        f"out has {out.shape[0]} rows, but {sum(rows)} came: {_by_sender(rows, ranks)}."
+        "\nGive out as many rows as the ranks send, or leave it out."
+    )
 
 
 def _by_sender(rows: Sequence[int], ranks: Sequence[int]) -> str:

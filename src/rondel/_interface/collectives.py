@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 from rondel._arrays.adapter import Array, adapter_of
 from rondel._collectives import grouped, ops, rooted, transfers
 from rondel._collectives.handles import synchronize
+from rondel._collectives.shortcuts import shortcut
 from rondel._collectives.specs import Average, op_of
+from rondel._core import Kind
 from rondel._errors import RondelError
 from rondel._interface import build_info
 from rondel._interface.lifecycle import init
@@ -21,6 +23,7 @@ from rondel._runtime.process_sets import ProcessSet, global_process_set, group_o
 Given = TypeVar("Given")
 
 
+@shortcut(Kind.ALLREDUCE)
 def allreduce(
     tensor: Array,
     average: bool | None = None,  # noqa: FBT001
@@ -45,6 +48,7 @@ def allreduce(
     )
 
 
+@shortcut(Kind.ALLREDUCE)
 def allreduce_(
     tensor: Given,
     average: bool | None = None,  # noqa: FBT001
@@ -64,6 +68,7 @@ def allreduce_(
     )
 
 
+@shortcut(Kind.ALLREDUCE)
 def allreduce_async(
     tensor: Array,
     average: bool | None = None,  # noqa: FBT001
@@ -84,6 +89,7 @@ def allreduce_async(
     )
 
 
+@shortcut(Kind.ALLREDUCE)
 def allreduce_async_(
     tensor: Array,
     average: bool | None = None,  # noqa: FBT001
@@ -112,6 +118,7 @@ def allreduce_async_(
     )
 
 
+@shortcut(Kind.ALLGATHER)
 def allgather(
     tensor: Array,
     name: str | None = None,
@@ -134,6 +141,7 @@ def allgather_async(
     return ops.allgather(adapter_of(tensor), tensor, name, process_set, out=out, wait=False)
 
 
+@shortcut(Kind.BROADCAST)
 def broadcast(
     tensor: Array,
     root_rank: int,
@@ -146,6 +154,7 @@ def broadcast(
     return ops.broadcast(adapter_of(tensor), tensor, root_rank, name, process_set, out=out)
 
 
+@shortcut(Kind.BROADCAST)
 def broadcast_(
     tensor: Given,
     root_rank: int,
@@ -156,6 +165,7 @@ def broadcast_(
     return ops.broadcast(adapter_of(tensor), tensor, root_rank, name, process_set, in_place=True)
 
 
+@shortcut(Kind.BROADCAST)
 def broadcast_async(
     tensor: Array,
     root_rank: int,
@@ -170,6 +180,7 @@ def broadcast_async(
     )
 
 
+@shortcut(Kind.BROADCAST)
 def broadcast_async_(
     tensor: Array,
     root_rank: int,
@@ -182,6 +193,7 @@ def broadcast_async_(
     )
 
 
+@shortcut(Kind.REDUCESCATTER)
 def reducescatter(
     tensor: Array,
     name: str | None = None,
@@ -215,6 +227,7 @@ def reducescatter_async(
     return ops.reducescatter(adapter, tensor, name, op, pre, post, process_set, out=out, wait=False)
 
 
+@shortcut(Kind.ALLTOALL)
 def alltoall(
     tensor: Array,
     splits: Any = None,

@@ -18,7 +18,8 @@ from rondel._bootstrap.protocol import Bootstrap
 from rondel._collectives import handles
 from rondel._errors import PeerError, RondelError
 from rondel._interface import process_sets as _process_sets
-from rondel._runtime import exit_status, watchdog
+from rondel._interface import tuner
+from rondel._runtime import exit_status, servers, watchdog
 from rondel._runtime import world as _world
 from rondel._runtime.failures import Failures
 from rondel._runtime.groups import Departure
@@ -42,10 +43,21 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     """Join the job. Every rank must call this function; a second call only adds `process_sets`.
 
     A process that no launcher started is a job of one rank. With `comm`, an mpi4py communicator or
-    a list of the launcher's ranks, the job has only those ranks.
+    a list of the launcher's ranks, the job has only those ranks. On a summation server, the call
+    serves the job and then exits.
     """
+    try:
+        _init(comm, _process_sets.listed(process_sets))
+    except servers.IsServer as role:
+        serve = role.serve
+    else:
+        return
+    serve()
+    sys.exit(0)
+
+
+def _init(comm: Any, wanted: list[ProcessSet]) -> None:
     global _latest
-    wanted = _process_sets.listed(process_sets)
     with _lock:
         if not _world.is_initialized():
             _leave_now(_SHUTDOWN)
@@ -56,6 +68,8 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
                 _install_handlers(launched)
                 world = _latest = _world.active = _world.World(launched, comm)
             global_process_set.mpi_comm = comm if hasattr(comm, "Dup") else None
+            if world.settings.autotune:
+                tuner.tune_at_start(world.settings.autotune_log)
             if world.settings.timeline:
                 world.timeline.start(
                     world.settings.timeline, mark_cycles=world.settings.mark_cycles

@@ -1,8 +1,8 @@
 """The names that `rondel` and `rondel.torch.mpi_ops` have in common. Both import every name."""
 
 from rondel._collectives.handles import poll as poll
-from rondel._collectives.handles import synchronize as synchronize
 from rondel._collectives.ops import barrier as barrier
+from rondel._collectives.shortcuts import synchronize as synchronize
 from rondel._collectives.specs import Adasum as Adasum
 from rondel._collectives.specs import Average as Average
 from rondel._collectives.specs import BitwiseAnd as BitwiseAnd

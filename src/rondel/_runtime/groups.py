@@ -9,9 +9,12 @@ import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
 
 from rondel import _core
 from rondel._bootstrap import tcp, topology
@@ -44,8 +47,15 @@ class Membership:
 
 class Groups:
     def __init__(
-        self, bootstrap: Bootstrap, places: Sequence[Place], transport: str, control: ControlChannel
+        self,
+        bootstrap: Bootstrap,
+        places: Sequence[Place],
+        transport: str,
+        control: ControlChannel,
+        with_servers: Bootstrap | None = None,
     ) -> None:
+        """`with_servers` holds the world's ranks, and then its summation servers."""
+        self._with_servers, self._window_ids = with_servers, itertools.count()
         self._bootstrap, self._rank, self._control = bootstrap, bootstrap.rank, control
         self._places, self._transport = places, transport
         self._hosts = topology.host_numbers(places)
@@ -68,6 +78,7 @@ class Groups:
             doorbells or _core.SharedMemory(doorbell_bytes),
             self._local_ranks[self._rank],
             may_spin=topology.has_own_core(places, self._rank),
+            threads=topology.threads_of(places, self._rank),
         )
         self.world = self._open(0, everyone, bootstrap.network(), self._channels)
         self.sets = {0: Membership(everyone, self.world, bootstrap)}
@@ -144,6 +155,39 @@ class Groups:
                 self._control.send(peer, Topic.HELLO, self._rank)
             return self._pairs[peer]
 
+    def open_window(
+        self, counts: Sequence[int], allgather: Callable[[Any, str], list]
+    ) -> np.ndarray | None:
+        """Return this rank's bytes of a new window. All ranks call this, with everyone's counts."""
+        host, number = self._hosts[self._rank], next(self._window_ids)
+        ranks = [rank for rank, its in enumerate(self._hosts) if its == host]
+        most = max(counts[rank] for rank in ranks)
+        is_shared = self.shares_memory and len(ranks) > 1 and most > 0
+        memory, own, problem = None, None, ""
+        if is_shared and sum(counts[rank] for rank in ranks) > psutil.virtual_memory().total:
+            problem = "that is more than the host's memory"
+        size = _core.window_bytes(len(ranks), most) if is_shared and not problem else 0
+        try:
+            if size and self._rank == ranks[0]:
+                memory = _core.SharedMemory(size)
+        except RondelError as error:
+            problem = str(error)
+        address = allgather(memory and memory.address, "empty(), sharing")[ranks[0]]
+        try:
+            if address:
+                memory = memory or _core.SharedMemory(size, address)
+                place = self._local_ranks[self._rank], len(ranks)
+                own = _core.open_window(self.engine, memory, number, *place, counts[self._rank])
+        except (RondelError, MemoryError) as error:
+            problem = str(error)
+        problems = allgather(problem, "empty(), mapping")
+        if memory is not None:
+            memory.close_file()
+        for rank, problem in ((rank, text) for rank, text in enumerate(problems) if text):
+            where = self._places[rank].hostname
+            raise RondelError(f"empty() cannot get {counts[rank]:,} bytes on {where}: {problem}")
+        return own if counts[self._rank] else None
+
     def leave(self, departure: Departure) -> None:
         """Wait until every rank leaves. A call that needs this rank meanwhile gets `PeerError`."""
         self._leave = lambda group: group.leave(departure.how, departure.exit_status)
@@ -193,6 +237,8 @@ class Groups:
         offset: int = 0,
     ) -> _core.Group:
         host, is_pair = self._hosts[self._rank], FIRST_PAIR_ID <= number < PRIVATE_IDS.start
+        neighbours = [rank for rank in ranks if self._hosts[rank] == host]
+        wider = self._with_servers if number == 0 else None
         return self.engine.add_group(
             id=number,
             ranks=ranks,
@@ -200,7 +246,10 @@ class Groups:
             hosts=self._hosts_of(ranks),
             channels=channels if self.shares_memory else None,
             offset=offset,
-            doorbells=[self._local_ranks[rank] for rank in ranks if self._hosts[rank] == host],
+            doorbells=[self._local_ranks[rank] for rank in neighbours],
+            nodes=[self._places[rank].node for rank in neighbours],
+            servers=wider.size - len(ranks) if wider else 0,
+            servers_network=wider.network() if wider else None,
             network=network,
             # A set has a network of its own, but all pairs share one that spans the world.
             network_ranks=ranks if is_pair else list(range(len(ranks))),

@@ -15,11 +15,13 @@ from rondel._bootstrap.protocol import Bootstrap
 from rondel._bootstrap.topology import Place
 from rondel._errors import MismatchError, RondelError
 from rondel._reporting import messages, supervision
-from rondel._runtime import replicas
+from rondel._runtime import replicas, servers
 from rondel._runtime.groups import Departure, Groups
 from rondel._runtime.watchdog import Watchdog
 from rondel._settings import Settings, require_equal
 from rondel._storage import tenancy
+from rondel._storage import tuning as tuning_files
+from rondel._storage.tuning import Tuning
 from rondel._timeline.recorder import Timeline
 from rondel._version import __version__
 
@@ -31,6 +33,7 @@ class World:
 
     def __init__(self, launched: Bootstrap, comm: object) -> None:
         """`launched` holds all of the launcher's ranks, and `comm` is the argument of `init()`."""
+        servers.require_still_there()
         bootstrap = self.bootstrap = launched.select(comm)
         name = supervision.job_name() or secrets.token_hex(8)
         own = __version__, _read_settings(), Place.here(), name, launched.rank
@@ -39,12 +42,16 @@ class World:
         messages.report("joined", world=ranks[0], rank=bootstrap.rank)
         self.has_no_peers = launched.size == 1
         """A world of one that `init(comm)` has selected still has peers outside it."""
-        self.number, self.rank, self.size = next(_numbers), bootstrap.rank, bootstrap.size
         require_equal([{"Rondel's version": version} for version in versions])
         self.settings = _agree_on(settings)
         bootstrap = self.bootstrap = bootstrap.under(self.settings)
+        self._with_servers = bootstrap if self.settings.servers else None
+        if self._with_servers:
+            bootstrap = servers.without_servers(bootstrap, places, self.settings.servers)
+        self.bootstrap, self.number = bootstrap, next(_numbers)
+        self.rank, self.size = bootstrap.rank, bootstrap.size
 
-        self.places: list[Place] = list(places)
+        self.places: list[Place] = list(places[: self.size])
         self.job: str = names[0]
         """All ranks of the job share this name, and no other job has it."""
         self.hosts = topology.host_numbers(self.places)
@@ -55,7 +62,9 @@ class World:
         self.cross_size = local_ranks.count(self.local_rank)
 
         self._channel = ControlChannel(bootstrap)
-        self.groups = Groups(bootstrap, self.places, self.settings.transport, self._channel)
+        self.groups = Groups(
+            bootstrap, self.places, self.settings.transport, self._channel, self._with_servers
+        )
         self.engine, self.group = self.groups.engine, self.groups.world
         self.gpu: tuple[int, _core.Gpu] | None = None
         """The rank's GPU and its ordinal are known once an array on a GPU has been seen."""
@@ -63,6 +72,9 @@ class World:
         self.drift: MismatchError | None = None
         """A difference between the replicas, which the ranks have found as they left."""
         self.timeline = Timeline(self.engine, self._channel, self.places, self.rank)
+        self.tuning: Tuning | None = None
+        if self.settings.tuning and self.size > 1:
+            self.follow(self._read_tuning())
         self.watchdog = None
         if self.size > 1:
             self.watchdog = Watchdog(bootstrap, self.engine, self.places, self.settings)
@@ -83,6 +95,29 @@ class World:
         rest = self._channel.close()
         self.timeline.merge(rest[Topic.TRACE])
         self.groups.close(rest[Topic.HELLO])
+        if self._with_servers:
+            servers.part(self._with_servers)
+
+    def layout(self) -> tuning_files.Layout:
+        # The name of an interface, which follows "on", may differ from host to host.
+        counts, transport = Counter(self.hosts).values(), self._transport().partition(" on ")[0]
+        return tuning_files.Layout(sorted(counts, reverse=True), self.settings.servers, transport)
+
+    def follow(self, tuning: Tuning) -> None:
+        """All ranks call this at the same point, with nothing in flight."""
+        self.tuning, self.timeline.is_tuned = tuning, True
+        tuning.apply(self.engine)
+
+    def _read_tuning(self) -> Tuning:
+        found: Any = None
+        try:
+            found = self.rank or tuning_files.read(self.settings.tuning, self.layout())
+        except RondelError as error:
+            found = str(error)
+        if isinstance(found := self.bootstrap.allgather(found)[0], str):
+            self.engine.stop()
+            raise RondelError(found)
+        return found
 
     def _compare_replicas(self, everyone: list[replicas.Fingerprints | None]) -> None:
         """Compare the replicas a last time, unless the job is failing for another reason."""
@@ -114,18 +149,22 @@ class World:
         if self.rank == 0 and ignored and level not in ("error", "fatal"):
             print(f"Rondel: these have no effect: {', '.join(ignored)}", file=sys.stderr)
 
-    def describe(self) -> str:
+    def _transport(self) -> str:
         hosts, network = max(self.hosts) + 1, self.bootstrap.network_name
         if self.size == 1:
-            transport = "no transport"
-        elif not self.groups.shares_memory or hosts == self.size:
-            transport = network
-        else:
-            transport = "shared memory" if hosts == 1 else f"shared memory and {network}"
+            return "no transport"
+        if not self.groups.shares_memory or hosts == self.size:
+            return network
+        return "shared memory" if hosts == 1 else f"shared memory and {network}"
+
+    def describe(self) -> str:
+        count = self.settings.servers
+        spare = f" with {_count(count, 'summation server')}" if count else ""
         return (
-            f"Rondel {__version__}: {_count(self.size, 'rank')} on {_count(hosts, 'host')}, "
-            f"{transport}, {_core.instruction_sets()[0]} vector kernels, {self._gpu_text()}"
-            f"algorithm {self.settings.algorithm}"
+            f"Rondel {__version__}: {_count(self.size, 'rank')} on "
+            f"{_count(max(self.hosts) + 1, 'host')}{spare}, {self._transport()}, "
+            f"{_core.instruction_sets()[0]} vector kernels, {self._gpu_text()}"
+            f"algorithm {self.settings.algorithm}{' (tuned)' if self.tuning else ''}"
             + (self.bootstrap.origin and f", {self.bootstrap.origin}")
         )
 

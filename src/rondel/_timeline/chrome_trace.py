@@ -56,7 +56,9 @@ class TraceFile:
     A write that fails is taken back and reported, and ends the trace. It never costs the job.
     """
 
-    def __init__(self, path: str, hostnames: Sequence[str], *, mark_cycles: bool) -> None:
+    def __init__(
+        self, path: str, hostnames: Sequence[str], *, mark_cycles: bool, is_tuned: bool = False
+    ) -> None:
         self._path, self._length = path, 0
         """The length counts the bytes before the file's closing bracket."""
         self._descriptor: int | None = None
@@ -72,7 +74,7 @@ class TraceFile:
         self._start = time.monotonic_ns()
         # Spans on one row must nest, so each goes on the first of its rank's rows that is free.
         self._busy_until: defaultdict[int, list[int]] = defaultdict(list)
-        start = {"start_time_since_epoch_in_micros": time.time_ns() // 1000}
+        start = {"start_time_since_epoch_in_micros": time.time_ns() // 1000, "is_tuned": is_tuned}
         first = _metadata(0, "process_sort_index", sort_index=0, timeline_version=VERSION, **start)
         self._append(b"[\n" + json.dumps(first).encode())
         self._write(

@@ -43,8 +43,12 @@ def _epoch() -> int:
 class _Merger:
     """Rank 0's side of one trace."""
 
-    def __init__(self, path: str, places: Sequence[Place], *, mark_cycles: bool) -> None:
-        self.file = TraceFile(path, [place.hostname for place in places], mark_cycles=mark_cycles)
+    def __init__(
+        self, path: str, places: Sequence[Place], *, mark_cycles: bool, is_tuned: bool
+    ) -> None:
+        self.file = TraceFile(
+            path, [place.hostname for place in places], mark_cycles=mark_cycles, is_tuned=is_tuned
+        )
         self.running: dict[int, int] = {}
         """This dict holds the trace number of each rank that has sent spans and not yet stopped."""
         self.complete = {0}
@@ -102,6 +106,7 @@ class Timeline:
         self._closing = threading.Event()
         self._path: str | None = None
         self._traces = 0
+        self.is_tuned = False
         self._merger: _Merger | None = None
         self._queues: defaultdict[int, deque[_Batch]] = defaultdict(deque)
 
@@ -112,7 +117,9 @@ class Timeline:
             self.stop()
             if self._rank == 0:
                 try:
-                    self._merger = _Merger(path, self._places, mark_cycles=mark_cycles)
+                    self._merger = _Merger(
+                        path, self._places, mark_cycles=mark_cycles, is_tuned=self.is_tuned
+                    )
                 except OSError as error:
                     raise ValueError(f"cannot write the timeline to {path!r}: {error}") from None
             self._path = path

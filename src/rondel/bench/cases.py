@@ -13,6 +13,8 @@ OPS = ("sum", "prod", "max", "min", "avg")
 # Few MPI libraries take a GPU's memory, and none can be asked whether it does.
 PEERS_BY_DEVICE = {"cpu": ("mpi", "gloo"), "cuda": ("nccl",)}
 PEERS = tuple(peer for peers in PEERS_BY_DEVICE.values() for peer in peers)
+SHARED = "shared"
+"""This contender is `auto`, on tensors from `hvd.empty`."""
 
 SLOW_LINK_FAMILIES = {
     "Fewer bits": ("fp16", "bf16", "int8", "qsgd", "terngrad", "sign"),

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import rondel.torch as hvd
 from rondel import __version__
 from rondel._bootstrap import choice, mpi
+from rondel._runtime import world
 from rondel.bench.comm import BootstrapComm, Comm, running_mpi
 from rondel.bench.device import Device
 from rondel.bench.outcome import BenchError
@@ -33,7 +34,10 @@ class BenchJob:
             os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
         hvd.init()
         self.rank, self.size = hvd.rank(), hvd.size()
-        self.comm: Comm = running_mpi(self.rank, self.size) or BootstrapComm(choice.start())
+        self.has_servers = world.current().settings.servers > 0
+        self.comm: Comm = running_mpi(self.rank, self.size) or BootstrapComm(
+            world.current().bootstrap.duplicate() if self.has_servers else choice.start()
+        )
         self.device = Device.select(device, self.comm)
         self._hosts = self.comm.allgather(socket.gethostname())
         self._cores = os.sched_getaffinity(0)

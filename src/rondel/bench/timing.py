@@ -22,7 +22,7 @@ def time_in_turns(
     *,
     iters: int,
     warmup: int,
-    prepare: Callable[[], object] = lambda: None,
+    prepare: Callable[[str], object] = str,
     host_only: bool = False,
     clock: Callable[[Turn], float] | None = None,
 ) -> dict[str, float]:
@@ -45,7 +45,7 @@ def time_in_turns(
     shuffler = random.Random(0)
     for row in seconds:
         for column in shuffler.sample(range(len(names)), len(names)):
-            prepare()
+            prepare(names[column])
             job.device.wait()
             job.comm.Barrier()
             row[column] = clock(turns[names[column]])

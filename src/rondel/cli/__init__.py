@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from rondel import __version__
-from rondel.cli import bench, doctor, report, run, run_flags
+from rondel.cli import bench, doctor, report, run, run_flags, tune
 from rondel.cli.parser import Parser
 
 
@@ -22,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     launcher = run.register(commands)
     doctor.register(commands)
     bench.register(commands)
+    tune.register(commands)
     report.register(commands)
     words, command = list(sys.argv[1:] if argv is None else argv), list[str]()
     if words[:1] == ["run"]:

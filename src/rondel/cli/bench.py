@@ -20,7 +20,7 @@ from typing import Any
 from rondel._bootstrap import launchers
 from rondel._settings import ALGORITHMS
 from rondel.bench import cases
-from rondel.bench.cases import COLLECTIVES, PEERS, PEERS_BY_DEVICE, SLOW_LINK_OPTIONS
+from rondel.bench.cases import COLLECTIVES, PEERS, PEERS_BY_DEVICE, SHARED, SLOW_LINK_OPTIONS
 from rondel.bench.outcome import BenchError, Outcome
 from rondel.cli import extras
 from rondel.cli.parser import DEFAULT, add_count, add_names, at_least, size_in_bytes, speaks_for_job
@@ -42,6 +42,8 @@ def register(commands: Any) -> None:
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
     for collective in COLLECTIVES:
         _register_collective(benchmarks, collective)
+    summary = "time a small allreduce that is named, scaled, asynchronous and so on"
+    _add_turns(_add_job(benchmarks, "calls", "collectives.calls:run", summary), iters=51, warmup=5)
     _register_training(benchmarks)
     _register_gpu(benchmarks)
     _register_standalone(benchmarks)
@@ -52,8 +54,12 @@ def _register_collective(benchmarks: Any, collective: str) -> None:
     what = "each allreduce algorithm" if is_allreduce else collective
     summary = f"time {what}, beside MPI's and Gloo's, or on a GPU NCCL's, with nccl-tests' flags"
     parser = _add_job(benchmarks, collective, "collectives.measure:run", summary)
+    if is_allreduce:
+        meaning = "add DeepSpeed's allreduce through shared memory, which it compiles first"
+        parser.add_argument("--deepspeed", action="store_true", help=meaning)
+    parser.set_defaults(deepspeed=False)
     parser.set_defaults(collective=collective, prepare=_prepare_collective)
-    _add_sizes_and_contenders(parser, ALGORITHMS if is_allreduce else ("auto",))
+    _add_sizes_and_contenders(parser, (*ALGORITHMS, SHARED) if is_allreduce else ("auto", SHARED))
     _add_turns(parser, iters=20, warmup=5)
     add_count(parser, "-c", "--check", 0, 1, "untimed turns whose results are checked")
     datatypes, ops = (tuple(cases.DATATYPES), cases.OPS) if is_allreduce else (("float",), ("sum",))
@@ -131,7 +137,7 @@ def _register_gpu(benchmarks: Any) -> None:
 def _register_standalone(benchmarks: Any) -> None:
     summary = "launch the other benchmarks, and gather their logs, results and plots in a folder"
     parser = _add(benchmarks, "sweep", "standalone.sweep:run", summary)
-    parser.set_defaults(prepare=_prepare_sweep, needs=("matplotlib", "tabulate", "tqdm"))
+    parser.set_defaults(prepare=_prepare_sweep, needs=("matplotlib", "tabulate"))
     _add_sizes_and_contenders(parser, ALGORITHMS)
     _add_turns(parser, iters=20, warmup=3)
     add_names(parser, "--benchmarks", known=(*COLLECTIVES, "step", "memory"))
@@ -144,7 +150,7 @@ def _register_standalone(benchmarks: Any) -> None:
 
     summary = "simulate the allreduces on many ranks, and check that against measurements"
     parser = _add(benchmarks, "model", "standalone.simulation:run", summary)
-    parser.set_defaults(prepare=_prepare_model, needs=("tabulate", "tqdm"))
+    parser.set_defaults(prepare=_prepare_model, needs=("tabulate",))
     flag = parser.add_argument
     flag(
         "--network",
@@ -238,6 +244,11 @@ def _check_sizes_and_contenders(parser: ArgumentParser, flags: Namespace) -> Non
 
 def _prepare_collective(parser: ArgumentParser, flags: Namespace) -> None:
     _check_sizes_and_contenders(parser, flags)
+    if flags.device != "cpu" and SHARED in flags.contenders:
+        if not flags.wants_all:
+            parser.error(f"{SHARED} does not run with --device {flags.device}")
+        flags.contenders.remove(SHARED)
+    flags.contenders += ["deepspeed"] * flags.deepspeed
     largest = flags.minbytes if flags.collective == "barrier" else flags.maxbytes
     sizes = cases.sizes(flags.minbytes, largest, flags.stepfactor)
     flags.cases = cases.combine(sizes, flags.datatype, flags.op)
@@ -318,6 +329,8 @@ def _start_job(flags: Namespace) -> None:
             job.on_rank_zero(lambda: flags.json.open("a").close(), "write the --json file")
         if flags.wants_all and "mpi" in flags.contenders and job.start_mpi() is None:
             flags.contenders.remove("mpi")
+        if flags.wants_all and "servers" in flags.contenders and not job.has_servers:
+            flags.contenders.remove("servers")
         outcome = _load(flags)(job)
         if flags.json:
             text = json.dumps(job.facts() | outcome.figures, indent=2) + "\n"

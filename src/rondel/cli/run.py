@@ -3,6 +3,7 @@
 import argparse
 import os
 import signal
+import socket
 import subprocess
 import sys
 from typing import Any
@@ -13,7 +14,7 @@ from rondel._errors import RondelError
 from rondel._horovod_options import FLAGS_WITHOUT_EFFECT, OPTIONS
 from rondel.cli import run_flags
 from rondel.doctor import findings, host_info
-from rondel.launch import arguments, output, plan, rank_wrapper, stdin
+from rondel.launch import arguments, environment, hosts, output, plan, rank_wrapper, stdin
 from rondel.launch.config import LaunchConfig
 from rondel.launch.job import Job, Outcome
 
@@ -42,6 +43,10 @@ def _run(flags: argparse.Namespace) -> int:
         given = ElasticOptions._make(getattr(flags, name) for name in ElasticOptions._fields)
         options = given.with_environment(os.environ)
         config = _config(flags, options)
+        if flags.servers is not None:
+            if options.is_elastic:
+                raise ValueError("an elastic job cannot have --servers")
+            config = _with_servers(config, flags.servers)
         supervisor = Supervisor(config, options) if options.is_elastic else None
         if flags.dry_run:
             print(supervisor.dry_run() if supervisor else plan.make(config, dry_run=True))
@@ -79,6 +84,8 @@ def _config(flags: argparse.Namespace, options: ElasticOptions) -> LaunchConfig:
         raise ValueError(hint)
     unused = [name for name in FLAGS_WITHOUT_EFFECT if given[name[2:].replace("-", "_")]]
     variables = {o.variable: given[o.variable] for o in OPTIONS if given[o.variable] is not None}
+    if flags.tuning is not None:
+        variables["RONDEL_TUNING"] = os.path.abspath(os.path.expanduser(flags.tuning))
     config = run_flags.host_config(flags)
     if flags.config_file is not None:
         from rondel.launch import config_file  # Only this flag needs the YAML parser.
@@ -96,6 +103,22 @@ def _config(flags: argparse.Namespace, options: ElasticOptions) -> LaunchConfig:
         mpi_args=[*arguments.split_words(flags.binding_args, "--binding-args"), *config.mpi_args],
         output_folder=flags.output_filename,
         timestamps=flags.prefix_output_with_timestamp,
+    )
+
+
+def _with_servers(config: LaunchConfig, text: str) -> LaunchConfig:
+    """Start a process on each server's host too, after all ranks."""
+    inherited = environment.outside_any_job(os.environ)
+    workers = plan.place_ranks(config, inherited, socket.gethostname())
+    servers = hosts.from_list_or_file(text, None)
+    for name in {host.name for host in workers} & {host.name for host in servers}:
+        raise ValueError(f"{name} has ranks, so it is no spare host: leave it out of --servers")
+    if not servers or hosts.total_slots(workers) < 2:
+        raise ValueError("--servers needs at least one host, and a job of at least 2 ranks")
+    return config._replace(
+        hosts=[*workers, *servers],
+        num_proc=hosts.total_slots([*workers, *servers]),
+        variables={**config.variables, "RONDEL_SERVERS": str(hosts.total_slots(servers))},
     )
 
 

@@ -45,12 +45,19 @@ def add_all(parser: argparse.ArgumentParser) -> None:
     switch("-prefix-timestamp", "--prefix-output-with-timestamp", help="on every line of output")
     switch("-cb", "--check-build", help="list what this installation can use")
     flag("-v", "--version", action="version", version=f"rondel {__version__}")
+    flag("--tuning", metavar="FILE", help="follow this file of `rondel tune` (RONDEL_TUNING)")
+    add_servers(parser)
     add_hosts(parser)
     _add_elastic(parser)
     _add_tuning(parser)
     group = parser.add_argument_group("accepted, with no effect")
     for name in FLAGS_WITHOUT_EFFECT:
         group.add_argument(name, action="store_true")
+
+
+def add_servers(parser: argparse.ArgumentParser) -> None:
+    meaning = "spare hosts that only add, as s1,s2; -np does not count them"
+    parser.add_argument("--servers", metavar="HOSTS", help=meaning)
 
 
 def add_hosts(parser: argparse.ArgumentParser) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import median
 from typing import NamedTuple
 
+from rondel import _core
 from rondel.report.analysis import Report
 from rondel.report.blame import LEAST_COST
 from rondel.report.steps import Parts
@@ -59,8 +60,8 @@ def headline(report: Report) -> str:
 def advice(report: Report) -> list[str]:
     """Return the pieces of advice, the costliest first."""
     found = [*_late_ranks(report), *_loading(report), *_gradients(report), *_other_calls(report)]
-    if found:
-        return [text for _, text in sorted(found, reverse=True)]
+    if texts := [*(text for _, text in sorted(found, reverse=True)), *_tuning(report)]:
+        return texts
     if report.mean.exposed > _WORTH_A_LOOK * report.mean.whole:
         return ["No one cause stands out. The tables show how the blocked time is spread."]
     if report.knows_loading:
@@ -232,6 +233,24 @@ def _gradients(report: Report) -> Iterator[tuple[float, str]]:
         "test the links, run rondel bench allreduce."
     )
     yield exposed, text
+
+
+def _tuning(report: Report) -> Iterator[str]:
+    """Tuning helps where allreduces take time, and the links are not those that `auto` assumes."""
+    others = (each for each in report.others if each.series.kind == "allreduce")
+    calls = [each for each in (*report.buckets, *others) if each.bandwidth]
+    exposed = sum(each.repeats * each.seconds * (1 - each.hidden) for each in calls)
+    hosts = len(set(report.hosts.values()))
+    if report.is_tuned or hosts == 1 or exposed <= _WORTH_A_LOOK * report.seconds:
+        return
+    found = sum(c.repeats * c.bytes for c in calls) / sum(c.repeats * c.seconds for c in calls)
+    assumed = hosts / (2 * (hosts - 1) * _core.ASSUMED_COSTS[1][2])
+    if not assumed / 2 < found < 2 * assumed:
+        yield (
+            f"Allreduces move {rate(found)}, but their algorithms and buckets were chosen for "
+            f"{rate(assumed)}. For CPU tensors, run rondel tune on these hosts, and give its file "
+            "to rondel run --tuning."
+        )
 
 
 def _other_calls(report: Report) -> Iterator[tuple[float, str]]:

@@ -53,6 +53,7 @@ class Report(NamedTuple):
     left_out: float
     """This share of the calls lies outside whole steps."""
     is_cut_short: bool
+    is_tuned: bool
     knows_loading: bool
     """Unless the trace shows the steps' waits for data, all such waits count as compute."""
     torch_groups: dict[int, list[int]]
@@ -122,6 +123,7 @@ def analyse(trace: Trace) -> Report:
         absent=[rank for rank in trace.hosts if rank not in rows],
         left_out=1 - float(is_covered.mean()),
         is_cut_short=trace.is_cut_short,
+        is_tuned=trace.is_tuned,
         knows_loading=bool(loading),
         torch_groups=_torch_groups(trace, {each.series.torch_group for each in moved} - {0}),
     )

@@ -83,6 +83,7 @@ class Trace(NamedTuple):
     """Each row of a rank's array is the start and the end of a wait for data."""
     step_ends: dict[int, Integers]
     """Each row of a rank's array is the time at which a `step()` ended, and whose it was."""
+    is_tuned: bool
 
 
 def runs(*columns: Integers) -> tuple[Integers, Integers]:
@@ -134,7 +135,9 @@ def _gather(stream: Iterable[dict[str, Any] | None]) -> Trace:
         raise TraceError("it holds a rank, a time or a size that is out of range")
     hosts = dict.fromkeys(np.unique(calls.rank).tolist(), "") | table.hosts
     series = _with_torch_groups(list(table.series))
-    return Trace(dict(sorted(hosts.items())), series, calls, is_cut_short, loading, step_ends)
+    return Trace(
+        dict(sorted(hosts.items())), series, calls, is_cut_short, loading, step_ends, table.is_tuned
+    )
 
 
 def _with_torch_groups(series: list[Series]) -> list[Series]:
@@ -152,6 +155,7 @@ class _Table:
         self.numbers = array("q")
         self.loading: defaultdict[int, array[int]] = defaultdict(lambda: array("q"))
         self.step_ends: defaultdict[int, array[int]] = defaultdict(lambda: array("q"))
+        self.is_tuned = False
         self._version = 1
         self._group_of: dict[int, int] = {}
         self._open: dict[tuple[Any, Any], tuple[int, ...]] = {}
@@ -159,6 +163,7 @@ class _Table:
     def add(self, event: dict[str, Any]) -> None:
         details = event["args"] if isinstance(event.get("args"), dict) else {}
         self._version = details.get("timeline_version", self._version)
+        self.is_tuned |= details.get("is_tuned") is True
         if self._version == 1:
             _add_fields_to_version_1(event, details)
         elif self._version not in range(2, VERSION + 1):

@@ -27,6 +27,7 @@ from rondel.torch._checkpoints.load_weights import load_weights as load_weights
 from rondel.torch._checkpoints.save import save_checkpoint as save_checkpoint
 from rondel.torch._comm import fast_path as _fast_path
 from rondel.torch._comm.async_alltoall import start_alltoall as start_alltoall
+from rondel.torch._comm.memory import empty as empty
 from rondel.torch._comm.streams import select_gpu as select_gpu
 from rondel.torch._training.noise_monitor import GradientMonitor as GradientMonitor
 from rondel.torch._training.sampler import ShardSampler as ShardSampler

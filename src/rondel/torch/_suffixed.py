@@ -23,6 +23,7 @@ Function = TypeVar("Function", bound=Callable)
 
 
 def _with_derivative(plain: Function) -> Function:
+    plain = inspect.unwrap(plain)
     signature, name = inspect.signature(plain), plain.__name__
     first, is_in_place = next(iter(signature.parameters)), name.endswith("_")
     needs_node = _derivatives.is_in_graph if is_in_place else _derivatives.needs_graph
@@ -91,12 +92,14 @@ def _attach_later(handle: int, attach: Callable, rows: list[list[int]]) -> None:
     handles.then(handle, finish)
 
 
-allreduce_ = shortcut(Kind.ALLREDUCE, in_place=True)(_with_derivative(collectives.allreduce_))
-broadcast_ = shortcut(Kind.BROADCAST, in_place=True)(_with_derivative(collectives.broadcast_))
-allreduce_async = _with_derivative(collectives.allreduce_async)
-allreduce_async_ = _with_derivative(collectives.allreduce_async_)
-broadcast_async = _with_derivative(collectives.broadcast_async)
-broadcast_async_ = _with_derivative(collectives.broadcast_async_)
+_allreduce = shortcut(Kind.ALLREDUCE, takes_arrays=True)
+_broadcast = shortcut(Kind.BROADCAST, takes_arrays=True)
+allreduce_ = _allreduce(_with_derivative(collectives.allreduce_))
+broadcast_ = _broadcast(_with_derivative(collectives.broadcast_))
+allreduce_async = _allreduce(_with_derivative(collectives.allreduce_async))
+allreduce_async_ = _allreduce(_with_derivative(collectives.allreduce_async_))
+broadcast_async = _broadcast(_with_derivative(collectives.broadcast_async))
+broadcast_async_ = _broadcast(_with_derivative(collectives.broadcast_async_))
 allgather_async = _with_derivative(collectives.allgather_async)
 alltoall_async = _with_derivative(collectives.alltoall_async)
 reducescatter_async = _with_derivative(collectives.reducescatter_async)

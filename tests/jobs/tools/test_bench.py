@@ -22,6 +22,7 @@ from rondel.cli import main
 from rondel.cli.parser import size_in_bytes
 
 CPU = Device.select("cpu", None)
+OURS = [*(name for name in ALGORITHMS if name != "servers"), "shared"]
 BENCH = ["-m", "rondel.cli", "bench"]
 TORCHRUN = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
 BRIEFLY = ["-n", "1", "-w", "0"]
@@ -95,7 +96,7 @@ def test_a_time_is_the_median_of_the_slowest_rank_after_warm_up(monkeypatch):
         events.append(name)
         now[0] += next(durations[name])
 
-    def prepare():
+    def prepare(name):
         now[0] += 1000
 
     other_rank = [[3, 0], [0, 0], [0, 0]]
@@ -198,12 +199,12 @@ def test_allreduce_prints_nccl_tests_columns_and_ratios(launch, tmp_path):
     columns = "# size count type redop root" + " time algbw busbw #wrong" * 2 + " contender"
     lines = [" ".join(line.split()) for line in job.output.splitlines()]
     assert lines.count(columns) == 1
-    assert "Rondel allocates" in job.output
+    assert "buffers made beforehand" in job.output
     rows = rows_of(job.output)
     assert [(*row[:5], row[13]) for row in rows] == [
         (str(size), str(size // 4), "float", "sum", "-1", name)
         for size in (4, 1024, 262144)
-        for name in (*ALGORITHMS, "mpi", "gloo")
+        for name in (*OURS, "mpi", "gloo")
     ]
 
     saved = json.loads(file.read_text())
@@ -229,7 +230,7 @@ def test_under_torchrun_all_contenders_but_mpi_run_and_one_rank_reports(launch, 
     job = launch([*TORCHRUN, "--no-python", "rondel", "bench", "allreduce", *flags], mpi=None)
     assert job.status == 0, job.output
     rows = [(row[8], row[12], row[13]) for row in rows_of(job.output)]
-    assert rows == [("0", "0", name) for name in (*ALGORITHMS, "gloo")]
+    assert rows == [("0", "0", name) for name in (*OURS, "gloo")]
     saved = json.loads((tmp_path / "f").read_text())
     assert (saved["ranks"], saved["mpi"]) == (2, "no MPI")
 
@@ -406,6 +407,14 @@ def test_memory_and_overhead_give_their_figures(launch, tmp_path):
     job = launch([*BENCH, "overhead", "-p", 100, "-s", 1, *BRIEFLY, "--json", file])
     assert job.status == 0, job.output
     assert [row["tensors"] for row in json.loads(file.read_text())["rows"]] == [10, 100]
+
+
+@pytest.mark.thorough
+def test_calls_times_each_way_to_make_a_small_allreduce(launch, tmp_path):
+    job = launch([*BENCH, "calls", *BRIEFLY, "--json", tmp_path / "f"])
+    assert job.status == 0, job.output
+    ways = ["plain", "named", "scaled", "process_set", "numpy", "async", "mpi_async"]
+    assert list(json.loads((tmp_path / "f").read_text())["seconds"]) == ways
 
 
 @pytest.mark.thorough

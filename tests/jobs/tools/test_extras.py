@@ -3,7 +3,7 @@
 import pytest
 
 RONDEL = ["-m", "rondel.cli"]
-OPTIONAL = "ijson", "jinja2", "matplotlib", "sklearn", "tabulate", "tqdm"
+OPTIONAL = "ijson", "jinja2", "matplotlib", "sklearn", "tabulate"
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_every_benchmark_runs_without_mpi4py(launch, without, tmp_path, command,
     [
         ("bench allreduce --json out", OPTIONAL, "tabulate is"),
         ("bench digits", ["sklearn"], "scikit-learn is"),
-        ("bench sweep --out out", ["matplotlib", "tqdm"], "matplotlib and tqdm are"),
+        ("bench sweep --out out", ["matplotlib", "tabulate"], "matplotlib and tabulate are"),
         ("bench model --plot out.svg", ["matplotlib"], "matplotlib is"),
         ("bench recovery", OPTIONAL, "tabulate is"),
         ("report trace.json", OPTIONAL, "ijson and tabulate are"),

@@ -25,9 +25,9 @@ MS = 1_000_000
 class Job:
     """Writes a trace as a job does. Times are in milliseconds."""
 
-    def __init__(self, folder, ranks=1, host="node"):
+    def __init__(self, folder, ranks=1, host="node", hosts=None, **options):
         self.path, self.ranks = folder / "trace.json", ranks
-        self.file = TraceFile(str(self.path), [host] * ranks, mark_cycles=True)
+        self.file = TraceFile(str(self.path), hosts or [host] * ranks, mark_cycles=True, **options)
         self.sequences = Counter()
 
     def call(self, name, made, agreed, finished, blocked=None, *, step=0, group=0, **more):
@@ -101,6 +101,21 @@ def test_a_step_is_split_into_its_parts_and_buckets_have_bandwidths(tmp_path):
     assert [each.blocked for each in buckets] == ms(0, 10, 50)
     assert [each.repeats for each in buckets] == [2, 2, 2]
     assert [lane.backward_end - lane.start for lane in report.lanes.values()] == ms(70, 70)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "size", "is_tuned", "helps"),
+    [
+        ("ab", 4 * 10**6, False, True),
+        ("ab", 4 * 10**6, True, False),
+        ("ab", 50 * 10**6, False, False),
+        ("aa", 4 * 10**6, False, False),
+    ],
+    ids=["slow_links", "tuned", "assumed_links", "one_host"],
+)
+def test_tuning_is_advised_where_it_would_help(tmp_path, hosts, size, is_tuned, helps):
+    report = Job(tmp_path, 2, hosts=hosts, is_tuned=is_tuned).train(5, size=size).report()
+    assert any("rondel tune" in text for text in advice(report)) == helps
 
 
 def test_steps_that_the_trace_starts_or_ends_in_are_left_out(tmp_path):

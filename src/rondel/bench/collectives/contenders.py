@@ -1,8 +1,11 @@
 """The libraries whose collectives are compared, each in the fastest form that it offers Python."""
 
 import ctypes
+import importlib.util
+import os
 from ctypes import byref, c_char, c_char_p, c_int, c_size_t, c_void_p
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -10,8 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 import rondel.torch as hvd
-from rondel._runtime import gpu
-from rondel.bench.cases import DATATYPES, OPS, Case
+from rondel._runtime import gpu, world
+from rondel.bench.cases import DATATYPES, OPS, SHARED, Case
 from rondel.bench.job import BenchJob
 from rondel.bench.outcome import BenchError
 from rondel.bench.timing import Turn
@@ -44,6 +47,10 @@ def make_contender(name: str, collective: str, job: BenchJob) -> Contender:
         return NcclContender(job)  # type: ignore[return-value]  # An allreduce never calls `bind`.
     if name in ("gloo", "nccl"):
         return TorchContender(job)
+    if name == "deepspeed":
+        return DeepSpeedContender(job)  # type: ignore[return-value]
+    if name == SHARED:
+        return RondelContender("auto")
     return MpiContender(job) if name == "mpi" else RondelContender(name)
 
 
@@ -53,7 +60,7 @@ def _neighbours() -> tuple[int, int]:
 
 
 class RondelContender:
-    note = "Out of place, Rondel allocates and frees its result in each call, as it does for users."
+    note = f"Rondel's results go into buffers made beforehand, which for {SHARED} hvd.empty makes."
 
     def __init__(self, algorithm: str) -> None:
         self._algorithm = algorithm
@@ -64,8 +71,13 @@ class RondelContender:
         return True
 
     def allreduce(self, case: Case, tensor: Tensor, output: Tensor) -> Turn:
-        call = hvd.allreduce_ if output is tensor else hvd.allreduce
-        return partial(call, tensor, op=self._ops[case.op], algorithm=self._algorithm)
+        op, algorithm = self._ops[case.op], self._algorithm
+        if output is not tensor:
+            allreduce = hvd.allreduce
+            return lambda: allreduce(tensor, op=op, algorithm=algorithm, out=output)
+        if algorithm == world.current().settings.algorithm:  # Keywords make a `partial` slow.
+            return partial(hvd.allreduce_, tensor, None, None, op)
+        return partial(hvd.allreduce_, tensor, op=op, algorithm=algorithm)
 
     def bind(self, collective: str, tensor: Tensor, output: Tensor) -> Turn:
         ahead, behind = _neighbours()
@@ -77,9 +89,9 @@ class RondelContender:
 
         calls: dict[str, Turn] = {
             "broadcast": partial(hvd.broadcast_, tensor, 0),
-            "allgather": partial(hvd.allgather, tensor),
-            "reducescatter": partial(hvd.reducescatter, tensor, op=hvd.Sum),
-            "alltoall": partial(hvd.alltoall, tensor),
+            "allgather": partial(hvd.allgather, tensor, out=output),
+            "reducescatter": partial(hvd.reducescatter, tensor, op=hvd.Sum, out=output),
+            "alltoall": partial(hvd.alltoall, tensor, out=output),
             "sendrecv": sendrecv if hvd.size() > 1 else partial(output.copy_, tensor),
             "barrier": hvd.barrier,
         }
@@ -183,6 +195,35 @@ class TorchContender:
             "barrier": dist.barrier,
         }
         return calls[collective]
+
+
+class DeepSpeedContender:
+    note = "deepspeed is its inference_all_reduce_; out of place, it first copies its input."
+
+    def __init__(self, job: BenchJob) -> None:
+        if importlib.util.find_spec("deepspeed") is None or hvd.local_size() < job.size:
+            raise BenchError("--deepspeed needs that library, and all ranks on one host")
+        from deepspeed.ops.op_builder.cpu.comm import ShareMemCommBuilder
+
+        # It reads the host's ranks from this variable, and names its memory by the port.
+        os.environ |= {
+            "LOCAL_SIZE": str(job.size),
+            "MASTER_PORT": str(job.comm.allgather(os.getpid())[0]),
+        }
+        ShareMemCommBuilder().load(verbose=False).initialize(job.size, job.rank)
+        self._call = torch.ops.deepspeed.inference_all_reduce_.default._op
+        job.comm.Barrier()
+        for file in Path("/dev/shm").glob(
+            f"deepspeed_allreduce_*_{os.environ['MASTER_PORT']}_{job.rank}"
+        ):
+            file.unlink()  # It would leave them behind.
+
+    def supports(self, case: Case) -> bool:
+        return case.op == "sum" and case.datatype in ("float", "half", "bfloat16")
+
+    def allreduce(self, case: Case, tensor: Tensor, output: Tensor) -> Turn:
+        call = self._call
+        return partial(call, tensor) if output is tensor else lambda: call(output.copy_(tensor))
 
 
 class _NcclId(ctypes.Structure):

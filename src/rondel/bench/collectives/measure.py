@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from rondel.bench.cases import Case
+from rondel.bench.cases import SHARED, Case
 from rondel.bench.collectives import table
 from rondel.bench.collectives.contenders import make_contender
 from rondel.bench.collectives.operands import MOST_CALLS, Operands
@@ -37,35 +37,39 @@ def run(
     job.say("#\n" + table.heading())
 
     def measure(
-        case: Case, operands: Operands, calls: dict[str, list[Turn]], *, in_place: bool
+        case: Case, operands: dict[str, Operands], calls: dict[str, list[Turn]], *, in_place: bool
     ) -> dict[str, Measurement]:
         turns = {name: partial(call_each, bound) for name, bound in calls.items()}
-        seconds = time_in_turns(job, turns, iters=iters, warmup=warmup, prepare=operands.refill)
+        seconds = time_in_turns(
+            job, turns, iters=iters, warmup=warmup, prepare=lambda name: operands[name].refill()
+        )
         measured = {}
         for name, bound in calls.items():
-            wrong = sum(_count_wrong(operands, bound, in_place=in_place) for _ in range(check))
+            its = operands[name]
+            wrong = sum(_count_wrong(its, bound, in_place=in_place) for _ in range(check))
             total = sum(job.comm.allgather(wrong)) if check else None
-            time = seconds[name] / operands.calls
+            time = seconds[name] / its.calls
             algbw = case.size / time / 1e9
-            measured[name] = Measurement(time * 1e6, algbw, algbw * operands.bus_factor, total)
+            measured[name] = Measurement(time * 1e6, algbw, algbw * its.bus_factor, total)
         return measured
 
     def measure_both_forms(case: Case) -> tuple[dict[str, Measurement], dict[str, Measurement]]:
         """Return the out-of-place and the in-place figures. Only allreduce has both."""
-        operands = Operands(case, job.rank, job.size, job.device.place, collective)
-        pairs = list(zip(operands.inputs, operands.outputs, strict=True))
+        usual = Operands(case, job.rank, job.size, job.device.place, collective)
+        operands = {n: usual.in_shared_memory() if n == SHARED else usual for n in libraries}
+        pairs = {n: list(zip(o.inputs, o.outputs, strict=True)) for n, o in operands.items()}
         if collective != "allreduce":
             calls = {
-                name: [library.bind(collective, tensor, output) for tensor, output in pairs]
+                name: [library.bind(collective, tensor, output) for tensor, output in pairs[name]]
                 for name, library in libraries.items()
             }
             # As in nccl-tests, sendrecv goes in the in-place columns, though it has an output.
             only = measure(case, operands, calls, in_place=collective in ("broadcast", "barrier"))
             return ({}, only) if collective in ("broadcast", "barrier", "sendrecv") else (only, {})
         able = [(name, library) for name, library in libraries.items() if library.supports(case)]
-        calls = {name: [each.allreduce(case, t, out) for t, out in pairs] for name, each in able}
+        calls = {n: [each.allreduce(case, t, out) for t, out in pairs[n]] for n, each in able}
         out_of_place = measure(case, operands, calls, in_place=False)
-        calls = {name: [each.allreduce(case, t, t) for t, _ in pairs] for name, each in able}
+        calls = {n: [each.allreduce(case, t, t) for t, _ in pairs[n]] for n, each in able}
         return out_of_place, measure(case, operands, calls, in_place=True)
 
     if collective != "allreduce":

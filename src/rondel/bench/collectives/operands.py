@@ -1,8 +1,11 @@
 """The buffers of one case of a collective, and the result that they must end with."""
 
+import copy
+
 import torch
 from torch import Tensor
 
+import rondel.torch as hvd
 from rondel.bench.cases import DATATYPES, Case
 
 # Allreduce's data have a prime period, so that a misplaced chunk does not land on its own copy.
@@ -53,6 +56,15 @@ class Operands:
         self._tolerance = size * torch.finfo(dtype).eps if is_inexact else 0.0
         self._inputs, self._outputs = self._mine.clone(), self._expected.clone()
         self.inputs, self.outputs = self._inputs.unbind(), self._outputs.unbind()
+
+    def in_shared_memory(self) -> "Operands":
+        """Return the same case on tensors from `hvd.empty`. Every rank calls this."""
+        twin = copy.copy(self)
+        twin._inputs, twin._outputs = (
+            hvd.empty(each.shape, each.dtype).copy_(each) for each in (self._inputs, self._outputs)
+        )
+        twin.inputs, twin.outputs = twin._inputs.unbind(), twin._outputs.unbind()
+        return twin
 
     def refill(self) -> None:
         self._inputs.copy_(self._mine)

@@ -61,14 +61,15 @@ def heading() -> str:
 
 def ratios(rows: Sequence[TableRow]) -> str:
     """Return Rondel's times over its peers' as comment lines, or "" unless both sides ran."""
-    theirs = {(row.case, row.contender): row for row in rows if row.contender in PEERS}
+    others = *PEERS, "deepspeed"
+    theirs = {(row.case, row.contender): row for row in rows if row.contender in others}
     peers = list(dict.fromkeys(peer for _, peer in theirs))
     body = [
         [row.case.size, row.case.datatype, row.case.op, row.contender]
         + [_ratio(row.out_of_place, theirs[row.case, peer].out_of_place) for peer in peers]
         + [_ratio(row.in_place, theirs[row.case, peer].in_place) for peer in peers]
         for row in rows
-        if row.contender not in PEERS
+        if row.contender not in others
     ]
     if not body or not peers:
         return ""

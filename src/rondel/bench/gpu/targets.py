@@ -127,7 +127,7 @@ def _call(job: BenchJob, iters: int, warmup: int) -> Iterator[Figure]:
         checked()
         wrong += sum(operands.count_wrong(i, tensor) for i, tensor in enumerate(operands.inputs))
     seconds = time_in_turns(
-        job, turns, iters=iters, warmup=warmup, prepare=operands.refill, host_only=True
+        job, turns, iters=iters, warmup=warmup, prepare=lambda _: operands.refill(), host_only=True
     )
     ours, theirs = (1e6 * seconds[name] / operands.calls for name in turns)
     yield Figure(ours, theirs, is_right=not any(job.comm.allgather(wrong)))

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 
+from rondel._runtime import world
 from rondel.torch._comm import streams
 from rondel.torch._reducer import assignment
 from rondel.torch._reducer.bucket import Bucket, GradMeta
@@ -32,6 +33,9 @@ class BucketLayout:
         total = sum(meta.nbytes for meta in metas)
         # At stage 2, the few buckets that are whole at one time are what gradients cost in memory.
         usual = assignment.default_bucket_bytes(total // 4 if config.shard == 2 else total)
+        if (tuning := world.known().tuning) and self.gpu is None:
+            # With one bucket, nothing would overlap the backward pass.
+            usual = min(tuning.bucket_bytes, usual if config.shard == 2 else max(usual, total // 2))
         self.bucket_bytes = limit = config.bucket_bytes or usual
         sharded = set(map(id, config.parameters())) if config.shard else set()
         kinds = [

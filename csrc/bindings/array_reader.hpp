@@ -44,10 +44,10 @@ class ArrayReader {
     return is_neg_ ? read_tensor(array, view) : read_buffer(array, writes, view);
   }
 
+  // Returns null for an array with no memory of its own, as under a transform of `torch.func`.
   std::byte* address_of(nb::handle fresh) const {
     ArrayView view;
-    if (!read(fresh, true, view)) throw nb::value_error("a new array has no memory");
-    return view.data;
+    return read(fresh, true, view) ? view.data : nullptr;
   }
 
   // These take `(array)`, `(array, shape)` and `(array)`.
@@ -71,6 +71,9 @@ class ArrayReader {
             {found.shape, std::size_t(found.rank)},
             std::bit_cast<std::uint32_t>(found.dtype),
             found.is_on_gpu()};
+    // DLPack describes torch's types of fewer bits as bytes.
+    if (found.dtype.bits == 8)
+      view.dtype = reinterpret_cast<std::uintptr_t>(tensor.attr(dtype_).ptr());
     return true;
   }
 

@@ -124,6 +124,7 @@ nb::object Shortcut::place_result(const Request& request, const ArrayReader& rea
                             ? reader.empty_like(request.array)
                             : with_rows(reader, request.array, call, bytes / call.row_bytes());
     std::byte* const data = reader.address_of(result);
+    if (!data) return nb::none();
     operation.output = Buffer(data, bytes);
     if (!view.is_on_gpu) prefer_huge_pages(data, bytes);
     return result;

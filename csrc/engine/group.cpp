@@ -164,6 +164,10 @@ void Group::fail(std::shared_ptr<Operation> operation, const Error& error) {
   }
   operation->error = error;
   operation->is_cut_short = operation->is_running;
+  if (operation->is_cut_short) {
+    shared_.windows.withdraw(operation->input.all());
+    shared_.windows.withdraw(operation->output.all());
+  }
   shared_.finished.push_back(std::move(operation));
 }
 

@@ -1,10 +1,13 @@
 #include "transport/windows.hpp"
 
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstring>
 #include <new>
+#include <utility>
 
 namespace rondel {
 namespace {
@@ -15,6 +18,12 @@ constexpr int kPopulateWrite = 23, kCollapse = 25;
 // Slices of this size begin at multiples of it.
 std::size_t grain_of(std::size_t slice_bytes) {
   return slice_bytes >= kHugePageBytes / 2 ? kHugePageBytes : getpagesize();
+}
+
+int count_forks() {
+  static std::atomic<int> forks = 0;
+  [[maybe_unused]] static const int watches = pthread_atfork([] { ++forks; }, nullptr, nullptr);
+  return forks;
 }
 
 }  // namespace
@@ -30,7 +39,8 @@ Window::Window(std::shared_ptr<SharedMemory> memory, std::uint64_t id, int own, 
       id_(id),
       own_(own),
       ranks_(ranks),
-      stride_((memory_->bytes() - getpagesize()) / ranks) {}
+      stride_((memory_->bytes() - getpagesize()) / ranks),
+      earlier_forks_(count_forks()) {}
 
 bool Window::is_own(Piece piece) const {
   return own_slice() <= piece.data() && piece.data() + piece.size() <= own_slice() + stride_;
@@ -45,8 +55,17 @@ void Window::populate(std::size_t bytes) {
   if (madvise(own_slice(), bytes, kPopulateWrite) != 0 && errno != EINVAL) throw std::bad_alloc();
 }
 
+void Window::withdraw() {
+  if (std::exchange(is_withdrawn_, true)) return;
+  void* const copy =
+      mmap(nullptr, stride_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (copy == MAP_FAILED) return;
+  std::memcpy(copy, own_slice(), stride_);
+  mremap(copy, stride_, stride_, MREMAP_MAYMOVE | MREMAP_FIXED, own_slice());
+}
+
 void Window::give_up() {
-  madvise(own_slice(), stride_, MADV_REMOVE);
+  if (count_forks() == earlier_forks_) madvise(own_slice(), stride_, MADV_REMOVE);
   given_up().fetch_add(1);
 }
 
@@ -58,6 +77,13 @@ void Windows::add(std::shared_ptr<Window> window) {
   });
   by_address_[window->own_slice()] = window.get();
   by_id_[window->id()] = std::move(window);
+}
+
+void Windows::withdraw(Range data) {
+  for (; data.bytes() > 0; data.skip(data.head().size())) {
+    if (const Window* window = holding({data.head().data(), data.head().size()}))
+      by_id_.at(window->id())->withdraw();
+  }
 }
 
 const Window* Windows::holding(Range range) const {

@@ -28,7 +28,10 @@ class Window {
 
   // Gives this rank's slice its pages, on this rank's memory node.
   void populate(std::size_t bytes);
-  // Frees those pages. The mapping stays, since the other ranks may still lend from theirs.
+  // Makes this rank's slice private memory with the same contents, at the same address.
+  void withdraw();
+  // Frees the slice's pages, unless a forked child may use them. The mapping stays, since the other
+  // ranks may still lend from theirs.
   void give_up();
   bool is_given_up_by_all() const { return given_up().load() == ranks_; }
 
@@ -41,6 +44,8 @@ class Window {
   const std::uint64_t id_;
   const int own_, ranks_;
   const std::ptrdiff_t stride_;
+  const int earlier_forks_;
+  bool is_withdrawn_ = false;
 };
 
 class Windows {
@@ -49,6 +54,9 @@ class Windows {
   void add(std::shared_ptr<Window> window);
   // Returns the window whose own slice holds all of the range, or null.
   const Window* holding(Range range) const;
+  // For the data of an operation that has failed here, while a slower peer may still be in it.
+  // That peer must neither write into the program's array, nor read what the program writes next.
+  void withdraw(Range data);
   const Window& by_id(std::uint64_t id) const { return *by_id_.at(id); }
 
  private:

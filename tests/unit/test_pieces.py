@@ -1,8 +1,10 @@
 """Boxes that are read from files and joined, against plain indexing of the whole tensor."""
 
+import copy
 import itertools
 import math
 import random
+from zipfile import ZipFile
 
 import pytest
 import torch
@@ -49,6 +51,15 @@ def test_any_box_is_read_from_any_pieces(tmp_path, monkeypatch, seed):
     slabs = list(Box.whole(shape).slabs(most := draw.randint(1, 30)))
     assert max(slab.size for slab in slabs) <= most
     assert torch.equal(torch.cat([indexed(whole, s).flatten() for s in slabs]), whole.flatten())
+
+
+def test_a_file_that_was_packed_again_gives_its_own_values(tmp_path):
+    tensors = [torch.arange(100.0) * number for number in range(3)]
+    torch.save(tensors, tmp_path / "first.pt")
+    with ZipFile(tmp_path / "first.pt") as first, ZipFile(tmp_path / "again.pt", "w") as again:
+        for name in first.namelist():
+            again.writestr(name, first.read(name))
+    torch.testing.assert_close(copy.deepcopy(torch_files.opened(tmp_path / "again.pt")), tensors)
 
 
 def test_sparse_state_is_cut_and_joined():

@@ -1,6 +1,7 @@
 """The file of `rondel tune`, as it is written, mailed, edited and damaged."""
 
 import json
+import os
 import random
 from pathlib import Path
 
@@ -69,6 +70,18 @@ def test_no_changed_byte_gives_another_tuning(tmp_path):
         except RondelError:
             refused += 1
     assert refused > 450
+
+
+def test_writing_keeps_links_and_pipes(tmp_path):
+    (link := tmp_path / "link").symlink_to("file")
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        for path in link, pipe:
+            tuning.write(path, TEXT)
+        assert reader.read() == (tmp_path / "file").read_text() == TEXT
+    assert link.is_symlink() and pipe.is_fifo()
+    with pytest.raises(IsADirectoryError):
+        tuning.write(tmp_path, TEXT)
 
 
 def test_another_layout_is_refused_with_both(tmp_path):

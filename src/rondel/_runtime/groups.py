@@ -184,8 +184,12 @@ class Groups:
         if memory is not None:
             memory.close_file()
         for rank, problem in ((rank, text) for rank, text in enumerate(problems) if text):
-            where = self._places[rank].hostname
-            raise RondelError(f"empty() cannot get {counts[rank]:,} bytes on {where}: {problem}")
+            there = [r for r, its in enumerate(self._hosts) if its == self._hosts[rank]]
+            raise RondelError(
+                f"empty() cannot get {sum(counts[r] for r in there):,} bytes on "
+                f"{self._places[rank].hostname}, where rank {max(there, key=counts.__getitem__)} "
+                f"asks for the most: {problem}"
+            )
         return own if counts[self._rank] else None
 
     def leave(self, departure: Departure) -> None:

@@ -73,7 +73,7 @@ class World:
         """A difference between the replicas, which the ranks have found as they left."""
         self.timeline = Timeline(self.engine, self._channel, self.places, self.rank)
         self.tuning: Tuning | None = None
-        if self.settings.tuning and self.size > 1:
+        if self.settings.tuning:
             self.follow(self._read_tuning())
         self.watchdog = None
         if self.size > 1:

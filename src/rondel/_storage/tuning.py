@@ -67,7 +67,11 @@ class Tuning(NamedTuple):
 
 
 def write(path: Path, text: str) -> None:
-    """Replace the file only once the new one is whole."""
+    """Replace a file only once the new one is whole. A device or a pipe is simply written."""
+    if path.exists() and not path.is_file():
+        path.write_text(text)
+        return
+    path = path.resolve()
     new = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         new.write_text(text)

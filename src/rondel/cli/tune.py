@@ -79,9 +79,10 @@ def _run(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> int:
 
 def _require_writable(path: Path) -> None:
     is_new = not path.exists()
-    path.open("a").close()
+    if not path.is_fifo():
+        path.open("a").close()
     if is_new:
-        path.unlink()
+        path.resolve().unlink()
 
 
 @contextlib.contextmanager

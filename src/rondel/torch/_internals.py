@@ -360,9 +360,16 @@ LOADS_ON_META = hasattr(torch.serialization, "_is_meta_location")
 """True if `torch.load` reads no tensor for the meta device, and notes where each one lies."""
 
 
-def offset_in_file(tensor: torch.Tensor) -> int | None:
-    start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
-    return None if start is None else start + int(tensor.storage_offset()) * tensor.itemsize
+def offsets_in_file(path: str) -> Callable[[torch.Tensor], int | None]:
+    """torch calculates a tensor's offset, which is wrong if a tool has packed the file again."""
+    archive: Any = cast(Any, torch._C).PyTorchFileReader(path)
+    starts = set(map(archive.get_record_offset, archive.get_all_records()))
+
+    def offset_of(tensor: torch.Tensor) -> int | None:
+        start: Any = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+        return start + tensor.storage_offset() * tensor.itemsize if start in starts else None
+
+    return offset_of
 
 
 def next_node_number() -> int:

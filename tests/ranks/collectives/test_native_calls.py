@@ -103,3 +103,13 @@ def test_arrays_that_are_not_plain_take_the_general_way(rank, size):
             rondel.allreduce(values, prescale_factor=float("inf"))
         with pytest.raises(ValueError, match="cannot be scaled"):
             rondel.allreduce(values > 0, op=rondel.Max, prescale_factor=2)
+
+
+def test_a_transform_and_a_type_of_fewer_bits_take_the_general_way(size):
+    constant = torch.ones(4)
+    for _ in range(3):
+        slope = torch.func.grad(lambda x: (x * hvd.allreduce(constant, name="c", op=hvd.Sum)).sum())
+        assert slope(constant).tolist() == [size] * 4
+        hvd.allreduce_(torch.zeros(4, dtype=torch.uint8), op=hvd.Sum)
+        with pytest.raises(ValueError, match="Sum of uint4"):
+            hvd.allreduce_(torch.zeros(4, dtype=torch.uint8).view(torch.uint4), op=hvd.Sum)

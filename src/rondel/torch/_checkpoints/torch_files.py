@@ -34,7 +34,7 @@ def _outline(path: Path) -> Any:
         contents = torch.load(path, map_location="meta", weights_only=True)
     except Exception:  # The mapped file may still load, or else gives the better error.
         return None
-    contents = _with_stored(path, contents, _internals.offset_in_file)
+    contents = _with_stored(path, contents, _internals.offsets_in_file(str(path)))
     return contents if _is_simple(contents, set()) else None
 
 

@@ -17,7 +17,7 @@ from rondel._runtime import world
 from rondel._settings import ALGORITHMS
 from rondel.torch._optimizer import cores
 
-FORCED = ALGORITHMS[1:]
+FORCED = [name for name in ALGORITHMS[1:] if name != "servers"]  # That setting needs servers.
 LENGTH = 1 << 18
 
 

@@ -4,6 +4,7 @@ import importlib
 import io
 import pickletools
 import zipfile
+from inspect import unwrap
 from pathlib import Path
 
 import pytest
@@ -109,7 +110,7 @@ def test_every_public_class_and_function_is_found():
         found = getattr(importlib.import_module(module), name)
         # Both packages had the same function, to which torch's now adds a derivative.
         was_shared = module == "rondel.torch" and value is getattr(rondel, name, None)
-        assert value is (getattr(found, "__wrapped__", found) if was_shared else found), path
+        assert unwrap(value) is unwrap(found) if was_shared else value is found, path
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.iterdir()), ids=lambda path: path.stem)

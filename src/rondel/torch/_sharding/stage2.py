@@ -252,6 +252,12 @@ class ShardingReducer(PartitioningReducer):
     def _cut(self, buckets: Sequence[Bucket]) -> None:
         self.shards.forget_weights()
         self._comm.kept = {bucket: BucketShards(bucket, self.shards) for bucket in buckets}
+        # A frozen parameter is in no bucket, and may keep a gradient that another optimizer cut.
+        for parameter in self.config.ordered(self.config.parameters()):
+            gradient: Any = None if id(parameter) in self.layout.index_of else parameter.grad
+            is_cut = type(gradient) is ShardedGrad and not parameter.requires_grad
+            if is_cut and gradient.shard.placement.owners is not self.shards.find_owners(parameter):
+                parameter.grad = gradient.full_tensor()
 
     def _new_cut_sync(self) -> GradSync:
         return ShardingSync(self.config, self._comm, self.listeners, self.layout, step=self.steps)

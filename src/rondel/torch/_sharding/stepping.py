@@ -192,9 +192,6 @@ class ShardedStep:
             gradient = shards.own_part(parameter, gradient)
         elif gradient.shard.placement.owners is owners:
             gradient = gradient.own_rows()
-        elif gradient.shard.is_zero and gradient.shard.local is None:
-            # A frozen parameter may keep the zeros that an earlier optimizer has cut.
-            gradient = torch.zeros_like(shards.own_part(parameter, parameter), dtype=gradient.dtype)
         else:
             raise RuntimeError(
                 f"the gradient of {gradient.shard.placement.name} was sharded for another "

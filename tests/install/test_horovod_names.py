@@ -91,9 +91,14 @@ def test_horovods_variables_are_read_as_people_type_them():
 
 
 def test_one_line_names_the_variables_that_have_no_effect(program):
-    variables = {"HOROVOD_CYCLE_TIME": 5, "HOROVOD_AUTOTUNE": 1, "HOROVOD_FUSION_THRESHOLD": 9}
+    variables = {
+        "HOROVOD_CYCLE_TIME": 5,
+        "HOROVOD_CACHE_CAPACITY": 1,
+        "HOROVOD_FUSION_THRESHOLD": 9,
+    }
     job = program("import rondel; rondel.init()", env=variables)
-    assert job.output == "Rondel: these have no effect: HOROVOD_AUTOTUNE, HOROVOD_CYCLE_TIME\n"
+    names = "HOROVOD_CACHE_CAPACITY, HOROVOD_CYCLE_TIME"
+    assert job.output == f"Rondel: these have no effect: {names}\n"
 
 
 def test_the_hierarchical_flag_chooses_that_algorithm_unless_another_is_named():

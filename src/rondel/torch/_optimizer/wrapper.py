@@ -79,6 +79,7 @@ class WrappedOptimizer(Optimizer):
         self.backward_passes_per_step = _checks.count("backward_passes_per_step", passes)
         self._rondel.strategy.passes_per_step = self.backward_passes_per_step
 
+    @_internals.not_traced
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Reduce the gradients if need be, clip them by their total norm, and return that norm."""
         if self._rondel.may_be_in_flight:

@@ -63,6 +63,7 @@ def _program(command):
 
 def _environment(mpi):
     environment = {k: v for k, v in os.environ.items() if not k.startswith("RONDEL_")}
+    environment.pop("PYTHONBREAKPOINT", None)  # A test that imports Ray leaves its debugger there.
     environment |= QUICK_START | {
         "PATH": f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}",
         "PYTHONUNBUFFERED": "1",

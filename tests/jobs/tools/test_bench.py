@@ -361,7 +361,7 @@ def test_every_other_collective_is_checked_against_each_peer(program):
         with BenchJob() as job:
             for name in cases.COLLECTIVES[1:]:
                 assert measure.run(job, collective=name, **options).failure is None
-            hvd.alltoall = lambda tensor: tensor
+            hvd.alltoall = lambda tensor, out: tensor
             outcome = measure.run(job, collective="alltoall", **options)
             assert outcome.failure == "wrong results from auto"
     """

@@ -270,7 +270,7 @@ def _other_calls(report: Report) -> Iterator[tuple[float, str]]:
     worst = calls[0]
     text = f"The call {title(worst.series)} blocks a rank for {_each(report, worst.blocked)}"
     if owner(worst) in sharded and worst.series.role != "gradients":
-        yield cost, f"{text}. With shard=, the new weights travel after the backward pass."
+        yield cost, f"{text}. With shard=True, the new weights travel after backward."
     else:
         remedy = _REMEDIES[worst.series.role]
         if worst.series.torch_group:

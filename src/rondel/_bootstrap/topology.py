@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -121,3 +121,11 @@ def advice_on_cores(places: Sequence[Place], rank: int, threads: int, available:
             f"{share}. Set OMP_NUM_THREADS={share}, or start the job with `rondel run`."
         )
     return ""
+
+
+def ranks_by_host(hosts: Sequence[int], ranks: Iterable[int]) -> dict[int, list[int]]:
+    """Group these ranks by their hosts' numbers. The host of the first rank comes first."""
+    by_host: dict[int, list[int]] = {}
+    for rank in ranks:
+        by_host.setdefault(hosts[rank], []).append(rank)
+    return by_host

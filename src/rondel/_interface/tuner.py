@@ -13,6 +13,7 @@ import numpy as np
 
 from rondel import _core
 from rondel._arrays.numpy_adapter import ADAPTER
+from rondel._bootstrap import topology
 from rondel._collectives import ops, specs
 from rondel._collectives.objects import allgather_object
 from rondel._errors import RondelError
@@ -51,9 +52,7 @@ def tune_at_start(log: str) -> None:
 def measure(seconds: float, on_progress: Callable[[float], object] = int) -> Tuning:
     """Return the same tuning on every rank, after about so many seconds at most."""
     job = world.current()
-    by_host: dict[int, list[int]] = {}
-    for rank, host in enumerate(job.hosts):
-        by_host.setdefault(host, []).append(rank)
+    by_host = topology.ranks_by_host(job.hosts, range(len(job.hosts)))
     ops.barrier()
     start = time.monotonic()
     within = _link([ranks[:2] for ranks in by_host.values() if ranks[1:]], seconds / 20)

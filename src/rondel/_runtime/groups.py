@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 
 from rondel import _core
 from rondel._bootstrap import tcp, topology
@@ -159,8 +158,10 @@ class Groups:
         self, counts: Sequence[int], allgather: Callable[[Any, str], list]
     ) -> np.ndarray | None:
         """Return this rank's bytes of a new window. All ranks call this, with everyone's counts."""
-        host, number = self._hosts[self._rank], next(self._window_ids)
-        ranks = [rank for rank, its in enumerate(self._hosts) if its == host]
+        import psutil  # Most jobs open no window, and should not wait for this import.
+
+        by_host = topology.ranks_by_host(self._hosts, range(len(self._hosts)))
+        ranks, number = by_host[self._hosts[self._rank]], next(self._window_ids)
         most = max(counts[rank] for rank in ranks)
         is_shared = self.shares_memory and len(ranks) > 1 and most > 0
         memory, own, problem = None, None, ""
@@ -184,7 +185,7 @@ class Groups:
         if memory is not None:
             memory.close_file()
         for rank, problem in ((rank, text) for rank, text in enumerate(problems) if text):
-            there = [r for r, its in enumerate(self._hosts) if its == self._hosts[rank]]
+            there = by_host[self._hosts[rank]]
             raise RondelError(
                 f"empty() cannot get {sum(counts[r] for r in there):,} bytes on "
                 f"{self._places[rank].hostname}, where rank {max(there, key=counts.__getitem__)} "

@@ -17,7 +17,7 @@ from rondel import _core
 from rondel.bench.outcome import BenchError, Outcome, times_of
 
 _SIZES = [1 << shift for shift in range(10, 31, 4)]
-_SHARED_MEMORY = 1e-6, 0.5e-6, 1 / 5e9
+_SHARED_MEMORY = _core.ASSUMED_COSTS[0]
 _CANDIDATES = "ring", "tree", "doubling", "hierarchical"
 
 

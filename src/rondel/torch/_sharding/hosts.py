@@ -3,6 +3,7 @@
 import weakref
 
 from rondel import _core
+from rondel._bootstrap import topology
 from rondel._runtime import world
 from rondel._runtime.process_sets import PrivateSet, ProcessSet, registered
 from rondel.torch._strategy.config import Config
@@ -13,9 +14,7 @@ _sets = weakref.WeakKeyDictionary()
 
 def ranks_by_host(process_set: ProcessSet) -> list[list[int]]:
     """Return the set's ranks on each of its hosts. The host of its first rank comes first."""
-    hosts, by_host = world.current().hosts, dict[int, list[int]]()
-    for rank in registered(process_set).ranks:
-        by_host.setdefault(hosts[rank], []).append(rank)
+    by_host = topology.ranks_by_host(world.current().hosts, registered(process_set).ranks)
     return list(by_host.values())
 
 

@@ -74,5 +74,6 @@ def test_plain_mpirun_is_told_if_it_wastes_cores(cores, threads, advice):
 def test_the_quota_is_the_least_of_any_enclosing_cgroup(monkeypatch, files, quota):
     lines = {f"/sys/fs/cgroup/{name}": line for name, line in files.items()}
     lines["/proc/self/cgroup"] = "0::/job/task"
+    monkeypatch.setattr(topology, "kernel", lambda: "k")  # Its cache would outlive the false files.
     monkeypatch.setattr(topology, "_first_line", lambda path: lines.get(path, ""))
     assert Place.here().quota == quota

@@ -432,7 +432,7 @@ def test_two_steps_of_srun_share_hosts_and_a_port(tmp_path):
 def test_sockets_grow_with_the_schedules(program, ranks):
     job = program(
         f"""
-        import math
+        import math, time
         import numpy as np
         import rondel
         import rondel._runtime.watchdog
@@ -440,13 +440,22 @@ def test_sockets_grow_with_the_schedules(program, ranks):
         # A slow machine makes ranks wait, and the watchdog would then call every rank.
         rondel._runtime.world.Watchdog = lambda *_: None
         rondel.init()
-        rounds, at_start = int(math.log2({ranks})), rondel._core.socket_statistics()
-        assert at_start["open"] <= 1 + rounds
+
+        def open_sockets():
+            # A rank that went on would dial those that have yet to count. The bootstrap holds it
+            # back, over the tree's own sockets. Rank 0, which has the most, counts last.
+            time.sleep(0.3 * (rondel.rank() == 0))
+            count = rondel._core.socket_statistics()["open"]
+            rondel._runtime.world.current().bootstrap.allgather(None)
+            return count
+
+        rounds = int(math.log2({ranks}))
+        assert open_sockets() <= 1 + rounds
         for length in (1, 500_000):
             total = rondel.allreduce(np.ones(length), op=rondel.Sum, algorithm="ring")
             assert total.min() == {ranks}
         # These are the listener, the tree, the signatures' exchange, and the ring's flows.
-        assert rondel._core.socket_statistics()["open"] <= 1 + rounds + rounds + 2 * 4
+        assert open_sockets() <= 1 + rounds + rounds + 2 * 4
         """,
         ranks=ranks,
         mpi="store",

@@ -77,10 +77,10 @@ def test_a_call_returns_only_once_no_peer_needs_the_data(rank, size):
     own, whole = hvd.empty(LENGTH), torch.empty(size, LENGTH)
     for step in range(30):
         hvd.allgather(own.fill_(step * size + rank), out=whole.view(-1))
-        total = hvd.allreduce_(own.fill_(step), op=hvd.Sum).unique().tolist()
+        total = hvd.allreduce_(own.fill_(step), op=hvd.Sum).clone()
         own.fill_(-1)
-        assert total == [step * size]
-        assert whole.unique(dim=1).flatten().tolist() == [step * size + r for r in range(size)]
+        assert total.eq(step * size).all()
+        assert whole.eq(step * size + torch.arange(size)[:, None]).all()
 
 
 @pytest.mark.several_ranks

@@ -26,6 +26,8 @@ MPICH := mpich==5.0.2
 NVIDIA := nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88 \
 	nvidia-cuda-cccl==13.0.85 nvidia-nccl-cu13==2.29.7
 CLUSTERS := ray[train]==2.61.0 pyspark==4.3.0
+TENSORFLOW := tensorflow-cpu==2.22.1
+KERAS_2 := tf-keras==2.22.0
 WHEEL_TOOLS := auditwheel==6.8.2 patchelf==0.19.3.0 ziglang==0.15.2
 
 # Whatever writes to .venv takes turns, and so does whatever writes to one folder of build/. So two
@@ -85,7 +87,7 @@ test: setup ## Run the tests; ARGS goes to pytest
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
 
 # Some of the slow tests measure time, so here each worker has a core.
-test-all: $(VENV)/.clusters ## The same, with the slow tests and at every layout of ranks
+test-all: $(VENV)/.clusters $(VENV)/.tensorflow ## The same, with the slow tests and at every layout of ranks
 	$(MAKE) test WORKERS=$(JOBS) ARGS="--thorough $(ARGS)"
 
 stress: build ## Check random collectives from several threads, for SECONDS
@@ -120,7 +122,7 @@ docs: build ## Write the API reference and the table of options that do not comb
 	$(BIN)/python scripts/write_compatibility.py
 	$(BIN)/python scripts/write_reference.py
 
-bench: build ## Measure the docs' figures again, or only the sections in ARGS
+bench: build $(VENV)/.tensorflow ## Measure the docs' figures again, or only the sections in ARGS
 	$(BIN)/python scripts/update_figures.py $(ARGS)
 
 gpu-wheels: | $(BIN)/pip ## Fetch all but torch that the next three need, for a machine with no network
@@ -172,6 +174,13 @@ $(VENV)/.tools: $(VENV)/.build-tools
 # Spark also needs Java 17 or later, which pip does not bring.
 $(VENV)/.clusters: Makefile $(VENV)/.rondel
 	$(LOCKED) $(PIP) install --quiet $(CLUSTERS:%='%')
+	@touch $@
+
+# TensorFlow has a folder of its own, since other libraries would import it wherever they find it.
+$(VENV)/.tensorflow: Makefile $(VENV)/.rondel
+	$(LOCKED) $(PIP) install --quiet --upgrade --constraint requirements-dev.txt \
+		--target $(VENV)/tensorflow $(TENSORFLOW)
+	$(LOCKED) $(PIP) install --quiet --upgrade --no-deps --target $(VENV)/tensorflow $(KERAS_2)
 	@touch $@
 
 $(VENV)/.mpich: Makefile | $(BIN)/pip

@@ -26,6 +26,8 @@ struct Cache {
   std::unordered_map<PyObject*, Code> codes;
 };
 
+thread_local std::shared_ptr<const std::string> given_site;
+
 Cache& cache() {
   static Cache* const instance = new Cache;  // never destroyed: Python may be gone by then
   return *instance;
@@ -65,7 +67,12 @@ void skip_frames_in(std::string folder) {
   cache().codes.clear();
 }
 
+void set_call_site(std::optional<std::string> site) {
+  given_site = site ? std::make_shared<const std::string>(std::move(*site)) : nullptr;
+}
+
 std::shared_ptr<const std::string> call_site() {
+  if (given_site) return given_site;
   nb::object held = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
   while (held) {
     auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());

@@ -1,5 +1,9 @@
-// Looks at a tensor through DLPack's table of C functions, version 1, with no Python in between.
+// Looks at a tensor through DLPack: by its table of C functions, version 1, or in a capsule.
 #pragma once
+
+#include <algorithm>
+#include <optional>
+#include <utility>
 
 #include "bindings/bindings.hpp"
 
@@ -29,6 +33,20 @@ struct Tensor {
     return true;
   }
 };
+
+// Returns the tensor's address, and the ordinal of its GPU if it has one. The capsule stays unused,
+// so it keeps the memory alive for as long as it lives.
+inline std::pair<Address, std::optional<int>> read_capsule(nb::handle capsule) {
+  const auto* tensor = static_cast<const Tensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+  if (!tensor) throw nb::python_error();
+  if (!tensor->is_on_cpu() && !tensor->is_on_gpu())
+    throw nb::value_error("Rondel reaches arrays only on the CPU and on CUDA GPUs");
+  const bool is_empty = std::count(tensor->shape, tensor->shape + tensor->rank, 0) > 0;
+  if (!is_empty && !tensor->is_contiguous())
+    throw nb::value_error("Rondel needs this array in the default, row-major layout");
+  return {reinterpret_cast<Address>(tensor->start()),
+          tensor->is_on_gpu() ? std::optional(tensor->device_id) : std::nullopt};
+}
 
 class Reader {
  public:

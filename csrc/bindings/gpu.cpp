@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings/bindings.hpp"
+#include "bindings/handle.hpp"
 #include "bindings/stream.hpp"
 #include "device/cuda/nvrtc.hpp"
 
@@ -59,6 +60,16 @@ void bind_gpu(nb::module_& module) {
                    [](const Stream& self) {
                      return self.graph ? std::optional(self.graph->id) : std::nullopt;
                    })
+      .def("synchronize",
+           [](const Stream& self) {
+             Gpu& gpu = self.access->gpu;
+             wait_for_gpu(gpu, gpu.mark(self.stream));
+           })
+      .def("download",
+           [](const Stream& self, Address to, Address from, std::size_t bytes) {
+             const nb::gil_scoped_release released;
+             self.access->gpu.download(at(to), at(from), bytes, self.stream);
+           })
       .def("wait_for", [](const Stream& self, Address other) {
         Gpu& gpu = self.access->gpu;
         gpu.hold(self.stream, gpu.mark(stream_at(other)));

@@ -1,7 +1,10 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 
 #include "bindings/bindings.hpp"
 #include "bindings/call_site.hpp"
+#include "bindings/dlpack.hpp"
 #include "device/error.hpp"
 
 namespace rondel {
@@ -31,6 +34,12 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(rondel::raise_in_python);
   module.def("skip_frames_in", &rondel::skip_frames_in);
+  module.def("set_call_site", &rondel::set_call_site, nanobind::arg().none());
+  module.def("call_site", [] {
+    const auto site = rondel::call_site();
+    return site ? std::optional(*site) : std::nullopt;
+  });
+  module.def("read_dlpack", &rondel::dlpack::read_capsule);
   rondel::bind_gpu(module);
   rondel::bind_network(module);
   rondel::bind_tcp(module);

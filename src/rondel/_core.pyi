@@ -114,6 +114,9 @@ class Stream:
         """CUDA's number for the graph into which the stream is being captured."""
     def wait_for(self, other: int, /) -> None:
         """Order this stream after all that is queued on another."""
+    def synchronize(self) -> None: ...
+    def download(self, to: int, source: int, bytes: int, /) -> None:
+        """Queue a copy from the GPU's memory into the host's."""
 
 class Gpu:
     """`driver`, `nvrtc` and `nccl` are paths. Where `nccl` is empty, `nccl_problem` says why."""
@@ -197,8 +200,8 @@ class Group:
         """Start an allreduce, broadcast, allgather or reduce-scatter of many tensors, in place.
 
         In the last two, the tensors are in the order of their owners, who have `shares` bytes each.
-        A reduce-scatter spoils the other ranks' shares. It puts a tensor's result elsewhere if the
-        tensor's entry in `results` is an address, and not 0.
+        A reduce-scatter spoils the other ranks' shares. A tensor's result goes elsewhere if its
+        entry in `results` is an address, and not 0.
         """
 
 def receive_from_any(
@@ -381,6 +384,13 @@ def prefer_huge_pages(address: int, bytes: int, /) -> None: ...
 def channel_bytes(rank: int, hosts: Sequence[int], /) -> int: ...
 def rank_list(ranks: Sequence[int], /) -> str: ...
 def skip_frames_in(folder: str, /) -> None: ...
+def call_site() -> str | None: ...
+def set_call_site(site: str | None, /) -> None:
+    """Give this thread's calls that site, or with `None` their own again."""
+
+def read_dlpack(capsule: object, /) -> tuple[int, int | None]:
+    """Return a dense tensor's address, and the ordinal of its GPU. The capsule stays unused."""
+
 def instruction_sets() -> list[str]: ...
 def allreduce_algorithms() -> list[str]: ...
 def cheapest_allreduce(hosts: Sequence[int], bytes: int, servers: int = 0) -> str: ...

@@ -14,13 +14,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from rondel import _extras
 from rondel._errors import RondelError
 from rondel._runtime import world
-from rondel._trainers import extras, torch_group, whole_weights
+from rondel._trainers import torch_group, whole_weights
 from rondel._trainers.replicas import Replicas
 from rondel.torch._optimizer import trainers
 
-extras.require("accelerate", "accelerate")
+_extras.require("accelerate", "accelerate")
 
 import accelerate  # noqa: E402
 from accelerate import utils  # noqa: E402

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+from rondel import _extras
 from rondel._runtime import world
-from rondel._trainers import extras, torch_group, whole_weights
+from rondel._trainers import torch_group, whole_weights
 from rondel._trainers.replicas import Replicas
 from rondel.torch._optimizer import trainers
 
-extras.require("transformers", "transformers", "accelerate")
+_extras.require("transformers", "transformers", "accelerate")
 
 import transformers  # noqa: E402
 

@@ -203,6 +203,16 @@ CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned flags) {
   return CUDA_SUCCESS;
 }
 
+// Into memory that is not pinned, the real call returns only once the copy is done.
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  Lock lock = enter_context();
+  const Point copied = enqueue(stream, [=] {
+    return std::memcpy(to, reach(reinterpret_cast<void*>(from), bytes), bytes), true;
+  });
+  await(lock, [=] { return want(copied); });
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
   Lock lock = enter_context();
   submit(lock, stream, [=](Lock& held) {

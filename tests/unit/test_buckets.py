@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from rondel.torch._reducer import assignment
+from rondel._training import assignment
 
 
 def test_a_bucket_closes_as_soon_as_it_is_full():

@@ -71,6 +71,7 @@ struct PoolProperties {
   X(free, cuMemFreeAsync, "", Result(Address, Stream)) \
   X(allocate_pinned, cuMemHostAlloc, "", Result(void**, std::size_t, unsigned)) \
   X(copy, cuMemcpyDtoDAsync, "_v2", Result(Address, Address, std::size_t, Stream)) \
+  X(download, cuMemcpyDtoHAsync, "_v2", Result(void*, Address, std::size_t, Stream)) \
   X(load_module, cuModuleLoadData, "", Result(Module*, const void*)) \
   X(function, cuModuleGetFunction, "", Result(Function*, Module, const char*)) \
   X(launch, cuLaunchKernel, "", Result(Function, unsigned, unsigned, unsigned, unsigned, unsigned, \

@@ -72,6 +72,8 @@ class Gpu final : public Device {
   // Copies memory from `allocate_result` on another stream, which must have waited for it, and
   // frees it.
   void move_out(Memory memory, std::byte* to, std::size_t bytes, cu::Stream stream) const;
+  // Queues a copy into ordinary host memory on that stream.
+  void download(std::byte* to, std::byte* from, std::size_t bytes, cu::Stream stream) const;
 
   // Queues a kernel that adds 1 to a new counter in host memory, which starts at 0 and lasts for
   // good. In a graph, the counter tells how many replays have got that far.

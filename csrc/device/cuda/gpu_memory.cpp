@@ -100,6 +100,11 @@ void Gpu::move_out(Memory memory, std::byte* to, std::size_t bytes, cu::Stream s
                 "copy");
 }
 
+void Gpu::download(std::byte* to, std::byte* from, std::size_t bytes, cu::Stream stream) const {
+  const Scope scope(*this);
+  if (bytes > 0) driver_.check(driver_.download(to, cu::address_of(from), bytes, stream), "copy");
+}
+
 const volatile std::uint64_t* Gpu::count_passes() {
   constexpr std::size_t kPageBytes = 4096, kBytes = sizeof(std::uint64_t);
   if (unused_counters_.empty()) {

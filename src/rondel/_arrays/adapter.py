@@ -48,6 +48,7 @@ _MODULES = {
     "numpy": "rondel._arrays.numpy_adapter",
     "cupy": "rondel._arrays.cupy_adapter",
     "torch": "rondel.torch._comm.tensors",
+    "rondel": "rondel._arrays.views",
 }
 _DLPACK_CUDA = 2, 13  # These are the device types of plain and of managed memory.
 

@@ -4,6 +4,7 @@ Launchers are often nested, as when srun starts torchrun on each node. The inner
 shows itself by being torchrun, or by having started more ranks than the outer one.
 """
 
+import importlib.util
 import os
 import sys
 import weakref
@@ -67,7 +68,10 @@ def _store(environment: Mapping[str, str]) -> Callable[[Mapping[str, str]], Stor
     if group is not None:
         return torch_store.of_live_group
     if variables is not None:
-        return own_store.of_rondel_run if is_ours else torch_store.at_master
+        if is_ours:
+            return own_store.of_rondel_run
+        has_torch = is_torchrun or importlib.util.find_spec("torch") is not None
+        return torch_store.at_master if has_torch else own_store.at_master
     return srun.store if launchers.is_srun_task(environment) else None
 
 

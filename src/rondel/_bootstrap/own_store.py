@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from rondel import _core
 from rondel._bootstrap import launchers
 from rondel._bootstrap.launchers import SECRET
-from rondel._bootstrap.store import Decide, Store, given_secret, polling
+from rondel._bootstrap.store import Decide, Store, derive, given_secret, polling
 from rondel._errors import RondelError
 
 _OTHER_SECRET = "another secret"
@@ -98,6 +98,16 @@ def of_rondel_run(environment: Mapping[str, str]) -> OwnStore:
     if not (key := given_secret(environment)):
         raise RondelError(f"`rondel run` has set {SECRET}, but it has not reached rank {rank}")
     return OwnStore(rank, size, key, Location(hosts, [int(port)]))
+
+
+def at_master(environment: Mapping[str, str]) -> OwnStore:
+    """Ranks that have torchrun's variables, but no torch, meet where its store would be."""
+    variables = launchers.torch_variables(environment)
+    assert variables is not None
+    rank, size, address = variables[:3]
+    location = Location([address.strip("[]")], [variables.port()])
+    # As with torch's store, ranks that were given no secret let anybody in.
+    return OwnStore(rank, size, derive(given_secret(environment), "store at MASTER_ADDR"), location)
 
 
 def _is_address(host: str) -> bool:

@@ -38,9 +38,18 @@ class Fused:
         name: str | None,
         stream: _core.Stream | None,
         shares: Sequence[int] = (),
+        results: Sequence[Array] = (),
     ) -> _core.Handle:
+        """If `results` are given, the operation writes into those dense arrays instead."""
         return group.start_many(
-            spec, name, self._manifest, self._addresses, self.arrays, stream=stream, shares=shares
+            spec,
+            name,
+            self._manifest,
+            self._addresses,
+            (self.arrays, results),
+            stream=stream,
+            shares=shares,
+            results=[adapter_of(array).address(array) for array in results],
         )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from rondel._arrays.numpy_adapter import ADAPTER
 from rondel._collectives import ops
 from rondel._errors import RondelError
-from rondel._runtime import world
+from rondel._runtime import compiled, world
 from rondel._runtime.process_sets import (
     ProcessSet,
     global_process_set,
@@ -27,6 +27,7 @@ def broadcast_object(
 ) -> Any:
     """Return the root's `obj` on every rank. What the other ranks pass is ignored."""
     world.known()  # Before init(), this raises ValueError as Horovod does.
+    compiled.finish()
     is_root = to_group_rank(process_set, root_rank, "root_rank") == group_rank(process_set)
     data, failure = _pickled(obj) if is_root else (b"", None)
 
@@ -46,6 +47,7 @@ def allgather_object(
     obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
     """Return a copy of every rank's `obj`, in the order of the ranks."""
+    compiled.finish()
     data, failure = _pickled(obj)
     own = np.frombuffer(bytes([failure is not None]) + data, np.uint8)
     lengths: list[int] = []

@@ -15,7 +15,7 @@ from rondel._collectives import handles, specs
 from rondel._collectives.outputs import Output
 from rondel._core import Kind
 from rondel._errors import RondelError
-from rondel._runtime import world
+from rondel._runtime import compiled, world
 from rondel._runtime.process_sets import (
     ProcessSet,
     global_process_set,
@@ -277,6 +277,7 @@ def join(process_set: ProcessSet) -> int:
 def _meet(
     group: _core.Group, spec: _core.CollectiveSpec, stream: _core.Stream | None
 ) -> _core.Handle:
+    compiled.finish()
     earlier = handles.claims(group)
     operation = group.start(spec, None, (0,), 0, 0, None, wait=True, stream=stream)
     for claim in earlier:

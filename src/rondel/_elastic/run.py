@@ -16,7 +16,7 @@ from rondel._elastic.state import Progress, State
 from rondel._errors import HostsUpdatedInterrupt, MismatchError, PeerError, RondelError
 from rondel._interface import lifecycle
 from rondel._reporting import supervision
-from rondel._runtime import world
+from rondel._runtime import compiled, world
 from rondel._settings import require_equal
 
 _Result = TypeVar("_Result")
@@ -82,6 +82,15 @@ def run_fn(
     return wrapper
 
 
+def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Decorate a function whose first argument is a `State`.
+
+    A call restores the last commit if there is one, runs the reset callbacks if the job has been
+    launched before, gives every rank the state of rank 0, and then calls the function.
+    """
+    return run_fn(func)
+
+
 def _call(
     func: Callable[..., _Result],
     reset: Callable[[], object] | None,
@@ -104,9 +113,10 @@ def _call(
         syncs = True
         while True:
             try:
-                if syncs:
-                    state.sync()
-                return func(state, *args, **kwargs)
+                with compiled.unwrapping_errors():
+                    if syncs:
+                        state.sync()
+                    return func(state, *args, **kwargs)
             except HostsUpdatedInterrupt as interrupt:
                 if run.has_stopped:
                     _leave()

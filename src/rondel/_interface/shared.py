@@ -1,28 +1,8 @@
 """The names that `rondel` and `rondel.torch.mpi_ops` have in common. Both import every name."""
 
 from rondel._collectives.handles import poll as poll
-from rondel._collectives.ops import barrier as barrier
 from rondel._collectives.shortcuts import synchronize as synchronize
-from rondel._collectives.specs import Adasum as Adasum
-from rondel._collectives.specs import Average as Average
-from rondel._collectives.specs import BitwiseAnd as BitwiseAnd
-from rondel._collectives.specs import BitwiseOr as BitwiseOr
-from rondel._collectives.specs import BitwiseXor as BitwiseXor
-from rondel._collectives.specs import Max as Max
-from rondel._collectives.specs import Min as Min
-from rondel._collectives.specs import Product as Product
-from rondel._collectives.specs import Sum as Sum
-from rondel._errors import HorovodInternalError as HorovodInternalError
-from rondel._interface.build_info import ccl_built as ccl_built
-from rondel._interface.build_info import cuda_built as cuda_built
-from rondel._interface.build_info import ddl_built as ddl_built
-from rondel._interface.build_info import gloo_built as gloo_built
-from rondel._interface.build_info import gloo_enabled as gloo_enabled
-from rondel._interface.build_info import mpi_built as mpi_built
-from rondel._interface.build_info import mpi_enabled as mpi_enabled
-from rondel._interface.build_info import mpi_threads_supported as mpi_threads_supported
-from rondel._interface.build_info import nccl_built as nccl_built
-from rondel._interface.build_info import rocm_built as rocm_built
+from rondel._interface.basics import *  # noqa: F403
 from rondel._interface.collectives import allgather_async as allgather_async
 from rondel._interface.collectives import allreduce_async as allreduce_async
 from rondel._interface.collectives import allreduce_async_ as allreduce_async_
@@ -44,19 +24,3 @@ from rondel._interface.collectives import reducescatter_async as reducescatter_a
 from rondel._interface.collectives import scatter_async as scatter_async
 from rondel._interface.collectives import send as send
 from rondel._interface.collectives import send_async as send_async
-from rondel._interface.lifecycle import init as init
-from rondel._interface.lifecycle import shutdown as shutdown
-from rondel._interface.process_sets import add_process_set as add_process_set
-from rondel._interface.process_sets import remove_process_set as remove_process_set
-from rondel._runtime.process_sets import ProcessSet as ProcessSet
-from rondel._runtime.process_sets import global_process_set as global_process_set
-from rondel._runtime.world import cross_rank as cross_rank
-from rondel._runtime.world import cross_size as cross_size
-from rondel._runtime.world import is_homogeneous as is_homogeneous
-from rondel._runtime.world import is_initialized as is_initialized
-from rondel._runtime.world import local_rank as local_rank
-from rondel._runtime.world import local_size as local_size
-from rondel._runtime.world import rank as rank
-from rondel._runtime.world import size as size
-from rondel._runtime.world import start_timeline as start_timeline
-from rondel._runtime.world import stop_timeline as stop_timeline

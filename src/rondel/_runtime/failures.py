@@ -14,7 +14,7 @@ from rondel._bootstrap import launchers
 from rondel._bootstrap.protocol import Bootstrap
 from rondel._errors import MismatchError, PeerError, RondelError, StallError
 from rondel._reporting import messages, supervision
-from rondel._runtime import exit_status, tracebacks, world
+from rondel._runtime import compiled, exit_status, tracebacks, world
 from rondel._runtime.groups import Departure
 from rondel._runtime.watchdog import Watchdog
 
@@ -101,9 +101,10 @@ class Failures:
     def _on_exception(self, error: BaseException, show: Callable[[], None]) -> None:
         if not self.others_wait():
             return _report(error, show)  # No rank waits, so Python may end this process as usual.
-        supervision.tell_failure(error, engine_is_broken=world.is_broken())
+        cause = compiled.cause_of(error) or error
+        supervision.tell_failure(cause, engine_is_broken=world.is_broken())
         # A rank that only fails for want of another passes on that one's status.
-        status = (isinstance(error, PeerError) and error.exit_status) or 1
+        status = (isinstance(cause, PeerError) and cause.exit_status) or 1
         self.end_job(lambda: _report(error, show, status, ends_job=True), status)
 
 
@@ -111,6 +112,7 @@ def _report(
     error: BaseException, show: Callable[[], None], status: int = 1, *, ends_job: bool = False
 ) -> None:
     """Tell the launcher of an uncaught exception, and then show the exception."""
+    error = compiled.cause_of(error) or error
     chain = error, error.__cause__, error.__context__  # The program may have wrapped the error.
     messages.report(
         "uncaught",

@@ -42,6 +42,11 @@ class ProcessSet:
         number, membership = self._registration
         return number if world.groups.sets.get(number) is membership else None
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "process_set_id":
+            raise ValueError(f"a process set cannot be given the id {value}: call add_process_set")
+        super().__setattr__(name, value)
+
     def size(self) -> int | None:
         """Return the number of the set's ranks, or `None` if the set has not been added."""
         return None if self.process_set_id is None else len(self._ranks or ())

@@ -97,7 +97,7 @@ def _register_training(benchmarks: Any) -> None:
 
     summary = "measure the traffic, accuracy and time of a run with each option for slow links"
     parser = _add_job(benchmarks, "digits", "training.digits:run", summary)
-    parser.set_defaults(needs=("tabulate", "sklearn"))
+    parser.set_defaults(needs=("tabulate", "sklearn", "torch"))
     add_names(parser, "--contenders", known=SLOW_LINK_OPTIONS)
     add_count(parser, "-e", "--epochs", 1, 30, "of each run")
     add_count(parser, "-n", "--iters", 1, 3, "runs of each contender, with different seeds")
@@ -137,7 +137,7 @@ def _register_gpu(benchmarks: Any) -> None:
 def _register_standalone(benchmarks: Any) -> None:
     summary = "launch the other benchmarks, and gather their logs, results and plots in a folder"
     parser = _add(benchmarks, "sweep", "standalone.sweep:run", summary)
-    parser.set_defaults(prepare=_prepare_sweep, needs=("matplotlib", "tabulate"))
+    parser.set_defaults(prepare=_prepare_sweep, needs=("matplotlib", "tabulate", "torch"))
     _add_sizes_and_contenders(parser, ALGORITHMS)
     _add_turns(parser, iters=20, warmup=3)
     add_names(parser, "--benchmarks", known=(*COLLECTIVES, "step", "memory"))
@@ -179,7 +179,7 @@ def _add(benchmarks: Any, name: str, function: str, summary: str) -> ArgumentPar
     description = f"{summary[0].upper()}{summary[1:]}."
     parser = benchmarks.add_parser(name, help=summary, description=description)
     parser.set_defaults(run=partial(_run, parser), function=function, start=_start_alone)
-    parser.set_defaults(prepare=None, needs=("tabulate",), json=None, wants_all=False)
+    parser.set_defaults(prepare=None, needs=("tabulate", "torch"), json=None, wants_all=False)
     return parser
 
 

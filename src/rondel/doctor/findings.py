@@ -17,13 +17,15 @@ class Finding(NamedTuple):
 
 def of_host(info: HostInfo, *, uses_mpi: bool) -> Iterator[Finding]:
     yield Finding("Rondel", f"{info.rondel}, on Python {info.python}")
-    if info.gpus and info.torch.endswith("+cpu"):
+    further = {"JAX": info.jax, "Keras": info.keras, "TensorFlow": info.tensorflow}
+    if info.gpus and info.torch.endswith("+cpu") and not (info.jax or info.tensorflow):
         text = f"{info.torch}, which cannot use this host's {_count(info.gpus)}"
         yield Finding("torch", text, "Install a build of torch for CUDA.")
     elif info.torch:
         yield Finding("torch", info.torch)
-    else:
-        yield Finding("torch", "not installed", "Run `pip install torch`.")
+    elif not any(further.values()):
+        yield Finding("Frameworks", "none is installed, so only NumPy's arrays can be reduced")
+    yield from (Finding(name, version) for name, version in further.items() if version)
     best, *others = info.instructions
     yield Finding("Vector instructions", best + (f" (also {', '.join(others)})" if others else ""))
     yield _cuda(info.driver, info.gpus)
@@ -73,6 +75,9 @@ def of_cluster(own: HostInfo, infos: Sequence[HostInfo], *, uses_mpi: bool) -> I
             yield from (one._replace(topic=f"{one.topic} on {host}") for one in problems)
     versions = {
         "torch": {host: info.torch for host, info in hosts.items()},
+        "JAX": {host: info.jax for host, info in hosts.items()},
+        "Keras": {host: info.keras for host, info in hosts.items()},
+        "TensorFlow": {host: info.tensorflow for host, info in hosts.items()},
         "MPI": {host: info.mpi.version for host, info in hosts.items() if uses_mpi},
         "NCCL": {host: info.nccl.version for host, info in hosts.items() if info.gpus},
     }
@@ -102,7 +107,7 @@ def check_build(info: HostInfo) -> str:
     """
     mpi, nccl, tcp = info.mpi.version, info.nccl.version, info.rondel
     sections = {
-        "Frameworks": {"TensorFlow": "", "PyTorch": info.torch, "MXNet": ""},
+        "Frameworks": {"TensorFlow": info.tensorflow, "PyTorch": info.torch, "MXNet": ""},
         "Controllers": {"MPI": mpi, "Gloo": tcp},
         "Tensor Operations": {"NCCL": nccl, "DDL": "", "CCL": "", "MPI": mpi, "Gloo": tcp},
     }

@@ -1,4 +1,4 @@
-"""The facts about one host: its MPI, vector instructions, torch and NVIDIA libraries."""
+"""The facts about one host: its MPI, vector instructions, frameworks and NVIDIA libraries."""
 
 import contextlib
 import ctypes
@@ -36,18 +36,19 @@ class HostInfo(NamedTuple):
     nvrtc: LibraryStatus
     nccl: LibraryStatus
     python_on_path: str = ""
+    jax: str = ""
+    keras: str = ""
+    tensorflow: str = ""
 
 
 def collect() -> HostInfo:
-    torch, gpus = "", ctypes.c_int()
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        torch = importlib.metadata.version("torch")
+    gpus = ctypes.c_int()
     driver = _status(lambda: _driver(gpus))
     return HostInfo(
         host=socket.gethostname(),
         rondel=__version__,
         python=platform.python_version(),
-        torch=torch,
+        torch=_version("torch"),
         instructions=tuple(_core.instruction_sets()),
         mpi=_status(lambda: LibraryStatus(mpi.library_name())),
         driver=driver,
@@ -55,7 +56,16 @@ def collect() -> HostInfo:
         nvrtc=_status(_nvrtc),
         nccl=_status(_nccl),
         python_on_path=shutil.which("python") or "",
+        jax=_version("jax"),
+        keras=_version("keras"),
+        tensorflow=_version("tensorflow") or _version("tensorflow-cpu"),
     )
+
+
+def _version(distribution: str) -> str:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(distribution)
+    return ""
 
 
 def _status(query: Callable[[], LibraryStatus]) -> LibraryStatus:

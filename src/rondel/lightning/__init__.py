@@ -3,9 +3,9 @@
 trainer = lightning.Trainer(strategy=rondel.lightning.RondelStrategy(shard=True))
 """
 
-from rondel._trainers import extras
+from rondel import _extras
 
-extras.require("lightning", "lightning")
+_extras.require("lightning", "lightning")
 
 from rondel.lightning._fabric import FabricStrategy  # noqa: E402
 from rondel.lightning._trainer import RondelStrategy  # noqa: E402

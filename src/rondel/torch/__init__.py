@@ -8,6 +8,11 @@ The public modules have Horovod's names. `optimizer` builds on the private folde
 averages gradients in buckets, each feature has a folder above it, and `_comm` moves the tensors.
 """
 
+# ruff: noqa: E402
+from rondel import _extras
+
+_extras.require("torch", "torch")
+
 import _rondel_backend
 from rondel import _interface
 from rondel._collectives.objects import allgather_object as allgather_object

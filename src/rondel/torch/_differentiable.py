@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rondel._collectives import grouped, ops, outputs, rooted
+from rondel._collectives import adjoints, grouped, ops, outputs, rooted
+from rondel._collectives.adjoints import fan_in, scatter_factor
 from rondel._collectives.handles import synchronize
 from rondel._collectives.specs import Average, Product, Sum, op_of
+from rondel._collectives.wire import wire_dtype
 from rondel._core import Kind
 from rondel._runtime.process_sets import ProcessSet, global_process_set, group_rank, ranks_of
 from rondel.torch import _derivatives
@@ -20,8 +22,7 @@ from rondel.torch._comm.async_alltoall import padded
 from rondel.torch._comm.fast_path import shortcut
 from rondel.torch._comm.sparse import sparse_allreduce_async
 from rondel.torch._comm.tensors import ADAPTER
-from rondel.torch._comm.wire import wire_dtype
-from rondel.torch._derivatives import Adjoint, fan_in, scatter_factor
+from rondel.torch._derivatives import Adjoint
 from rondel.torch.compression import Compression, Compressor
 
 
@@ -79,7 +80,7 @@ def allreduce(
     if not _derivatives.needs_graph(tensor) and (wire := wire_dtype(compression)) is not None:
         return run(tensor, name, wire)
     adjoint = allreduce_adjoint(op, pre, post, process_set, compression, algorithm)
-    keeps = not _derivatives.is_linear(op)
+    keeps = not adjoints.is_linear(op)
     return _into(out, _reduce([tensor], name, compression, _on_each(run), adjoint, keeps=keeps)[0])
 
 
@@ -150,7 +151,7 @@ def reducescatter(
 
     _derivatives.refuse_out(out, [tensor])
     adjoint = reducescatter_adjoint(op, pre, post, process_set)
-    keeps = not _derivatives.is_linear(op)
+    keeps = not adjoints.is_linear(op)
     return _into(out, _reduce([tensor], name, compression, _on_each(run), adjoint, keeps=keeps)[0])
 
 
@@ -200,7 +201,7 @@ def reduce(
 
     _derivatives.refuse_out(out, [tensor])
     adjoint = reduce_adjoint(tensor, root_rank, op, pre, post, process_set)
-    keeps = not _derivatives.is_linear(op)
+    keeps = not adjoints.is_linear(op)
     return _derivatives.apply(_on_each(run), adjoint, [tensor], keeps=keeps)[0]
 
 
@@ -273,7 +274,7 @@ def grouped_allreduce(
         return synchronize(handle)
 
     adjoint = allreduce_adjoint(op, pre, post, process_set, compression)
-    keeps = not _derivatives.is_linear(op)
+    keeps = not adjoints.is_linear(op)
     return _reduce_group(tensors, name, compression, run, adjoint, out, keeps=keeps)
 
 
@@ -320,7 +321,7 @@ def grouped_reducescatter(
         return synchronize(handle)
 
     adjoint = reducescatter_adjoint(op, pre, post, process_set)
-    keeps = not _derivatives.is_linear(op)
+    keeps = not adjoints.is_linear(op)
     return _reduce_group(tensors, name, compression, run, adjoint, out, keeps=keeps)
 
 
@@ -346,9 +347,9 @@ def allreduce_adjoint(
         ]
 
     def adjoint(incoming: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
-        if _derivatives.is_linear(op):
+        if adjoints.is_linear(op):
             return combine(incoming, op, pre)
-        _derivatives.refuse_adasum(op)
+        adjoints.refuse_adasum(op)
         slopes = [_slope(op, own * pre, process_set) * pre for own in inputs]
         return [a * b for a, b in zip(combine(incoming, Sum, 1.0), slopes, strict=True)]
 
@@ -388,7 +389,7 @@ def allgather_adjoint(
 
 def reducescatter_adjoint(op: int, pre: float, post: float, process_set: ProcessSet) -> Adjoint:
     def adjoint(incoming: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
-        is_linear = _derivatives.is_linear(op)
+        is_linear = adjoints.is_linear(op)
         factor = scatter_factor(op if is_linear else Sum, pre, post, process_set)
         wholes = grouped_allgather([part * factor for part in incoming], None, process_set)
         if is_linear:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
-from rondel._collectives import grouped, handles
+from rondel._collectives import adjoints, grouped, handles
 from rondel._collectives.specs import Average, Sum
 from rondel._core import Kind
 from rondel._interface import collectives
@@ -72,7 +72,7 @@ def _adjoint(
     by_average = Sum if options.get("average") is False else Average
     op = by_average if options["op"] is None else options["op"]
     pre, post = options["prescale_factor"], options["postscale_factor"]
-    keeps = not _derivatives.is_linear(op)
+    keeps = not adjoints.is_linear(op)
     if "reducescatter" in name:
         return _differentiable.reducescatter_adjoint(op, pre, post, ranks), keeps
     if name == "reduce_async":

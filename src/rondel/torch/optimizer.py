@@ -15,12 +15,13 @@ from torch.optim import Optimizer
 from rondel import _checks, _collectives, _pickles
 from rondel._bootstrap import launchers
 from rondel._collectives.specs import Average
+from rondel._collectives.wire import wire_dtype
 from rondel._interface.lifecycle import init
 from rondel._runtime import world
 from rondel._runtime.process_sets import ProcessSet, global_process_set, registered
+from rondel._training import assignment
 from rondel.torch import _internals
 from rondel.torch._comm.tensors import parameters_of
-from rondel.torch._comm.wire import wire_dtype
 from rondel.torch._fsdp import forwarders, gradients, spreading
 from rondel.torch._fsdp.strategy import FullySharded
 from rondel.torch._optimizer import (
@@ -121,7 +122,7 @@ def _checked(optimizer: Optimizer, **arguments: Any) -> checked.Options:
         names=checked.names(optimizer, given.named_parameters),
         process_set=given.process_set,
         op=given.op,
-        predivide_factor=checked.predivide_factor(given.gradient_predivide_factor),
+        predivide_factor=assignment.checked_predivide_factor(given.gradient_predivide_factor),
         algorithm=chosen,
         chooses_algorithm=given.algorithm is not None and chosen != "auto",
         compression=compression,
@@ -132,7 +133,7 @@ def _checked(optimizer: Optimizer, **arguments: Any) -> checked.Options:
             if given.bucket_bytes is None
             else _checks.count("bucket_bytes", given.bucket_bytes)
         ),
-        groups=checked.groups(given.groups, given.num_groups),
+        groups=assignment.checked_groups(given.groups, given.num_groups, _id_of_parameter),
         sparse_as_dense=_checks.flag("sparse_as_dense", given.sparse_as_dense),
         waits_in_step=settings.wait == "step",
         shard=checked.stage(given.shard),
@@ -266,3 +267,7 @@ def mark_local(*parts: torch.nn.Module | Tensor) -> None:
 
 # A pickle of a model that trains with `overlap_forward` holds this hook.
 _pickles.publish(__name__, [_before_forward.__name__])
+
+
+def _id_of_parameter(value: object) -> int | None:
+    return id(value) if isinstance(value, Tensor) else None

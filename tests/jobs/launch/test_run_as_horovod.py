@@ -31,14 +31,17 @@ LIBRARY = """
         except ImportError as error:
             return str(error)
 
-    for name in ("tensorflow", "tensorflow.keras", "keras", "mxnet"):
-        assert "is not supported" in refusal(f"import horovod.{name}")
+    assert "MXNet's makers have retired it" in refusal("import horovod.mxnet")
+    assert "rondel.tensorflow needs tensorflow" in refusal("import horovod.tensorflow.keras")
+    from horovod.runner.common.util.env import get_env_rank_and_size
+
+    assert get_env_rank_and_size() == (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     from horovod.common.elastic import ObjectState
     from horovod.torch.elastic.state import TorchState
 
     assert TorchState is sys.modules["rondel.torch"].elastic.TorchState
     assert issubclass(TorchState, ObjectState)
-    assert "is not supported" in refusal("from horovod import tensorflow")
+    assert "is not supported" in refusal("from horovod import mxnet")
     assert "No module named 'horovod.torch.nothing'" in refusal("import horovod.torch.nothing")
 
     child = "import horovod, rondel; assert horovod.run is rondel.run"

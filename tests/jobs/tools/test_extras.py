@@ -37,6 +37,17 @@ def test_training_and_the_basic_commands_need_no_extra(launch, without, tmp_path
         assert job.status == 0 and expected in job.output, job.output
 
 
+@pytest.mark.parametrize("framework", ["torch", "jax", "keras", "tensorflow"])
+def test_a_front_end_names_its_extra(launch, without, framework):
+    job = launch(["-c", f"import rondel.{framework}"], mpi=None, env=without(framework))
+    assert job.status == 1 and f'pip install ".[{framework}]"' in job.output, job.output
+
+
+def test_the_doctor_needs_no_torch(launch, without):
+    job = launch([*RONDEL, "doctor"], mpi=None, env=without("torch"))
+    assert job.status == 0 and "No problems found" in job.output, job.output
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("command", "expected"),
@@ -65,6 +76,7 @@ def test_every_benchmark_runs_without_mpi4py(launch, without, tmp_path, command,
     ("command", "modules", "missing"),
     [
         ("bench allreduce --json out", OPTIONAL, "tabulate is"),
+        ("bench step", ["torch"], "torch is"),
         ("bench digits", ["sklearn"], "scikit-learn is"),
         ("bench sweep --out out", ["matplotlib", "tabulate"], "matplotlib and tabulate are"),
         ("bench model --plot out.svg", ["matplotlib"], "matplotlib is"),

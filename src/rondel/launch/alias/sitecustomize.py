@@ -19,10 +19,11 @@ if TYPE_CHECKING:
 
 # Rondel has this release's interface. Libraries compare it to decide which calls they may make.
 _VERSION = "0.28.1"
-_UNSUPPORTED = ("tensorflow", "keras", "_keras", "mxnet")
 _ESTIMATORS = ("spark.torch", "spark.keras", "spark.lightning", "spark.common")
 # These two modules cannot be Rondel's own: one has another version, and one has no counterpart.
 _FRONTS = ("horovod", "horovod.runner")
+# These modules, and the packages above them, stand for `rondel.common.util`.
+_HELPERS = ("horovod.runner.common.util.env", "horovod.runner.util.threads")
 
 
 class _Horovod:
@@ -32,22 +33,23 @@ class _Horovod:
         top, _, rest = name.partition(".")
         if top != "horovod":
             return None
-        if rest in _UNSUPPORTED:
+        if rest == "mxnet":
             raise ModuleNotFoundError(
-                f"{name} is not supported: under `rondel run --as-horovod`, Horovod is Rondel, "
-                "which serves PyTorch (horovod.torch) only"
+                f"{name} is not supported, since MXNet's makers have retired it. Under `rondel run "
+                "--as-horovod`, Horovod is Rondel, which serves PyTorch, TensorFlow 2 and Keras"
             )
         if rest in _ESTIMATORS:
             raise ModuleNotFoundError(
                 f"{name} is not supported: Rondel has no estimators for Spark. Write the training "
                 "as a function, and pass it to horovod.spark.run"
             )
+        loader: Any = self
         if name.startswith("horovod.runner."):
-            return None
+            is_helper = any(f"{helper}.".startswith(f"{name}.") for helper in _HELPERS)
+            return ModuleSpec(name, loader, is_package=True) if is_helper else None
         real = importlib.util.find_spec("rondel" if name in _FRONTS else f"rondel.{rest}")
         if real is None:
             return None
-        loader: Any = self
         is_package = real.submodule_search_locations is not None
         spec = ModuleSpec(name, loader, origin=real.origin, is_package=is_package)
         spec.has_location = True
@@ -58,6 +60,10 @@ class _Horovod:
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
+        if name.startswith("horovod.runner."):
+            helpers = importlib.import_module("rondel.common.util")
+            vars(module).update({key: getattr(helpers, key) for key in helpers.__all__})
+            return
         if name not in _FRONTS:
             # An import returns whatever it finds here afterwards.
             sys.modules[name] = importlib.import_module("rondel" + name[len("horovod") :])

@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from rondel._collectives.specs import Adasum, Sum
+from rondel._collectives.wire import wire_dtype
 from rondel._runtime import world
 from rondel._runtime.process_sets import registered
 from rondel.torch import _internals
 from rondel.torch._comm.tensors import parameters_of
-from rondel.torch._comm.wire import wire_dtype
 from rondel.torch._fsdp.strategy import FullySharded
 from rondel.torch._fsdp.update import PartedUpdate
 from rondel.torch._optimizer import compatibility, ddp, host_pool, trainers

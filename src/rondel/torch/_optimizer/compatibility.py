@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rondel._collectives.specs import Adasum, Average, Sum
-from rondel.torch._comm.wire import wire_dtype
+from rondel._collectives.wire import wire_dtype
 from rondel.torch._optimizer.options import Options
 from rondel.torch._state import local
 from rondel.torch.averaging import DiLoCo, Pairs

@@ -1,7 +1,5 @@
 """Checks the arguments of `DistributedOptimizer`, each by itself."""
 
-import math
-import warnings
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,7 +16,7 @@ from rondel._runtime import world
 from rondel._runtime.process_sets import registered
 from rondel.torch._comm.dtensors import is_dtensor
 from rondel.torch._comm.tensors import ADAPTER, parameters_of
-from rondel.torch._strategy.config import Config, Groups
+from rondel.torch._strategy.config import Config
 from rondel.torch._training.noise_monitor import GradientMonitor
 from rondel.torch.averaging import Averaging
 from rondel.torch.compression._base import GradientCompressor
@@ -68,39 +66,11 @@ def stage(given: Any) -> int:
     return int(given)
 
 
-def predivide_factor(given: float) -> float:
-    if not (_checks.is_real(given) and math.isfinite(given) and given > 0):
-        raise ValueError(f"gradient_predivide_factor must be above 0, but is {given!r}")
-    return float(given)
-
-
 def algorithm(given: str | None, op: int) -> str:
     """Return the algorithm's name, after the core has accepted it and `op`."""
     name = world.known().settings.algorithm if given is None else given
     specs.reduction(_core.Kind.ALLREDUCE, ADAPTER, torch.float32, op, algorithm=name)
     return name.strip().lower()
-
-
-def groups(given: Any, num_groups: int) -> Groups:
-    if num_groups != 0:
-        warnings.warn("num_groups is deprecated: pass groups", DeprecationWarning, stacklevel=4)
-        given = num_groups if given is None else given
-    if given is None:
-        return None
-    if not isinstance(given, list | tuple):
-        return _checks.count("groups, unless it is a list of lists of parameters,", given)
-    numbers: dict[int, int] = {}
-    for number, group in enumerate(given):
-        is_list = isinstance(group, Iterable) and not isinstance(group, Tensor)
-        for parameter in group if is_list else [None]:
-            if not isinstance(parameter, Tensor):
-                raise ValueError(
-                    f"groups must hold lists of parameters, but number {number} is none"
-                )
-            if id(parameter) in numbers:
-                raise ValueError(f"a parameter of shape {list(parameter.shape)} is twice in groups")
-            numbers[id(parameter)] = number
-    return numbers
 
 
 def names(optimizer: Optimizer, named: Iterable[tuple[str, Tensor]] | None) -> dict[int, str]:

@@ -13,6 +13,7 @@ import torch
 from rondel._collectives.labels import Label
 from rondel._collectives.specs import Average, Max
 from rondel._errors import MismatchError
+from rondel._training import drift
 from rondel.torch._reducer.comm import BucketComm
 from rondel.torch._reducer.grad_sync import GradSync
 from rondel.torch._reducer.gradient_watch import GradientWatch
@@ -97,8 +98,8 @@ class Edits:
             ],
             device="cpu",
         )
-        reduced = self._most(checksums.with_complements(own).numpy())
-        differing = [written[i] for i in checksums.differ(torch.tensor(reduced, device="cpu"))]
+        reduced = self._most(drift.with_complements(own, torch.stack).numpy())
+        differing = [written[i] for i in drift.differ(np.array(reduced))]
         index = max(differing, key=counts.__getitem__, default=None)
         return None if index is None else (layout.metas[index].name, counts[index])
 

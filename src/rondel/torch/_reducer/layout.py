@@ -1,11 +1,10 @@
 """The buckets of one optimizer, in the order in which they are sent."""
 
-import hashlib
 from collections.abc import Sequence
 
 from rondel._runtime import world
+from rondel._training import assignment
 from rondel.torch._comm import streams
-from rondel.torch._reducer import assignment
 from rondel.torch._reducer.bucket import Bucket, GradMeta
 from rondel.torch._strategy.config import Config
 
@@ -34,8 +33,8 @@ class BucketLayout:
         # At stage 2, the few buckets that are whole at one time are what gradients cost in memory.
         usual = assignment.default_bucket_bytes(total // 4 if config.shard == 2 else total)
         if (tuning := world.known().tuning) and self.gpu is None:
-            # With one bucket, nothing would overlap the backward pass.
-            usual = min(tuning.bucket_bytes, usual if config.shard == 2 else max(usual, total // 2))
+            tuned = assignment.tuned_bucket_bytes(total, tuning.bucket_bytes)
+            usual = min(tuned, usual) if config.shard == 2 else tuned
         self.bucket_bytes = limit = config.bucket_bytes or usual
         sharded = set(map(id, config.parameters())) if config.shard else set()
         kinds = [
@@ -50,11 +49,9 @@ class BucketLayout:
             [groups[index] for index in order],
         )
 
-        # The first bucket's signature lists the whole model, so that an error can name the first
-        # parameter that differs. The others hold its digest, so that none runs unless all can.
         model = [meta.signature for meta in metas]
         model.append(f"{len(metas)} parameters, bucket_bytes={limit}")
-        digest = hashlib.sha256(repr((model, order, plan)).encode()).hexdigest()[:16]
+        signatures = assignment.signatures(model, (order, plan), len(plan))
         self.buckets: list[Bucket] = []
         self.bucket_of = [0] * len(metas)
         for number, positions in enumerate(plan):
@@ -62,5 +59,5 @@ class BucketLayout:
             members = sorted((order[p] for p in positions), key=lambda i: metas[i].nbytes % 16 != 0)
             for index in members:
                 self.bucket_of[index] = number
-            signatures = [*(model if number == 0 else ()), f"layout {digest}"]
-            self.buckets.append(Bucket(config, number + 1, [metas[i] for i in members], signatures))
+            own = [metas[index] for index in members]
+            self.buckets.append(Bucket(config, number + 1, own, signatures[number]))

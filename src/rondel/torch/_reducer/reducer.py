@@ -38,6 +38,7 @@ from torch import Tensor, nn
 from rondel._collectives.specs import Average, Sum
 from rondel._errors import MismatchError
 from rondel._runtime.process_sets import ranks_of
+from rondel._training.drift import is_due
 from rondel.torch import _internals
 from rondel.torch._comm import streams
 from rondel.torch._reducer import backward, grad_setter, gradient_watch, second_order, user_hooks
@@ -586,7 +587,7 @@ class Reducer(DistributedStrategy):
     @property
     def _is_check_due(self) -> bool:
         """True at the steps of the drift check, which are also those of all costly checks."""
-        return drift.is_due(self.steps + self._other_updates)
+        return is_due(self.steps + self._other_updates)
 
     def _note_reduced(self) -> None:
         if self._rescaler is not None:

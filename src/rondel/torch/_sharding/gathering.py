@@ -8,9 +8,9 @@ from torch import Tensor
 
 from rondel._collectives.labels import Label
 from rondel._runtime.process_sets import ranks_of
+from rondel._training import assignment
 from rondel.torch._comm.allgather import InPlaceAllgather
 from rondel.torch._comm.parts import parts_of
-from rondel.torch._reducer import assignment
 from rondel.torch._sharding.shards import Shards
 from rondel.torch._state.reshard import axis_of, cut
 

@@ -11,7 +11,6 @@ from rondel._runtime.replicas import Fingerprint
 from rondel.torch._comm.parts import dense_parts_of
 from rondel.torch._comm.tensors import ADAPTER
 
-_BITS = 0xFFFFFFFF
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -33,20 +32,6 @@ def on_host(tensors: Sequence[Tensor]) -> list[int]:
 def fingerprint(tensors: Sequence[Tensor]) -> Fingerprint:
     forms = [zlib.crc32(f"{t.dtype} {t.shape} {t.device.type}".encode()) for t in tensors]
     return Fingerprint(forms, on_host(tensors))
-
-
-def with_complements(sums: Tensor) -> Tensor:
-    """Prepare checksums for an allreduce by their maximum, after which `differ` reads them.
-
-    The two results are complements only if all ranks had the same checksum. The zeros of a rank
-    that has joined change neither.
-    """
-    sums = (sums ^ sums >> 32) & _BITS
-    return torch.stack([sums, sums ^ _BITS])
-
-
-def differ(reduced: Tensor) -> list[int]:
-    return (reduced[0] & reduced[1]).nonzero().flatten().tolist()
 
 
 def on_cpu(tensor: Tensor) -> int:

@@ -1,7 +1,7 @@
 """The checked options of a wrapped optimizer, as a strategy needs them."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from rondel import _collectives
 from rondel._arrays.adapter import Array, adapter_of
 from rondel._runtime.process_sets import ProcessSet
+from rondel._training.assignment import Groups
 from rondel.torch._comm.tensors import in_order_of, parameters_of
 from rondel.torch._state import local
 from rondel.torch._strategy.loss_scale import LossScale
 
-Groups = Mapping[int, int] | int | None
 """The `groups` option: a count of buckets, or a bucket's number for each parameter's id."""
 
 

@@ -1,11 +1,11 @@
 """Raises if the ranks' replicas differ, in a weight or in an option such as the learning rate."""
 
 import struct
-import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -15,16 +15,13 @@ from rondel._collectives import handles
 from rondel._collectives.labels import Label
 from rondel._collectives.specs import Max
 from rondel._errors import MismatchError
-from rondel._runtime import replicas, world
+from rondel._runtime import replicas
+from rondel._training.drift import BITS, Tolerance, differ, is_due, with_complements
 from rondel.torch._comm.dtensors import is_dtensor
 from rondel.torch._strategy import checksums
 from rondel.torch._strategy.config import Config
 from rondel.torch._strategy.last_replica import LastReplica
 from rondel.torch._strategy.model import Model
-
-PERIOD = 100
-"""The replicas are compared at steps 1, 2, 4 and so on, and then once in this many steps."""
-_BITS = 0xFFFFFFFF
 
 _OPTION_REMEDY = (
     "Ranks that step differently drift apart. Step the scheduler on every rank, and give it a "
@@ -32,16 +29,11 @@ _OPTION_REMEDY = (
 )
 
 
-def is_due(count: int) -> bool:
-    """Test whether the replicas are compared after so many steps."""
-    return count % PERIOD == 0 or (count < PERIOD and count & (count + 1) == 0)
-
-
 def lr_checksum(optimizer: Optimizer | None) -> int:
     """Return a checksum of the learning rates, with its complement, for a bucket to carry."""
     rates = [_on_host(group.get("lr")) for group in optimizer.param_groups] if optimizer else []
     checksum = zlib.crc32(struct.pack(f"{len(rates)}d", *rates))
-    return checksum << 32 | checksum ^ _BITS
+    return checksum << 32 | checksum ^ BITS
 
 
 def _on_host(option: Any) -> float:
@@ -61,8 +53,7 @@ class DriftCheck:
     def __init__(self, config: Config, model: Model, replica: LastReplica) -> None:
         self._config, self._model, self._replica = config, model, replica
         self._on_gpu: list[_Comparison] = []
-        self._began_apart: dict[bool, bool] = {}
-        """For the GPU and for the CPU, whether no check has found the replicas equal yet."""
+        self._tolerance = Tolerance()
         self._were_equal: bool | None = None
         self.reset()
 
@@ -80,7 +71,7 @@ class DriftCheck:
 
     def run(self, step: int, count: int) -> None:
         """Compare the replicas if that is due. `count` earlier steps began with equal replicas."""
-        if not any(self._began_apart.values()):
+        if not self._tolerance.is_apart:
             self._replica.note_step()
         # Checksums on a GPU are read at a later step, once they are there, so the host never waits.
         while self._on_gpu and (sums := self._on_gpu[0].poll()) is not None:
@@ -122,13 +113,13 @@ class DriftCheck:
         if is_due(reductions - 1) and self._were_equal is not False:
             named = self._follow()
             sums = checksums.on_host([parameter for _, parameter in named])
-            own = checksums.with_complements(torch.tensor(sums, device="cpu") >> 1).numpy()
+            own = with_complements(np.array([one >> 1 for one in sums], np.int64), np.stack)
             label = Label(
                 f"checksums of {self._config.title}",
                 role="checksums",
                 optimizer=self._config.number,
             )
-            differing = checksums.differ(torch.from_numpy(self._config.allreduce_(own, label, Max)))
+            differing = differ(self._config.allreduce_(own, label, Max))
             had_been_equal, self._were_equal = self._were_equal, not differing
             self._replica.forget() if differing else self._replica.note_step()
             if differing and had_been_equal:
@@ -140,19 +131,15 @@ class DriftCheck:
                 )
 
     def _judge(self, comparison: "_Comparison", sums: Tensor) -> None:
-        if not (differing := checksums.differ(sums)):
-            self._began_apart[comparison.is_on_gpu] = False
+        if not (differing := differ(sums)):
+            self._tolerance.note_equal(comparison.is_on_gpu)
             return
         name, remedy = comparison.subjects[differing[0]]
         text = (
             f"{name} differs between ranks, at step {comparison.step + 1} of {self._config.title}"
         )
         self._replica.forget()
-        # Horovod leaves it to a script when to broadcast, and its own tests step before they do.
-        if world.follows_horovod() and self._began_apart.get(comparison.is_on_gpu, True):
-            if not any(self._began_apart.values()):
-                warnings.warn(f"Rondel: {text}. {remedy}", RuntimeWarning, stacklevel=1)
-            self._began_apart[comparison.is_on_gpu] = True
+        if self._tolerance.excuses(f"{text}. {remedy}", comparison.is_on_gpu):
             return
         # A program that catches the error must not train on with different replicas.
         self._last_step, self._is_requested = -1, not comparison.is_on_gpu
@@ -182,7 +169,7 @@ class _Comparison:
     def __init__(self, items: Sequence[_Item], step: int, config: Config) -> None:
         self.subjects, self.step = [(item.name, item.remedy) for item in items], step
         self.is_on_gpu = items[0].tensor.is_cuda
-        sums = checksums.with_complements(checksums.of_tensors([item.tensor for item in items]))
+        sums = with_complements(checksums.of_tensors([item.tensor for item in items]), torch.stack)
         text = (
             f"checksums of {config.title} at step {step + 1}, which must have the same parameters "
             "and groups on every rank"

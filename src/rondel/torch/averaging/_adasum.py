@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rondel.torch._comm.wire import wire_dtype
+from rondel._collectives.wire import wire_dtype
 from rondel.torch._strategy.config import Config
 from rondel.torch.averaging._local_steps import LocalSteps
 

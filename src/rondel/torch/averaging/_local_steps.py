@@ -8,7 +8,7 @@ from torch import Tensor
 from rondel._collectives import grouped, handles
 from rondel._collectives.labels import Label
 from rondel._runtime.process_sets import ranks_of
-from rondel.torch._reducer import assignment
+from rondel._training import assignment
 from rondel.torch._strategy.base import DistributedStrategy
 from rondel.torch._strategy.config import Config
 from rondel.torch._strategy.step_call import StepCall

@@ -1,4 +1,4 @@
-"""Names the extra that brings a trainer's library, where that is missing."""
+"""Names the extra that brings a framework or a trainer's library, where that is missing."""
 
 import importlib.util
 

@@ -1,0 +1,108 @@
+"""An elastic state that holds variables, which are restored in place.
+
+A commit has them under the key `__variables__`: a dictionary with `version` (1), and with `values`,
+a list of each variable's dtype, shape and bytes.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rondel._core import Kind
+from rondel._elastic.commits.files import Part
+from rondel._elastic.commits.snapshot import Snapshot
+from rondel._elastic.state import ObjectState
+from rondel._errors import MismatchError
+from rondel._functional import replica
+from rondel._functional.call import entry
+from rondel._functional.collectives import Collectives
+from rondel._functional.gradients import weight_of
+from rondel._runtime import world
+from rondel._runtime.process_sets import global_process_set
+
+_KEY, _VERSION = "__variables__", 1
+
+
+class VariablesState(ObjectState):
+    """A subclass sets `_collectives`, and lists its variables."""
+
+    _collectives: Collectives
+
+    def __init__(self, **kwargs: Any) -> None:
+        self._copies: dict[str, Snapshot] = {}
+        super().__init__(**kwargs)
+        self._save_variables()
+
+    def commit(self) -> None:
+        if world.is_initialized() and world.size() > 1:
+            self._require_equal(self._trained())
+        super().commit()
+
+    def save(self) -> None:
+        super().save()  # This goes first: a value that cannot be pickled must change no copy.
+        self._save_variables()
+
+    def restore(self) -> None:
+        self._assign(self._copies[_KEY].load())
+        super().restore()
+
+    def sync(self) -> None:
+        self._collectives.broadcast_variables(self._variables(), 0, name="the state")
+        self._save_variables()
+        super().sync()
+
+    def _variables(self) -> list[Any]:
+        raise NotImplementedError
+
+    def _trained(self) -> list[Any]:
+        """Return the variables that must be equal on all ranks."""
+        return [variable for variable in self._variables() if variable.trainable]
+
+    def _save_variables(self) -> None:
+        arrays = (np.asarray(variable.numpy()) for variable in self._variables())
+        values = [(a.dtype.name, a.shape, a.reshape(-1).view(np.uint8)) for a in arrays]
+        self._copies[_KEY] = Snapshot.of({"version": _VERSION, "values": values})
+
+    def _assign(self, stored: dict[str, Any]) -> None:
+        if stored.get("version") != _VERSION:
+            raise ValueError(f"its variables have version {stored.get('version')}, not {_VERSION}")
+        variables, values = self._variables(), stored["values"]
+        if len(variables) != len(values):
+            raise ValueError(f"it has {len(values)} variables, but the state has {len(variables)}")
+        for place, (variable, (dtype, shape, _)) in enumerate(zip(variables, values, strict=True)):
+            form, title = (
+                self._collectives.framework.form(variable),
+                weight_of(place, variable).title,
+            )
+            if (form.dtype, form.shape) != (dtype, shape):
+                raise ValueError(
+                    f"it has {entry(title, dtype, shape)}, not {form.dtype} {list(form.shape)}"
+                )
+        for variable, (dtype, shape, data) in zip(variables, values, strict=True):
+            variable.assign(data.view(dtype).reshape(shape))
+
+    def _require_equal(self, variables: Sequence[Any]) -> None:
+        titles = [weight_of(place, variable).title for place, variable in enumerate(variables)]
+        call = self._collectives.call(Kind.ALLREDUCE, "checksums of the state", global_process_set)
+
+        def judge(sums: list[int]) -> None:
+            if found := replica.difference(call, titles, sums):
+                raise MismatchError(
+                    f"{found}, so nothing has been committed. Call sync() first, as the decorator "
+                    "`run` does, and look for code that changes weights on some ranks only."
+                )
+
+        if variables:
+            self._collectives.framework.checksums(variables, lambda: True, judge)
+
+    def _export(self) -> tuple[dict[str, Snapshot], dict[str, Snapshot]]:
+        common, own = super()._export()
+        return common | self._copies, own
+
+    def _import(self, common: Part, own: Sequence[Part]) -> None:
+        if _KEY not in common:
+            raise ValueError("it has no variables, so another kind of state has made it")
+        self._assign(common[_KEY].load())
+        self._save_variables()
+        super()._import({name: one for name, one in common.items() if name != _KEY}, own)

@@ -1,0 +1,1 @@
+"""The training logic that needs no framework: buckets, the sampler and the drift check."""

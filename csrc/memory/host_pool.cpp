@@ -51,6 +51,7 @@ void drop_pages_if_large(void* block) {
   madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
 }
 
+template <bool drops_pages>
 void free_block(void* block) noexcept {
   if (reinterpret_cast<std::uintptr_t>(block) % host_pool.page == 0) {
     const std::lock_guard lock(host_pool.mutex);
@@ -59,7 +60,7 @@ void free_block(void* block) noexcept {
       return;
     }
   }
-  if (host_pool.is_on) drop_pages_if_large(block);
+  if (drops_pages && host_pool.is_on) drop_pages_if_large(block);
   std::free(block);
 }
 
@@ -71,12 +72,13 @@ void stop_in_child() {
 
 }  // namespace
 
-bool start_host_pool(std::string_view library) {
+bool start_host_pool(std::string_view library, bool drops_pages) {
   [[maybe_unused]] static const int watches_forks = pthread_atfork(
       [] { host_pool.mutex.lock(); }, [] { host_pool.mutex.unlock(); }, stop_in_child);
+  const auto own_free = drops_pages ? free_block<true> : free_block<false>;
   // No block may come from the pool before `free` knows it.
   host_pool.is_on =
-      redirect_import(library, "free", reinterpret_cast<void*>(free_block)) &&
+      redirect_import(library, "free", reinterpret_cast<void*>(own_free)) &&
       redirect_import(library, "posix_memalign", reinterpret_cast<void*>(allocate_block));
   malloc_trim(0);
   const std::lock_guard lock(host_pool.mutex);

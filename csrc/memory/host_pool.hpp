@@ -12,7 +12,9 @@
 namespace rondel {
 
 // Takes over the library's `posix_memalign` and `free`. Returns false if it does not import both.
-bool start_host_pool(std::string_view library);
+// With `drops_pages`, a large block from outside the pool loses its pages when it is freed. That is
+// wrong for a library that also takes scratch memory from `malloc`, which it would fault in again.
+bool start_host_pool(std::string_view library, bool drops_pages);
 
 // New blocks come from the C library again. The pool's own stay valid until they are freed.
 void stop_host_pool();

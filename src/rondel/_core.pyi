@@ -229,7 +229,7 @@ def count_this_thread() -> None:
 def work_in_background() -> None:
     """Say that this thread waits only on the program's behalf, and so is in no deadlock."""
 
-def start_host_pool(library: str) -> bool:
+def start_host_pool(library: str, drops_pages: bool, /) -> bool:
     """Serve this library's large blocks from a pool of pages. Return whether that is possible."""
 
 def stop_host_pool() -> None: ...

@@ -24,6 +24,7 @@ from rondel._functional.collectives import Collectives, slope
 from rondel._functional.framework import Flat, Form, Framework
 from rondel._interface import lifecycle
 from rondel._runtime import compiled, world
+from rondel._training import host_pool
 
 _core.skip_frames_in(f"{Path(jax.__file__).parent}/")
 
@@ -88,6 +89,18 @@ class Jax(Framework):
     ) -> None:
         arrays = jax.lax.stop_gradient(list(map(self.tensor, values)))
         _checksums.bind(*arrays, when=when, use=use, site=self.site())
+
+    def host_allocator(self) -> host_pool.Allocator | None:
+        """XLA allocates a step's temporary arrays anew for each run, as one block."""
+        return host_pool.JAX if jax.default_backend() == "cpu" else None
+
+    def send_after(self, gradients: Sequence[Array]) -> None:
+        """XLA copies a weight if its update might run before the backward pass has read it.
+
+        Once the next bucket's gradients exist, the pass is done with this bucket's weights.
+        """
+        if gradients and jax_internals.is_tracing():
+            self.checksums(gradients, lambda: False, lambda _: None)
 
 
 FRAMEWORK = Jax()

@@ -123,12 +123,13 @@ class TensorFlow(Framework):
                 )
         given = list(arrays)
         extra = [] if splits is None else [tf.convert_to_tensor(splits, dtype_hint=tf.int32)]
-        if call.keeps_shapes and not tf.executing_eagerly():
+        is_reduction = call.kind is Kind.ALLREDUCE and all(a.dtype.is_floating for a in arrays)
+        if in_place := is_reduction and not tf.executing_eagerly():
             arrays = list(map(_own, arrays))
 
         @tf.custom_gradient
         def collective(*inputs: Array) -> tuple[list[Array], Callable]:
-            *results, tag = _run(call, inputs, extra)
+            *results, tag = _run(call, inputs, extra, in_place=in_place)
             return results, lambda *incoming: _gradients(call, tag, given, results, incoming)
 
         return list(collective(*arrays))
@@ -285,17 +286,19 @@ def _allocate(like: View, shape: tuple[int, ...]) -> View:
 
 
 def _own(tensor: Array) -> Array:
-    """Return the tensor in memory that nothing else uses, so that a call may work in place.
+    """Return a float tensor in memory that nothing else uses, so that a call may work in place.
 
-    A scatter of no elements takes over its input's memory if it is the last user, and copies it
-    otherwise. `Empty` is stateful, so the graph's optimizer neither folds nor merges the scatter.
+    A product takes over its factor's memory if it is the last user, and gets new memory otherwise.
+    The other factor is a random number that is always 1, which no optimizer can fold or merge.
     """
-    indices = tf.raw_ops.Empty(shape=[0, 1], dtype=tf.int64)
-    flat = tf.tensor_scatter_nd_update(tf.reshape(tensor, [-1]), indices, tf.zeros(0, tensor.dtype))
-    return tf.ensure_shape(tf.reshape(flat, tf.shape(tensor, tf.int64)), tensor.shape)
+    scalar = tf.zeros([0], tf.int32)
+    one = tf.raw_ops.RandomUniformInt(shape=scalar, minval=1, maxval=2, seed=1, seed2=1)
+    return tensor * tf.cast(one, tensor.dtype)
 
 
-def _run(call: Call, inputs: Sequence[Array], splits: Sequence[Array]) -> list[Array]:
+def _run(
+    call: Call, inputs: Sequence[Array], splits: Sequence[Array], *, in_place: bool
+) -> list[Array]:
     """Return the results, then the rows from each rank if the call has any, and then its tag."""
     has_rows, is_traced = call.kind in (Kind.ALLGATHER, Kind.ALLTOALL), not tf.executing_eagerly()
     parents, index = (
@@ -305,7 +308,7 @@ def _run(call: Call, inputs: Sequence[Array], splits: Sequence[Array]) -> list[A
 
     def on_host(*tensors: Array) -> list[Array]:
         arrays, rows = list(map(_view, tensors[:count])), list[int]()
-        outs = arrays if is_traced and call.keeps_shapes else None
+        outs = arrays if in_place else None
         own_splits = tensors[count].numpy() if splits else None
         named, tag = _tagged(call, int(tensors[-1]) if parents else None, index)
         with compiled.callback(call.site):

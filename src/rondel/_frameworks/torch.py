@@ -12,6 +12,7 @@ from rondel._core import Kind
 from rondel._functional.call import Call
 from rondel._functional.collectives import Collectives
 from rondel._functional.framework import Flat, Form, Framework
+from rondel._training import host_pool
 from rondel.torch import _derivatives, _differentiable
 from rondel.torch._comm.tensors import ADAPTER
 from rondel.torch._strategy import checksums
@@ -56,6 +57,9 @@ class Torch(Framework):
     ) -> None:
         if when():
             use(checksums.on_host([self.tensor(value).detach() for value in values]))
+
+    def host_allocator(self) -> host_pool.Allocator | None:
+        return None if torch.cuda.is_available() else host_pool.TORCH
 
     def decides_at_each_step(self) -> bool:
         return True

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from rondel import _core
 from rondel._arrays.adapter import Array
 from rondel._functional.call import Call
+from rondel._training.host_pool import Allocator
 
 
 class Flat(NamedTuple):
@@ -65,6 +66,13 @@ class Framework(abc.ABC):
         self, call: Call, gradients: Sequence[Array], variables: Sequence[Any]
     ) -> list[Array]:
         return self.apply(call, gradients)
+
+    def send_after(self, gradients: Sequence[Array]) -> None:  # noqa: B027
+        """Let the next call wait for these gradients, if that makes the compiled step faster."""
+
+    def host_allocator(self) -> Allocator | None:
+        """Return the allocator that the host pool should serve while a replica trains."""
+        return None
 
     def is_exporting(self) -> bool:
         """Return whether the trace is for a file, which can hold no callback."""

@@ -19,7 +19,7 @@ from rondel._functional.call import Call, entry
 from rondel._functional.collectives import Collectives
 from rondel._runtime import world
 from rondel._runtime.process_sets import ProcessSet, global_process_set, registered
-from rondel._training import assignment
+from rondel._training import assignment, host_pool
 
 _MISSING, _SPARSE, _DENSE = range(3)
 _REMEDY = (
@@ -118,7 +118,9 @@ class Averager:
         return results
 
     def replica(self, weights: Sequence[Weight], anchor: object) -> replicas.Replica:
-        return replicas.replica_of(self.process_set, self._entries(weights), anchor)
+        replica = replicas.replica_of(self.process_set, self._entries(weights), anchor)
+        replica.pool = replica.pool or host_pool.Claim(self.framework.host_allocator())
+        return replica
 
     def compare(self, replica: replicas.Replica, weights: Sequence[Weight], remedy: str) -> None:
         """Count a step, and compare the weights between the ranks when that is due."""
@@ -176,6 +178,7 @@ class Averager:
                 bucket=number,
                 remedy=replicas.REMEDY,
             )
+            framework.send_after([results[i] for later in plan[number : number + 1] for i in later])
             send = functools.partial(
                 framework.reduce_gradients,
                 call.but(name=label, entries=tuple(entries)),

@@ -21,7 +21,7 @@ from rondel._functional.collectives import Collectives
 from rondel._interface import collectives
 from rondel._runtime import world
 from rondel._runtime.process_sets import ProcessSet, global_process_set, ranks_of
-from rondel._training import drift
+from rondel._training import drift, host_pool
 
 _PERIOD = drift.PERIOD + 1
 """The period is prime, since models of one form that take turns share a count."""
@@ -57,6 +57,7 @@ class Replica:
         self.serial = 0
         """The replica's place among those that have taken a step, from 1."""
         self.steps = 0
+        self.pool: host_pool.Claim | None = None
         self.collectives: Collectives | None = None
         self._tolerance = drift.Tolerance()
         self._owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -66,6 +67,7 @@ class Replica:
         if not self.serial:
             self.serial = self._registry.begun = self._registry.begun + 1
         self.steps += 1
+        host_pool.count_step()
         return drift.is_due(self.steps - 1, _PERIOD)
 
     def compare(self, call: Call, names: Sequence[str], sums: list[int], remedy: str) -> None:

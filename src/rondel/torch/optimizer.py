@@ -19,9 +19,9 @@ from rondel._collectives.wire import wire_dtype
 from rondel._interface.lifecycle import init
 from rondel._runtime import world
 from rondel._runtime.process_sets import ProcessSet, global_process_set, registered
-from rondel._training import assignment
+from rondel._training import assignment, host_pool
 from rondel.torch import _internals
-from rondel.torch._comm.tensors import parameters_of
+from rondel.torch._comm.tensors import allocator_of, parameters_of
 from rondel.torch._fsdp import forwarders, gradients, spreading
 from rondel.torch._fsdp.strategy import FullySharded
 from rondel.torch._optimizer import (
@@ -29,7 +29,6 @@ from rondel.torch._optimizer import (
     clipping,
     cores,
     ddp,
-    host_pool,
     plain_optimizers,
     torch_batch_norm,
     trainers,
@@ -227,7 +226,8 @@ def distribute(
         raise TypeError(f"distribute() {error}") from None
     arguments.apply_defaults()
     chosen = _checked(**arguments.arguments)
-    with contextlib.closing(host_pool.Claim(model.parameters() if chosen.shard == 3 else ())):
+    allocator = allocator_of(model.parameters()) if chosen.shard == 3 else None
+    with contextlib.closing(host_pool.Claim(allocator)):
         whole = whole_model.prepare(
             model, optimizer, chosen, units=shard_units, initialize=initialize
         )

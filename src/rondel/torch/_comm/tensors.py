@@ -9,6 +9,7 @@ import torch
 
 from rondel import _core
 from rondel._arrays.adapter import refuse_overlap
+from rondel._training import host_pool
 from rondel.torch import _internals
 from rondel.torch._comm import streams
 
@@ -82,6 +83,12 @@ class TorchAdapter:
 
 
 ADAPTER = TorchAdapter()
+
+
+def allocator_of(parameters: Iterable[torch.Tensor]) -> host_pool.Allocator | None:
+    """Return torch's allocator if any of the parameters is on the CPU, or is going to be."""
+    on_cpu = (p.is_cpu or (p.is_meta and not torch.cuda.is_available()) for p in parameters)
+    return host_pool.TORCH if any(on_cpu) else None
 
 
 def parameters_of(optimizer: torch.optim.Optimizer | None) -> list[torch.Tensor]:

@@ -15,11 +15,12 @@ from rondel._collectives.specs import Adasum, Sum
 from rondel._collectives.wire import wire_dtype
 from rondel._runtime import world
 from rondel._runtime.process_sets import registered
+from rondel._training import host_pool
 from rondel.torch import _internals
-from rondel.torch._comm.tensors import parameters_of
+from rondel.torch._comm.tensors import allocator_of, parameters_of
 from rondel.torch._fsdp.strategy import FullySharded
 from rondel.torch._fsdp.update import PartedUpdate
-from rondel.torch._optimizer import compatibility, ddp, host_pool, trainers
+from rondel.torch._optimizer import compatibility, ddp, trainers
 from rondel.torch._optimizer.options import Options
 from rondel.torch._overlap import deferred_step
 from rondel.torch._reducer.comm import BucketComm
@@ -171,7 +172,7 @@ def attach(
     )
     attachment.hooks.append(optimizer.register_step_post_hook(attachment.counter.reset))
     if isinstance(strategy, DistributedStrategy):
-        attachment.pool = host_pool.Claim(parameters_of(optimizer))
+        attachment.pool = host_pool.Claim(allocator_of(parameters_of(optimizer)))
         strategy.listeners.append(attachment.counter)
         before, after = map(
             torch.compiler.disable, (attachment._before_step, attachment._after_step)

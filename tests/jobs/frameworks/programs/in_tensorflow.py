@@ -105,6 +105,23 @@ def working_in_place_changes_no_input():
 
 
 @quick
+def a_traced_call_makes_no_copy_of_a_tensor_that_nothing_else_needs():
+    def address_of(tensor):
+        def read(eager):
+            return np.from_dlpack(eager).ctypes.data
+
+        return tf.py_function(read, [tensor], tf.int64)
+
+    @tf.function
+    def step(matrix):
+        product = matrix @ matrix
+        with tf.control_dependencies([before := address_of(product)]):
+            return before == address_of(hvd.allreduce(product))
+
+    assert step(tf.ones([256, 256]))
+
+
+@quick
 def every_dtype_and_shape_travels():
     dtypes = (
         tf.bfloat16,

@@ -121,16 +121,12 @@ class TensorFlow(Framework):
                 raise TypeError(
                     f"a tensor of {array.dtype.name} cannot be sent. Use broadcast_object."
                 )
-        given = list(arrays)
         extra = [] if splits is None else [tf.convert_to_tensor(splits, dtype_hint=tf.int32)]
-        is_reduction = call.kind is Kind.ALLREDUCE and all(a.dtype.is_floating for a in arrays)
-        if in_place := is_reduction and not tf.executing_eagerly():
-            arrays = list(map(_own, arrays))
 
         @tf.custom_gradient
         def collective(*inputs: Array) -> tuple[list[Array], Callable]:
-            *results, tag = _run(call, inputs, extra, in_place=in_place)
-            return results, lambda *incoming: _gradients(call, tag, given, results, incoming)
+            *results, tag = _run(call, inputs, extra)
+            return results, lambda *incoming: _gradients(call, tag, inputs, results, incoming)
 
         return list(collective(*arrays))
 
@@ -285,34 +281,19 @@ def _allocate(like: View, shape: tuple[int, ...]) -> View:
         return _view(tf.raw_ops.Empty(shape=tf.constant(shape, tf.int32), dtype=like.array.dtype))
 
 
-def _own(tensor: Array) -> Array:
-    """Return a float tensor in memory that nothing else uses, so that a call may work in place.
-
-    A product takes over its factor's memory if it is the last user, and gets new memory otherwise.
-    The other factor is a random number that is always 1, which no optimizer can fold or merge.
-    """
-    scalar = tf.zeros([0], tf.int32)
-    one = tf.raw_ops.RandomUniformInt(shape=scalar, minval=1, maxval=2, seed=1, seed2=1)
-    return tensor * tf.cast(one, tensor.dtype)
-
-
-def _run(
-    call: Call, inputs: Sequence[Array], splits: Sequence[Array], *, in_place: bool
-) -> list[Array]:
+def _run(call: Call, inputs: Sequence[Array], splits: Sequence[Array]) -> list[Array]:
     """Return the results, then the rows from each rank if the call has any, and then its tag."""
     has_rows, is_traced = call.kind in (Kind.ALLGATHER, Kind.ALLTOALL), not tf.executing_eagerly()
-    parents, index = (
-        ([_backward.parent[0]], next(_backward.parent[1])) if _backward.parent else ([], 0)
-    )
+    parent = _backward.parent
+    parents, index = ([parent[0]], next(parent[1])) if parent else ([], 0)
     count = len(inputs)
 
     def on_host(*tensors: Array) -> list[Array]:
         arrays, rows = list(map(_view, tensors[:count])), list[int]()
-        outs = arrays if in_place else None
         own_splits = tensors[count].numpy() if splits else None
         named, tag = _tagged(call, int(tensors[-1]) if parents else None, index)
         with compiled.callback(call.site):
-            results = views.finish(named.run(arrays, outs, splits=own_splits, rows=rows))
+            results = views.finish(named.run(arrays, splits=own_splits, rows=rows))
         return [*results, *[tf.constant(rows, tf.int32)] * has_rows, tf.constant(tag, tf.int64)]
 
     operands = [*inputs, *splits, *parents]
@@ -335,7 +316,7 @@ def _run(
 
 
 def _gradients(
-    call: Call, tag: Array, inputs: list[Array], results: list[Array], incoming: Sequence[Array]
+    call: Call, tag: Array, inputs: Sequence[Array], results: list[Array], incoming: Sequence[Array]
 ) -> list[Array | None]:
     moving = [i for i, x in enumerate(inputs) if x.dtype.is_floating or x.dtype.is_complex]
     if not moving:

@@ -87,7 +87,7 @@ def collectives_and_their_gradients():
 
 
 @quick
-def working_in_place_changes_no_input():
+def a_call_changes_no_input():
     variable = tf.Variable(tf.fill([50_000], float(RANK)))
     argument = tf.fill([50_000], float(RANK))
 
@@ -102,23 +102,6 @@ def working_in_place_changes_no_input():
         sums, inputs = step(argument)
         assert set(np.unique(sums)) == {sum(range(SIZE))}
         assert set(np.unique([*inputs, variable, argument])) == {RANK}
-
-
-@quick
-def a_traced_call_makes_no_copy_of_a_tensor_that_nothing_else_needs():
-    def address_of(tensor):
-        def read(eager):
-            return np.from_dlpack(eager).ctypes.data
-
-        return tf.py_function(read, [tensor], tf.int64)
-
-    @tf.function
-    def step(matrix):
-        product = matrix @ matrix
-        with tf.control_dependencies([before := address_of(product)]):
-            return before == address_of(hvd.allreduce(product))
-
-    assert step(tf.ones([256, 256]))
 
 
 @quick

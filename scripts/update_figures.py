@@ -440,6 +440,26 @@ def backend() -> None:
     table("backend-step", ["Step of", "Workload", "Rondel (ms)", "Gloo (ms)", "/ Gloo"], rows)
 
 
+def frameworks() -> None:
+    rows, titles = [], {"jax": "JAX", "tensorflow": "TensorFlow", "torch": "torch"}
+    for kind, backend in [
+        *((n, n) for n in ("jax", "tensorflow")),
+        *(("keras", n) for n in titles),
+    ]:
+        name, variables = f"{kind}-{backend}", {"KERAS_BACKEND": backend}
+        if backend == "tensorflow":
+            variables["PYTHONPATH"] = f"{sys.prefix}/tensorflow"
+        command = sys.executable, PROBES / "frameworks.py", kind, f"{name}.json"
+        run(name, "rondel", "run", "-np", 2, *command, **variables)
+        seconds = json.loads((WORK / f"{name}.json").read_text())
+        others = [seconds.get(contender) for contender in ("alone", "own")]
+        times = [number(1e3 * time) if time else "" for time in (seconds["rondel"], *others)]
+        ratios = [over(seconds["rondel"], time) if time else "" for time in others]
+        rows.append([("Keras on " if kind == "keras" else "") + titles[backend], *times, *ratios])
+    headers = ["Step of", "Rondel (ms)", "No communication (ms)", "Its own (ms)"]
+    table("frameworks", [*headers, "/ no communication", "/ its own"], rows)
+
+
 def overlap() -> None:
     (row,) = bench("overlap", "step --workloads transformer -n 7 -w 2", 2, 1)["rows"]
     command = "rondel", "run", "-np", 2, "-H", "h1,h2", "--timeline-filename", "trace.json"
@@ -526,7 +546,7 @@ def elastic() -> None:
 
 
 SECTIONS = allreduce, collectives, calls, step, stages, memory, overhead, links, overlap, servers
-SECTIONS += tcp_loopback, tcp_links, tcp_flows, torchrun, start, sockets, backend
+SECTIONS += tcp_loopback, tcp_links, tcp_flows, torchrun, start, sockets, backend, frameworks
 SECTIONS += slow_step, power_sgd, digits, model, gpt2, elastic
 
 if __name__ == "__main__":

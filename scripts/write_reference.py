@@ -22,7 +22,8 @@ OPENING = """\
 <!-- `make docs` writes this page from the docstrings. Edit those instead. -->
 
 Names are in `rondel.torch` unless their heading says otherwise. The [tutorial](tutorial.md) shows
-them at work, and the [glossary](glossary.md) explains the terms.
+them at work, and the [glossary](glossary.md) explains the terms. [JAX](jax.md), [Keras](keras.md)
+and [TensorFlow](tensorflow.md) have pages of their own.
 """
 MISSING = "**This name has no docstring.**"
 
@@ -67,7 +68,9 @@ UNCALLED = r"\w+Error|Averaging|Codec|Compression(\.(none|fp16|bf16))?"
 
 def members(owner: type) -> dict[str, Any]:
     """Return the public methods, properties and classes that `owner` itself defines."""
-    found = {name: getattr(owner, name) for name in vars(owner) if not name.startswith("_")}
+    # A base class of the same name has the part that needs no framework.
+    own = (name for kind in owner.__mro__ if kind.__name__ == owner.__name__ for name in vars(kind))
+    found = {name: getattr(owner, name) for name in own if not name.startswith("_")}
     return {
         name: value
         for name, value in found.items()

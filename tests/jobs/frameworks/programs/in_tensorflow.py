@@ -5,6 +5,7 @@ from cases import assert_close, assert_same_bits, quick, raises, sample
 
 cases.forbid("torch")
 
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -63,6 +64,14 @@ COLLECTIVES = {
 }
 
 
+def differentiate(collective, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        result = collective(x)
+        loss = tf.reduce_sum(tf.sin(result * (RANK + 1)))
+    return result, tape.gradient(loss, x), x
+
+
 @quick
 def collectives_and_their_gradients():
     everyone = tf.constant(sample(0, SIZE, 2 * SIZE, 2))
@@ -72,18 +81,9 @@ def collectives_and_their_gradients():
             expected = reference(everyone)
             total = sum(tf.reduce_sum(tf.sin(y * (r + 1))) for r, y in enumerate(expected))
         gradient = tf.convert_to_tensor(tape.gradient(total, everyone))[RANK]
-        for inner in MODES:
-            for outer in MODES:
-
-                def differentiate(x, collective=inner(collective)):
-                    with tf.GradientTape() as tape:
-                        tape.watch(x)
-                        result = collective(x)
-                        loss = tf.reduce_sum(tf.sin(result * (RANK + 1)))
-                    return result, tape.gradient(loss, x), x
-
-                results = outer(differentiate)(everyone[RANK])
-                assert_close(results, [expected[RANK], gradient, everyone[RANK]], 1e-4)
+        for inner, outer in itertools.product(MODES, MODES):
+            results = outer(differentiate)(inner(collective), everyone[RANK])
+            assert_close(results, [expected[RANK], gradient, everyone[RANK]], 1e-4)
 
 
 @quick

@@ -39,6 +39,7 @@ class Fused:
         stream: _core.Stream | None,
         shares: Sequence[int] = (),
         results: Sequence[Array] = (),
+        step: int = -1,
     ) -> _core.Handle:
         """If `results` are given, the operation writes into those dense arrays instead."""
         return group.start_many(
@@ -47,6 +48,7 @@ class Fused:
             self._manifest,
             self._addresses,
             (self.arrays, results),
+            step=step,
             stream=stream,
             shares=shares,
             results=[adapter_of(array).address(array) for array in results],

@@ -66,7 +66,16 @@ class Jax(Framework):
     def tensor(self, value: Any) -> Array:
         if hasattr(value, "assign"):  # This is one of Keras's variables.
             value = value.value
-        return jax.random.key_data(value) if _is_key(value) else jnp.asarray(value)
+        if _is_key(value):
+            return jax.random.key_data(value)
+        if isinstance(value, np.ndarray | np.integer) and value.dtype.kind in "iu":
+            narrow = jax.dtypes.canonicalize_dtype(value.dtype)
+            if (value.astype(narrow) != value).any():
+                raise OverflowError(
+                    f"JAX would cut these {value.dtype} values to {narrow}. Set jax_enable_x64, "
+                    "or send them with broadcast_object."
+                )
+        return jnp.asarray(value)
 
     def form(self, array: Any) -> Form:
         dtype = jnp.dtype(array.dtype)
@@ -209,7 +218,11 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, call: Call) -> list[Arra
 
 def _batch(arrays: Sequence[Array], axes: Sequence[Any], *, call: Call) -> tuple[list, Sequence]:
     if call.keeps_shapes:
-        return _collective.bind(*arrays, call=call), axes
+        # The ranks may map over different axes.
+        fronts = [
+            x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(arrays, axes, strict=True)
+        ]
+        return _collective.bind(*fronts, call=call), [axis and 0 for axis in axes]
     return _collective.bind(jnp.moveaxis(arrays[0], axes[0], 1), call=call), [1]
 
 

@@ -238,7 +238,7 @@ def _require_callbacks() -> None:
 @functools.cache
 def _token() -> tf.Variable:
     with tf.init_scope(), tf.device("CPU:0"):
-        return tf.Variable(0, trainable=False, dtype=tf.int64, name="rondel_order")
+        return internals.new_variable(0, trainable=False, dtype=tf.int64, name="rondel_order")
 
 
 def _in_order(make: Callable[[], list[Array]]) -> list[Array]:
@@ -325,7 +325,7 @@ def _gradients(
         tf.zeros_like(results[i]) if incoming[i] is None else tf.convert_to_tensor(incoming[i])
         for i in moving
     ]
-    call = call.but(paths=tuple(call.paths[i] for i in moving) if call.paths else ())
+    call = call.but(step=None, paths=tuple(call.paths[i] for i in moving) if call.paths else ())
     outer, _backward.parent = _backward.parent, (tag, itertools.count(1))
     try:
         outgoing = _adjoint(call, [inputs[i] for i in moving], filled, results[-1])

@@ -1,7 +1,7 @@
 """A collective as data: checked when the program makes it, and run when its arrays exist."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rondel import _checks, _core
@@ -41,6 +41,8 @@ class Call:
     paths: tuple[str, ...] = dataclasses.field(default=(), repr=False)
     entries: tuple[str, ...] = dataclasses.field(default=(), repr=False)
     site: str | None = None
+    step: Callable[[], int] | None = dataclasses.field(default=None, repr=False)
+    """For a bucket, this function gives the number of the step that is running, from 0."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str | None):
@@ -122,8 +124,10 @@ class Call:
         for spec, indices in zip(chosen, parts.values(), strict=True):
             sources, targets = [arrays[i] for i in indices], [results[i] for i in indices]
             stream = adapter.stream(*sources, *targets)
-            fused = grouped.Fused(sources, entries)
-            fused.start(group, spec, name=self.name, stream=stream, results=targets).wait(stream)
+            step = self.step() if self.step else -1
+            grouped.Fused(sources, entries).start(
+                group, spec, name=self.name, stream=stream, results=targets, step=step
+            ).wait(stream)
         return results
 
     def _spec(self, adapter: Any, dtype: Any) -> _core.CollectiveSpec:

@@ -95,12 +95,11 @@ class Averager:
     ) -> list[Array | None]:
         """Return the gradients of variables, after comparing the variables if that is due.
 
-        `options` are compared too. After a join, the `state_variables()` of `owner` are sent.
+        `options` are compared too. After a join, the `all_variables()` of `owner` are sent.
         """
-        results = list(gradients)
-        if not self.has_peers or _were_averaged(results, self.process_set):
-            return results
-        shared = [index for index, source in enumerate(sources) if not self.is_local(source)]
+        if not self.has_peers or _were_averaged(gradients, self.process_set):
+            return list(gradients)
+        shared = self._shared(sources)
         named = [weight_of(place, sources[index]) for place, index in enumerate(shared)]
         weights = [one for one in named if self.framework.variable(one.value) is not None]
         owners = [self.framework.variable(one.value) for one in weights]
@@ -108,8 +107,8 @@ class Averager:
         replica = self.replica(compared, owner or (owners[0] if owners else None))
         self.compare(replica, compared, _REMEDY)
         replica.follow(self.collectives, [*owners, *filter(None, [owner])])
-        results = self.complete(results, sources)
-        reduced = self.reduce([results[index] for index in shared], named, replica.number)
+        results = self.complete(gradients, sources)
+        reduced = self.reduce([results[index] for index in shared], named, replica)
         for index in set(range(len(sources))).difference(shared) if self._scales_local else ():
             if results[index] is not None:
                 results[index] = self.framework.divide(results[index], self.process_set.size() or 1)
@@ -135,12 +134,15 @@ class Averager:
 
     def complete(self, gradients: Sequence[Array | None], sources: Sequence[Any]) -> list[Any]:
         """Give this rank zeros for a gradient that only other ranks have, in the same form."""
-        framework, results = self.framework, list(gradients)
+        framework = self.framework
+        results = [
+            g if g is None or framework.is_sparse(g) else framework.tensor(g) for g in gradients
+        ]
         if self._densifies:
             results = [None if g is None else framework.densify(g) for g in results]
         if not (self.has_peers and framework.decides_at_each_step()):
             return results
-        shared = [index for index, source in enumerate(sources) if not self.is_local(source)]
+        shared = self._shared(sources)
         own = np.array([self._presence(results[index]) for index in shared], np.uint8)
         label = Label("which gradients exist", role="step", remedy=replicas.REMEDY)
         (most,) = self._call(label, op=Max, paths=("one byte for each variable,",)).run([own])
@@ -154,7 +156,10 @@ class Averager:
         return results
 
     def reduce(
-        self, gradients: Sequence[Array | None], weights: Sequence[Weight], optimizer: int
+        self,
+        gradients: Sequence[Array | None],
+        weights: Sequence[Weight],
+        replica: replicas.Replica,
     ) -> list[Array | None]:
         """Reduce the gradients in buckets, beginning with the last, which are ready first."""
         framework, results = self.framework, list(gradients)
@@ -168,13 +173,13 @@ class Averager:
         order = [index for index in reversed(range(len(weights))) if presence[index] == _DENSE]
         plan = self._plan(gradients, weights, order)
         scaling = {"op": self._op, "prescale": 1 / self._factor, "postscale": self._factor}
-        call = self._call(None, wire=self._wire, **scaling)
+        call = self._call(None, wire=self._wire, step=lambda: replica.steps - 1, **scaling)
         signatures = assignment.signatures(model, plan, len(plan))
         for number, (members, entries) in enumerate(zip(plan, signatures, strict=True), start=1):
             label = Label(
                 f"gradients, bucket {number}",
                 role="gradients",
-                optimizer=optimizer,
+                optimizer=replica.number,
                 bucket=number,
                 remedy=replicas.REMEDY,
             )
@@ -211,6 +216,9 @@ class Averager:
             assignment.group_numbers(keys, self._groups),
         )
         return [[order[position] for position in positions] for positions in plan]
+
+    def _shared(self, sources: Sequence[Any]) -> list[int]:
+        return [index for index, source in enumerate(sources) if not self.is_local(source)]
 
     def _call(self, name: str | None, **options: Any) -> Call:
         return self.collectives.call(Kind.ALLREDUCE, name, self.process_set, **options)

@@ -18,6 +18,7 @@ from rondel._core import Kind
 from rondel._errors import MismatchError
 from rondel._functional.call import Call
 from rondel._functional.collectives import Collectives
+from rondel._functional.framework import Framework
 from rondel._interface import collectives
 from rondel._runtime import world
 from rondel._runtime.process_sets import ProcessSet, global_process_set, ranks_of
@@ -82,13 +83,20 @@ class Replica:
         self.steps = steps
 
     def follow(self, through: Collectives, owners: Sequence[Any]) -> None:
-        """Name variables, and objects with `state_variables`, that `join` brings up to date."""
+        """Name variables, and objects with `all_variables`, that `join` brings up to date."""
         self.collectives = through
         self._owners.update({id(owner): owner for owner in owners})
 
+    def share_passes(self) -> bool:
+        """Average what the owners have accumulated, and return whether any of them accumulates."""
+        owners = [one for one in list(self._owners.values()) if getattr(one, "passes", 1) > 1]
+        for owner in owners:
+            owner.share_accumulators()
+        return bool(owners)
+
     def variables(self) -> list[Any]:
         owners = list(self._owners.values())
-        lists = [o.state_variables() if hasattr(o, "state_variables") else [o] for o in owners]
+        lists = [o.all_variables() if hasattr(o, "all_variables") else [o] for o in owners]
         return [variable for variables in lists for variable in variables]
 
 
@@ -123,11 +131,22 @@ def difference(call: Call, names: Sequence[str], sums: list[int]) -> str | None:
     return f"{names[index]} differs between rank {first} and {_core.rank_list(odd)}"
 
 
+def require_equal(
+    framework: Framework, call: Call, titles: Sequence[str], values: Sequence[Any], advice: str
+) -> None:
+    def judge(sums: list[int]) -> None:
+        if found := difference(call, titles, sums):
+            raise MismatchError(f"{found}, {advice}.")
+
+    if values:
+        framework.checksums(values, lambda: True, judge)
+
+
 def join(*, process_set: ProcessSet = global_process_set) -> int:
     """Wait until every rank has called `join`, and return the last rank that did.
 
-    Meanwhile the other ranks' averages leave this rank out. Afterwards it gets their variables, and
-    the state of a `DistributedOptimizer`. With a tape, broadcast the optimizer's state yourself.
+    Meanwhile the other ranks' averages leave this rank out. Afterwards it gets their trained
+    variables, and after `fit` the whole state. With a tape, broadcast the rest yourself.
     """
     last_rank = collectives.join(process_set=process_set)
     for function in after_join:
@@ -151,5 +170,6 @@ def _catch_up(process_set: ProcessSet, last_rank: int) -> None:
     for serial in sorted(set(own).intersection(*steps)):
         replica, taken = own[serial], {its[serial] for its in steps}
         replica.steps = max(taken)
-        if len(taken) > 1 and replica.collectives is not None:
+        # Ranks that accumulate may have made other passes, though they have made the same steps.
+        if (replica.share_passes() or len(taken) > 1) and replica.collectives is not None:
             replica.collectives.broadcast_variables(replica.variables(), last_rank, process_set)

@@ -13,7 +13,6 @@ from rondel._core import Kind
 from rondel._elastic.commits.files import Part
 from rondel._elastic.commits.snapshot import Snapshot
 from rondel._elastic.state import ObjectState
-from rondel._errors import MismatchError
 from rondel._functional import replica
 from rondel._functional.call import entry
 from rondel._functional.collectives import Collectives
@@ -86,15 +85,11 @@ class VariablesState(ObjectState):
         titles = [weight_of(place, variable).title for place, variable in enumerate(variables)]
         call = self._collectives.call(Kind.ALLREDUCE, "checksums of the state", global_process_set)
 
-        def judge(sums: list[int]) -> None:
-            if found := replica.difference(call, titles, sums):
-                raise MismatchError(
-                    f"{found}, so nothing has been committed. Call sync() first, as the decorator "
-                    "`run` does, and look for code that changes weights on some ranks only."
-                )
-
-        if variables:
-            self._collectives.framework.checksums(variables, lambda: True, judge)
+        advice = (
+            "so nothing has been committed. Call sync() first, as the decorator `run` does, and "
+            "look for code that changes weights on some ranks only"
+        )
+        replica.require_equal(self._collectives.framework, call, titles, variables, advice)
 
     def _export(self) -> tuple[dict[str, Snapshot], dict[str, Snapshot]]:
         common, own = super()._export()

@@ -16,7 +16,7 @@ from rondel._errors import MismatchError
 from rondel._frameworks import jax_internals
 from rondel._frameworks.jax import COLLECTIVES, FRAMEWORK
 from rondel._functional.gradients import Averager, Weight
-from rondel._functional.replica import difference
+from rondel._functional.replica import Replica, difference
 from rondel._runtime.process_sets import ProcessSet, global_process_set
 
 _core.skip_frames_in(f"{Path(optax.__file__).parent}/")
@@ -72,7 +72,7 @@ def DistributedOptimizer(
         else:
             replica = averager.replica(weights := _weights(params, "params"), anchor)
             averager.compare(replica, weights, _REMEDY)
-        mean = functools.partial(_mean, averager, replica.number)
+        mean = functools.partial(_mean, averager, replica)
         own, updates = updates, mean(updates)
         for key in sorted(extra):
             is_same = key == "grad" and extra[key] is own
@@ -132,9 +132,9 @@ def _samples(updates: Any) -> list[Weight]:
     return [w._replace(value=w.value.ravel()[:_SAMPLED]) for w in _weights(updates, "updates")]
 
 
-def _mean(averager: Averager, optimizer: int, tree: Any) -> Any:
+def _mean(averager: Averager, replica: Replica, tree: Any) -> Any:
     weights = _weights(tree, "grads")
-    means = iter(averager.reduce([weight.value for weight in weights], weights, optimizer))
+    means = iter(averager.reduce([weight.value for weight in weights], weights, replica))
     return jax.tree.map(lambda leaf: next(means) if _has_values(leaf) else leaf, tree)
 
 

@@ -12,7 +12,7 @@ from rondel import _interface
 from rondel._functional.compression import Compression as _Compression
 from rondel._functional.names import *  # noqa: F403
 from rondel._functional.replica import join as join
-from rondel.keras import _backend, _internals
+from rondel.keras import _backend, _internals, _models
 from rondel.keras import callbacks as callbacks
 from rondel.keras import elastic as elastic
 from rondel.keras._batch_norm import SyncBatchNormalization as SyncBatchNormalization
@@ -28,5 +28,6 @@ from rondel.keras._optimizer import load_model as load_model
 Compression = _Compression(_backend.FRAMEWORK)
 broadcast_variables = _backend.COLLECTIVES.broadcast_variables
 
+_models.wrap_models()
 _internals.leave_xla_off_by_default()
 _interface.export(__name__, "callbacks", "elastic")

@@ -6,7 +6,10 @@ model names a plain optimizer, and opens without Rondel.
 
 import abc
 import contextlib
+import functools
 import threading
+import uuid
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -37,6 +40,9 @@ class Attachment(abc.ABC):
         self.optimizer, self.averager = optimizer, averager
         self.passes, self.averages = passes, averages
         self.scaler: Any = None
+        self.models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """The models that train with this optimizer in `fit`."""
+        self.mark = uuid.uuid4().hex
 
     @abc.abstractmethod
     def methods(self) -> dict[str, Any]:
@@ -50,25 +56,51 @@ class Attachment(abc.ABC):
     def again(self, optimizer: Any) -> "Attachment":
         """Return an attachment with these options for another optimizer."""
 
-    def attach(self) -> None:
-        # Keras would track what `setattr` gives it.
-        vars(self.optimizer).update(
-            self.methods(),
-            register_local_var=self.averager.mark_local,
-            from_config=self.from_config,
-            **{_ATTRIBUTE: self},
-        )
+    @abc.abstractmethod
+    def passes_made(self) -> Any:
+        """Return a variable whose value, divided by `passes`, leaves the passes since an update."""
 
-    def from_config(self, *args: Any, **kwargs: Any) -> Any:
-        optimizer = type(self.optimizer).from_config(*args, **kwargs)
-        self.again(optimizer).attach()
-        return optimizer
+    def attach(self, outer: Any) -> None:
+        """`outer` is the optimizer, or the loss scaler around it."""
+        # Keras would track what `setattr` gives it.
+        vars(self.optimizer).update(self.methods(), **{_ATTRIBUTE: self})
+        for one in (self.optimizer, outer):
+            vars(one).update(
+                register_local_var=self.averager.mark_local,
+                from_config=functools.partial(self._from_config, type(one)),
+                __deepcopy__=functools.partial(self._deepcopy, one),
+            )
+
+    def attach_like(self, twin: Any) -> Any:
+        if self.averager.local:
+            raise ValueError(
+                "an optimizer with local variables cannot be copied: wrap a new one, and register "
+                "the variables of its own model"
+            )
+        self.again(_internals.innermost(twin)).attach(twin)
+        return twin
+
+    def _from_config(self, kind: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.attach_like(kind.from_config(*args, **kwargs))
+
+    def _deepcopy(self, optimizer: Any, memo: dict) -> Any:
+        memo[id(self)] = self  # A copy of the optimizer's attributes must stop here.
+        return self.attach_like(_internals.rebuilt(optimizer, memo))
+
+    def is_between_updates(self) -> bool:
+        return self.passes > 1 and bool(_internals.to_numpy(self.passes_made()) % self.passes)
 
     def build(self, variables: Sequence[Any]) -> None:  # noqa: B027
         """Create the variables that the attachment itself needs."""
 
     def state_variables(self) -> list[Any]:
         return _internals.variables_of(self.scaler or self.optimizer)
+
+    def all_variables(self) -> list[Any]:
+        untrained = [
+            weight for model in list(self.models.values()) for weight in model.non_trainable_weights
+        ]
+        return [*self.state_variables(), *(w for w in untrained if not self.averager.is_local(w))]
 
     def average(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         rate = _internals.learning_rate_variable(self.optimizer)

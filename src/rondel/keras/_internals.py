@@ -1,5 +1,6 @@
 """All use of Keras's private names, and what differs between Keras 3 and Keras 2."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,42 @@ def is_optimizer(value: object) -> bool:
         return isinstance(value, keras.optimizers.Optimizer)
     kinds = keras.optimizers.Optimizer, keras.optimizers.legacy.Optimizer
     return isinstance(value, (*kinds, keras.mixed_precision.LossScaleOptimizer))
+
+
+def optimizers_of(model: Any) -> list[Any]:
+    """A model with a step of its own, such as a GAN, keeps further optimizers as attributes."""
+    found = [getattr(model, "optimizer", None), *vars(model).values()]
+    return list({id(one): one for one in found if is_optimizer(one)}.values())
+
+
+def is_built(optimizer: Any) -> bool:
+    if not IS_KERAS_2:
+        return optimizer.built
+    inner = innermost(optimizer)
+    return getattr(inner, "_hypers_created", False) or getattr(inner, "_built", False)
+
+
+def frozen_weights(model: Any) -> list[Any]:
+    """Leave out a batch normalization's statistics, which may be each rank's own."""
+    layers = [one for one in model._flatten_layers() if one.built and not one.trainable]
+    weights = {id(weight): weight for layer in layers for weight in layer.weights}
+    return [weight for weight in weights.values() if "moving_" not in weight.name]
+
+
+def has_unbuilt_layers(model: Any) -> bool:
+    return not all(layer.built for layer in model._flatten_layers())
+
+
+def fetch_state(model: Any) -> None:
+    """Under JAX, `fit` keeps the variables' values to itself until this is called."""
+    for name in ("state_sync", "jax_state_sync"):  # Keras 3.12 has the second name.
+        if hasattr(model, name):
+            return getattr(model, name)()
+
+
+def rebuilt(value: Any, memo: dict) -> Any:
+    """Return the deep copy that Python makes of an object that has no `__deepcopy__`."""
+    return copy._reconstruct(value, memo, *value.__reduce_ex__(4))  # type: ignore[attr-defined]
 
 
 def loss_scalers() -> list[type]:
@@ -138,10 +175,18 @@ def save_as_base_class(subclass: Any, key: str) -> None:
     base = subclass.__base__
     subclass.__name__ = base.__name__  # A layer's weights are stored under this name.
     api_export.REGISTERED_OBJS_TO_NAMES[subclass] = api_export.get_name_from_symbol(base)
-    plain_build = base.build_from_config
+    plain_build, plain_make = base.build_from_config, base.from_config.__func__
 
-    def get_build_config(layer: Any) -> dict[str, Any]:
-        return (base.get_build_config(layer) or {}) | {key: True}
+    # Keras takes any build config for proof that a layer is built. So a layer that is not built
+    # says `synchronized` in its config instead.
+    def get_build_config(layer: Any) -> dict[str, Any] | None:
+        return base.get_build_config(layer) | {key: True} if layer.built else None
+
+    def get_config(layer: Any) -> dict[str, Any]:
+        return base.get_config(layer) | {"synchronized": not layer.built}
+
+    def from_config(kind: type, config: dict[str, Any]) -> Any:
+        return plain_make(subclass if kind is base and config.get("synchronized") else kind, config)
 
     @functools.wraps(plain_build)
     def build_from_config(layer: Any, config: dict[str, Any]) -> None:
@@ -149,7 +194,8 @@ def save_as_base_class(subclass: Any, key: str) -> None:
             object.__setattr__(layer, "__class__", subclass)
         plain_build(layer, config)
 
-    subclass.get_build_config, base.build_from_config = get_build_config, build_from_config
+    subclass.get_build_config, subclass.get_config = get_build_config, get_config
+    base.build_from_config, base.from_config = build_from_config, classmethod(from_config)
 
 
 def leave_xla_off_by_default() -> None:

@@ -19,7 +19,8 @@ from rondel.keras._backend import FRAMEWORK
 class Keras2(Attachment):
     def __init__(self, optimizer: Any, averager: Averager, *, passes: int, averages: bool) -> None:
         super().__init__(optimizer, averager, passes=passes, averages=averages)
-        self._has_computed = False
+        self._computed: set[Any] = set()
+        """The variables whose gradients have been averaged since the last `apply_gradients`."""
         self._sums: dict[Any, tuple[Any, tf.Variable]] = {}
         self._trained: set[Any] = set()
         with tf.init_scope():
@@ -37,6 +38,9 @@ class Keras2(Attachment):
 
     def again(self, optimizer: Any) -> Attachment:
         return Keras2(optimizer, self.averager, passes=self.passes, averages=self.averages)
+
+    def passes_made(self) -> Any:
+        return self.counter
 
     def accumulators(self) -> list[tuple[Any, Any]]:
         return list(self._sums.values())
@@ -63,12 +67,12 @@ class Keras2(Attachment):
             pairs = kind._compute_gradients(self.optimizer, loss, var_list, grad_loss, tape)
         else:
             pairs = kind.compute_gradients(self.optimizer, loss, var_list, tape)
-        self._has_computed = True
+        self._computed.update(variable.ref() for _, variable in pairs)
         return self._reduced(pairs)
 
     def get_gradients(self, loss: Any, params: Any) -> list:
         gradients = type(self.optimizer).get_gradients(self.optimizer, loss, params)
-        self._has_computed = True
+        self._computed.update(variable.ref() for variable in tf.nest.flatten(params))
         return [g for g, _ in self._reduced(zip(gradients, tf.nest.flatten(params), strict=True))]
 
     def apply_gradients(self, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
@@ -80,8 +84,15 @@ class Keras2(Attachment):
         )
 
     def step(self, apply: Callable[[list], Any], grads_and_vars: Any) -> Any:
-        has_computed, self._has_computed = self._has_computed, False
-        pairs = list(grads_and_vars) if has_computed else self._reduced(grads_and_vars)
+        computed, self._computed, pairs = self._computed, set(), list(grads_and_vars)
+        rest = [index for index, (_, v) in enumerate(pairs) if v.ref() not in computed]
+        if computed and rest and self.counter is not None:
+            raise ValueError(
+                "with backward_passes_per_step, either all gradients of a step must come from "
+                "compute_gradients, or none"
+            )
+        for index, pair in zip(rest, self._reduced(pairs[i] for i in rest), strict=True):
+            pairs[index] = pair
         if self.counter is None:
             return apply(pairs)
         iterations = self.optimizer.iterations
@@ -98,9 +109,7 @@ class Keras2(Attachment):
     def _reduced(self, grads_and_vars: Any) -> list:
         pairs = list(grads_and_vars)
         variables = [variable for _, variable in pairs]
-        gradients = [
-            g if g is None or FRAMEWORK.is_sparse(g) else FRAMEWORK.tensor(g) for g, _ in pairs
-        ]
+        gradients = [gradient for gradient, _ in pairs]
         reduce = self.average if self.counter is None else self._average_at_update
         return list(zip(reduce(gradients, variables), variables, strict=True)) if pairs else []
 

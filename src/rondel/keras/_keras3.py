@@ -36,6 +36,9 @@ class Keras3(Attachment):
     def again(self, optimizer: Any) -> Attachment:
         return Keras3(optimizer, self.averager, passes=self.passes, averages=self.averages)
 
+    def passes_made(self) -> Any:
+        return _internals.passes_made(self.optimizer)
+
     def accumulators(self) -> list[tuple[Any, Any]]:
         return _internals.accumulators_of(self.optimizer) if self.passes > 1 else []
 
@@ -59,8 +62,7 @@ class Keras3(Attachment):
         """Return the gradients that the optimizer must get from this rank."""
         if not self.averager.has_peers:
             return list(grads)
-        results = [g if g is None or FRAMEWORK.is_sparse(g) else FRAMEWORK.tensor(g) for g in grads]
-        usual = []
+        results, usual = list(grads), []
         for index, variable in enumerate(variables):
             if not _is_overwritten(variable) or results[index] is None:
                 usual.append(index)
@@ -92,7 +94,7 @@ class Keras3(Attachment):
             totals = [g + earlier / factor for g, earlier in zip(own, held, strict=True)]
             return self.average(totals, trained), [ops.zeros_like(earlier) for earlier in held]
 
-        is_update = ops.equal(ops.mod(_internals.passes_made(optimizer) + 1, self.passes), 0)
+        is_update = ops.equal(ops.mod(self.passes_made() + 1, self.passes), 0)
         reduced, kept = ops.cond(is_update, update, lambda: (own, held))
         for index, gradient, accumulator, value in zip(
             present, reduced, accumulators, kept, strict=True

@@ -72,10 +72,8 @@ def DistributedOptimizer(
     )
     passes = _checks.count("backward_passes_per_step", backward_passes_per_step)
     averages = _checks.flag("average_aggregated_gradients", average_aggregated_gradients)
-    _Attachment(
-        _internals.innermost(optimizer), averager, passes=passes, averages=averages
-    ).attach()
-    vars(optimizer)["register_local_var"] = averager.mark_local
+    inner = _internals.innermost(optimizer)
+    _Attachment(inner, averager, passes=passes, averages=averages).attach(optimizer)
     return optimizer
 
 
@@ -104,14 +102,23 @@ def load_model(
     custom_objects: dict[str, Any] | None = None,
     compression: Any = None,
     legacy_opts: bool = False,  # noqa: FBT001, FBT002
+    **options: Any,
 ) -> Any:
     """Load a saved model, and make its optimizer, with its state, a `DistributedOptimizer`.
 
-    For other options, pass `model.optimizer` to `DistributedOptimizer` again. `legacy_opts` has no
-    effect, since the file names its optimizer's class.
+    A file does not hold Rondel's `options`, so pass them again. `legacy_opts` has no effect, since
+    the file names its optimizer's class.
     """
     known = {kind.__name__: kind for kind in custom_optimizers or ()} | dict(custom_objects or {})
     model = keras.models.load_model(filepath, custom_objects=known)
-    if getattr(model, "optimizer", None) is not None:
-        DistributedOptimizer(model.optimizer, compression=compression)
+    if (optimizer := getattr(model, "optimizer", None)) is None:
+        return model
+    steps = getattr(_internals.innermost(optimizer), "gradient_accumulation_steps", None)
+    if steps and "backward_passes_per_step" not in options:
+        raise ValueError(
+            f"the saved optimizer updates once in {steps} passes, but the file does not say "
+            f"whether it adds or averages them. Pass load_model backward_passes_per_step={steps}, "
+            "and average_aggregated_gradients=True unless Rondel's default added them."
+        )
+    DistributedOptimizer(optimizer, compression=compression, **options)
     return model

@@ -10,8 +10,9 @@ from rondel._collectives.objects import allgather_object
 from rondel._runtime import world
 from rondel._runtime.process_sets import global_process_set
 from rondel.keras import _internals
-from rondel.keras._attachment import attachment_of, state_variables
+from rondel.keras._attachment import state_variables
 from rondel.keras._backend import BACKEND, COLLECTIVES, FRAMEWORK, keras
+from rondel.keras._models import attachments_of
 
 __all__ = [
     "BestModelCheckpoint",
@@ -37,64 +38,59 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         super().__init__()
         self.root_rank = root_rank
         self._local = list(local_variables or ())
-        self._sent: int | None = None
-        """How many weights were broadcast, or None once the first batch is over."""
 
     def register_local_var(self, variable: Any) -> None:
         self._local.append(variable)
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        model, self._sent = self.model, 0
-        if model.built or BACKEND != "tensorflow":
-            self._broadcast(model)
-        elif type(model).train_step is keras.Model.train_step:
-            self._broadcast_once_built(model)
-        elif weights := _weights_so_far(model):
-            self._broadcast(model, weights)
+        if BACKEND == "tensorflow" and _internals.has_unbuilt_layers(self.model):
+            self._broadcast_once_built(self.model)
+        else:
+            self._broadcast(self.model)
 
-    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        # A custom step may have created weights.
-        if self._sent is not None and self._sent != len(_weights_so_far(self.model)):
-            self._broadcast(self.model, _weights_so_far(self.model))
-        self._sent = None
-
-    def _broadcast(self, model: Any, weights: list[Any] | None = None) -> None:
-        optimizer = getattr(model, "optimizer", None)
-        attachment, is_whole = attachment_of(optimizer), weights is None
-        process_set = global_process_set if attachment is None else attachment.averager.process_set
-        weights = model.weights if weights is None else weights
-        self._sent = len(weights)
+    def _broadcast(self, model: Any) -> None:
+        attachments = attachments_of(model)
+        process_set = attachments[0].averager.process_set if attachments else global_process_set
         if not process_set.included():
             return
-        local = [*self._local, *(attachment.averager.local.values() if attachment else ())]
+        local = [*self._local, *(v for one in attachments for v in one.averager.local.values())]
         ids = {id(FRAMEWORK.variable(variable)) for variable in local}
-        shared = [weight for weight in weights if id(FRAMEWORK.variable(weight)) not in ids]
-        if _internals.is_optimizer(optimizer) and not local:
-            # A custom step may train only some of the weights, and builds its optimizer itself.
-            builds = is_whole and type(model).train_step is keras.Model.train_step
-            shared += state_variables(optimizer, model.trainable_variables if builds else [])
-            if attachment is not None:
-                attachment.share_accumulators()
+        shared = [w for w in _weights_so_far(model) if id(FRAMEWORK.variable(w)) not in ids]
+        # A step of the program's own may use a tape, and builds its optimizers itself.
+        is_usual = type(model).train_step is keras.Model.train_step
+        trained = model.trainable_variables if is_usual else []
+        is_alone = trained and not attachments and world.size() > 1
+        if is_alone and not world.follows_horovod():
+            raise ValueError(
+                "the model's optimizer is not distributed, so each rank would train alone. Pass it "
+                "to DistributedOptimizer: again, if the model has been loaded or unpickled since."
+            )
+        for optimizer in () if local else _internals.optimizers_of(model):
+            shared += state_variables(optimizer, trained if optimizer is model.optimizer else [])
+        for attachment in attachments:
+            attachment.share_accumulators()
         COLLECTIVES.broadcast_variables(shared, self.root_rank, process_set, name="the model")
 
     def _broadcast_once_built(self, model: Any) -> None:
-        """On TensorFlow, `fit` creates a model's weights only while it traces the first step."""
+        """On TensorFlow, only the first step creates the weights. So it is traced once in vain."""
         import tensorflow as tf
+
+        from rondel._frameworks.tensorflow_internals import outside_the_trace
 
         plain = model.train_step
 
-        def symbolic(tensor: Any) -> Any:
-            kinds = {"sparse": tf.SparseTensor, "ragged": tf.RaggedTensor}
-            flags = {name: True for name, kind in kinds.items() if isinstance(tensor, kind)}
-            return keras.Input(tuple(tensor.shape[1:]), dtype=tensor.dtype.name, **flags)
-
         @tf.autograph.experimental.do_not_convert
         def train_step(data: Any) -> Any:
-            if vars(model).pop("train_step", None):
-                inputs = keras.utils.unpack_x_y_sample_weight(data)[0]
-                with tf.init_scope():
-                    model(tf.nest.map_structure(symbolic, inputs))
-                    self._broadcast(model)
+            if not vars(model).pop("train_step", None):
+                return plain(data)
+            if not tf.executing_eagerly():
+                specs = tf.nest.map_structure(tf.type_spec_from_value, data)
+                with outside_the_trace():
+                    tf.function(plain).get_concrete_function(specs)
+            elif type(model).train_step is keras.Model.train_step:
+                model(keras.utils.unpack_x_y_sample_weight(data)[0], training=False)
+            with tf.init_scope():
+                self._broadcast(model)
             return plain(data)
 
         vars(model)["train_step"] = train_step
@@ -182,7 +178,10 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         if not self.start_epoch <= self._epoch < end or (self.staircase and batch > 0):
             return
         at = self._epoch if self.staircase else self._epoch + batch / self._steps
-        old, new = self._rate(), self.initial_lr * self.multiplier(at)
+        self._set_rate(self.initial_lr * self.multiplier(at))
+
+    def _set_rate(self, new: float) -> None:
+        old = self._rate()
         _internals.learning_rate_variable(self._optimizer).assign(float(new))
         if self.momentum_correction and 0 != old != self._rate():
             for velocity in _internals.velocities(self._optimizer):
@@ -223,11 +222,14 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
             momentum_correction=momentum_correction,
             steps_per_epoch=steps_per_epoch,
         )
-        self.verbose = verbose
+        self.verbose, self._warmup_epochs = verbose, warmup_epochs
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        is_last = epoch < self._warmup_epochs <= epoch + 1
+        if is_last:  # With steps_per_execution, the last batches have had no call of their own.
+            self._set_rate(self.initial_lr)
         super().on_epoch_end(epoch, logs)
-        if self.verbose and epoch + 1 == self.end_epoch and world.rank() == 0:
+        if self.verbose and is_last and world.rank() == 0:
             print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self._rate():g}.")
 
 

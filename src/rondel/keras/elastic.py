@@ -5,8 +5,10 @@ from typing import Any
 from rondel import _checks
 from rondel._elastic.run import run
 from rondel._functional.variables_state import VariablesState
+from rondel.keras import _internals
 from rondel.keras._attachment import attachment_of, state_variables
 from rondel.keras._backend import COLLECTIVES, keras
+from rondel.keras.callbacks import Logs
 
 __all__ = [
     "CommitStateCallback",
@@ -16,11 +18,9 @@ __all__ = [
     "run",
 ]
 
-Logs = dict[str, Any] | None
-
 
 class KerasState(VariablesState):
-    """The weights of a built model, the state of its optimizer, and any further keywords."""
+    """The weights of a built model, the state of its optimizers, and any further keywords."""
 
     _collectives = COLLECTIVES
 
@@ -29,10 +29,13 @@ class KerasState(VariablesState):
     ) -> None:
         if not model.built:
             raise ValueError("KerasState needs a built model: call model.build(input_shape) first")
-        self.model, self.optimizer = model, optimizer or getattr(model, "optimizer", None)
-        # `compile` may have put a loss scaler around the optimizer, and its scale is state too.
-        if getattr(getattr(model, "optimizer", None), "inner_optimizer", self) is self.optimizer:
-            self.optimizer = model.optimizer
+        self.model, self._given = model, optimizer
+        for other in self._optimizers():
+            if not (self._trains_all(other) or _internals.is_built(other)):
+                raise ValueError(
+                    "KerasState cannot know which weights each of the model's optimizers trains: "
+                    "call optimizer.build(variables) on each first"
+                )
         super().__init__(**kwargs)
 
     def commit(self) -> None:
@@ -43,23 +46,36 @@ class KerasState(VariablesState):
         self._prepare()
         super().sync()
 
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer that was given, or else the one of the model's latest `compile`."""
+        return self._given or getattr(self.model, "optimizer", None)
+
+    def _optimizers(self) -> list[Any]:
+        """`compile` may have put a loss scaler around the given one, and its scale is state too."""
+        own = _internals.optimizers_of(self.model)
+        is_among = any(self._given in (one, _internals.innermost(one)) for one in own)
+        return own if self._given is None or is_among else [self._given, *own]
+
+    def _trains_all(self, optimizer: Any) -> bool:
+        return optimizer is self._given or optimizer is getattr(self.model, "optimizer", None)
+
     def _prepare(self) -> None:
-        if (attachment := attachment_of(self.optimizer)) is None:
-            return
-        if attachment.averager.local:
-            raise ValueError(
-                "a KerasState holds one copy of the weights, so its optimizer can have no local "
-                "variables"
-            )
         self._variables()
-        attachment.share_accumulators()
+        for attachment in filter(None, map(attachment_of, self._optimizers())):
+            if attachment.averager.local:
+                raise ValueError(
+                    "a KerasState holds one copy of the weights, so its optimizer can have no "
+                    "local variables"
+                )
+            attachment.share_accumulators()
 
     def _variables(self) -> list[Any]:
-        if hasattr(self.model, "state_sync"):  # Under JAX, `fit` keeps the values to itself.
-            self.model.state_sync()
-        if self.optimizer is None:
-            return self.model.weights
-        return self.model.weights + state_variables(self.optimizer, self.model.trainable_variables)
+        _internals.fetch_state(self.model)
+        variables, trained = list(self.model.weights), self.model.trainable_variables
+        for optimizer in self._optimizers():
+            variables += state_variables(optimizer, trained if self._trains_all(optimizer) else [])
+        return variables
 
     def _trained(self) -> list[Any]:
         self._variables()

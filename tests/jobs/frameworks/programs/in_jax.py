@@ -89,7 +89,7 @@ def derivatives_are_those_of_the_sum_of_all_losses():
 
     direction = stacked(2 * SIZE, 2, seed=1)
     expected = [one[RANK] for one in jax.jit(lambda: derivatives(whole, everyone, direction))()]
-    arguments = lambda x: own(x).sum(), everyone[RANK], direction[RANK]  # noqa: E731
+    arguments = lambda x: own(x).sum(), everyone[RANK], direction[RANK]
     assert_close(jax.jit(lambda: derivatives(*arguments))(), expected, 2e-4)
 
 
@@ -117,6 +117,8 @@ def vmap_batches_every_collective():
     for collective, reference in COLLECTIVES.values():
         expected = np.stack([reference(everyone[..., i])[RANK] for i in range(3)])
         assert_close([jax.jit(jax.vmap(collective, 2))(everyone[RANK])], [expected])
+    square = jnp.arange(4.0).reshape(2, 2)
+    assert_close([jax.vmap(hvd.allreduce, RANK % 2)(square.T if RANK % 2 else square)], [square])
 
 
 @quick
@@ -226,6 +228,8 @@ def a_deadlock_under_jit_is_an_error():
 def bad_arguments_are_refused_before_any_call():
     with raises(TypeError, "['name']", "broadcast_object"):
         hvd.broadcast_parameters({"name": "text"})
+    with raises(OverflowError, "int64", "jax_enable_x64"):
+        hvd.broadcast(np.int64(2**40))
     with raises(ValueError, "root_rank"):
         jax.jit(lambda x: hvd.broadcast(x, SIZE))(1.0)
     with raises(ValueError, "scalar"):

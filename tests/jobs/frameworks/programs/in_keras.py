@@ -3,6 +3,7 @@
 Each reference is the same model with a plain optimizer, on all ranks' data.
 """
 
+import copy
 import os
 import subprocess
 import sys
@@ -386,6 +387,139 @@ def a_rank_that_has_joined_gets_the_newest_state():
     fit(model, None)
     assert_same_bits(model.get_weights())
     assert int(numpy(optimizer.iterations)) == 2 + LAST + STEPS
+
+
+@case
+def join_sends_statistics_and_passes_too():
+    model = network(layers.BatchNormalization())
+    optimizer = hvd.DistributedOptimizer(optimizers.SGD(0.1), backward_passes_per_step=2)
+    rows = (4 + (RANK == LAST)) * SIZE * SHARE
+    fit(model, optimizer, x=X[:rows], y=Y[:rows])
+    hvd.join()
+    assert_same_bits(model.get_weights())
+    fit(model, None)
+    assert_same_bits([numpy(variable) for variable in model.trainable_variables])
+
+
+@case
+def copies_and_late_wrapping_still_average():
+    def assert_averages(model, optimizer=None):
+        twin = network()
+        twin.set_weights(model.get_weights())
+        fit(twin, optimizers.SGD(0.1), is_alone=True)
+        fit(model, optimizer)
+        assert_alike(model, twin)
+
+    model = network()
+    fit(model, optimizers.SGD(0.1), is_alone=True)
+    hvd.DistributedOptimizer(model.optimizer)
+    assert_averages(model)
+    assert_averages(copy.deepcopy(model))
+    scaler = hvd.DistributedOptimizer(keras.mixed_precision.LossScaleOptimizer(optimizers.SGD(0.1)))
+    assert_averages(network(), scaler.from_config(scaler.get_config()))
+    if not IS_KERAS_2:  # Keras 2 cannot copy an optimizer.
+        assert_averages(network(), copy.deepcopy(hvd.DistributedOptimizer(optimizers.SGD(0.1))))
+    with raises(ValueError, "optimizer is not distributed"):
+        fit(network(), "sgd", callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+
+
+@case
+def a_file_from_the_middle_of_an_accumulation_is_whole():
+    if IS_KERAS_2:
+        return  # Its files hold no accumulators.
+    half, twin, model = len(X) // 2, network(), network()
+    twin.compile(optimizers.SGD(0.2), "mse")
+    twin.fit(X, Y, batch_size=2 * SIZE * SHARE, shuffle=False, verbose=0)
+    optimizer = hvd.DistributedOptimizer(optimizers.SGD(0.1), backward_passes_per_step=2)
+    fit(model, optimizer, x=X[:half], y=Y[:half])
+    if RANK == 0:
+        model.save("middle.keras")
+    hvd.barrier()
+    with raises(ValueError, "backward_passes_per_step=2"):
+        hvd.load_model("middle.keras")
+    model = hvd.load_model("middle.keras", backward_passes_per_step=2)
+    fit(model, None, x=X[half:], y=Y[half:])
+    assert_alike(model, twin)
+
+
+@case
+def a_state_holds_every_optimizer_of_its_model():
+    model = network()
+    model.compile(hvd.DistributedOptimizer(optimizers.SGD(0.1)), "mse")
+    model.second = optimizers.Adam()
+    with raises(ValueError, "optimizer.build"):
+        hvd.elastic.KerasState(model)
+    model.second.build(model.trainable_variables)
+    state = hvd.elastic.KerasState(model)
+    fit(model, hvd.DistributedOptimizer(optimizers.Adam(0.1)))
+    state.commit()
+    fit(model, None)
+    model.second.iterations.assign(9)
+    state.restore()
+    assert [int(numpy(one.iterations)) for one in (model.optimizer, model.second)] == [STEPS, 0]
+
+
+@case
+def frozen_weights_that_differ_are_an_error():
+    model = network(dense(3))
+    model.layers[1].set_weights([weight + RANK for weight in model.layers[1].get_weights()])
+    model.layers[1].trainable = False
+    with raises(hvd.MismatchError, "though it is frozen"):
+        fit(model, hvd.DistributedOptimizer(optimizers.SGD(0.1)))
+
+
+@case
+def warm_up_ends_at_its_rate_with_several_steps_at_once():
+    warm_up = hvd.callbacks.LearningRateWarmupCallback(0.1, warmup_epochs=1)
+    optimizer = hvd.DistributedOptimizer(optimizers.SGD(0.1))
+    fit(network(), optimizer, compiling={"steps_per_execution": 3}, callbacks=[warm_up])
+    assert_close([numpy(optimizer.learning_rate)], [0.1])
+
+
+@case
+def an_unbuilt_model_gets_the_roots_weights_before_its_first_step():
+    class Subclassed(keras.Model):
+        def __init__(self, seed):
+            super().__init__()
+            draw = keras.initializers.GlorotUniform(seed=seed)
+            self.parts = [layers.Dense(width, kernel_initializer=draw) for width in (4, 2)]
+
+        def call(self, inputs, training=None):
+            return self.parts[1](self.parts[0](inputs))
+
+    class WithItsOwnStep(Subclassed):
+        def train_step(self, *arguments):
+            return super().train_step(*arguments)
+
+    twin, callback = Subclassed(0), hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+    fit(twin, optimizers.SGD(0.1), is_alone=True)
+    for model in Subclassed(RANK), WithItsOwnStep(RANK):
+        fit(model, hvd.DistributedOptimizer(optimizers.SGD(0.1)), callbacks=[callback])
+        assert_alike(model, twin)
+
+
+@case
+def an_unbuilt_batch_normalization_survives_its_config():
+    model = network(hvd.SyncBatchNormalization(), is_built=False)
+    model = keras.Sequential.from_config(model.get_config())
+    callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0)]
+    fit(model, hvd.DistributedOptimizer(optimizers.SGD(0.1)), callbacks=callbacks)
+    assert_same_bits(model.get_weights())
+
+
+@case
+def keras_2_averages_the_gradients_that_it_has_not_computed():
+    if not IS_KERAS_2:
+        return
+    import tensorflow as tf
+
+    pair, optimizer = (
+        [tf.Variable(0.0), tf.Variable(0.0)],
+        hvd.DistributedOptimizer(optimizers.SGD(1.0)),
+    )
+    computed = optimizer.compute_gradients(lambda: pair[0] * RANK, pair[:1])
+    optimizer.apply_gradients([*computed, (tf.constant(2.0 * RANK), pair[1])])
+    assert_close(pair, [-LAST / 2, -LAST])
 
 
 cases.main()

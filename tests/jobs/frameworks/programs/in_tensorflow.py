@@ -73,6 +73,15 @@ def differentiate(collective, x):
 
 
 @quick
+def the_first_call_may_come_in_a_later_trace():
+    step = tf.function(lambda x, reduces: hvd.allreduce(x) if reduces else x)
+    assert [step(tf.constant(float(RANK)), reduces) for reduces in (False, True)] == [
+        RANK,
+        LAST / 2,
+    ]
+
+
+@quick
 def collectives_and_their_gradients():
     everyone = tf.constant(sample(0, SIZE, 2 * SIZE, 2))
     for collective, reference in COLLECTIVES.values():

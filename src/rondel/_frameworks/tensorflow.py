@@ -277,7 +277,8 @@ def _ordinal_of(device: str) -> int:
 
 
 def _allocate(like: View, shape: tuple[int, ...]) -> View:
-    with tf.device(like.array.backing_device):
+    # In a callback, a device's whole name may have a job that eager operations do not know.
+    with tf.device(like.array.backing_device.rpartition("/")[2]):
         return _view(tf.raw_ops.Empty(shape=tf.constant(shape, tf.int32), dtype=like.array.dtype))
 
 

@@ -173,7 +173,7 @@ def test_a_failed_build_fails_the_verdict_and_nothing_passes_in_its_place(tmp_pa
 
 def test_the_wheels_cover_all_that_rondel_and_its_build_need():
     project = (ROOT / "pyproject.toml").read_text()
-    keys = "requires|dependencies|examples|openmpi"
+    keys = "requires|dependencies|examples|openmpi|torch"
     lists = re.findall(rf"^(?:{keys}) = \[(.*?)\]", project, re.M | re.S)
     needed = set(re.findall(r'"(.+?)"', "".join(lists)))
     lacking = needed - set(gather_wheels.REQUIREMENTS.read_text().splitlines())

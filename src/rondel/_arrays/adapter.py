@@ -48,8 +48,8 @@ _MODULES = {
     "numpy": "rondel._arrays.numpy_adapter",
     "cupy": "rondel._arrays.cupy_adapter",
     "torch": "rondel.torch._comm.tensors",
-    "rondel": "rondel._arrays.views",
 }
+_VIEWS = "rondel._arrays.views"
 _DLPACK_CUDA = 2, 13  # These are the device types of plain and of managed memory.
 
 
@@ -77,6 +77,8 @@ def as_foreign(array: Array, dense: Array) -> Array:
 @functools.lru_cache(64)
 def _adapter_of_class(kind: type) -> ArrayAdapter | None:
     """Return `None` for a class that is known only to speak DLPack."""
+    if kind.__module__ == _VIEWS:
+        return importlib.import_module(_VIEWS).ADAPTER
     for base in kind.__mro__:
         if module := _MODULES.get(base.__module__.partition(".")[0]):
             return importlib.import_module(module).ADAPTER

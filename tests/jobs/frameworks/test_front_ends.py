@@ -84,7 +84,7 @@ def test_an_example_learns(tmp_path, variables_for, example, framework, ranks):
     assert job.status == 0, job.output
     (accuracy,) = re.findall(r"accuracy: ([\d.]+)% of 360 held-out images", job.output)
     assert 95 <= float(accuracy) <= 100
-    assert ranks == 1 or re.search(r"\b\d{3} steps", job.output), job.output
+    assert ranks == 1 or re.search(r"\b\d{3} whole steps", job.output), job.output
 
 
 @pytest.mark.parametrize(

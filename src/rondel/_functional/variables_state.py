@@ -69,17 +69,22 @@ class VariablesState(ObjectState):
         variables, values = self._variables(), stored["values"]
         if len(variables) != len(values):
             raise ValueError(f"it has {len(values)} variables, but the state has {len(variables)}")
-        for place, (variable, (dtype, shape, _)) in enumerate(zip(variables, values, strict=True)):
-            form, title = (
-                self._collectives.framework.form(variable),
-                weight_of(place, variable).title,
+        arrays = []
+        for place, (variable, (dtype, shape, data)) in enumerate(
+            zip(variables, values, strict=True)
+        ):
+            form, array = self._collectives.framework.form(variable), data.view(dtype)
+            # Keras counts steps in 32 bits on some back ends, and in 64 on others.
+            are_integers = "int" in dtype and "int" in form.dtype
+            fits = form.dtype == dtype or (
+                are_integers and (array.astype(form.dtype) == array).all()
             )
-            if (form.dtype, form.shape) != (dtype, shape):
-                raise ValueError(
-                    f"it has {entry(title, dtype, shape)}, not {form.dtype} {list(form.shape)}"
-                )
-        for variable, (dtype, shape, data) in zip(variables, values, strict=True):
-            variable.assign(data.view(dtype).reshape(shape))
+            if form.shape != shape or not fits:
+                stored_as = entry(weight_of(place, variable).title, dtype, shape)
+                raise ValueError(f"it has {stored_as}, not {form.dtype} {list(form.shape)}")
+            arrays.append(array.astype(form.dtype, copy=False).reshape(shape))
+        for variable, array in zip(variables, arrays, strict=True):
+            variable.assign(array)
 
     def _require_equal(self, variables: Sequence[Any]) -> None:
         titles = [weight_of(place, variable).title for place, variable in enumerate(variables)]

@@ -38,8 +38,10 @@ LOCKED := flock Makefile
 unexport PYTHONDONTWRITEBYTECODE
 
 # Open MPI refuses by default to run as root, and to start more ranks than there are cores. It
-# would also bind each rank to one core, which the progress thread then has to share.
+# would also bind each rank to one core, which the progress thread then has to share. The contact
+# files of an mpirun that a test has killed would stop a later one with the same process id.
 mpirun = OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
+	PRTE_MCA_prte_pmix_tool_support=0 \
 	$(1)/mpirun --oversubscribe --bind-to none
 MPIRUN := $(call mpirun,$(BIN)) -n 2
 stress = timeout $$(($(2) + 240)) env $(call mpirun,$(BIN)) -n $(1) \

@@ -24,6 +24,8 @@ WITHOUT_MPI = ("torchrun", "hand", "store")
 """starter.py says how each of these starts ranks."""
 # Open MPI would spend a second of each job on looking for fast networks.
 QUICK_START = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm,tcp"}
+# The daemons that tests kill leave files which would stop a later one with the same process id.
+NO_CONTACT_FILES = "PRTE_MCA_prte_pmix_tool_support"
 # Open MPI calls setpgid in both parent and child, and says this if the child is the faster.
 _HARMLESS_RACE = re.compile(r"\[\S+\] plm:ssh: Warning: setpgid\(\d+,\d+\) failed in parent .*\n")
 
@@ -66,6 +68,7 @@ def _environment(mpi):
     environment.pop("PYTHONBREAKPOINT", None)  # A test that imports Ray leaves its debugger there.
     environment |= QUICK_START | {
         "PATH": f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}",
+        NO_CONTACT_FILES: "0",
         "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",

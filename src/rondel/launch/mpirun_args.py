@@ -114,6 +114,10 @@ def _open_mpi(
     mca, ssh = ("--prtemca", "plm_ssh") if is_5 else ("--mca", "plm_rsh")
     forwarded = ["SIGUSR1", "SIGUSR2", *(Signals(number).name for number in CARRIERS.values())]
     groups.append([mca, "ess_base_forward_signals", ",".join(forwarded)])
+    if is_5:
+        # A killed daemon leaves its contact files for debuggers behind, in a folder named by its
+        # process id. A later daemon that gets the same id would fail to write them, and exit.
+        groups.append([mca, "prte_pmix_tool_support", "0"])
     if not is_local(placement):
         # With tree spawn, hosts would log in to each other, and each would need the key.
         groups.append([mca, f"{ssh}_no_tree_spawn", "1"])

@@ -328,3 +328,19 @@ def test_a_signal_amid_collectives_leaves_no_process_file_or_segment(name, mpi, 
     segments = re.findall(r"/dev/shm/\S+", "".join(record.read_text() for record in records))
     assert not list(filter(os.path.exists, segments))
     assert not list((tmp_path / "tmp").iterdir())
+
+
+@pytest.mark.parametrize("left", ["ompi.{}/pmix.h1.tool", "prted.{}/pmix.h2.tool"])
+def test_the_files_of_a_killed_daemon_do_not_stop_one_with_its_process_id(left, tmp_path):
+    # A new process namespace counts from 1, so every id that a daemon can get has such a file.
+    files = {"tmp/" + left.format(pid): "" for pid in range(500)}
+    script = f"""
+        unset {launcher.NO_CONTACT_FILES}
+        export PRTE_MCA_prte_tmpdir_base=$PWD/tmp
+        anew="unshare --pid --fork --mount-proc"
+        $anew mpirun --allow-run-as-root -n 2 -H h1,h2 true || echo mpirun has failed
+        $anew rondel run -np 2 -H h1,h2 hostname
+    """
+    job = shell.run(script, tmp_path, hosts=2, files=files)
+    assert job.status == 0 and "mpirun has failed" in job.output, job.output
+    assert shell.said(job) == {0: ["h1"], 1: ["h2"]}

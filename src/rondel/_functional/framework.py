@@ -87,8 +87,8 @@ class Framework(abc.ABC):
         return function
 
     def zeros(self, like: Any, *, is_sparse: bool) -> Array:
-        """Return the gradient that stands in for a missing one."""
-        return self.tensor(like) * 0
+        """Return the gradient that stands in for a missing one, if `decides_at_each_step`."""
+        raise NotImplementedError
 
     def divide(self, array: Array, count: int) -> Array:
         return array / count

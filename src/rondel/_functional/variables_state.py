@@ -1,7 +1,8 @@
 """An elastic state that holds variables, which are restored in place.
 
 A commit has them under the key `__variables__`: a dictionary with `version` (1), and with `values`,
-a list of each variable's dtype, shape and bytes.
+a list of each variable's dtype, shape and bytes. The variables of random generators, if there are
+any, have the same form under `__seeds__`, and are each rank's own.
 """
 
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from rondel._functional.gradients import weight_of
 from rondel._runtime import world
 from rondel._runtime.process_sets import global_process_set
 
-_KEY, _VERSION = "__variables__", 1
+_KEY, _SEEDS, _VERSION = "__variables__", "__seeds__", 1
 
 
 class VariablesState(ObjectState):
@@ -32,6 +33,8 @@ class VariablesState(ObjectState):
         self._copies: dict[str, Snapshot] = {}
         super().__init__(**kwargs)
         self._save_variables()
+        if _SEEDS in self._copies:
+            self._generators.add(_SEEDS, self._copies[_SEEDS])
 
     def commit(self) -> None:
         if world.is_initialized() and world.size() > 1:
@@ -43,7 +46,7 @@ class VariablesState(ObjectState):
         self._save_variables()
 
     def restore(self) -> None:
-        self._assign(self._copies[_KEY].load())
+        self._assign_all(self._copies)
         super().restore()
 
     def sync(self) -> None:
@@ -54,21 +57,29 @@ class VariablesState(ObjectState):
     def _variables(self) -> list[Any]:
         raise NotImplementedError
 
+    def _seeds(self) -> list[Any]:
+        """Return the variables of random generators, which `sync` leaves alone."""
+        return []
+
     def _trained(self) -> list[Any]:
         """Return the variables that must be equal on all ranks."""
         return [variable for variable in self._variables() if variable.trainable]
 
     def _save_variables(self) -> None:
-        arrays = (np.asarray(variable.numpy()) for variable in self._variables())
-        values = [(a.dtype.name, a.shape, a.reshape(-1).view(np.uint8)) for a in arrays]
-        self._copies[_KEY] = Snapshot.of({"version": _VERSION, "values": values})
+        self._copies[_KEY] = _snapshot_of(self._variables())
+        if seeds := self._seeds():
+            self._copies[_SEEDS] = _snapshot_of(seeds)
 
-    def _assign(self, stored: dict[str, Any]) -> None:
+    def _assign_all(self, copies: Part) -> None:
+        self._assign(self._variables(), copies[_KEY].load(), "variables")
+        if _SEEDS in copies:
+            self._assign(self._seeds(), copies[_SEEDS].load(), "random generators")
+
+    def _assign(self, variables: Sequence[Any], stored: dict[str, Any], kind: str) -> None:
         if stored.get("version") != _VERSION:
-            raise ValueError(f"its variables have version {stored.get('version')}, not {_VERSION}")
-        variables, values = self._variables(), stored["values"]
-        if len(variables) != len(values):
-            raise ValueError(f"it has {len(values)} variables, but the state has {len(variables)}")
+            raise ValueError(f"its {kind} have version {stored.get('version')}, not {_VERSION}")
+        if len(variables) != len(values := stored["values"]):
+            raise ValueError(f"it has {len(values)} {kind}, but the state has {len(variables)}")
         arrays = []
         for place, (variable, (dtype, shape, data)) in enumerate(
             zip(variables, values, strict=True)
@@ -103,6 +114,12 @@ class VariablesState(ObjectState):
     def _import(self, common: Part, own: Sequence[Part]) -> None:
         if _KEY not in common:
             raise ValueError("it has no variables, so another kind of state has made it")
-        self._assign(common[_KEY].load())
+        self._assign_all(common)
         self._save_variables()
-        super()._import({name: one for name, one in common.items() if name != _KEY}, own)
+        super()._import({n: one for n, one in common.items() if n not in (_KEY, _SEEDS)}, own)
+
+
+def _snapshot_of(variables: Sequence[Any]) -> Snapshot:
+    arrays = (np.asarray(variable.numpy()) for variable in variables)
+    values = [(a.dtype.name, a.shape, a.reshape(-1).view(np.uint8)) for a in arrays]
+    return Snapshot.of({"version": _VERSION, "values": values})

@@ -17,7 +17,7 @@ from rondel._collectives.specs import Average
 from rondel._core import Kind
 from rondel._errors import RondelError
 from rondel._functional.gradients import Averager, Weight
-from rondel.keras import _internals
+from rondel.keras import _internals, _pickling
 from rondel.keras._backend import COLLECTIVES, FRAMEWORK
 
 _ATTRIBUTE = "_rondel"
@@ -69,6 +69,7 @@ class Attachment(abc.ABC):
                 register_local_var=self.averager.mark_local,
                 from_config=functools.partial(self._from_config, type(one)),
                 __deepcopy__=functools.partial(self._deepcopy, one),
+                __reduce_ex__=functools.partial(_reduce, one),
             )
 
     def attach_like(self, twin: Any) -> Any:
@@ -126,6 +127,11 @@ class Attachment(abc.ABC):
                 "the ranks could skip different steps. Pass that one to DistributedOptimizer."
             )
         return scaling.is_on
+
+
+def _reduce(optimizer: Any, protocol: int) -> tuple:
+    kind: Any = type(optimizer)
+    return _pickling.marking(kind.__reduce_ex__(optimizer, protocol))
 
 
 def attachment_of(optimizer: Any) -> Attachment | None:

@@ -49,6 +49,13 @@ def fetch_state(model: Any) -> None:
             return getattr(model, name)()
 
 
+def seeds_of(model: Any) -> list[Any]:
+    """Return the states of the layers' generators. Keras 2 draws from TensorFlow's instead."""
+    fetch_state(model)
+    layers = [] if IS_KERAS_2 else model._flatten_layers()
+    return list({id(g): g.state for layer in layers for g in layer._seed_generators}.values())
+
+
 def rebuilt(value: Any, memo: dict) -> Any:
     """Return the deep copy that Python makes of an object that has no `__deepcopy__`."""
     return copy._reconstruct(value, memo, *value.__reduce_ex__(4))  # type: ignore[attr-defined]

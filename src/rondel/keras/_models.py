@@ -7,7 +7,7 @@ from rondel._core import Kind
 from rondel._functional import replica
 from rondel._functional.gradients import weight_of
 from rondel._runtime import world
-from rondel.keras import _internals
+from rondel.keras import _internals, _pickling
 from rondel.keras._attachment import Attachment, attachment_of
 from rondel.keras._backend import COLLECTIVES, FRAMEWORK, keras
 
@@ -51,12 +51,13 @@ class _FitHooks(keras.callbacks.Callback):
 
 def wrap_models() -> None:
     kind = keras.Model
-    plain_make, plain_fit = kind.make_train_function, kind.fit
+    plain_make, plain_fit, plain_reduce = kind.make_train_function, kind.fit, kind.__reduce__
     plain_copy = getattr(kind, "__deepcopy__", None)
 
     @functools.wraps(plain_make)
     def make_train_function(model: Any, force: bool = False) -> Any:  # noqa: FBT001, FBT002
         """A step that was traced before its optimizer was wrapped would not communicate."""
+        _pickling.refuse_marked(o for o in _internals.optimizers_of(model) if not attachment_of(o))
         attachments = attachments_of(model)
         for attachment in attachments:
             attachment.models[id(model)] = model
@@ -85,4 +86,13 @@ def wrap_models() -> None:
             attachment.attach_like(twin.optimizer)
         return twin
 
-    kind.make_train_function, kind.fit, kind.__deepcopy__ = make_train_function, fit, deepcopy
+    @functools.wraps(plain_reduce)
+    def reduce(model: Any) -> tuple:
+        optimizer, reduced = getattr(model, "optimizer", None), plain_reduce(model)
+        is_restored = type(model).compile is kind.compile  # Keras calls no other when it loads.
+        if is_restored and (attachment_of(optimizer) or _pickling.is_marked(optimizer)):
+            return _pickling.marking(reduced, "optimizer")
+        return reduced
+
+    kind.make_train_function, kind.fit = make_train_function, fit
+    kind.__deepcopy__, kind.__reduce__ = deepcopy, reduce

@@ -20,7 +20,7 @@ __all__ = [
 
 
 class KerasState(VariablesState):
-    """The weights of a built model, the state of its optimizers, and any further keywords."""
+    """A built model's weights, random state and optimizers, and any further keywords."""
 
     _collectives = COLLECTIVES
 
@@ -76,6 +76,9 @@ class KerasState(VariablesState):
         for optimizer in self._optimizers():
             variables += state_variables(optimizer, trained if self._trains_all(optimizer) else [])
         return variables
+
+    def _seeds(self) -> list[Any]:
+        return _internals.seeds_of(self.model)
 
     def _trained(self) -> list[Any]:
         self._variables()

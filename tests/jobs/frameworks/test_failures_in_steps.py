@@ -25,7 +25,8 @@ TRAIN = """
     hvd.init()
     rank, size = hvd.rank(), hvd.size()
     keras.utils.set_random_seed(rank)
-    model = keras.Sequential([keras.Input([3]), keras.layers.Dense(2)])
+    dropout = [keras.layers.Dropout(0.5, seed=rank + 5)] if "dropout" in sys.argv else []
+    model = keras.Sequential([keras.Input([3]), *dropout, keras.layers.Dense(2)])
     model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam(0.1)), "mse")
     rows = np.random.default_rng(0).normal(size=(12, 5)).astype("float32")[rank::size]
     state = hvd.elastic.KerasState(model, epoch=0)
@@ -48,6 +49,8 @@ TRAIN = """
         model.fit(rows[:, :3], rows[:, 3:], epochs=int(sys.argv[1]) - state.epoch, **options)
 
     train(state)
+    for layer in dropout:
+        print("seed", keras.ops.convert_to_numpy(layer.seed_generator.state))
     if rank == 0:
         np.save(sys.argv[2], model.get_weights()[0])
 """
@@ -72,6 +75,15 @@ def test_an_elastic_job_ends_with_one_processs_weights(run, tmp_path, framework)
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("framework", ["jax", "torch", "tensorflow"])
+def test_an_elastic_job_with_dropout_ends_as_an_undisturbed_one(run, tmp_path, framework):
+    start = "rondel run -np 2 --min-np 2 python t.py 6"
+    job = run(f"{start} job dropout; {start} calm dropout", framework)
+    assert job.status == 0 and "signal 9" in job.output, job.output
+    assert np.array_equal(*(np.load(tmp_path / f"{name}.npy") for name in ("job", "calm")))
+
+
+@pytest.mark.thorough
 @each_back_end
 def test_the_rank_that_left_is_blamed_and_gives_its_status(run, framework):
     job = run("rondel run -np 2 python t.py 6 job exit", framework)
@@ -88,3 +100,15 @@ def test_version_1_of_the_stored_variables_resumes(run, tmp_path, framework):
     assert job.status == 0 and "from epoch 2" in job.output, job.output
     expected = np.load(FIXTURES / "keras_state_1.npy")
     np.testing.assert_allclose(np.load(tmp_path / "resumed.npy"), expected, atol=1e-5)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("framework", ["jax", "torch", "tensorflow"])
+def test_version_1_of_the_stored_seeds_resumes(run, tmp_path, framework):
+    """The fixture has two epochs of two ranks. The third rank is new, and draws only four times."""
+    shutil.copytree(FIXTURES / "keras_seeds_1", tmp_path / "state")
+    script = "touch done; RONDEL_STATE_DIR=state rondel run -np 3 python t.py 4 resumed dropout"
+    job = run(script, framework)
+    assert job.status == 0, job.output
+    last_lines = {rank: lines[-1] for rank, lines in shell.said(job).items()}
+    assert last_lines == {0: "seed [5 8]", 1: "seed [6 8]", 2: "seed [7 4]"}

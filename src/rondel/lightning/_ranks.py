@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import LightningEnvironment
 
@@ -48,6 +49,7 @@ class LaunchedEnvironment(LightningEnvironment):
 class Ranks(trainers.Aware):
     """The first base of both strategies. The second is Lightning's `DDPStrategy`, or Fabric's."""
 
+    accelerator: Any
     cluster_environment: Any
     parallel_devices: Any
     _num_nodes: int
@@ -77,6 +79,9 @@ class Ranks(trainers.Aware):
             raise ValueError(_disagreement("devices", len(devices), job.local_size, "on this host"))
         if self._num_nodes not in (1, job.hosts):
             raise ValueError(_disagreement("num_nodes", self._num_nodes, job.hosts, "in this job"))
+        # As on the CPU, and as with Horovod, devices=1 means one for each rank.
+        if devices == [torch.device("cuda", 0)]:
+            devices = [torch.device("cuda", i) for i in range(self.accelerator.auto_device_count())]
         self.parallel_devices = [devices[rank % len(devices)] for rank in range(job.local_size)]
         self._num_nodes = job.hosts
 

@@ -18,7 +18,7 @@ CASES = {
         "trainer_resumes fabric_resumes",
         "trainer_in_bfloat16 fabric_in_bfloat16 trainer_with_a_scaler trainer_with_other_options "
         "trainer_fits_twice trainer_with_two_optimizers horovods_strategy_may_distribute "
-        "trainer_averages_weights_after_another",
+        "trainer_averages_weights_after_another each_rank_takes_a_gpu_of_its_own",
     ),
     "accelerate": (
         "trains",

@@ -1,6 +1,7 @@
 """What each rank does in Lightning's Trainer and in Fabric."""
 
 import copy
+from unittest import mock
 
 import lightning
 import pytest
@@ -232,6 +233,20 @@ def the_manual_runs():
     twin.run_sample("Lightning", module := Module(), module=module)
     twin.assert_only_rank_0_wrote("lightning_logs/*/checkpoints/*.ckpt")
     twin.run_sample("Fabric", Regression())
+
+
+def each_rank_takes_a_gpu_of_its_own():
+    """Only Lightning's count of GPUs is made up, since nothing runs on them."""
+    hvd.init()
+    rank = hvd.local_rank()
+    with (
+        mock.patch("lightning.fabric.accelerators.cuda.num_cuda_devices", lambda: 8),
+        mock.patch("lightning.pytorch.accelerators.cuda.num_cuda_devices", lambda: 8),
+    ):
+        for devices, index in (("auto", rank), (1, rank), ([5, 7], [5, 7][rank % 2]), ([3], 3)):
+            for kind in (lightning.Trainer, lightning.Fabric):
+                made = kind(accelerator="cuda", devices=devices, strategy=RondelStrategy())
+                assert made.strategy.root_device == torch.device("cuda", index), (kind, devices)
 
 
 def conflicts_are_refused():

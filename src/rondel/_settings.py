@@ -58,6 +58,8 @@ class Settings:
 
     @classmethod
     def read(cls, environment: Mapping[str, str]) -> "Settings":
+        names = (name for name in environment if name.upper().startswith(("RONDEL_", "HOROVOD_")))
+        environment = {name: environment[name] for name in names}
         given = {name: value.strip() for name, value in environment.items() if value.strip()}
         _refuse_unknown(given)
         timeline = given.get("RONDEL_TIMELINE") or given.get("HOROVOD_TIMELINE", "")
@@ -150,7 +152,7 @@ def _flows(given: Mapping[str, str]) -> int | None:
 
 def _servers(given: Mapping[str, str]) -> int:
     text = given.get("RONDEL_SERVERS", "0")
-    if not re.fullmatch("[0-9]{1,6}", text):
+    if not (text.isascii() and text.isdecimal() and len(text) < 7):
         raise RondelError(
             f"RONDEL_SERVERS is {text!r}, but must be their number. To name their hosts, use "
             "rondel run --servers."

@@ -75,10 +75,11 @@ def threads_of(places: Sequence[Place], rank: int) -> int:
 
 
 def _node_of(cores: frozenset[int], nodes: Path = Path("/sys/devices/system/node")) -> int:
-    for node in nodes.glob("node[0-9]*"):
-        mask = int(_first_line(f"{node}/cpumap").replace(",", "") or "0", 16)
-        if all(mask >> core & 1 for core in cores):
-            return int(node.name.removeprefix("node"))
+    for name in os.listdir(nodes) if os.path.isdir(nodes) else ():
+        if (number := name.removeprefix("node")).isdecimal():
+            mask = int(_first_line(f"{nodes}/{name}/cpumap").replace(",", "") or "0", 16)
+            if all(mask >> core & 1 for core in cores):
+                return int(number)
     return -1
 
 

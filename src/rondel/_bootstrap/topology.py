@@ -1,5 +1,6 @@
 """The places of a job's ranks, and the hosts and shares of cores that follow from them."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -75,11 +76,12 @@ def threads_of(places: Sequence[Place], rank: int) -> int:
 
 
 def _node_of(cores: frozenset[int], nodes: Path = Path("/sys/devices/system/node")) -> int:
-    for name in os.listdir(nodes) if os.path.isdir(nodes) else ():
-        if (number := name.removeprefix("node")).isdecimal():
-            mask = int(_first_line(f"{nodes}/{name}/cpumap").replace(",", "") or "0", 16)
-            if all(mask >> core & 1 for core in cores):
-                return int(number)
+    with contextlib.suppress(OSError):
+        for name in os.listdir(nodes):
+            if (number := name.removeprefix("node")).isdecimal():
+                mask = int(_first_line(f"{nodes}/{name}/cpumap").replace(",", "") or "0", 16)
+                if all(mask >> core & 1 for core in cores):
+                    return int(number)
     return -1
 
 

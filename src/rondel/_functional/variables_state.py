@@ -1,8 +1,8 @@
 """An elastic state that holds variables, which are restored in place.
 
 A commit has them under the key `__variables__`: a dictionary with `version` (1), and with `values`,
-a list of each variable's dtype, shape and bytes. The variables of random generators, if there are
-any, have the same form under `__seeds__`, and are each rank's own.
+a list of each variable's dtype, shape and bytes. If there is random state, each rank's is under
+`__seeds__`, also with `version` (1), and with `values`, a dictionary of arrays.
 """
 
 from collections.abc import Sequence
@@ -33,8 +33,6 @@ class VariablesState(ObjectState):
         self._copies: dict[str, Snapshot] = {}
         super().__init__(**kwargs)
         self._save_variables()
-        if _SEEDS in self._copies:
-            self._generators.add(_SEEDS, self._copies[_SEEDS])
 
     def commit(self) -> None:
         if world.is_initialized() and world.size() > 1:
@@ -57,29 +55,34 @@ class VariablesState(ObjectState):
     def _variables(self) -> list[Any]:
         raise NotImplementedError
 
-    def _seeds(self) -> list[Any]:
-        """Return the variables of random generators, which `sync` leaves alone."""
-        return []
+    def _seeds(self) -> dict[str, np.ndarray]:
+        """Return this rank's random state, which `sync` leaves alone."""
+        return {}
+
+    def _assign_seeds(self, seeds: dict[str, np.ndarray]) -> None:
+        """Go back to what `_seeds` has returned."""
 
     def _trained(self) -> list[Any]:
         """Return the variables that must be equal on all ranks."""
         return [variable for variable in self._variables() if variable.trainable]
 
     def _save_variables(self) -> None:
-        self._copies[_KEY] = _snapshot_of(self._variables())
+        arrays = (np.asarray(variable.numpy()) for variable in self._variables())
+        values = [(a.dtype.name, a.shape, a.reshape(-1).view(np.uint8)) for a in arrays]
+        self._copies[_KEY] = Snapshot.of({"version": _VERSION, "values": values})
         if seeds := self._seeds():
-            self._copies[_SEEDS] = _snapshot_of(seeds)
+            self._copies[_SEEDS] = Snapshot.of({"version": _VERSION, "values": seeds})
+            self._generators.add(_SEEDS, self._copies[_SEEDS])
 
     def _assign_all(self, copies: Part) -> None:
-        self._assign(self._variables(), copies[_KEY].load(), "variables")
+        self._assign(_values_of(copies[_KEY]))
         if _SEEDS in copies:
-            self._assign(self._seeds(), copies[_SEEDS].load(), "random generators")
+            self._assign_seeds(_values_of(copies[_SEEDS]))
 
-    def _assign(self, variables: Sequence[Any], stored: dict[str, Any], kind: str) -> None:
-        if stored.get("version") != _VERSION:
-            raise ValueError(f"its {kind} have version {stored.get('version')}, not {_VERSION}")
-        if len(variables) != len(values := stored["values"]):
-            raise ValueError(f"it has {len(values)} {kind}, but the state has {len(variables)}")
+    def _assign(self, values: Sequence[tuple]) -> None:
+        variables = self._variables()
+        if len(variables) != len(values):
+            raise ValueError(f"it has {len(values)} variables, but the state has {len(variables)}")
         arrays = []
         for place, (variable, (dtype, shape, data)) in enumerate(
             zip(variables, values, strict=True)
@@ -119,7 +122,7 @@ class VariablesState(ObjectState):
         super()._import({n: one for n, one in common.items() if n not in (_KEY, _SEEDS)}, own)
 
 
-def _snapshot_of(variables: Sequence[Any]) -> Snapshot:
-    arrays = (np.asarray(variable.numpy()) for variable in variables)
-    values = [(a.dtype.name, a.shape, a.reshape(-1).view(np.uint8)) for a in arrays]
-    return Snapshot.of({"version": _VERSION, "values": values})
+def _values_of(snapshot: Snapshot) -> Any:
+    if (stored := snapshot.load()).get("version") != _VERSION:
+        raise ValueError(f"its variables have version {stored.get('version')}, not {_VERSION}")
+    return stored["values"]

@@ -1,7 +1,8 @@
 """What Rondel attaches to a Keras optimizer.
 
 The optimizer keeps its class, and gets methods of its own that come before the class's. So a saved
-model names a plain optimizer, and opens without Rondel.
+model names a plain optimizer, and opens without Rondel. Only the optimizer's name tells that it was
+distributed.
 """
 
 import abc
@@ -17,10 +18,11 @@ from rondel._collectives.specs import Average
 from rondel._core import Kind
 from rondel._errors import RondelError
 from rondel._functional.gradients import Averager, Weight
-from rondel.keras import _internals, _pickling
+from rondel.keras import _internals
 from rondel.keras._backend import COLLECTIVES, FRAMEWORK
 
 _ATTRIBUTE = "_rondel"
+_SAVED_SUFFIX = "_was_distributed"
 
 
 class _Scaling(threading.local):
@@ -64,12 +66,12 @@ class Attachment(abc.ABC):
         """`outer` is the optimizer, or the loss scaler around it."""
         # Keras would track what `setattr` gives it.
         vars(self.optimizer).update(self.methods(), **{_ATTRIBUTE: self})
+        vars(self.optimizer).update(get_config=self._get_config)
         for one in (self.optimizer, outer):
             vars(one).update(
                 register_local_var=self.averager.mark_local,
                 from_config=functools.partial(self._from_config, type(one)),
                 __deepcopy__=functools.partial(self._deepcopy, one),
-                __reduce_ex__=functools.partial(_reduce, one),
             )
 
     def attach_like(self, twin: Any) -> Any:
@@ -80,6 +82,12 @@ class Attachment(abc.ABC):
             )
         self.again(_internals.innermost(twin)).attach(twin)
         return twin
+
+    def _get_config(self) -> dict[str, Any]:
+        config = type(self.optimizer).get_config(self.optimizer)
+        if isinstance(name := config.get("name"), str):
+            config["name"] = name.removesuffix(_SAVED_SUFFIX) + _SAVED_SUFFIX
+        return config
 
     def _from_config(self, kind: Any, *args: Any, **kwargs: Any) -> Any:
         return self.attach_like(kind.from_config(*args, **kwargs))
@@ -129,13 +137,14 @@ class Attachment(abc.ABC):
         return scaling.is_on
 
 
-def _reduce(optimizer: Any, protocol: int) -> tuple:
-    kind: Any = type(optimizer)
-    return _pickling.marking(kind.__reduce_ex__(optimizer, protocol))
-
-
 def attachment_of(optimizer: Any) -> Attachment | None:
     return getattr(_internals.innermost(optimizer), "__dict__", {}).get(_ATTRIBUTE)
+
+
+def has_lost_attachment(optimizer: Any) -> bool:
+    """Return whether this is a plain copy of a distributed optimizer, as a file or pickle gives."""
+    name = _internals.name_of(_internals.innermost(optimizer))
+    return name.endswith(_SAVED_SUFFIX) and attachment_of(optimizer) is None
 
 
 @contextlib.contextmanager

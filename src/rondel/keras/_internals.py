@@ -49,11 +49,15 @@ def fetch_state(model: Any) -> None:
             return getattr(model, name)()
 
 
-def seeds_of(model: Any) -> list[Any]:
+def seed_variables(model: Any) -> list[Any]:
     """Return the states of the layers' generators. Keras 2 draws from TensorFlow's instead."""
     fetch_state(model)
     layers = [] if IS_KERAS_2 else model._flatten_layers()
     return list({id(g): g.state for layer in layers for g in layer._seed_generators}.values())
+
+
+def name_of(optimizer: Any) -> str:
+    return getattr(optimizer, "name", None) or getattr(optimizer, "_name", None) or ""
 
 
 def rebuilt(value: Any, memo: dict) -> Any:

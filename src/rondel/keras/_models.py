@@ -7,8 +7,8 @@ from rondel._core import Kind
 from rondel._functional import replica
 from rondel._functional.gradients import weight_of
 from rondel._runtime import world
-from rondel.keras import _internals, _pickling
-from rondel.keras._attachment import Attachment, attachment_of
+from rondel.keras import _internals
+from rondel.keras._attachment import Attachment, attachment_of, has_lost_attachment
 from rondel.keras._backend import COLLECTIVES, FRAMEWORK, keras
 
 _TRACED_WITH = "_rondel_traced_with"
@@ -16,6 +16,16 @@ _TRACED_WITH = "_rondel_traced_with"
 
 def attachments_of(model: Any) -> list[Attachment]:
     return list(filter(None, map(attachment_of, _internals.optimizers_of(model))))
+
+
+def _refuse_lost_attachments(model: Any) -> None:
+    is_strict = world.is_initialized() and world.size() > 1 and not world.follows_horovod()
+    if is_strict and any(map(has_lost_attachment, _internals.optimizers_of(model))):
+        raise ValueError(
+            "the model's optimizer was distributed, but no file or pickle holds that, so each rank "
+            "would train alone. Use Rondel's load_model, or pass the optimizer to "
+            "DistributedOptimizer again. To train alone on purpose, compile with a new optimizer."
+        )
 
 
 class _FitHooks(keras.callbacks.Callback):
@@ -51,13 +61,13 @@ class _FitHooks(keras.callbacks.Callback):
 
 def wrap_models() -> None:
     kind = keras.Model
-    plain_make, plain_fit, plain_reduce = kind.make_train_function, kind.fit, kind.__reduce__
+    plain_make, plain_fit = kind.make_train_function, kind.fit
     plain_copy = getattr(kind, "__deepcopy__", None)
 
     @functools.wraps(plain_make)
     def make_train_function(model: Any, force: bool = False) -> Any:  # noqa: FBT001, FBT002
         """A step that was traced before its optimizer was wrapped would not communicate."""
-        _pickling.refuse_marked(o for o in _internals.optimizers_of(model) if not attachment_of(o))
+        _refuse_lost_attachments(model)
         attachments = attachments_of(model)
         for attachment in attachments:
             attachment.models[id(model)] = model
@@ -86,13 +96,4 @@ def wrap_models() -> None:
             attachment.attach_like(twin.optimizer)
         return twin
 
-    @functools.wraps(plain_reduce)
-    def reduce(model: Any) -> tuple:
-        optimizer, reduced = getattr(model, "optimizer", None), plain_reduce(model)
-        is_restored = type(model).compile is kind.compile  # Keras calls no other when it loads.
-        if is_restored and (attachment_of(optimizer) or _pickling.is_marked(optimizer)):
-            return _pickling.marking(reduced, "optimizer")
-        return reduced
-
-    kind.make_train_function, kind.fit = make_train_function, fit
-    kind.__deepcopy__, kind.__reduce__ = deepcopy, reduce
+    kind.make_train_function, kind.fit, kind.__deepcopy__ = make_train_function, fit, deepcopy

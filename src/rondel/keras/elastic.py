@@ -5,7 +5,7 @@ from typing import Any
 from rondel import _checks
 from rondel._elastic.run import run
 from rondel._functional.variables_state import VariablesState
-from rondel.keras import _internals
+from rondel.keras import _internals, _seeds
 from rondel.keras._attachment import attachment_of, state_variables
 from rondel.keras._backend import COLLECTIVES, keras
 from rondel.keras.callbacks import Logs
@@ -77,8 +77,11 @@ class KerasState(VariablesState):
             variables += state_variables(optimizer, trained if self._trains_all(optimizer) else [])
         return variables
 
-    def _seeds(self) -> list[Any]:
-        return _internals.seeds_of(self.model)
+    def _seeds(self) -> dict[str, Any]:
+        return _seeds.of(self.model)
+
+    def _assign_seeds(self, seeds: dict[str, Any]) -> None:
+        _seeds.assign(self.model, seeds)
 
     def _trained(self) -> list[Any]:
         self._variables()

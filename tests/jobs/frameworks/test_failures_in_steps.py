@@ -26,7 +26,8 @@ TRAIN = """
     rank, size = hvd.rank(), hvd.size()
     keras.utils.set_random_seed(rank)
     dropout = [keras.layers.Dropout(0.5, seed=rank + 5)] if "dropout" in sys.argv else []
-    model = keras.Sequential([keras.Input([3]), *dropout, keras.layers.Dense(2)])
+    unseeded = [keras.layers.Dropout(0.2)] if "unseeded" in sys.argv else []
+    model = keras.Sequential([keras.Input([3]), *dropout, *unseeded, keras.layers.Dense(2)])
     model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam(0.1)), "mse")
     rows = np.random.default_rng(0).normal(size=(12, 5)).astype("float32")[rank::size]
     state = hvd.elastic.KerasState(model, epoch=0)
@@ -77,8 +78,10 @@ def test_an_elastic_job_ends_with_one_processs_weights(run, tmp_path, framework)
 @pytest.mark.thorough
 @pytest.mark.parametrize("framework", ["jax", "torch", "tensorflow"])
 def test_an_elastic_job_with_dropout_ends_as_an_undisturbed_one(run, tmp_path, framework):
+    # On torch, a process's first `fit` draws from the default generator as it peeks at a batch.
+    layers = "dropout" if framework == "torch" else "dropout unseeded"
     start = "rondel run -np 2 --min-np 2 python t.py 6"
-    job = run(f"{start} job dropout; {start} calm dropout", framework)
+    job = run(f"{start} job {layers}; {start} calm {layers}", framework)
     assert job.status == 0 and "signal 9" in job.output, job.output
     assert np.array_equal(*(np.load(tmp_path / f"{name}.npy") for name in ("job", "calm")))
 
@@ -112,3 +115,11 @@ def test_version_1_of_the_stored_seeds_resumes(run, tmp_path, framework):
     assert job.status == 0, job.output
     last_lines = {rank: lines[-1] for rank, lines in shell.said(job).items()}
     assert last_lines == {0: "seed [5 8]", 1: "seed [6 8]", 2: "seed [7 4]"}
+
+
+@pytest.mark.thorough
+def test_a_commit_still_resumes_once_dropout_is_turned_off(run, tmp_path):
+    shutil.copytree(FIXTURES / "keras_seeds_1", tmp_path / "state")
+    job = run("RONDEL_STATE_DIR=state python t.py 3 resumed", "jax")
+    assert job.status == 0 and "from epoch 2" in job.output, job.output
+    assert "so they keep their own" in job.output

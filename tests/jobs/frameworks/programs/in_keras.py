@@ -6,7 +6,6 @@ Each reference is the same model with a plain optimizer, on all ranks' data.
 import copy
 import os
 import pickle
-import pickletools
 import subprocess
 import sys
 import zipfile
@@ -383,7 +382,7 @@ def a_state_goes_back_to_its_commit_in_the_middle_of_an_accumulation():
 def a_state_goes_back_to_each_ranks_own_dropout():
     if IS_KERAS_2:
         return
-    model = network(layers.Dropout(0.5, seed=RANK))
+    model = network(layers.Dropout(0.5, seed=RANK), layers.Dropout(0.5))
     model.compile(hvd.DistributedOptimizer(optimizers.SGD(0.1)), "mse")
     state = hvd.elastic.KerasState(model)
     state.sync()
@@ -396,7 +395,7 @@ def a_state_goes_back_to_each_ranks_own_dropout():
         state.restore()
         state.sync()
     assert all(map(np.array_equal, *ends))
-    (seed,) = model.non_trainable_variables
+    seed, _ = model.non_trainable_variables
     assert numpy(seed).tolist() == [RANK, STEPS]
 
 
@@ -438,19 +437,17 @@ def copies_and_late_wrapping_still_average():
     hvd.DistributedOptimizer(model.optimizer)
     assert_averages(model)
     assert_averages(copy.deepcopy(model))
-    pickled = pickle.dumps(pickle.loads(pickle.dumps(model)))
-    assert not [name for _, name, _ in pickletools.genops(pickled) if str(name)[:6] == "rondel"]
-    twin = pickle.loads(pickled)
-    with raises(ValueError, "a pickle does not hold that"):
-        fit(twin, None)
-    hvd.DistributedOptimizer(twin.optimizer)
-    assert_averages(twin)
-    fit(pickle.loads(pickled), optimizers.SGD(0.1), is_alone=True)
-    if not IS_KERAS_2:
-        optimizer = pickle.loads(pickle.dumps(hvd.DistributedOptimizer(optimizers.SGD(0.1))))
-        with raises(ValueError, "a pickle does not hold that"):
-            fit(twin := network(), optimizer)
-        assert_averages(twin, hvd.DistributedOptimizer(optimizer))
+    model.save(path := f"copied-{RANK}.keras")
+    unpickled = pickle.loads(pickle.dumps(model))
+    plain = type(model.optimizer).from_config(model.optimizer.get_config())
+    (recompiled := network()).compile(plain, "mse")
+    for twin in keras.models.load_model(path), copy.deepcopy(unpickled), recompiled, unpickled:
+        with raises(ValueError, "no file or pickle holds that"):
+            fit(twin, None)
+    hvd.DistributedOptimizer(unpickled.optimizer)
+    assert_averages(unpickled)
+    assert unpickled.optimizer.get_config()["name"].count("_was_distributed") == 1
+    fit(recompiled, optimizers.SGD(0.1), is_alone=True)
     scaler = hvd.DistributedOptimizer(keras.mixed_precision.LossScaleOptimizer(optimizers.SGD(0.1)))
     assert_averages(network(), scaler.from_config(scaler.get_config()))
     if not IS_KERAS_2:  # Keras 2 cannot copy an optimizer.

@@ -145,13 +145,14 @@ void bind_shortcut(nb::module_& module) {
       .def(
           "run_flat",
           [](Shortcut& self, nb::handle_t<GroupRef> group, nb::handle tensor, nb::handle option,
-             nb::handle algorithm, double limit) {
+             nb::handle algorithm, double limit, nb::handle lane) {
             Request request{group, tensor, option, algorithm};
+            request.lane = lane;
             request.limit = limit;
             request.flattens = true;
             return !self(request).is_none();
           },
-          "group"_a, "tensor"_a, "option"_a.none(), "algorithm"_a.none(), "limit"_a)
+          "group"_a, "tensor"_a, "option"_a.none(), "algorithm"_a.none(), "limit"_a, "lane"_a)
       .def("before", [](const Shortcut& self, nb::object general, nb::dict parameters,
                         std::size_t positional, nb::dict worlds, nb::object process_set_type) {
         return native_function(Front(std::make_shared<Shortcut>(self), parameters, positional,

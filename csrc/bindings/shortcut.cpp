@@ -207,6 +207,14 @@ nb::object Shortcut::run(const Request& request, const ArrayReader& reader, bool
       handle.emplace(submit_on_host(request, operation, result, key));
       handle->wait(nullptr, request.limit);
     }
+  } catch (const Error& error) {
+    release_name();
+    if (is_on_gpu && error.cause() == Cause::Stall && !request.lane.is_none()) {
+      const GroupRef& ref = group_of(request);
+      Handle late(ref.engine, operation, nb::borrow(request.array), ref.subject_of(*operation));
+      request.lane.attr("adopt")(nb::cast(std::move(late)), request.array);
+    }
+    throw;
   } catch (const std::exception&) {
     release_name();
     throw;

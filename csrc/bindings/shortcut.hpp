@@ -11,6 +11,7 @@ struct Request {
   nb::handle group;  // a GroupRef
   nb::handle array, option = Py_None, algorithm = Py_None, name = Py_None, out = Py_None;
   double prescale = 1, postscale = 1, limit = INFINITY;
+  nb::handle lane = Py_None;  // It adopts a call on a GPU that outlasts the limit.
   bool flattens = false;
   bool is_root_in_job = false;  // The option of a broadcast may also be a rank of the group.
 };

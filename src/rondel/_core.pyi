@@ -267,9 +267,19 @@ class Shortcut:
         refuse_rows: Callable,
     ) -> None: ...
     def run_flat(
-        self, group: Group, tensor: Any, option: Any, algorithm: str | None, limit: float, /
+        self,
+        group: Group,
+        tensor: Any,
+        option: Any,
+        algorithm: str | None,
+        limit: float,
+        lane: Any,
+        /,
     ) -> bool:
-        """Make the call on the tensor as one row of elements, or do nothing and return `False`."""
+        """Make the call on the tensor as one row of elements, or do nothing and return `False`.
+
+        A call on a GPU that outlasts the limit is given to `lane.adopt(handle, tensor)`.
+        """
     def before(
         self,
         general: Callable,

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import data
+from harness.layouts import GPUS
 from standin import posing
 
 import rondel.torch as hvd
@@ -341,10 +342,11 @@ def test_an_error_reaches_a_future(rank):
 
 
 @pytest.mark.several_ranks
-@pytest.mark.layouts("mpich-h1h1h2-auto", "torchrun-h1h1h2-auto", "openmpi-2-shm")
+@pytest.mark.layouts("mpich-h1h1h2-auto", "torchrun-h1h1h2-auto", "openmpi-2-shm", *GPUS)
 def test_a_timeout_names_the_late_rank_and_leaves_the_call_in_flight(rank, size):
     group, tensor = dist.new_group(), torch.ones(1)
-    dist.all_reduce(tensor.clone(), group=group)
+    for _ in range(2):  # The native path serves a kind of call from the second one on.
+        dist.all_reduce(tensor.clone(), group=group)
     group.set_timeout(datetime.timedelta(seconds=1.5))
     hvd.barrier()
     if rank == 1:

@@ -49,7 +49,8 @@ class RondelGroup(BareGroup):
         if type(opts) is dist.AllreduceOptions and not (opts.asyncOp or lane.works):
             op, group = _PLAIN_OPS.get(cast(Any, opts.reduceOp).op), group_of(lane.members)
             is_plain = op is not None and len(tensors) == 1
-            if is_plain and _allreduce(group, tensors[0], op, self._algorithm, self._limit(opts)):
+            limit = self._limit(opts)
+            if is_plain and _allreduce(group, tensors[0], op, self._algorithm, limit, lane):
                 return None
         op = getattr(opts, "reduceOp", opts)
         if tensors[0].is_sparse:
@@ -90,7 +91,8 @@ class RondelGroup(BareGroup):
         (tensor,) = tensors = _listed(tensors)
         lane, root = self._lane(tensor), getattr(opts, "rootRank", opts or 0)
         is_plain = type(opts) is dist.BroadcastOptions and not (opts.asyncOp or lane.works)
-        if is_plain and _broadcast(group_of(lane.members), tensor, root, None, self._limit(opts)):
+        group, limit = group_of(lane.members), self._limit(opts)
+        if is_plain and _broadcast(group, tensor, root, None, limit, lane):
             return None
         targets = [] if root == self._rank else [Target([tensor])]
         row, place = targets[0].row if targets else flat([tensor]), self._ranks[root]

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from rondel._runtime import world
 from rondel._runtime.process_sets import PrivateSet
 from rondel.torch import _internals
 from rondel.torch._c10d import futures
+from rondel.torch._comm.tensors import ADAPTER
 
 Finish = Callable[[list[Any]], object]
 """This function takes the calls' results, and completes the caller's tensors."""
@@ -40,6 +42,12 @@ class Lane:
                 self.works.popleft()
             work.number = self._count = self._count + 1
             self.works.append(work)
+
+    def adopt(self, operation: _core.Handle, tensor: Tensor) -> None:
+        """Give a work to a blocking call that has timed out, so that a later wait completes it."""
+        stream = functools.partial(ADAPTER.stream, tensor)
+        call = handles.register(operation, lambda _: tensor, None, stream)
+        Work([call], [tensor], math.inf, self)
 
     def settle_until(self, number: int) -> Exception | None:
         with self._lock:

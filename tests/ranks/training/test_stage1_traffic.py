@@ -24,6 +24,13 @@ pytestmark = [
 SLOW = pytest.mark.thorough
 
 
+@pytest.fixture
+def over_links(layout):
+    """Shared memory carries whole gradients, and the counters do not see NCCL's bytes."""
+    if layout.transport not in ("mpi", "tcp") and len(set(layout.hosts or ())) < 2:
+        pytest.skip("no gradient crosses a link")
+
+
 def set_to_none(model, optimizer):
     for parameter in model.parameters():
         parameter.grad = None
@@ -52,6 +59,7 @@ def twins(run, **options):
 
 @pytest.mark.parametrize("clear", CLEARS.values(), ids=CLEARS)
 @pytest.mark.parametrize("shard", [1, 2])
+@pytest.mark.usefixtures("over_links")
 def test_sharding_sends_no_more_than_plain_training(run, counted, clear, shard):
     sent = {}
     for stage in 0, shard:
@@ -71,6 +79,7 @@ def test_sharding_sends_no_more_than_plain_training(run, counted, clear, shard):
     assert 0 < sent[shard] <= 1.01 * sent[0]
 
 
+@pytest.mark.usefixtures("over_links")
 def test_models_that_train_in_turns_do_not_gather_each_others_gradients(run, counted):
     sent = {}
     for stage in 0, 1:
@@ -164,6 +173,7 @@ def test_gradients_that_the_program_holds_are_whole(run):
     torch.testing.assert_close(seen[STEPS:], seen[:STEPS], rtol=0, atol=1e-11)
 
 
+@pytest.mark.usefixtures("over_links")
 def test_a_loop_that_always_reads_gets_allreduces_until_it_stops(run):
     _, (_, model, optimizer) = twins(run)
     for step in range(8):

@@ -490,7 +490,6 @@ def power_sgd() -> None:
     headers = ["No communication", "DDP, float16", "DDP, PowerSGD", "`power_sgd`"]
     headers += ["/ no communication", "/ DDP's better hook"]
     table("power-sgd", headers, [[*(number(1e3 * time) for time in times), *ratios]])
-    put("slow-machine", machine(found))
     put(
         "headline-slow",
         f"- On two hosts with 1 Gbit/s links, a step with `power_sgd(4)` / DDP with its better "

@@ -148,6 +148,7 @@ class Job:
             for stream, parser in parsers.items():
                 now = time.monotonic()
                 found = [*parser.feed(chunks.get(stream, b""), now), *parser.overdue(now)]
+                self._note_starts(found)
                 self._show(stream, [item for item in found if isinstance(item, Line)], now)
                 for item in found:
                     if isinstance(item, Message) and item.kind in ("reached", "lost"):
@@ -237,15 +238,19 @@ class Job:
             self.stop()
         return chunks
 
+    def _note_starts(self, found: Sequence[Line | Message]) -> None:
+        """This comes before any line is shown, since a signal may answer a rank's first line."""
+        for item in found:
+            if isinstance(item, Message) and item.kind == "started":
+                self.hosts[item.rank] = item.data.decode()
+
     def _on_message(self, message: Message) -> None:
-        if message.kind == "started":
-            self.hosts[message.rank] = message.data.decode()
-        elif message.kind == "ended":
+        if message.kind == "ended":
             self._ended.add(message.rank)
         elif message.kind in ("returned", "used_store"):
             # The call that `rondel.run` serves joins its ranks, and so does torch's store.
             self._have_met = True
-        elif self._may_blame():
+        elif message.kind != "started" and self._may_blame():
             self._finder.on_message(message)
         if message.kind == "failed":
             self._listen_until = self._listen_until or time.monotonic() + _ROOT_CAUSE_WAIT

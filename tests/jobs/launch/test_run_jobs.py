@@ -344,3 +344,23 @@ def test_the_files_of_a_killed_daemon_do_not_stop_one_with_its_process_id(left, 
     job = shell.run(script, tmp_path, hosts=2, files=files)
     assert job.status == 0 and "mpirun has failed" in job.output, job.output
     assert shell.said(job) == {0: ["h1"], 1: ["h2"]}
+
+
+def test_a_rank_counts_as_started_before_its_first_line_is_shown(tmp_path):
+    """A signal that answers this line must reach the rank, and not end a job that is starting."""
+    program = """
+        import subprocess, time
+        from rondel.launch import config, job, output, plan
+
+        class Output(output.JobOutput):
+            def write(self, stream, lines):
+                for line in lines:
+                    print(line.data.decode().strip(), "starting:", running.is_starting)
+
+        planned = plan.make(config.LaunchConfig(command=["echo", "ready"], num_proc=1))
+        running = job.Job(planned, subprocess.DEVNULL, Output(None, timestamps=False))
+        time.sleep(3)  # The rank's message and its line then come in one read.
+        running.run()
+    """
+    job = shell.run("python p.py", tmp_path, files={"p.py": program})
+    assert job.status == 0 and "ready starting: False" in job.output, job.output

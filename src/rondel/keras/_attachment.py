@@ -65,8 +65,9 @@ class Attachment(abc.ABC):
     def attach(self, outer: Any) -> None:
         """`outer` is the optimizer, or the loss scaler around it."""
         # Keras would track what `setattr` gives it.
-        vars(self.optimizer).update(self.methods(), **{_ATTRIBUTE: self})
-        vars(self.optimizer).update(get_config=self._get_config)
+        vars(self.optimizer).update(
+            self.methods(), get_config=self._get_config, **{_ATTRIBUTE: self}
+        )
         for one in (self.optimizer, outer):
             vars(one).update(
                 register_local_var=self.averager.mark_local,

@@ -90,10 +90,10 @@ class RondelGroup(BareGroup):
     def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None) -> Work | None:
         (tensor,) = tensors = _listed(tensors)
         lane, root = self._lane(tensor), getattr(opts, "rootRank", opts or 0)
-        is_plain = type(opts) is dist.BroadcastOptions and not (opts.asyncOp or lane.works)
-        group, limit = group_of(lane.members), self._limit(opts)
-        if is_plain and _broadcast(group, tensor, root, None, limit, lane):
-            return None
+        if type(opts) is dist.BroadcastOptions and not (opts.asyncOp or lane.works):
+            group = group_of(lane.members)
+            if _broadcast(group, tensor, root, None, self._limit(opts), lane):
+                return None
         targets = [] if root == self._rank else [Target([tensor])]
         row, place = targets[0].row if targets else flat([tensor]), self._ranks[root]
         call = ops.broadcast(ADAPTER, row, place, None, lane.members, in_place=True, wait=False)

@@ -1,1 +1,1 @@
-"""The messages that a rank sends to the launcher that started it."""
+"""What a rank tells the launcher that started it, and the user."""

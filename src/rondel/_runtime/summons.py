@@ -6,7 +6,6 @@ A summons travels between the watchdogs, and a thread on the other rank then mak
 import contextlib
 import os
 import queue
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from typing import Protocol
 
 from rondel import _core
 from rondel._errors import RondelError
+from rondel._reporting import notices
 from rondel._runtime import tracebacks
 
 _PATIENCE = 1.0
@@ -48,7 +48,7 @@ class _Answerer:
                     self.service.answer(*numbers)
         except Exception:  # The other ranks would wait for ever, as when memory has run out.
             traceback.print_exc()
-            print("Rondel: this rank has failed in a call that another began.", file=sys.stderr)
+            notices.show("Rondel: this rank has failed in a call that another began.")
             tracebacks.flush()
             self._abort(1)
 

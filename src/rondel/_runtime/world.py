@@ -3,7 +3,6 @@
 import itertools
 import os
 import secrets
-import sys
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from rondel._bootstrap.control_channel import ControlChannel, Topic
 from rondel._bootstrap.protocol import Bootstrap
 from rondel._bootstrap.topology import Place
 from rondel._errors import MismatchError, RondelError
-from rondel._reporting import messages, supervision
+from rondel._reporting import messages, notices, supervision
 from rondel._runtime import replicas, servers
 from rondel._runtime.groups import Departure, Groups
 from rondel._runtime.watchdog import Watchdog
@@ -145,9 +144,9 @@ class World:
     def _introduce_itself(self) -> None:
         level, ignored = self.settings.log_level, self.settings.without_effect
         if self.rank == 0 and level in ("trace", "debug", "info"):
-            print(self.describe(), file=sys.stderr)
+            notices.show(self.describe())
         if self.rank == 0 and ignored and level not in ("error", "fatal"):
-            print(f"Rondel: these have no effect: {', '.join(ignored)}", file=sys.stderr)
+            notices.show(f"Rondel: these have no effect: {', '.join(ignored)}")
 
     def _transport(self) -> str:
         hosts, network = max(self.hosts) + 1, self.bootstrap.network_name

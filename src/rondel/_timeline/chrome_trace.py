@@ -7,14 +7,13 @@ import contextlib
 import errno
 import json
 import os
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rondel._reporting import supervision
+from rondel._reporting import notices, supervision
 from rondel._storage.durable import set_aside
 from rondel._timeline.marks import Mark
 
@@ -157,10 +156,9 @@ class TraceFile:
     def _report(self, error: OSError) -> None:
         """Print the failure, since a filter could turn a warning into an exception."""
         with contextlib.suppress(OSError):  # The job's output may be on the same disk.
-            print(
+            notices.show(
                 f"Rondel: the timeline ends early, and the job goes on: cannot write "
-                f"{self._path}: {error.strerror}. For a whole one, name a file on another disk.",
-                file=sys.stderr,
+                f"{self._path}: {error.strerror}. For a whole one, name a file on another disk."
             )
 
 

@@ -4,7 +4,6 @@ import contextlib
 import mmap
 import os
 import socket
-import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from rondel._elastic.commits import files
 from rondel._elastic.commits.files import Commit, CommitFolder
 from rondel._errors import RondelError
 from rondel._interface import collectives
-from rondel._reporting import supervision
+from rondel._reporting import notices, supervision
 from rondel._runtime import world as _world
 
 _NAME = "spreading a commit"
@@ -82,7 +81,7 @@ def _sound_copy(disk: CommitFolder, commit: Commit, part: int) -> str:
         try:
             files.read(path, verify=True)
         except (files.Damaged, OSError) as error:
-            print(f"Rondel: {path} on {socket.gethostname()} is damaged: {error}.", file=sys.stderr)
+            notices.show(f"Rondel: {path} on {socket.gethostname()} is damaged: {error}.")
         else:
             return path
     return ""
@@ -106,8 +105,6 @@ def _receive(
             return disk.write(commit, part, files.chunks(data)), True
         except OSError as error:
             where = f"{disk.folder} on {socket.gethostname()}"
-            print(
-                f"Rondel: cannot copy commit {commit.number} to {where}: {error}", file=sys.stderr
-            )
+            notices.show(f"Rondel: cannot copy commit {commit.number} to {where}: {error}")
             kept.enter_context(memory.pop_all())
             return f"/proc/{os.getpid()}/fd/{descriptor}", False

@@ -4,7 +4,6 @@ import functools
 import itertools
 import os
 import secrets
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +17,7 @@ from rondel._elastic.commits.files import Commit, CommitFolder, Part
 from rondel._elastic.commits.folder_lock import gather, raise_together, unusable
 from rondel._errors import RondelError
 from rondel._interface import collectives
-from rondel._reporting import supervision
+from rondel._reporting import notices, supervision
 from rondel._runtime import world as _world
 from rondel._settings import require_equal
 
@@ -199,11 +198,10 @@ class CommitStore:
             rank = next(rank for rank, error in enumerate(errors) if error)
             host = world.places[rank].hostname
             last = f"Commit {self._kept[0].number} stands" if self._kept else "There is no other"
-            print(
+            notices.show(
                 f"Rondel: commit {commit.number} does not count, since {host} cannot "
                 f"write to {self._disk.folder}: {os.strerror(errors[rank])}. {last}, and training "
-                f"goes on. Commits that have failed in a row: {self._failures}.",
-                file=sys.stderr,
+                f"goes on. Commits that have failed in a row: {self._failures}."
             )
 
 
@@ -228,4 +226,4 @@ def _writers_bootstrap(world: _world.World) -> Bootstrap:
 
 def say(text: str) -> None:
     if not _world.is_initialized() or _world.rank() == 0:
-        print(f"Rondel: {text}", file=sys.stderr)
+        notices.show(f"Rondel: {text}")

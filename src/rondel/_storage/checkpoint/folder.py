@@ -8,13 +8,13 @@ import contextlib
 import fcntl
 import os
 import shutil
-import sys
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from rondel._reporting import notices
 from rondel._storage import tenancy
 from rondel._storage.checkpoint import index
 from rondel._storage.checkpoint.index import Index, Sums
@@ -84,10 +84,9 @@ class Replacement:
             if name not in self._kept:
                 _remove_unless_loading(self._folder / name)
         if self._kept:
-            print(
+            notices.show(
                 f"Rondel: {self._folder} also holds {', '.join(self._kept)}, from before its index "
-                "was damaged. Remove what you do not need.",
-                file=sys.stderr,
+                "was damaged. Remove what you do not need."
             )
 
     def close(self) -> None:

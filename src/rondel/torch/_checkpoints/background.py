@@ -9,7 +9,6 @@ import copy
 import functools
 import multiprocessing.util
 import os
-import sys
 import threading
 import time
 import traceback
@@ -23,6 +22,7 @@ import torch
 from rondel import _core
 from rondel._errors import RondelError
 from rondel._interface import lifecycle
+from rondel._reporting import notices
 from rondel._runtime import tracebacks, world
 from rondel.torch import _internals
 from rondel.torch._checkpoints.participants import Participants
@@ -70,7 +70,7 @@ class BackgroundSave:
             self._due = 2 * waited
             if not world.is_initialized() or world.rank() == 0:
                 text = f"the save to {self._folder} is still being written after {waited:.0f} s"
-                print(f"Rondel: {text}.", file=sys.stderr)
+                notices.show(f"Rondel: {text}.")
         return self.done()
 
 

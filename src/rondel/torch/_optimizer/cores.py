@@ -2,11 +2,11 @@
 
 import functools
 import os
-import sys
 
 import torch
 
 from rondel._bootstrap import topology
+from rondel._reporting import notices
 from rondel._runtime import world as _world
 
 
@@ -19,4 +19,4 @@ def advise() -> None:
     by_mpirun = "OMPI_COMM_WORLD_SIZE" in os.environ
     available = len(os.sched_getaffinity(os.getppid())) if by_mpirun else 0
     if advice := topology.advice_on_cores(world.places, world.rank, threads, available):
-        print(f"Rondel: {advice}", file=sys.stderr)
+        notices.show(f"Rondel: {advice}")

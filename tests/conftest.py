@@ -7,9 +7,6 @@ from harness import launcher, layouts
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers and their jobs need the cores
 
-# Unbuffered, `print` writes its text and its newline apart, and another rank's may come between.
-WHOLE_LINES = "__import__('sys').stdout.reconfigure(write_through=False, line_buffering=True)"
-
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="add the slow tests, and every layout")
@@ -78,8 +75,7 @@ def program(tmp_path):
     def run(source, timeout=60, **options):
         __tracebackhide__ = True
         path = tmp_path / "program.py"
-        text = textwrap.dedent(source)  # The statement takes a blank line, so that no line moves.
-        path.write_text(WHOLE_LINES + text if text.startswith("\n") else text)
+        path.write_text(textwrap.dedent(source))
         return launcher.launch(path, timeout=timeout, cwd=tmp_path, **options)
 
     return run

@@ -17,6 +17,7 @@ import pytest
 
 TESTS = Path(__file__).resolve().parents[1]
 TESTNET = TESTS / "testnet"
+_STARTUP = str(TESTS / "harness" / "startup")
 PROGRAMS = Path(sys.executable).parent
 # Both libraries' wheels install the same file names, so MPICH has a folder of its own.
 MPICH = Path(sys.prefix) / "mpich"
@@ -76,7 +77,14 @@ def _environment(mpi):
     }
     if mpi == "mpich" and (library := MPICH / "lib" / "libmpi.so.12").exists():
         environment["MPI4PY_LIBMPI"] = str(library)
-    return environment
+    return _with_startup(environment)
+
+
+def _with_startup(environment):
+    """The harness's sitecustomize goes last on the path, so that a test's own one hides it."""
+    folders = environment.get("PYTHONPATH", "").split(os.pathsep)
+    others = [folder for folder in folders if folder not in ("", _STARTUP)]
+    return environment | {"PYTHONPATH": os.pathsep.join([*others, _STARTUP])}
 
 
 def _openmpi(ranks, hosts):
@@ -126,7 +134,7 @@ def _run(arguments, environment, timeout, cwd):
     with tempfile.TemporaryFile("a+", errors="replace") as log:
         process = subprocess.Popen(
             arguments,
-            env=environment,
+            env=_with_startup(environment),
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=log,

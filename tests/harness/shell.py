@@ -12,7 +12,6 @@ MPIS = ("openmpi", "mpich")
 OWN = "own"
 """In place of an MPI library, this hides mpi4py, so that Rondel uses its own launcher."""
 WAYS = (*MPIS, OWN)
-_WITHOUT_MPI = str(launcher.TESTS / "harness" / "without_mpi")
 
 # Like the real one, it starts from a bare environment. Each host also hides the folder $PRIVATE,
 # and sees $DISK.HOST as $DISK. One with a file HOST.down refuses.
@@ -64,7 +63,7 @@ def allocation(tasks):
 def environment(mpi="openmpi"):
     """Both libraries are found as a user's would be. Nothing limits the threads."""
     if mpi == OWN:
-        return _bare(None) | {"PYTHONPATH": _WITHOUT_MPI}
+        return _bare(None) | {"TESTS_HIDE_MPI4PY": "1"}
     {"openmpi": launcher._openmpi, "mpich": launcher._mpich}[mpi](1, None)  # skips if it is missing
     return _bare(mpi)
 
@@ -79,8 +78,6 @@ def run(script, folder, mpi="openmpi", hosts=0, env=None, files=None, timeout=60
     __tracebackhide__ = True
     variables = environment(mpi) | {name: str(value) for name, value in (env or {}).items()}
     variables["PATH"] = f"{folder}/bin{os.pathsep}{variables['PATH']}"
-    if mpi == OWN and "PYTHONPATH" in (env or {}):
-        variables["PYTHONPATH"] += os.pathsep + _WITHOUT_MPI
     files = dict(files or {})
     if hosts:
         # The launcher cannot know that these hosts share their cores, and would let MPI spin.

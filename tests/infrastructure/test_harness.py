@@ -43,6 +43,30 @@ def test_one_ranks_failure_or_hang_fails_the_case(launch, tmp_path):
     assert re.search(r'test_cases.py", line \d+ in test_hangs_on_one_rank', job.output)
 
 
+@pytest.mark.parametrize("mpi", ["mpich", "torchrun", "hand"])
+def test_no_ranks_text_lands_inside_anothers_line(program, mpi, tmp_path):
+    """Each rank waits in the middle of a line until the other has begun one too."""
+    source = """
+        import os, pathlib, sys, time
+
+        class Meeting:
+            def __init__(self, folder):
+                self.folder = pathlib.Path(folder)
+
+            def __str__(self):
+                self.folder.mkdir(exist_ok=True)
+                (self.folder / str(os.getpid())).touch()
+                while len(os.listdir(self.folder)) < 2:
+                    time.sleep(0.01)
+                return "ends"
+
+        print("out\\nbegins", Meeting("out"))
+        print("error\\nbegins", Meeting("error"), file=sys.stderr)
+    """
+    job = program(source, mpi=mpi, env={"PYTHONPATH": tmp_path})
+    assert (job.status, job.output.splitlines().count("begins ends")) == (0, 4), job.output
+
+
 def test_a_job_that_outlives_its_limit_fails(program):
     with pytest.raises(pytest.fail.Exception, match="not finished"):
         program("import time\ntime.sleep(3600)", mpi=None, timeout=0.2)

@@ -14,7 +14,7 @@ START = """\
 import ctypes, os, signal, sys, threading, time
 import numpy as np
 import rondel
-sys.stdout.reconfigure(write_through=False, line_buffering=True)  # Lines must not interleave.
+
 rondel.init()
 rank = rondel.rank()
 rondel.barrier()

@@ -122,6 +122,6 @@ def test_a_group_of_torchs_is_seen_whenever_it_begins(program):
         os._exit(0) if rank else os.wait()
         """,
         mpi=None,
-        env={"GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": ""},
+        env={"GLOO_SOCKET_IFNAME": "lo"},
     )
     assert job.output.count("[True, True] 0.0 [0, 1]") == 2, job.output

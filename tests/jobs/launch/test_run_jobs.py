@@ -75,7 +75,8 @@ def test_output_is_tagged_whole_timed_and_filed(mpi, tmp_path):
         import os, sys
         rank = os.environ["HOROVOD_RANK"]
         for i in range(1000):
-            print("line", i, "of", rank)  # unbuffered, so each word is a write of its own
+            for piece in ("line ", str(i), " of ", rank, "\\n"):
+                os.write(1, piece.encode())
         print(rank * 100_000)
         print("trouble", input() if rank == "0" else "", file=sys.stderr, end="")
     """

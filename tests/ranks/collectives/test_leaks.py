@@ -1,5 +1,6 @@
 """A job that runs for weeks must not grow."""
 
+import ctypes
 import gc
 import os
 import weakref
@@ -15,6 +16,20 @@ import rondel.torch as hvd
 pytestmark = pytest.mark.layouts("openmpi-2-shm", "openmpi-2-mpi", "store-5-tcp")
 
 MEBIBYTE = 1 << 20
+PR_SET_THP_DISABLE, PR_GET_THP_DISABLE = 41, 42
+
+
+@pytest.fixture(autouse=True)
+def no_huge_pages():
+    """The kernel would fill the gaps that earlier cases left in huge pages, at any time."""
+
+    def prctl(option, value=0):
+        return ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+    before = prctl(PR_GET_THP_DISABLE)
+    assert prctl(PR_SET_THP_DISABLE, 1) == 0
+    yield
+    prctl(PR_SET_THP_DISABLE, before & 1)
 
 
 def resident_bytes():

@@ -12,6 +12,7 @@ import re
 import selectors
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -67,6 +68,7 @@ class Job:
         self._reached: set[int] = set()
         """This set holds the first rank of each host where Rondel's own daemon has answered."""
         self._late_start = ""
+        self._input_lock = threading.Lock()
         self._loss: Outcome | None = None
         # Open MPI kills its ranks at SIGTERM. An elastic job must reach its next commit, so its
         # mpirun blocks a scheduler's SIGTERM and is stopped by another signal. So is every front.
@@ -116,10 +118,12 @@ class Job:
         return self._outcome()
 
     def send(self, data: bytes) -> None:
-        """Write to rank 0's standard input."""
+        """Write to rank 0's standard input, unless that has ended. Any thread may call this."""
         assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError):  # The job's outcome will say why.
-            write(self._process.stdin.fileno(), data)
+        # If the pipe is broken, the job's outcome will say why.
+        with self._input_lock, contextlib.suppress(BrokenPipeError):
+            if not self._process.stdin.closed:
+                write(self._process.stdin.fileno(), data)
 
     def signal_ranks(self, number: int) -> None:
         launcher = self.plan.launcher
@@ -247,6 +251,8 @@ class Job:
     def _on_message(self, message: Message) -> None:
         if message.kind == "ended":
             self._ended.add(message.rank)
+            if message.rank == 0:
+                self._end_mpichs_input()
         elif message.kind in ("returned", "used_store"):
             # The call that `rondel.run` serves joins its ranks, and so does torch's store.
             self._have_met = True
@@ -256,6 +262,13 @@ class Job:
             self._listen_until = self._listen_until or time.monotonic() + _ROOT_CAUSE_WAIT
             if not self.plan.config.heartbeat:  # The supervisor stops an elastic job itself.
                 self.stop_in(_STOP_AFTER)
+
+    def _end_mpichs_input(self) -> None:
+        """Rank 0's wrapper waits for this in `stdin.wait_for_end`."""
+        launcher = self.plan.launcher
+        if launcher and not launcher.is_open_mpi and self._process.stdin:
+            with self._input_lock:
+                self._process.stdin.close()
 
     def _on_fronts_message(self, message: Message) -> None:
         if message.kind == "reached":

@@ -159,6 +159,8 @@ def main(words: Sequence[str]) -> int:
         if setup.token and size > 1 and status > 1 and status != supervision.PAUSED:
             signal.sigtimedwait(STOP_SIGNALS, _ROOT_CAUSE_WAIT)
     messages.send("ended")
+    if rank == 0 and "PMI_RANK" in names and setup.token and setup.input != UNTOUCHED:
+        stdin.wait_for_end()
     if setup.heartbeat and status == supervision.PAUSED:
         return 0  # mpirun would otherwise cut the other ranks' exits short.
     return shell_status(status)

@@ -144,8 +144,14 @@ def test_a_programs_own_abort_is_shown(mpi, tmp_path):
     ],
 )
 def test_a_rank_that_could_say_nothing_is_explained_by_the_launcher(mpi, words, tmp_path):
-    rank = "[ $HOROVOD_RANK = 1 ] || exec sleep 50; kill -9 $PPID"
-    job = shell.run(f"rondel run -np 2 sh -c '{rank}'", tmp_path, mpi, timeout=30)
+    # MPICH has other words if it kills rank 0 while that rank's input is on its way.
+    rank = """
+        [ $HOROVOD_RANK = 1 ] || { cat >input; touch read; exec sleep 50; }
+        until [ -e read ]; do sleep 0.02; done
+        kill -9 $PPID
+    """
+    files = {"rank.sh": rank}
+    job = shell.run("rondel run -np 2 sh rank.sh", tmp_path, mpi, files=files, timeout=30)
     assert job.status != 0 and words in job.output, job.output
     assert last_line(job).startswith("rondel run: ")
 

@@ -65,6 +65,29 @@ def test_an_input_that_is_not_read_to_its_end_does_no_harm(command, mpi, tmp_pat
 
 
 @pytest.mark.parametrize(
+    "mpi", ["mpich", pytest.param("openmpi", marks=thorough), shell.THOROUGH_OWN]
+)
+@pytest.mark.parametrize("hosts", ["h1:2", pytest.param("h2,h1", marks=thorough)])
+def test_input_that_comes_after_rank_0_has_ended_does_not_end_the_others(hosts, mpi, tmp_path):
+    rank = """
+        [ $RANK = 1 ] || { sleep 0.2; echo $PPID >wrapper; exit; }
+        until [ -e typed ]; do sleep 0.02; done
+        sleep 0.5
+        echo finished
+    """
+    script = f"""
+        type_late() {{
+          until [ -s wrapper ] && [ ! -e /proc/$(cat wrapper)/fd/0 ]; do sleep 0.02; done
+          touch typed
+          echo late
+        }}
+        type_late | rondel run -np 2 -H {hosts} sh rank.sh
+    """
+    job = shell.run(script, tmp_path, mpi, hosts=2, files={"rank.sh": rank}, timeout=30)
+    assert (job.status, shell.said(job)) == (0, {1: ["finished"]}), job.output
+
+
+@pytest.mark.parametrize(
     "mpi", ["openmpi", pytest.param("mpich", marks=thorough), shell.THOROUGH_OWN]
 )
 def test_a_terminal_serves_input_and_pdb_until_ctrl_d(mpi):

@@ -48,6 +48,8 @@ STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _WATCHED = STOP_SIGNALS | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD}
 _ROOT_CAUSE_WAIT = 0.5
 """A failed rank puts off mpirun's end of the job for so many seconds, so that others can report."""
+_INPUT_WAIT, _INPUT_WAIT_IF_STOPPED = 30.0, 2.0
+"""Rank 0 waits so many seconds for a launcher that stalls, as it does under `| less`."""
 
 
 class RankSetup(NamedTuple):
@@ -160,7 +162,7 @@ def main(words: Sequence[str]) -> int:
             signal.sigtimedwait(STOP_SIGNALS, _ROOT_CAUSE_WAIT)
     messages.send("ended")
     if rank == 0 and "PMI_RANK" in names and setup.token and setup.input != UNTOUCHED:
-        stdin.wait_for_end()
+        stdin.wait_for_end(_INPUT_WAIT_IF_STOPPED if stopped else _INPUT_WAIT)
     if setup.heartbeat and status == supervision.PAUSED:
         return 0  # mpirun would otherwise cut the other ranks' exits short.
     return shell_status(status)

@@ -22,7 +22,6 @@ from rondel._reporting.messages import Message
 NEXT_FRAME = "next_frame"
 """Rank 0 asks for a frame with a message of this kind."""
 _HEADER_BYTES = len(marshal.dumps(b""))
-_END_WAIT_MS = 2000
 
 
 def frames(read: Callable[[int], bytes], *, is_local: bool) -> Iterator[bytes]:
@@ -41,14 +40,14 @@ def receive(tell: Callable[[str], None]) -> Iterator[bytes]:
             tell(NEXT_FRAME)
 
 
-def wait_for_end() -> None:
-    """Wait a little while, on rank 0, until the launcher has closed the input. Nothing is read.
+def wait_for_end(seconds: float) -> None:
+    """Wait for so long at most, on rank 0, until the launcher has closed the input. Read nothing.
 
     MPICH kills all ranks if input arrives for a rank 0 that has exited.
     """
     hangup = select.poll()
     hangup.register(0, select.POLLHUP)
-    hangup.poll(_END_WAIT_MS)
+    hangup.poll(1000 * seconds)
 
 
 def forward(

@@ -88,6 +88,28 @@ def test_input_that_comes_after_rank_0_has_ended_does_not_end_the_others(hosts, 
 
 
 @pytest.mark.parametrize(
+    ("hosts", "stall"), [("h1:2", 1), pytest.param("h2,h1", 3, marks=thorough)]
+)
+def test_rank_0_outlasts_input_that_a_stalled_launcher_may_still_send(hosts, stall, tmp_path):
+    rank = f"""
+        if [ $RANK = 0 ]; then
+          until [ -e stalled ]; do sleep 0.02; done
+          exec echo $PPID >wrapper
+        fi
+        kill -STOP $(cat launcher); touch stalled
+        until [ -s wrapper ]; do sleep 0.02; done
+        sleep {stall}
+        [ ! -e /proc/$(cat wrapper)/fd/0 ] || echo waits
+        kill -CONT $(cat launcher)
+        sleep 0.5
+    """
+    script = f"echo $$ >launcher; exec rondel run -np 2 -H {hosts} sh rank.sh"
+    job = shell.run(script, tmp_path, "mpich", hosts=2, files={"rank.sh": rank}, timeout=25)
+    assert (job.status, shell.said(job)) == (0, {1: ["waits"]}), job.output
+    assert "error" not in job.output, job.output
+
+
+@pytest.mark.parametrize(
     "mpi", ["openmpi", pytest.param("mpich", marks=thorough), shell.THOROUGH_OWN]
 )
 def test_a_terminal_serves_input_and_pdb_until_ctrl_d(mpi):

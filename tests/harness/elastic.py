@@ -11,6 +11,7 @@ _TRAIN = """
 import os, pathlib, signal, socket, subprocess, sys, time
 import numpy as np
 import rondel
+from rondel._elastic.commits import store
 from rondel.common.elastic import ObjectState, run_fn
 
 def once(name):
@@ -19,6 +20,10 @@ def once(name):
     except FileExistsError:
         return False
     return True
+
+def settle():
+    store.wait_until_written()
+    time.sleep(0.5)  # Rank 0 tells the launcher that the commit counts.
 
 def die(number=signal.SIGKILL):
     os.kill(os.getpid(), number)

@@ -27,6 +27,10 @@ WITHOUT_MPI = ("torchrun", "hand", "store")
 QUICK_START = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm,tcp"}
 # The daemons that tests kill leave files which would stop a later one with the same process id.
 NO_CONTACT_FILES = "PRTE_MCA_prte_pmix_tool_support"
+UNTIMED_INIT = (
+    "import contextlib, rondel._runtime.watchdog as _w; _w.watching_init = contextlib.nullcontext"
+)
+"""A program with a short `RONDEL_TIMEOUT` needs this line, since its start may take longer."""
 # Open MPI calls setpgid in both parent and child, and says this if the child is the faster.
 _HARMLESS_RACE = re.compile(r"\[\S+\] plm:ssh: Warning: setpgid\(\d+,\d+\) failed in parent .*\n")
 

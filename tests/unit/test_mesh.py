@@ -226,10 +226,10 @@ def test_a_resting_rank_may_exit_until_it_is_needed(meshes):
     second.close()
     time.sleep(0.4)
     first.check(range(2))
-    assert first.take(1, 0, 0) == (1, b"its last words")
+    assert first.take(1, 0, 0, 20) == (1, b"its last words")
     assert first.take(1, 0, 0) is None
     with pytest.raises(rondel.PeerError, match="rank 1 on host1 is gone"):
-        first.check(range(2))
+        wait_until(lambda: first.take(1, 0, 0) or first.check(range(2)))
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ def after(signal, action):
 @shell.each_way
 def test_the_host_of_rank_0_is_lost_with_its_files(tmp_path, mpi):
     lose = after("lose", "touch h2.down; ip netns pids h2 | xargs kill -9; rm -rf tmp.h2")
-    disturb = "if (step, host) == (5, 'h2'): time.sleep(0.5), once('lose'), time.sleep(60)"
+    disturb = "if (step, host) == (5, 'h2'): settle(), once('lose'), time.sleep(60)"
     job = elastic.run(f"{lose}{RUN} python train.py", tmp_path, disturb, hosts=4, mpi=mpi)
     assert_trained(job, tmp_path)
     assert launches(job) == [(0, 3), (5, 2)] and "h2 is blacklisted" in job.output
@@ -30,7 +30,7 @@ def test_a_host_is_cut_off(tmp_path, mpi):
     # Rondel's own daemon speaks over ssh, whose stand-in uses no link. So it is silenced instead.
     silence = "ip netns pids h3 | xargs kill -STOP; " if mpi == shell.OWN else ""
     cut = after("cut", f"{silence}touch h3.down; ip -n h3 link set eth0 down")
-    disturb = "if (step, host) == (5, 'h3'): time.sleep(0.5), once('cut'), time.sleep(1)"
+    disturb = "if (step, host) == (5, 'h3'): settle(), once('cut'), time.sleep(1)"
     end = "ip netns pids h3 | xargs -r kill -9"
     script = f"trap '{end}' EXIT\n{cut}{RUN} --tcp --host-timeout 4 python train.py"
     job = elastic.run(script, tmp_path, disturb, hosts=4, mpi=mpi)
@@ -88,10 +88,10 @@ def test_a_full_disk_costs_no_earlier_commit(tmp_path):
     """h2's holds two commits of 160 kB, and not a third. In the end it is filled up."""
     disturb = """
         if (step, host) == (8, "h2") and once(step):
-            time.sleep(0.5)
+            settle()
             subprocess.run("cat /dev/zero >>tmp/state/filling", shell=True)
         if (step, host) == (11, "h1") and once(step):
-            time.sleep(0.5), sys.exit(9)
+            settle(), sys.exit(9)
     """
     script = """
         mkdir -p tmp.h2/state; mount -t tmpfs -o size=400k none tmp.h2/state
@@ -118,7 +118,7 @@ def test_a_job_that_is_not_elastic_fails_when_a_host_is_lost(tmp_path, mpi):
 @pytest.mark.parametrize("mpi", ["mpich", shell.THOROUGH_OWN])
 def test_a_shared_state_directory_outlives_all_hosts(tmp_path, mpi):
     lose = after("lose", "touch h2.down; echo h3:2 >hosts; ip netns pids h2 | xargs kill -9")
-    disturb = "if (step, host) == (5, 'h2'): time.sleep(0.5), once('lose'), time.sleep(60)"
+    disturb = "if (step, host) == (5, 'h2'): settle(), once('lose'), time.sleep(60)"
     script = f"{lose}{DISCOVERED} --state-dir shared python train.py"
     job = elastic.run(script, tmp_path, disturb, {"hosts": "h2:2"}, hosts=3, mpi=mpi)
     assert_trained(job, tmp_path)

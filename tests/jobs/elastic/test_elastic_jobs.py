@@ -48,9 +48,7 @@ def test_so_may_what_stands_between_a_rank_and_the_launcher(tmp_path, mpi):
 def test_a_shell_in_between_and_a_rank_alone(tmp_path, mpi):
     inner = "TMPDIR=$(mktemp -d) python train.py >>log </dev/null; exit"
     script = f"rondel run -np 1 --min-np 1 bash -c '{inner}'"
-    job = elastic.run(
-        script, tmp_path, "if step == 5 and once(step): time.sleep(0.5), die()", mpi=mpi
-    )
+    job = elastic.run(script, tmp_path, "if step == 5 and once(step): settle(), die()", mpi=mpi)
     assert_trained(job, tmp_path)
     assert "from step 5 on 1 ranks" in (tmp_path / "log").read_text()
     assert list(tmp_path.rglob("rondel-*")) == []
@@ -213,6 +211,7 @@ def test_a_new_job_never_takes_an_old_jobs_state(tmp_path):
 def test_a_function_is_called_again_and_gives_the_last_results(tmp_path, mpi):
     caller = """
         import os, time, rondel
+        from rondel._elastic.commits import store
         from rondel.common.elastic import ObjectState, run_fn
 
         @run_fn
@@ -221,7 +220,7 @@ def test_a_function_is_called_again_and_gives_the_last_results(tmp_path, mpi):
             for state.step in range(state.step + 1, 9):
                 state.commit()
                 if (first, state.step, rondel.rank()) == (0, 3, 1):
-                    time.sleep(0.5), os.kill(os.getpid(), 9)
+                    store.wait_until_written(), time.sleep(0.5), os.kill(os.getpid(), 9)
                 if (state.step, rondel.size()) == (6, 2):
                     open("hosts", "w").write("localhost:1")
                     while True:
@@ -246,7 +245,7 @@ def test_a_short_run_of_chaos(tmp_path, mpi):
 
 
 def test_commits_that_have_vanished_end_the_job(tmp_path):
-    disturb = "if step == 5: time.sleep(0.3), os.system('rm -r tmp/rondel-*'), die()"
+    disturb = "if step == 5: settle(), os.system('rm -r tmp/rondel-*'), die()"
     job = elastic.run("rondel run -np 1 --min-np 1 python train.py", tmp_path, disturb)
     assert job.status == 1 and "commit 5 has counted, but is on none of the hosts" in job.output
     assert launches(job) == [(0, 1)] and "To resume" not in job.output

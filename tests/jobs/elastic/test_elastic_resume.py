@@ -8,14 +8,14 @@ from harness.elastic import assert_trained, launches, resuming
 
 thorough = pytest.mark.thorough
 ONE = "rondel run -np 1 --min-np 1"
-BUG = "if step == 5 and once(step): time.sleep(0.3), 1 / 0"
+BUG = "if step == 5 and once(step): settle(), 1 / 0"
 _SIGNAL = """
     if step == 5 and once(f"signal-{rank}"):
         if rank == 0:
             os.kill(int(open("launcher").read()), signal.%s)
         until_the_launch_ends(state)
 """
-_SETTLE = "if step == 5 and once(f'settle-{rank}'): time.sleep(0.5), "
+_SETTLE = "if step == 5 and once(f'settle-{rank}'): settle(), "
 
 
 def assert_resumes(job, folder, ranks, **options):
@@ -134,6 +134,7 @@ def test_no_folder_of_the_users_is_taken_for_a_default_one(tmp_path, flags, said
 
 _CALLER = """
     import os, signal, sys, time, rondel
+    from rondel._elastic.commits import store
     from rondel.common.elastic import ObjectState, run_fn
 
     @run_fn
@@ -142,7 +143,7 @@ _CALLER = """
         for state.step in range(first + 1, 9):
             state.commit()
             while (first, state.step) == (0, 5):
-                time.sleep(0.3)
+                store.wait_until_written(), time.sleep(0.5)
                 %s
                 for _ in range(400):
                     state.check_host_updates(), time.sleep(0.05)
@@ -197,7 +198,7 @@ def test_hosts_whose_temporary_folders_differ(tmp_path, mpi):
 @thorough
 def test_the_commit_is_fetched_from_the_host_that_the_job_had_moved_to(tmp_path):
     disturb = """
-        if (step, host) == (2, "h2"): time.sleep(0.5), hosts("h3:1"), until_the_launch_ends(state)
+        if (step, host) == (2, "h2"): settle(), hosts("h3:1"), until_the_launch_ends(state)
         if step == 3 and size > 1: until_the_launch_ends(state)
         if step == 5: 1 / 0
     """
@@ -222,7 +223,7 @@ def test_a_job_with_no_commit_leaves_nothing_on_any_host(tmp_path):
     "fault", ["1 / 0", *(pytest.param(text, marks=thorough) for text in ("sys.exit(3)", "die()"))]
 )
 def test_a_pipe_that_hides_a_lone_ranks_failure_costs_no_commit(tmp_path, fault):
-    disturb = f"if step == 5 and once(step): time.sleep(0.3), {fault}"
+    disturb = f"if step == 5 and once(step): settle(), {fault}"
     job = elastic.run(f"{ONE} bash -c 'python train.py | cat'", tmp_path, disturb)
     assert_resumes(job, tmp_path, 1, disturb=disturb)
     assert elastic.left_in(tmp_path) == []

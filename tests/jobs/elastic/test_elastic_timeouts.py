@@ -6,7 +6,7 @@ from harness import elastic, shell
 from harness.elastic import assert_trained, launches
 
 thorough = pytest.mark.thorough
-KILL = "if (step, rank) == (5, 1) and once('kill'): time.sleep(0.3), die()"
+KILL = "if (step, rank) == (5, 1) and once('kill'): settle(), die()"
 # In the second launch, rank 1 never gets to its program. Its status is not passed on as it is.
 _LATE = """#!/bin/sh
 [ -e kill.done ] && [ $HOROVOD_RANK = 1 ] && mkdir slept 2>/dev/null && exec sleep 60

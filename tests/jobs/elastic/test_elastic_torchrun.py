@@ -6,7 +6,7 @@ from harness.elastic import assert_trained, launches
 
 thorough = pytest.mark.thorough
 ONE_HOST = "torchrun --standalone --nproc-per-node 2"
-KILL = "if step == 5 and rank == size - 1 and once(step): time.sleep(0.5), die()"
+KILL = "if step == 5 and rank == size - 1 and once(step): settle(), die()"
 
 
 def commits_in(folder):
@@ -33,7 +33,7 @@ def test_a_failed_job_keeps_its_commit_for_a_later_one(tmp_path):
 @thorough
 def test_a_single_rank_that_exits_with_a_failure_keeps_its_commit(tmp_path):
     script = "torchrun --standalone --nproc-per-node 1 --max-restarts 1 train.py"
-    job = elastic.run(script, tmp_path, "if step == 5 and once(step): time.sleep(0.5), sys.exit(3)")
+    job = elastic.run(script, tmp_path, "if step == 5 and once(step): settle(), sys.exit(3)")
     assert_trained(job, tmp_path)
     assert launches(job) == [(0, 1), (5, 1)] and commits_in(tmp_path) == []
 

@@ -120,15 +120,14 @@ def test_a_rank_may_vanish_after_shutdown_but_is_missed_in_a_new_world(program):
 
 
 CUT = """
-import os, time
+import os
 import numpy as np
 import rondel
 
 rondel.init()
 rondel.allreduce(np.ones(300_000))
 if rondel.rank() == 2:
-    os.system("PATH=$PATH:/usr/sbin:/sbin; (ip link set eth0 down; {mend}) &")  # of its namespace
-    time.sleep(0.3)
+    os.system("PATH=$PATH:/usr/sbin:/sbin; ip link set eth0 down; ({mend}) &")  # of its namespace
 assert rondel.allreduce(np.ones(300_000), op=rondel.Sum).min() == 3
 """
 

@@ -11,7 +11,7 @@ PROGRAM = """\
 import os, signal, time
 from numpy import ones
 from rondel import *
-
+{}
 time.sleep(float(os.getenv("DELAY", 0)) * int(os.environ["HOROVOD_RANK"]))
 init()
 last = rank() == 2
@@ -42,7 +42,8 @@ SECTIONS = {
 
 @pytest.mark.parametrize("title", SECTIONS)
 def test_the_job_prints_what_the_page_shows(title, tmp_path, program):
-    files = {"train.py": PROGRAM.format(CAUSES[title])}
+    prelude = "" if title == "init() waits" else launcher.UNTIMED_INIT
+    files = {"train.py": PROGRAM.format(prelude, CAUSES[title])}
     command = "rondel run -np 3 python train.py"
     if title == "A rank is gone":  # A launcher might end the others before they have said so.
         job = program(files["train.py"], ranks=3, mpi="store", env={"HOROVOD_RANK": 0})

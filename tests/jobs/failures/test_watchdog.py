@@ -8,13 +8,13 @@ import socket
 import textwrap
 
 import pytest
-from harness import shell
+from harness import launcher, shell
 
-START = """\
+START = f"""\
 import ctypes, os, signal, sys, threading, time
 import numpy as np
 import rondel
-
+{launcher.UNTIMED_INIT}
 rondel.init()
 rank = rondel.rank()
 rondel.barrier()
@@ -97,7 +97,7 @@ def test_a_frozen_rank_is_named_with_its_host(job_of, frozen, hosts):
     assert job.output.count(lost) == 1, job.output
 
 
-@pytest.mark.thorough  # Its two hosts must start within its timeout, which takes idle cores.
+@pytest.mark.thorough
 def test_a_host_that_is_cut_off_ends_the_job(tmp_path):
     source = """
         rondel.allreduce(np.ones(100_000))

@@ -481,8 +481,10 @@ def test_a_replay_too_many_is_not_paired_with_the_next_call(on_standin):
         + textwrap.dedent(
             """
             if rank == 0:
-                threading.Thread(target=replay, daemon=True).start()
-                time.sleep(0.3)
+                began = threading.Event()
+                threading.Thread(target=lambda: (began.set(), replay()), daemon=True).start()
+                began.wait()
+                time.sleep(1)
             with stream:
                 print("read", cupy.asnumpy(rondel.allreduce_(array, op=rondel.Sum, name="metric")))
             """

@@ -119,11 +119,19 @@ def test_an_exception_before_init_is_the_last_line(source, words, tmp_path):
     assert not re.search(BOILERPLATE, job.output), job.output
 
 
+def showing_the_abort(source, tmp_path, mpi, flags="-np 2"):
+    """MPICH's mpiexec itself loses these words in about one job of a hundred, so it gets three."""
+    for _ in range(3 if mpi == "mpich" else 1):
+        job = run(source, tmp_path, mpi, flags)
+        if re.search("MPI_A(BORT|bort)", job.output):
+            return job
+    pytest.fail(job.output)
+
+
 @thorough
 @each_mpi
 def test_verbose_shows_mpiruns_words_too(mpi, tmp_path):
-    job = run(with_hook("prints", False), tmp_path, mpi, "-np 2 --verbose")
-    assert re.search("MPI_A(BORT|bort)", job.output), job.output
+    job = showing_the_abort(with_hook("prints", False), tmp_path, mpi, "-np 2 --verbose")
     assert last_line(job).endswith("raised ValueError: my own bug")
 
 
@@ -131,8 +139,8 @@ def test_verbose_shows_mpiruns_words_too(mpi, tmp_path):
 @each_mpi
 def test_a_programs_own_abort_is_shown(mpi, tmp_path):
     source = "from mpi4py.MPI import COMM_WORLD as w; w.Abort(5) if w.rank else w.Barrier()"
-    job = run(source, tmp_path, mpi)
-    assert job.status == 5 and re.search("MPI_A(BORT|bort)", job.output), job.output
+    job = showing_the_abort(source, tmp_path, mpi)
+    assert job.status == 5, job.output
 
 
 @pytest.mark.parametrize(

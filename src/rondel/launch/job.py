@@ -256,7 +256,7 @@ class Job:
         elif message.kind in ("returned", "used_store"):
             # The call that `rondel.run` serves joins its ranks, and so does torch's store.
             self._have_met = True
-        elif message.kind != "started" and self._may_blame():
+        elif self._may_blame():
             self._finder.on_message(message)
         if message.kind == "failed":
             self._listen_until = self._listen_until or time.monotonic() + _ROOT_CAUSE_WAIT

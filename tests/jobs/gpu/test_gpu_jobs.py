@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 import standin
+from harness import launcher
 
 START = """
 import os, sys, threading, time
@@ -37,8 +38,8 @@ def total(**options):
 def on_standin(program):
     def run(source, before="", ranks=2, hosts=None, mpi="openmpi", **variables):
         env = standin.ENVIRONMENT | {"PYTHONPATH": standin.TESTS} | variables
-        if "RONDEL_TIMEOUT" in variables:  # starting MPI may take longer than the limit
-            before += "\nfrom mpi4py import MPI"
+        if "RONDEL_TIMEOUT" in variables:
+            before += f"\n{launcher.UNTIMED_INIT}"
         source = START.format(before=before) + textwrap.dedent(source)
         return program(source, ranks=ranks, hosts=hosts, mpi=mpi, env=env)
 
@@ -481,9 +482,7 @@ def test_a_replay_too_many_is_not_paired_with_the_next_call(on_standin):
         + textwrap.dedent(
             """
             if rank == 0:
-                began = threading.Event()
-                threading.Thread(target=lambda: (began.set(), replay()), daemon=True).start()
-                began.wait()
+                threading.Thread(target=replay, daemon=True).start()
                 time.sleep(1)
             with stream:
                 print("read", cupy.asnumpy(rondel.allreduce_(array, op=rondel.Sum, name="metric")))
